@@ -1,0 +1,67 @@
+# Builds one part of the pinned llama.cpp under library names of our own. parts.cmake drives it.
+#
+#   core   ggml-base, ggml and llama
+#   cpu    the CPU backends
+#   cuda   the CUDA backend
+cmake_minimum_required(VERSION 3.24)
+project(pydflash_ggml LANGUAGES C CXX)
+
+set(BUILD_SHARED_LIBS ON)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+
+function(ggml_option name value)
+    set(${name} ${value} CACHE BOOL "" FORCE)
+endfunction()
+
+ggml_option(GGML_BACKEND_DL ON)
+ggml_option(GGML_NATIVE OFF)
+ggml_option(GGML_CPU OFF)
+ggml_option(LLAMA_ALL_WARNINGS OFF)
+
+if(PART STREQUAL "core")
+    set(libraries ggml-base ggml llama)
+elseif(PART STREQUAL "cpu")
+    ggml_option(GGML_CPU ON)
+    if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+        # Baseline, AVX2 and AVX-512. The best one that the machine can run is picked at load.
+        ggml_option(GGML_CPU_ALL_VARIANTS ON)
+        set(libraries ggml-cpu-x64 ggml-cpu-haswell ggml-cpu-icelake)
+    else()
+        set(libraries ggml-cpu)
+    endif()
+elseif(PART STREQUAL "cuda")
+    # Without these two the backend links neither the driver nor NCCL, so a toolkit needs neither.
+    ggml_option(GGML_CUDA ON)
+    ggml_option(GGML_CUDA_NO_VMM ON)
+    ggml_option(GGML_CUDA_NCCL OFF)
+    set(libraries ggml-cuda)
+    if(CUBLAS_DIR)
+        file(GLOB CUDA_cublas_LIBRARY "${CUBLAS_DIR}/lib/libcublas.so.*")
+        file(GLOB CUDA_cublasLt_LIBRARY "${CUBLAS_DIR}/lib/libcublasLt.so.*")
+        include_directories("${CUBLAS_DIR}/include")
+    endif()
+    find_package(CUDAToolkit REQUIRED)
+    list(APPEND CMAKE_INSTALL_RPATH "${CUDAToolkit_LIBRARY_DIR}")
+    if(CUBLAS_DIR)
+        list(APPEND CMAKE_INSTALL_RPATH "${CUBLAS_DIR}/lib")
+    endif()
+else()
+    message(FATAL_ERROR "PART is '${PART}'; expected core, cpu or cuda")
+endif()
+
+add_subdirectory("${LLAMA_SOURCE}" llama.cpp EXCLUDE_FROM_ALL)
+
+# Another ggml in the same process must not be taken for ours.
+foreach(library IN LISTS libraries ITEMS ggml-base)
+    set_target_properties(${library} PROPERTIES OUTPUT_NAME pydflash-${library})
+    set_property(TARGET ${library} PROPERTY VERSION)
+    set_property(TARGET ${library} PROPERTY SOVERSION)
+endforeach()
+
+add_custom_target(part ALL COMMAND ${CMAKE_COMMAND} -E make_directory "${OUTPUT_DIR}")
+foreach(library IN LISTS libraries)
+    add_dependencies(part ${library})
+    add_custom_command(TARGET part POST_BUILD
+                       COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:${library}> "${OUTPUT_DIR}")
+endforeach()
