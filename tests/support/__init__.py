@@ -1,0 +1,1 @@
+"""Tiny models, NumPy references and scripted drafters, for the tests to share."""
