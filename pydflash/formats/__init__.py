@@ -1,0 +1,21 @@
+"""Turns the model files that people have into the one format that native code reads."""
+
+from pydflash.formats.cache import cache_dir
+from pydflash.formats.resolve import (
+    DEFAULT_TARGET,
+    TYPES,
+    bundled_drafter,
+    convert,
+    resolve_draft,
+    resolve_target,
+)
+
+__all__ = [
+    "DEFAULT_TARGET",
+    "TYPES",
+    "bundled_drafter",
+    "cache_dir",
+    "convert",
+    "resolve_draft",
+    "resolve_target",
+]

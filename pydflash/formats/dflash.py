@@ -1,0 +1,186 @@
+"""DFlash, DFlash2 and DSpark drafters, from z-lab's, DeepSpec's or speculators' settings."""
+
+from pathlib import Path
+
+import numpy as np
+
+from pydflash.errors import ModelError
+from pydflash.formats import checkpoint, names, transformer
+from pydflash.formats.config import Config
+from pydflash.formats.model import Keys, Model, Tensor
+
+_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+_SCALES = {
+    "output_multiplier": "logit_scale",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "input_embedding_scale": "embedding_scale",
+}
+# What the speculators package assumes where a key is left out.
+_SPECULATORS_DEFAULTS = {
+    "dflash": {},
+    "dflash2": dict(zip(_DFLASH2_KEYS, (2, 16, 256, 16), strict=True), sliding_window_non_causal=True),
+    "dspark": {},
+}
+
+
+def is_dflash(config: Config) -> bool:
+    marks = ("dflash_config", "target_layer_ids", "transformer_layer_config", "aux_hidden_state_layer_ids")
+    return any(key in config for key in marks) or _calls_itself(config, "dflash", "dspark")
+
+
+def read_dflash(folder: Path, config: Config) -> Model:
+    config = config | config.section("transformer_layer_config") | config.section("dflash_config")
+    if "transformer_layer_config" in config or "aux_hidden_state_layer_ids" in config:
+        kind = config.choice("speculators_model_type", *_SPECULATORS_DEFAULTS)
+        config = Config({"block_size": 8, "sample_from_anchor": False} | _SPECULATORS_DEFAULTS[kind]) | config
+    tensors = checkpoint.read_tensors(folder)
+    if not config.flag("has_embed_tokens", True):
+        tensors.pop("embed_tokens.weight", None)  # The config marks it as an untrained placeholder.
+    if (file := folder / "mask_embedding.pt").is_file():
+        mask = checkpoint.load_pickle(file)
+        if mask.get("mask_token_id") != config.integer("mask_token_id", low=0):
+            raise ModelError(f"{file.name} and config.json disagree on mask_token_id")
+        tensors["mask_embedding"] = checkpoint.from_torch(f"{file.name}'s embedding", mask.get("embedding"))
+    return build_dflash(config, tensors)
+
+
+def build_dflash(config: Config, tensors: dict[str, Tensor]) -> Model:
+    """From flat settings, and tensors under their Hugging Face names."""
+    sizes = transformer.read_sizes(config)
+    config.only("target_hidden_size", sizes["hidden"])
+    config.only("attention_value_scale", 1)
+    model = transformer.start_model("dflash", config, sizes)
+    groups = ["core", "qk_norm", "dflash"]
+    if config.flag("attention_bias", False):
+        groups.append("bias")
+
+    layer_ids = _target_layers(config, sizes["layers"])
+    sizes["features"] = len(layer_ids) * sizes["hidden"]
+    model.keys |= {"dflash.block_size": config.integer("block_size", 16), "dflash.target_layers": layer_ids}
+    model.keys |= {
+        f"dflash.{key}": config.number(setting)
+        for setting, key in _SCALES.items()
+        if config.values.get(setting) not in (None, 0) or (setting in config and key != setting)
+    }
+    model.keys |= _attention(config, sizes["layers"])
+    model.keys |= _vocabulary(config, tensors, sizes, groups)
+    model.keys |= _dflash2(config, sizes, groups)
+    model.keys |= _dspark(config, tensors, sizes, groups)
+    if "num_target_layers" in config:
+        model.keys["pydflash.target_block_count"] = config.integer("num_target_layers")
+
+    optional = ["embedding", "head", "mask", *(["output_bias"] if "bias" in groups else [])]
+    model.tensors |= names.rename(tensors, sizes, groups, optional)
+    if "d2t" in groups:
+        model.tensors["d2t"] = _absolute_ids(model.tensors["d2t"], sizes["vocab"])
+    if not config.flag("rope_is_neox_style", True):
+        for name, tensor in model.tensors.items():
+            if ".attn_q" in name or ".attn_k" in name:
+                model.tensors[name] = tensor.transposed_heads(sizes["head"] // 2, 2)
+    return model
+
+
+def _calls_itself(config: Config, *kinds: str) -> bool:
+    labels = " ".join([*config.items("architectures", str, []), config.text("speculators_model_type", "")])
+    return any(kind in labels.lower() for kind in kinds)
+
+
+def _target_layers(config: Config, layers: int) -> list[int]:
+    """The target layers whose inputs are the features: one more than those whose outputs they are."""
+    if (key := "target_layer_ids") in config:
+        ids = [i + 1 for i in config.items(key, int)]
+    elif (key := "aux_hidden_state_layer_ids") in config:
+        ids = config.items(key, int)
+    elif (key := "num_target_layers") in config:
+        # The authors' default spreads one for each draft layer from the second to the third last.
+        count = config.integer(key)
+        spread = [round(1 + i * (count - 4) / (layers - 1)) for i in range(layers)] if layers > 1 else []
+        ids = [i + 1 for i in spread or [count // 2]]
+    else:
+        raise ModelError("the setting target_layer_ids is missing")
+    last = config.integer("num_target_layers", transformer.MAX_LAYERS)
+    if not ids or not all(0 <= i <= last for i in ids):
+        raise ModelError(f"{key} = {config.values[key]} does not name layers of a target with {last} layers")
+    return ids
+
+
+def _attention(config: Config, layers: int) -> Keys:
+    windowed = config.flag("use_sliding_window", False)
+    first = config.integer("max_window_layers", 28, low=0) if windowed else layers
+    default = ["sliding_attention" if i >= first else "full_attention" for i in range(layers)]
+    kinds = config.items("layer_types", str, default)
+    if len(kinds) != layers or not set(kinds) <= {"sliding_attention", "full_attention"}:
+        raise ModelError(f"layer_types must be {layers} of full_attention or sliding_attention, not {kinds}")
+    everywhere = config.flag("use_swa", False)
+    sliding = [everywhere or kind == "sliding_attention" for kind in kinds]
+
+    if "is_causal" in config or "causal" in config:
+        causal = [config.flag("is_causal" if "is_causal" in config else "causal")] * layers
+    else:
+        causal = [slides and not config.flag("sliding_window_non_causal", False) for slides in sliding]
+    keys: Keys = {"pydflash.causal_layers": causal}
+    if len(set(causal)) == 1:  # llama.cpp has one flag for all layers.
+        keys["dflash.attention.causal"] = causal[0]
+    if any(sliding) and (everywhere or config.flag("use_sliding_window", True)):
+        window = config.integer("swa_window_size" if "swa_window_size" in config else "sliding_window")
+        keys |= {
+            "dflash.attention.sliding_window": window,
+            "dflash.attention.sliding_window_pattern": sliding,
+        }
+    return keys
+
+
+def _vocabulary(config: Config, tensors: dict[str, Tensor], sizes: dict[str, int], groups: list[str]) -> Keys:
+    vocab = sizes["vocab"] = config.integer("vocab_size")
+    stored = tensors["d2t"].shape[:1] if "d2t" in tensors else ()
+    sizes["head_vocab"] = sizes["d2t"] = config.integer("draft_vocab_size", *stored or [vocab], high=vocab)
+    if sizes["head_vocab"] < vocab or "d2t" in tensors:
+        groups += ["d2t", "head"]
+    mask = config.integer("mask_token_id", low=0, high=vocab - 1)
+    return {"pydflash.vocab_size": vocab, "tokenizer.ggml.mask_token_id": mask}
+
+
+def _absolute_ids(offsets: Tensor, vocab: int) -> Tensor:
+    ids = offsets.read() + np.arange(offsets.shape[0])
+    if ids.min() < 0 or ids.max() >= vocab or np.unique(ids).size != ids.size:
+        raise ModelError(f"tensor d2t must map to distinct token ids below vocab_size {vocab}")
+    return Tensor.of(ids)
+
+
+def _dflash2(config: Config, sizes: dict[str, int], groups: list[str]) -> Keys:
+    if not any(key in config for key in _DFLASH2_KEYS) and not _calls_itself(config, "dflash2"):
+        return {}
+    taps, group, rank, _ = values = [config.integer(key) for key in _DFLASH2_KEYS]
+    if sizes["hidden"] % group:
+        raise ModelError(f"hidden_size {sizes['hidden']} is not a multiple of conv_group_size {group}")
+    sizes |= {"taps": taps, "deltas": 2 * taps * (sizes["hidden"] // group), "rank": rank}
+    groups += ["conv", "selector"]
+    return {f"dflash.{key}": value for key, value in zip(_DFLASH2_KEYS, values, strict=True)}
+
+
+def _dspark(config: Config, tensors: dict[str, Tensor], sizes: dict[str, int], groups: list[str]) -> Keys:
+    w1 = tensors.get("markov_head.markov_w1.weight")
+    rank = config.integer("markov_rank", *(w1.shape[-1:] if w1 else [0]), low=0)
+    if not rank and not _calls_itself(config, "dspark"):
+        return {"dflash.sample_from_anchor": True} if config.flag("sample_from_anchor", False) else {}
+    confidence = config.flag("enable_confidence_head", "confidence_head.proj.weight" in tensors)
+    keys: Keys = {
+        "dflash.sample_from_anchor": config.flag("sample_from_anchor", True),
+        "dflash.has_confidence_head": confidence,
+    }
+    hidden = sizes["hidden"]
+    if rank:
+        kind = keys["pydflash.markov_head_type"] = config.choice(
+            "markov_head_type", "vanilla", "gated", "rnn"
+        )
+        sizes |= {
+            "markov": rank,
+            "gate_in": hidden + rank,
+            "joint_in": hidden + 2 * rank,
+            "joint_out": 3 * rank,
+        }
+        groups += ["markov", kind]
+    if confidence:
+        sizes["confidence_in"] = hidden + (rank if config.flag("confidence_head_with_markov", True) else 0)
+        groups.append("confidence")
+    return keys

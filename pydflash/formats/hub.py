@@ -1,0 +1,103 @@
+"""Finds `repo[:quant]` in the Hugging Face cache, or downloads it there."""
+
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Literal
+
+Role = Literal["target", "drafter", "tokenizer", "any"]
+
+_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
+_EXTRAS = ("chat_template.j*", "generation_config.json", "mask_embedding.pt", "*.index.json", *_TOKENIZER)
+_COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-")
+
+
+def is_name(model: str) -> bool:
+    return _NAME.fullmatch(model) is not None and not model.endswith((".gguf", ".safetensors"))
+
+
+def fetch(name: str, role: Role) -> Path:
+    """The model's folder, or its first GGUF file. A complete copy in the cache is used with no request."""
+    repo, _, quant = name.partition(":")
+    snapshot, present = _cached_files(repo)
+    wanted = choose(present, quant, role)
+    if snapshot is None or not wanted or not set(wanted) <= set(present):
+        snapshot, wanted = _download(repo, quant, role)
+    return snapshot / wanted[0] if wanted[0].endswith(".gguf") else snapshot
+
+
+def choose(files: list[str], quant: str, role: Role) -> list[str]:
+    """The files that a model needs, given those in sight; none if no model is among them."""
+    return (_checkpoint(files, role) if not quant else []) or _gguf(files, quant, role)
+
+
+def _checkpoint(files: list[str], role: Role) -> list[str]:
+    top = [file for file in files if "/" not in file]
+    weights = _matching(top, "model*.safetensors") or _matching(top, "pytorch_model*.bin")
+    if "config.json" not in top or not (_TOKENIZER[0] in top if role == "tokenizer" else weights):
+        return []
+    required = _TOKENIZER if role in ("target", "tokenizer") else ()
+    parts = [] if role == "tokenizer" else [part for file in weights for part in _parts(file)]
+    # Optional files go first, so that an interrupted download never looks complete.
+    extras = [file for file in _matching(top, *_EXTRAS) if file not in required]
+    return list(dict.fromkeys([*extras, "config.json", *required, *parts]))
+
+
+def _gguf(files: list[str], quant: str, role: Role) -> list[str]:
+    """Picks as llama.cpp's -hf does: the named quantisation, else Q4_K_M, else Q8_0, else the first file."""
+    models = [file for file in _matching(files, "*.gguf") if not _named(file, *_COMPANIONS)]
+    drafters = [file for file in models if _named(file, "dflash-", "dspark-")]
+    others = [file for file in models if file not in drafters]
+    models = {"drafter": drafters or others, "any": drafters or others}.get(role, others)
+    for tag in [quant] if quant else ["Q4_K_M", "Q8_0", ""]:
+        for file in models:
+            # Without the look-behind, F16 would pick BF16.
+            if not tag or re.search(rf"(?<![a-z0-9]){re.escape(tag)}[.-]", file, re.IGNORECASE):
+                return _parts(file)
+    return []
+
+
+def _matching(files: list[str], *patterns: str) -> list[str]:
+    return sorted(file for file in files if any(fnmatch(file, pattern) for pattern in patterns))
+
+
+def _named(file: str, *words: str) -> bool:
+    return any(word in Path(file).name for word in words)
+
+
+def _parts(file: str) -> list[str]:
+    """Every part of a file that is named like `model-00002-of-00003.gguf`."""
+    if (match := _PART.search(file)) is None:
+        return [file]
+    # A few publishers count from 0; their parts are taken as they are listed.
+    numbers = sorted({int(match[1]), *range(1, int(match[2]) + 1)})
+    return [_PART.sub(f"-{number:05}-of-{match[2]}", file) for number in numbers]
+
+
+def _cached_files(repo: str) -> tuple[Path | None, list[str]]:
+    from huggingface_hub import constants
+
+    root = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    if not (ref := root / "refs" / "main").is_file():
+        return None, []
+    snapshot = root / "snapshots" / ref.read_text().strip()
+    return snapshot, [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
+
+
+def _download(repo: str, quant: str, role: Role) -> tuple[Path, list[str]]:
+    import huggingface_hub
+
+    try:
+        files = huggingface_hub.list_repo_files(repo)
+        wanted = [file for file in choose(files, quant, role) if file in files]
+        paths = [Path(huggingface_hub.hf_hub_download(repo, file)) for file in wanted]
+    except Exception as error:  # Connection errors have the types of whichever HTTP library the client uses.
+        cause = " ".join(str(error).split())
+        raise FileNotFoundError(f"{repo} is not a local path, and fetching it failed: {cause}") from error
+    if not wanted:
+        missing = f"{quant} GGUF file" if quant else "GGUF file or checkpoint"
+        offered = ", ".join(_matching(files, "*.gguf")) or "none"
+        raise FileNotFoundError(f"{repo} has no {missing} to use; its GGUF files: {offered}")
+    return paths[0].parents[wanted[0].count("/")], wanted

@@ -1,0 +1,107 @@
+"""The settings that targets and DFlash drafters share: layer sizes and rope."""
+
+import math
+
+import numpy as np
+
+from pydflash.errors import ModelError
+from pydflash.formats.config import Config
+from pydflash.formats.model import Array, Keys, Model, Tensor
+
+MAX_LAYERS = 512
+MAX_HEAD_WIDTH = 4096
+
+
+def read_sizes(config: Config) -> dict[str, int]:
+    """The sizes that the table of tensors refers to."""
+    hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads", heads)
+    head = config.integer("head_dim", hidden // heads, high=MAX_HEAD_WIDTH)
+    if heads % kv_heads:
+        raise ModelError(f"num_attention_heads {heads} is not a multiple of num_key_value_heads {kv_heads}")
+    if head % 2:
+        raise ModelError(f"head_dim must be even for rope, not {head}")
+    return {
+        "layers": config.integer("num_hidden_layers", high=MAX_LAYERS),
+        "hidden": hidden,
+        "ffn": config.integer("intermediate_size"),
+        "head": head,
+        "q": heads * head,
+        "kv": kv_heads * head,
+    }
+
+
+def start_model(architecture: str, config: Config, sizes: dict[str, int]) -> Model:
+    config.choice("hidden_act", "silu")
+    config.only("mlp_bias", False)
+    if "quantization_config" in config:
+        raise ModelError("quantization_config is not supported: use unquantised weights or a GGUF file")
+    context = config.integer("max_position_embeddings", 32768)
+    rope = config | config.section("rope_scaling") | config.section("rope_parameters")
+    rope.only("partial_rotary_factor", 1)
+    for kind in ("full_attention", "sliding_attention"):
+        if kind in rope:
+            raise ModelError(f"rope_parameters.{kind}: a rope for each kind of layer is not supported")
+    theta = rope.number("rope_theta", 10000.0)
+    keys: Keys = {
+        "block_count": sizes["layers"],
+        "context_length": context,
+        "embedding_length": sizes["hidden"],
+        "feed_forward_length": sizes["ffn"],
+        "attention.head_count": sizes["q"] // sizes["head"],
+        "attention.head_count_kv": sizes["kv"] // sizes["head"],
+        "attention.key_length": sizes["head"],
+        "attention.value_length": sizes["head"],
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+        "rope.freq_base": theta,
+    }
+    model = Model(architecture, {}, {})
+    scaling = rope.choice(
+        "rope_type" if "rope_type" in rope else "type", "default", "linear", "yarn", "llama3"
+    )
+    if scaling == "llama3":
+        model.tensors["rope_freqs.weight"] = Tensor.of(_llama3_divisors(rope, theta, sizes["head"]))
+    elif scaling != "default":
+        factor = rope.number("factor")
+        keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": factor}
+    if scaling == "yarn":
+        rope.only("truncate", True)
+        rope.only("extrapolation_factor", 1)
+        keys["rope.scaling.original_context_length"] = rope.integer(
+            "original_max_position_embeddings", context
+        )
+        keys |= {
+            f"rope.scaling.yarn_{key}": rope.number(key) for key in ("beta_fast", "beta_slow") if key in rope
+        }
+        multiplier, usual = _yarn_multiplier(rope, factor), _yarn_mscale(factor, 1.0)
+        if not math.isclose(multiplier, usual, rel_tol=1e-6):
+            model.keys["pydflash.rope_attention_factor"] = multiplier
+            keys["rope.scaling.attn_factor"] = multiplier / usual  # The same, as llama.cpp reads it.
+    model.keys |= {f"{architecture}.{key}": value for key, value in keys.items()}
+    return model
+
+
+def _yarn_mscale(factor: float, weight: float) -> float:
+    return 0.1 * weight * math.log(max(factor, 1.0)) + 1.0
+
+
+def _yarn_multiplier(rope: Config, factor: float) -> float:
+    """What transformers multiplies cos and sin by."""
+    if "attention_factor" in rope:
+        return rope.number("attention_factor")
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        return _yarn_mscale(factor, rope.number("mscale")) / _yarn_mscale(
+            factor, rope.number("mscale_all_dim")
+        )
+    return _yarn_mscale(factor, 1.0)
+
+
+def _llama3_divisors(rope: Config, theta: float, head: int) -> Array:
+    """Divisors of the frequencies: `factor` for slow ones, 1 for fast ones, and a blend between."""
+    low, high = rope.number("low_freq_factor", 1.0), rope.number("high_freq_factor", 4.0)
+    if high <= low:
+        raise ModelError(f"high_freq_factor {high} must be above low_freq_factor {low}")
+    frequencies = theta ** (-np.arange(0, head, 2) / head)
+    turns = rope.integer("original_max_position_embeddings", 8192) * frequencies / (2 * np.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope.number("factor", 8.0)), np.float32)

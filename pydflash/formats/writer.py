@@ -1,0 +1,104 @@
+"""Writes a model as GGUF: a piece of a tensor at a time, and all or nothing."""
+
+import math
+import os
+import uuid
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from pydflash.errors import ModelError
+from pydflash.formats.model import Array, Model, Tensor, Type
+
+FORMAT_VERSION = 1
+
+_K_QUANTS = (Type.Q4_K, Type.Q5_K, Type.Q6_K)
+_FILE_TYPES = {Type.F32: "ALL_F32", Type.Q4_K: "MOSTLY_Q4_K_S", Type.Q5_K: "MOSTLY_Q5_K_S"}
+_VALUE_TYPES = {
+    bool: gguf.GGUFValueType.BOOL,
+    int: gguf.GGUFValueType.UINT32,
+    float: gguf.GGUFValueType.FLOAT32,
+    str: gguf.GGUFValueType.STRING,
+    list: gguf.GGUFValueType.ARRAY,
+}
+
+
+def write_gguf(model: Model, path: Path, matrix_type: str | None) -> None:
+    """Matrices get `matrix_type`, or keep their own if it is None. Other weights become F32."""
+    wanted = Type[matrix_type.upper()] if matrix_type else None
+    types = {name: _stored_type(tensor, wanted) for name, tensor in model.tensors.items()}
+    matrices = Counter(types[name] for name, tensor in model.tensors.items() if len(tensor.shape) == 2)
+    if wanted is not None and (others := [f"{n} as {t.name}" for t, n in matrices.items() if t != wanted]):
+        block = gguf.GGML_QUANT_SIZES[wanted][0]
+        message = f"{wanted.name} needs rows that are a multiple of {block}; stored {' and '.join(others)}"
+        warnings.warn(f"{message}, of {matrices.total()} matrices", stacklevel=3)
+
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        _write_header(model, types, matrices, partial)
+        with open(partial, "ab") as file:
+            for name, tensor in model.tensors.items():
+                file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+                file.writelines(piece.tobytes() for piece in _encoded(name, tensor, types[name]))
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _stored_type(tensor: Tensor, wanted: Type | None) -> Type:
+    if len(tensor.shape) != 2:
+        return Type.I64 if tensor.type == Type.I64 else Type.F32
+    if wanted is None:
+        return tensor.type
+    return next(
+        t for t in (wanted, Type.Q8_0, Type.F16) if tensor.shape[1] % gguf.GGML_QUANT_SIZES[t][0] == 0
+    )
+
+
+def _write_header(model: Model, types: dict[str, Type], matrices: Counter[Type], path: Path) -> None:
+    keys: dict[str, Any] = model.keys | {
+        "general.type": "model",
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        "pydflash.format_version": FORMAT_VERSION,
+    }
+    for commonest, _ in matrices.most_common(1):
+        name = _FILE_TYPES.get(commonest, f"MOSTLY_{commonest.name}")
+        keys["general.file_type"] = int(getattr(gguf.LlamaFileType, name, gguf.LlamaFileType.GUESSED))
+    writer = gguf.GGUFWriter(path, model.architecture)
+    for key, value in sorted(keys.items()):
+        writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+    for name, tensor in model.tensors.items():
+        size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, types[name]))
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=types[name])
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _encoded(name: str, tensor: Tensor, stored: Type) -> Iterable[Array]:
+    return tensor.pieces() if tensor.type == stored else _converted(name, tensor, stored)
+
+
+def _converted(name: str, tensor: Tensor, stored: Type) -> Iterator[Array]:
+    for rows in tensor.floats():
+        if stored in _K_QUANTS:  # The gguf package cannot write these.
+            from pydflash._native import quantize
+
+            yield quantize(rows, stored.name.lower())
+            continue
+        with np.errstate(all="ignore"):
+            encoded = gguf.quantize(rows, stored)
+        if stored == Type.F16 and (np.isinf(encoded) & np.isfinite(rows)).any():
+            raise ModelError(f"tensor {name} has values too large for f16; use bf16")
+        yield encoded
