@@ -16,8 +16,8 @@ ARCHITECTURES = ["llama", "qwen3", HYBRID, SLIDING, FEATURELESS]
 
 # A recurrent layer's sizes are ones that ggml's CUDA kernels also take.
 STATE, KEY_HEADS, VALUE_HEADS, TAPS = 64, 1, 2, 4
-# Attention writes the most: where the last token alone decides a pick, greedy text soon loops.
-ATTENTION_GAIN, WRITE_GAIN = 0.6, 0.2
+# Greedy text loops if the last token alone decides a pick, and keeps to a few tokens if attention does.
+ATTENTION_GAIN, WRITE_GAIN = 0.4, 0.6
 
 
 @dataclass
