@@ -18,3 +18,26 @@ def private_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("PYDFLASH_CACHE", str(folder))
     return folder
+
+
+def devices():
+    from pydflash import devices
+
+    return [device.name for device in devices()][:2]
+
+
+def pytest_generate_tests(metafunc):
+    """`device` takes each device that is present, and `placement` each device and path, as keywords."""
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", devices())
+    if "placement" in metafunc.fixturenames:
+        pairs = [(device, path) for device in devices() for path in ("fused", "ggml")]
+        placements = [{"device": device, "path": path} for device, path in pairs]
+        metafunc.parametrize("placement", placements, ids=map("-".join, pairs))
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if len(devices()) < 2:
+        pytest.skip("needs a GPU")
+    return devices()[1]

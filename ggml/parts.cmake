@@ -1,0 +1,39 @@
+# Builds the parts of ggml/CMakeLists.txt in the user's cache, where every later build of pydflash finds them.
+include("${CMAKE_CURRENT_LIST_DIR}/pin.cmake")
+include(ProcessorCount)
+
+# Sets `out` to the part's libraries. Further arguments go to its configure step.
+function(build_ggml_part out part)
+    set(project "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
+    set(options -DPART=${part} "-DLLAMA_SOURCE=${llama_source}" -DCMAKE_BUILD_TYPE=Release ${ARGN})
+    file(SHA256 "${project}/CMakeLists.txt" recipe)
+    string(SHA256 key "${recipe} ${options} ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+    string(SUBSTRING "${key}" 0 12 key)
+    set(folder "${user_cache}/${part}-${key}")
+
+    file(LOCK "${folder}.lock" GUARD FUNCTION)
+    if(NOT EXISTS "${folder}/lib")
+        set(jobs "$ENV{CMAKE_BUILD_PARALLEL_LEVEL}")
+        if(NOT jobs)
+            ProcessorCount(jobs)
+        endif()
+        message(STATUS "Building the ${part} part of llama.cpp in ${folder}; this happens once")
+        # An interrupted build goes on where it stopped, perhaps from another checkout and with other tools.
+        file(COPY "${project}/CMakeLists.txt" DESTINATION "${folder}")
+        execute_process(
+            COMMAND "${CMAKE_COMMAND}" -S "${folder}" -B "${folder}/work" -G "${CMAKE_GENERATOR}" ${options}
+                    "-DOUTPUT_DIR=${folder}/work/lib" "-DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}"
+                    "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}" --log-level=WARNING
+            RESULT_VARIABLE failed)
+        if(failed)
+            file(REMOVE_RECURSE "${folder}")
+            message(FATAL_ERROR "The ${part} part of llama.cpp could not be configured; see the messages above")
+        endif()
+        execute_process(COMMAND "${CMAKE_COMMAND}" --build "${folder}/work" --parallel ${jobs}
+                        COMMAND_ERROR_IS_FATAL ANY)
+        file(RENAME "${folder}/work/lib" "${folder}/lib")
+        file(REMOVE_RECURSE "${folder}/work")
+    endif()
+    file(GLOB libraries "${folder}/lib/*")
+    set(${out} ${libraries} PARENT_SCOPE)
+endfunction()
