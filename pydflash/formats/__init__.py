@@ -1,6 +1,8 @@
 """Turns the model files that people have into the one format that native code reads."""
 
 from pydflash.formats.cache import cache_dir
+from pydflash.formats.description import Description, describe
+from pydflash.formats.pair import Fit, fit
 from pydflash.formats.resolve import (
     DEFAULT_TARGET,
     TYPES,
@@ -13,9 +15,13 @@ from pydflash.formats.resolve import (
 __all__ = [
     "DEFAULT_TARGET",
     "TYPES",
+    "Description",
+    "Fit",
     "bundled_drafter",
     "cache_dir",
     "convert",
+    "describe",
+    "fit",
     "resolve_draft",
     "resolve_target",
 ]

@@ -1,17 +1,18 @@
 """Snowflake's Arctic speculators and IBM's MLP speculators, from a Hugging Face folder."""
 
 import itertools
+import re
 from pathlib import Path
 
 import numpy as np
 
 from pydflash.errors import ModelError
+from pydflash.formats.check import ARCTIC
 from pydflash.formats.checkpoint import read_tensors
 from pydflash.formats.config import Config
 from pydflash.formats.model import Model, Tensor, Type
 from pydflash.formats.names import refuse_rest, take
 
-ARCHITECTURE = "arctic-speculator"
 MAX_STEPS = 64
 
 _GATES = ("forget", "input", "output", "cell")
@@ -20,9 +21,8 @@ _GATES = ("forget", "input", "output", "cell")
 def read_arctic(folder: Path, config: Config) -> Model:
     method = config.choice("method", "sum_rnn", "sum_lstm") if "method" in config else "mlp"
     tensors = read_tensors(folder)
-    if any(
-        name.startswith("emb.0.0.") for name in tensors
-    ):  # sum_rnn wraps each module in a sequence of one.
+    # sum_rnn wraps each module in a sequence of one.
+    if any(name.startswith("emb.0.0.") for name in tensors):
         tensors = {_unwrapped(name): tensor for name, tensor in tensors.items()}
     steps, vocab = config.integer("n_predict", high=MAX_STEPS), config.integer("vocab_size")
     hidden, inner = _widths(config)
@@ -59,7 +59,7 @@ def read_arctic(folder: Path, config: Config) -> Model:
         "pydflash.arctic.scale_input": config.flag("scale_input", False),
     }
     named = {name.format(i): tensor for name, found in families.items() for i, tensor in enumerate(found)}
-    return Model(ARCHITECTURE, keys, named)
+    return Model(ARCTIC, keys, named)
 
 
 def _unwrapped(name: str) -> str:
@@ -76,9 +76,8 @@ def _widths(config: Config) -> tuple[int, int]:
         value = config.values.get(key)
         if isinstance(value, str) and "." in value:
             raise ModelError(f"{key} = {value!r} asks for stacked layers, which are not supported")
-        widths[key] = (
-            int(value) if isinstance(value, str) and value[:10] == value and value.isdecimal() else value
-        )
+        is_number = isinstance(value, str) and re.fullmatch(r"[0-9]{1,10}", value)
+        widths[key] = int(str(value)) if is_number else value
     config = Config(widths)
     if "input_hidden_dim" not in config:
         hidden = config.integer("emb_dim")

@@ -1,45 +1,72 @@
-"""The user's cache of converted models."""
+"""The user's cache: converted models, and notes of the files that passed a check."""
 
+import atexit
 import fcntl
+import functools
 import hashlib
 import os
 import re
-import sys
+import shutil
+import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from pydflash.formats.files import state
+
 # Raise this whenever the same source would convert to different bytes.
 _CONVERTER_REVISION = 1
+
+_passed: set[Path] = set()
 
 
 def cache_dir() -> Path:
     """`$PYDFLASH_CACHE`, else `$XDG_CACHE_HOME/pydflash`, else `~/.cache/pydflash`."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pydflash")
-    return Path(os.environ.get("PYDFLASH_CACHE") or default).expanduser()
+    return Path(os.path.expanduser(os.environ.get("PYDFLASH_CACHE") or default))
 
 
 def cached(source: Path, label: str, variant: str, build: Callable[[Path], None]) -> Path:
     """The file that `build` writes, atomically, from `source` as it is now. It is built at most once."""
     entry = f"{re.sub(r'[^A-Za-z0-9_-]', '_', label)[:64]}-{_digest(str(source.resolve()), variant)}"
-    path = cache_dir() / "models" / f"{entry}-{_digest(_CONVERTER_REVISION, _state(source))}.gguf"
-    if path.exists():
+    path = cache_dir() / "models" / f"{entry}-{_digest(_CONVERTER_REVISION, state(source))}.gguf"
+    if os.path.exists(path):
         return path
-    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        message = f"cannot write to {path.parent} ({error.strerror}), so every run converts {label} again"
+        warnings.warn(f"{message}; set PYDFLASH_CACHE to another folder", stacklevel=2)
+        path = _temporary_cache() / path.name
     with open(path.with_name(f"{entry}.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # The kernel releases it if this process is killed.
         if not path.exists():
             # Conversions of earlier states of the source, and what a killed process left.
             for stale in path.parent.glob(f"{entry}-*"):
                 stale.unlink()
-            print(f"converting {label}, once, into {path.parent}", file=sys.stderr)
             build(path)
     return path
 
 
-def _state(source: Path) -> list[tuple[str, int, int, int]]:
-    files = sorted(source.iterdir()) if source.is_dir() else [source]
-    stats = [(file.name, file.stat()) for file in files if file.is_file()]
-    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+def check_once(check: Callable[[], None], *sources: Path) -> None:
+    """Calls `check`, unless it has already passed with these files as they are now."""
+    note = cache_dir() / "checked" / _digest([(str(path.resolve()), state(path)) for path in sources])
+    if note in _passed or os.path.exists(note):
+        return
+    check()
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
+    except OSError:
+        _passed.add(note)
+
+
+@functools.cache
+def _temporary_cache() -> Path:
+    folder = tempfile.mkdtemp(prefix="pydflash-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def _digest(*parts: object) -> str:

@@ -1,5 +1,7 @@
 """The tensors of a Hugging Face folder: safetensors, sharded or not, or PyTorch pickles."""
 
+import os
+import zipfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from pydflash.errors import ModelError
 from pydflash.formats.config import Config, read_json
+from pydflash.formats.files import refuse_placeholder
 from pydflash.formats.model import Array, Tensor, Type, row_runs
 
 _SAFETENSORS_TYPES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16, "I64": Type.I64, "I32": Type.I64}
@@ -27,6 +30,7 @@ _NOT_WEIGHTS = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight", "rotar
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in _weight_files(folder):
+        refuse_placeholder(file)
         for name, tensor in _safetensors(file) if file.suffix == ".safetensors" else _pickled(file):
             name = name.removeprefix("model.").removeprefix("speculator.")
             if name in tensors:
@@ -43,7 +47,7 @@ def load_pickle(file: Path) -> dict[str, Any]:
             f"{file.name} is a pickle, which needs torch: pip install 'pydflash[torch]'"
         ) from error
     try:
-        values = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        values = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:  # A damaged pickle can raise almost anything.
         raise ModelError(f"{file.name} cannot be read as weights: {' '.join(str(error).split())}") from error
     if not isinstance(values, dict):
@@ -56,6 +60,8 @@ def from_torch(name: str, value: Any) -> Tensor:
 
     if not isinstance(value, torch.Tensor):
         raise ModelError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_meta:
+        raise ModelError(f"tensor {name} is sparse or has no values, which is not supported")
     shape = tuple(value.shape)
 
     def pieces() -> Iterator[Array]:
@@ -73,10 +79,10 @@ def _weight_files(folder: Path) -> list[Path]:
             shards = Config(read_json(index)).section("weight_map")
             files = sorted({folder / Path(shards.text(tensor)).name for tensor in shards.values})
             for file in files:
-                if not file.is_file():
+                if not os.path.isfile(file):
                     raise FileNotFoundError(f"{index} names {file.name}, which is missing")
             return files
-        if files := sorted(folder.glob(name.replace(".", "*."))):
+        if files := sorted(filter(Path.is_file, folder.glob(name.replace(".", "*.")))):
             return files
     raise FileNotFoundError(f"{folder} has no model.safetensors or pytorch_model.bin")
 

@@ -7,17 +7,31 @@ from pathlib import Path
 from typing import Any, cast
 
 from pydflash.errors import ModelError
+from pydflash.formats.files import refuse_placeholder
+from pydflash.text import decode_text
+
+Keys = dict[str, Any]
 
 MAX_INTEGER = 1 << 30
+MAX_TEXT_BYTES = 1 << 27
+
+
+def read_file(path: Path) -> str:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    if (size := path.stat().st_size) > MAX_TEXT_BYTES:
+        raise ModelError(f"{path.name} has {size} bytes; the limit is {MAX_TEXT_BYTES}")
+    try:
+        return decode_text(path.read_bytes())
+    except ValueError as error:
+        raise ModelError(f"{path.name} is {error}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    text = read_file(path)
+    refuse_placeholder(path)
     try:
-        values = json.loads(
-            path.read_bytes()
-        )  # Given bytes, it takes UTF-8 or UTF-16, with or without a BOM.
+        values = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path.name} is not valid JSON: {error}") from error
     if not isinstance(values, dict):

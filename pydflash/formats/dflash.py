@@ -1,13 +1,15 @@
 """DFlash, DFlash2 and DSpark drafters, from z-lab's, DeepSpec's or speculators' settings."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 
 from pydflash.errors import ModelError
 from pydflash.formats import checkpoint, names, transformer
-from pydflash.formats.config import Config
-from pydflash.formats.model import Keys, Model, Tensor
+from pydflash.formats.check import LIMITS
+from pydflash.formats.config import Config, Keys
+from pydflash.formats.model import Model, Tensor
 
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _SCALES = {
@@ -57,11 +59,10 @@ def build_dflash(config: Config, tensors: dict[str, Tensor]) -> Model:
     layer_ids = _target_layers(config, sizes["layers"])
     sizes["features"] = len(layer_ids) * sizes["hidden"]
     model.keys |= {"dflash.block_size": config.integer("block_size", 16), "dflash.target_layers": layer_ids}
-    model.keys |= {
-        f"dflash.{key}": config.number(setting)
-        for setting, key in _SCALES.items()
-        if config.values.get(setting) not in (None, 0) or (setting in config and key != setting)
-    }
+    for setting, key in _SCALES.items():
+        # A soft cap of 0 is how some configs say that there is none.
+        if setting in config and (setting, config.values[setting]) != ("final_logit_softcapping", 0):
+            model.keys[f"dflash.{key}"] = config.number(setting)
     model.keys |= _attention(config, sizes["layers"])
     model.keys |= _vocabulary(config, tensors, sizes, groups)
     model.keys |= _dflash2(config, sizes, groups)
@@ -93,12 +94,12 @@ def _target_layers(config: Config, layers: int) -> list[int]:
         ids = config.items(key, int)
     elif (key := "num_target_layers") in config:
         # The authors' default spreads one for each draft layer from the second to the third last.
-        count = config.integer(key)
+        count = config.integer(key, high=LIMITS["block_count"])
         spread = [round(1 + i * (count - 4) / (layers - 1)) for i in range(layers)] if layers > 1 else []
         ids = [i + 1 for i in spread or [count // 2]]
     else:
         raise ModelError("the setting target_layer_ids is missing")
-    last = config.integer("num_target_layers", transformer.MAX_LAYERS)
+    last = config.integer("num_target_layers", LIMITS["block_count"])
     if not ids or not all(0 <= i <= last for i in ids):
         raise ModelError(f"{key} = {config.values[key]} does not name layers of a target with {last} layers")
     return ids
@@ -131,9 +132,9 @@ def _attention(config: Config, layers: int) -> Keys:
 
 
 def _vocabulary(config: Config, tensors: dict[str, Tensor], sizes: dict[str, int], groups: list[str]) -> Keys:
-    vocab = sizes["vocab"] = config.integer("vocab_size")
-    stored = tensors["d2t"].shape[:1] if "d2t" in tensors else ()
-    sizes["head_vocab"] = sizes["d2t"] = config.integer("draft_vocab_size", *stored or [vocab], high=vocab)
+    vocab = sizes["vocab"] = config.integer("vocab_size", high=LIMITS["vocab_size"])
+    stored = math.prod(tensors["d2t"].shape) if "d2t" in tensors else vocab
+    sizes["head_vocab"] = sizes["d2t"] = config.integer("draft_vocab_size", stored, high=vocab)
     if sizes["head_vocab"] < vocab or "d2t" in tensors:
         groups += ["d2t", "head"]
     mask = config.integer("mask_token_id", low=0, high=vocab - 1)
@@ -160,7 +161,7 @@ def _dflash2(config: Config, sizes: dict[str, int], groups: list[str]) -> Keys:
 
 def _dspark(config: Config, tensors: dict[str, Tensor], sizes: dict[str, int], groups: list[str]) -> Keys:
     w1 = tensors.get("markov_head.markov_w1.weight")
-    rank = config.integer("markov_rank", *(w1.shape[-1:] if w1 else [0]), low=0)
+    rank = config.integer("markov_rank", math.prod(w1.shape[1:]) if w1 else 0, low=0)
     if not rank and not _calls_itself(config, "dspark"):
         return {"dflash.sample_from_anchor": True} if config.flag("sample_from_anchor", False) else {}
     confidence = config.flag("enable_confidence_head", "confidence_head.proj.weight" in tensors)

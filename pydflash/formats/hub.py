@@ -3,12 +3,11 @@
 import re
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Literal
 
-Role = Literal["target", "drafter", "tokenizer", "any"]
+from pydflash.formats.check import Role
+from pydflash.formats.files import part_names
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
-_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _EXTRAS = ("chat_template.j*", "generation_config.json", "mask_embedding.pt", "*.index.json", *_TOKENIZER)
 _COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-")
@@ -30,24 +29,28 @@ def fetch(name: str, role: Role) -> Path:
 
 def choose(files: list[str], quant: str, role: Role) -> list[str]:
     """The files that a model needs, given those in sight; none if no model is among them."""
-    return (_checkpoint(files, role) if not quant else []) or _gguf(files, quant, role)
+    return (checkpoint_files(files, role) if not quant else []) or _gguf(files, quant, role)
 
 
-def _checkpoint(files: list[str], role: Role) -> list[str]:
+def checkpoint_files(files: list[str], role: Role) -> list[str]:
     top = [file for file in files if "/" not in file]
     weights = _matching(top, "model*.safetensors") or _matching(top, "pytorch_model*.bin")
     if "config.json" not in top or not (_TOKENIZER[0] in top if role == "tokenizer" else weights):
         return []
     required = _TOKENIZER if role in ("target", "tokenizer") else ()
-    parts = [] if role == "tokenizer" else [part for file in weights for part in _parts(file)]
+    parts = [] if role == "tokenizer" else [part for file in weights for part in part_names(file)]
     # Optional files go first, so that an interrupted download never looks complete.
     extras = [file for file in _matching(top, *_EXTRAS) if file not in required]
     return list(dict.fromkeys([*extras, "config.json", *required, *parts]))
 
 
+def gguf_models(files: list[str]) -> list[str]:
+    return [file for file in _matching(files, "*.gguf") if not _named(file, *_COMPANIONS)]
+
+
 def _gguf(files: list[str], quant: str, role: Role) -> list[str]:
     """Picks as llama.cpp's -hf does: the named quantisation, else Q4_K_M, else Q8_0, else the first file."""
-    models = [file for file in _matching(files, "*.gguf") if not _named(file, *_COMPANIONS)]
+    models = gguf_models(files)
     drafters = [file for file in models if _named(file, "dflash-", "dspark-")]
     others = [file for file in models if file not in drafters]
     models = {"drafter": drafters or others, "any": drafters or others}.get(role, others)
@@ -55,7 +58,7 @@ def _gguf(files: list[str], quant: str, role: Role) -> list[str]:
         for file in models:
             # Without the look-behind, F16 would pick BF16.
             if not tag or re.search(rf"(?<![a-z0-9]){re.escape(tag)}[.-]", file, re.IGNORECASE):
-                return _parts(file)
+                return part_names(file)
     return []
 
 
@@ -65,15 +68,6 @@ def _matching(files: list[str], *patterns: str) -> list[str]:
 
 def _named(file: str, *words: str) -> bool:
     return any(word in Path(file).name for word in words)
-
-
-def _parts(file: str) -> list[str]:
-    """Every part of a file that is named like `model-00002-of-00003.gguf`."""
-    if (match := _PART.search(file)) is None:
-        return [file]
-    # A few publishers count from 0; their parts are taken as they are listed.
-    numbers = sorted({int(match[1]), *range(1, int(match[2]) + 1)})
-    return [_PART.sub(f"-{number:05}-of-{match[2]}", file) for number in numbers]
 
 
 def _cached_files(repo: str) -> tuple[Path | None, list[str]]:

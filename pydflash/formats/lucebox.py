@@ -1,13 +1,113 @@
-"""Drafters in Lucebox's dialect of GGUF."""
+"""Drafters in Lucebox's dialect of GGUF, restated as the checkpoints that they were made from."""
 
-from pathlib import Path
+from dataclasses import replace
 
-from pydflash.formats import gguf_file
-from pydflash.formats.model import naming
+from pydflash.errors import ModelError
+from pydflash.formats import names
+from pydflash.formats.check import LIMITS
+from pydflash.formats.config import Config, Keys
+from pydflash.formats.dflash import build_dflash
+from pydflash.formats.model import Model, Tensor
 
-ARCHITECTURES = ("qwen35-dflash-draft", "dflash-draft", "gemma4-dflash-draft")
+_SETTINGS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "vocab_size": "vocab_size",
+    "embedding_scale": "input_embedding_scale",
+    "logit_scale": "output_multiplier",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.causal": "is_causal",
+    "attention.sliding_window": "sliding_window",
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "dflash.block_size": "block_size",
+    "dflash.mask_token_id": "mask_token_id",
+    "dflash.target_layer_ids": "target_layer_ids",
+    "dflash.target.block_count": "num_target_layers",
+    "dflash.dflash2.conv_kernel_size": "conv_kernel_size",
+    "dflash.dflash2.conv_group_size": "conv_group_size",
+    "dflash.dflash2.selector_rank": "selector_rank",
+    "dflash.dflash2.selector_top_k": "selector_top_k",
+    "dflash.dspark.markov_rank": "markov_rank",
+    "dflash.dspark.markov_type": "markov_head_type",
+}
+# Keys that only repeat what other keys or the tensors' shapes say, or that tell where the file came from.
+_REDUNDANT = (
+    "attention.value_length",
+    "attention.sliding_window_pattern",
+    "dflash.n_target_",
+    "dflash.target.repository",
+    "dflash.dspark.enabled",
+    "dflash.dspark.vocab_size",
+    "dflash.dspark.confidence",
+    "source.",
+)
+_HEAD_TABLES = ("candidate_selector.successor_codebook", "markov_head.markov_w1.weight")
+_ANY_VOCABULARY = LIMITS["vocab_size"]
+_OLDER_NAMES = {"dflash_fc.": "dflash.fc.", "dflash_hidden_norm.": "dflash.hidden_norm."}
 
 
-def is_lucebox(path: Path) -> bool:
-    with naming(path):
-        return gguf_file.read_architecture(path) in ARCHITECTURES
+def from_lucebox(file: Model) -> Model:
+    prefix = f"{file.architecture}."
+    keys = {key.removeprefix(prefix): value for key, value in file.keys.items() if key.startswith(prefix)}
+    given = Config(keys)
+    given.only("rope.dimension_count", keys.get("attention.key_length"))
+    keys.pop("rope.dimension_count", None)
+    for key in keys.keys() - _SETTINGS.keys():
+        if not key.startswith(_REDUNDANT):
+            raise ModelError(f"the key {prefix}{key} is not supported")
+    given.items("dflash.target_layer_ids", int)  # The authors' default would need the target's depth.
+    layers = given.integer("block_count")
+    tensors = _checkpoint_names(file.tensors, layers)
+
+    settings = {_SETTINGS[key]: value for key, value in keys.items() if key in _SETTINGS}
+    if settings.get("rope_type") == "none":
+        settings["rope_type"] = "default"
+    if given.integer("attention.sliding_window", 0, low=0):
+        pattern = given.items("attention.sliding_window_pattern", bool, [True] * layers)
+        settings["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+    model = build_dflash(Config(_implied(tensors, given.integer("embedding_length")) | settings), tensors)
+    if model.keys["pydflash.vocab_size"] == _ANY_VOCABULARY:
+        del model.keys["pydflash.vocab_size"]
+    return model
+
+
+def _checkpoint_names(tensors: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
+    table = {row.lucebox or row.gguf: row.hf for row in names.rows(layers) if row.group != "d2t"}
+    renamed, unknown = {}, {}
+    for name, tensor in tensors.items():
+        key = name.replace("post_attention_norm", "ffn_norm")
+        for old, new in _OLDER_NAMES.items():
+            key = key.replace(old, new)
+        if key == "dflash.dspark.confidence.weight" and len(tensor.shape) == 1:
+            tensor = replace(tensor, shape=(1, *tensor.shape))
+        if key in table and table[key] not in renamed:
+            renamed[table[key]] = tensor
+        else:
+            unknown[name] = tensor
+    names.refuse_rest(unknown)
+    return renamed
+
+
+def _implied(tensors: dict[str, Tensor], hidden: int) -> Keys:
+    """The settings that such a file leaves to its tensors."""
+    heads = [tensors[name] for name in _HEAD_TABLES if name in tensors]
+    tables = heads + [tensors[name] for name in ("embed_tokens.weight", "lm_head.weight") if name in tensors]
+    confidence = tensors.get("confidence_head.proj.weight")
+    return {
+        "vocab_size": tables[0].shape[0] if tables else _ANY_VOCABULARY,
+        "attention_bias": "layers.0.self_attn.q_proj.bias" in tensors,
+        "confidence_head_with_markov": confidence is None or confidence.shape[-1] != hidden,
+        # Published DFlash2 drafters, like ours, see their whole block; plain ones follow the authors' rule.
+        "sliding_window_non_causal": bool(heads),
+    }

@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from pydflash.errors import ModelError
+from pydflash.formats.config import Keys
 
 Array = NDArray[Any]
-Keys = dict[str, Any]
+Type = gguf.GGMLQuantizationType
 
 _PIECE_ELEMENTS = 1 << 22
 
@@ -32,13 +29,17 @@ class Tensor:
         """A tensor of float32 or int64 values that are already in memory."""
         return Tensor(array.shape, Type.I64 if array.dtype == np.int64 else Type.F32, lambda: [array])
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
+
     def floats(self) -> Iterator[Array]:
         """The pieces as float32 [rows, columns]."""
+        row_bytes = self.nbytes // math.prod(self.shape[:-1])
         for piece in self.pieces():
-            row_bytes = gguf.quant_shape_to_byte_shape(self.shape, self.type)[-1]
-            yield gguf.dequantize(
-                np.ascontiguousarray(piece).view(np.uint8).reshape(-1, row_bytes), self.type
-            )
+            with np.errstate(all="ignore"):
+                rows = gguf.dequantize(_bytes(piece).reshape(-1, row_bytes), self.type)
+            yield rows
 
     def read(self) -> Array:
         if self.type == Type.I64:
@@ -49,8 +50,13 @@ class Tensor:
         """Transposes each head's rows as a [rows, columns] grid, which maps one rope layout to the other."""
 
         def pieces() -> Iterator[Array]:
-            heads = self.read().reshape(-1, rows, columns, *self.shape[1:])
-            yield gguf.quantize(heads.swapaxes(1, 2).reshape(self.shape), self.type)
+            head = (rows, columns, self.nbytes // self.shape[0])
+            left = np.empty(0, np.uint8)
+            for piece in self.pieces():
+                data = np.concatenate([left, _bytes(piece)])
+                whole, left = np.split(data, [data.size - data.size % math.prod(head)])
+                if whole.size:
+                    yield _bytes(whole.reshape(-1, *head).swapaxes(1, 2))
 
         return Tensor(self.shape, self.type, pieces)
 
@@ -68,10 +74,5 @@ def row_runs(shape: tuple[int, ...]) -> Iterator[slice]:
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
-@contextmanager
-def naming(source: Path) -> Iterator[None]:
-    """Puts the path in front of any ModelError raised inside."""
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"{source}: {error}") from error.__cause__
+def _bytes(piece: Array) -> Array:
+    return np.ascontiguousarray(piece).view(np.uint8).ravel()

@@ -82,7 +82,7 @@ def rows(layers: int) -> Iterator[Row]:
 def rename(
     tensors: dict[str, Tensor], sizes: dict[str, int], required: Collection[str], optional: Collection[str]
 ) -> dict[str, Tensor]:
-    """Gives checkpoint tensors their GGUF names. Each must belong to one of the groups, and have its shape."""
+    """Gives checkpoint tensors their GGUF names. Each must be in one of the groups, with its shape."""
     left, renamed = dict(tensors), {}
     sizes = sizes | {"one": 1, "two": 2}
     for row in rows(sizes["layers"]):

@@ -1,16 +1,21 @@
 """From what a user names to a GGUF file. Conversion code is imported only when there is work for it."""
 
 import os
+import sys
 from pathlib import Path
 
 from pydflash.errors import ModelError
 from pydflash.formats import hub
-from pydflash.formats.cache import cached
+from pydflash.formats.cache import cached, check_once
+from pydflash.formats.check import LUCEBOX, Role, checked_header
+from pydflash.formats.files import parts
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k")
 
 StrPath = str | os.PathLike[str]
+
+_CHECKPOINT_FILES = ("config.json", "model*.safetensors*", "pytorch_model*.bin*")
 
 
 def bundled_drafter() -> Path:
@@ -19,24 +24,26 @@ def bundled_drafter() -> Path:
 
 
 def resolve_target(model: StrPath | None) -> Path:
-    """The GGUF file of a target, given as a file, a folder, `repo[:quant]`, or None for the default."""
+    """The GGUF file of a target, given as a file, a folder, `repo[:quant]`, or None for the default.
+
+    llama.cpp has loaded that file once, in a child process, without an error or an abort.
+    """
     model = DEFAULT_TARGET if model is None else model
-    source = _locate(model, "target")
-    if not source.is_dir():
-        return source
-    return _converted(model, source, "target", "q8_0" if model == DEFAULT_TARGET else None)
+    path = locate(model, "target")
+    if path.is_dir():
+        path = _converted(model, path, "target", "q8_0" if model == DEFAULT_TARGET else None)
+    check_target(path)
+    return path
 
 
 def resolve_draft(model: StrPath | None) -> Path:
     """The GGUF file of a drafter, given as a file, a folder, `repo[:quant]`, or None for the bundled one."""
     if model is None:
         return bundled_drafter()
-    from pydflash.formats.lucebox import is_lucebox
-
-    source = _locate(model, "drafter")
-    if not source.is_dir() and not is_lucebox(source):
-        return source
-    return _converted(model, source, "drafter", None)
+    path = locate(model, "drafter")
+    if path.is_dir() or checked_header(path, "drafter").architecture in LUCEBOX or len(parts(path)) > 1:
+        return _converted(model, path, "drafter", None)
+    return path
 
 
 def convert(source: StrPath, output: StrPath, *, type: str = "q8_0", target: StrPath | None = None) -> Path:
@@ -48,37 +55,66 @@ def convert(source: StrPath, output: StrPath, *, type: str = "q8_0", target: Str
 
     if str(type).lower() not in TYPES:
         raise ValueError(f"type must be one of {', '.join(TYPES)}, not {type!r}")
-    output = Path(output).expanduser()
-    if output.is_dir():
-        raise ValueError(f"the output {output} is a folder; name a file")
+    output = Path(os.path.expanduser(output))
+    if output.exists() and not output.is_file():
+        raise ValueError(f"the output {output} is a folder or a device; name a file")
     if not output.parent.is_dir():
         raise FileNotFoundError(f"the output's folder {output.parent} does not exist")
-    model = reader.read_model(_locate(source, "any"))
+    model = reader.read_model(locate(source, "any"), "any")
     if target is not None:
-        reader.add_tokenizer(model, _locate(target, "tokenizer"))
+        reader.add_tokenizer(model, locate(target, "tokenizer"))
     writer.write_gguf(model, output, type)
     return output
 
 
-def _locate(model: StrPath, role: hub.Role) -> Path:
-    path = Path(model).expanduser()
+def locate(model: StrPath, role: Role) -> Path:
+    """A Hugging Face folder, or a model's first GGUF file."""
     if not os.fspath(model):
         raise ValueError("the model's name is empty")
-    if not path.exists():
+    path = Path(os.path.expanduser(model))
+    if not os.path.exists(path):
         if isinstance(model, str) and hub.is_name(model):
             return hub.fetch(model, role)
         raise FileNotFoundError(f"no such model file or folder: {path}")
-    if not path.is_dir() and not path.is_file():
+    if path.is_dir():
+        return _model_in(path)
+    if not path.is_file():
         raise ModelError(f"{path} is not a regular file or a folder")
+    if any(map(path.match, _CHECKPOINT_FILES)) and path.suffix != ".gguf":
+        return path.parent
     if path.suffix == ".safetensors":
-        raise ModelError(f"{path} holds only weights; name the folder that has it and config.json")
-    return path
+        raise ModelError(f"{path} holds only weights; name a folder with model.safetensors and config.json")
+    if not (first := parts(path)[0]).is_file():
+        raise FileNotFoundError(f"{first} is missing: it is the model's first part")
+    return first
 
 
-def _converted(model: StrPath, source: Path, role: hub.Role, type: str | None) -> Path:
+def check_target(path: Path) -> None:
+    def check() -> None:
+        checked_header(path, "target")
+
+    check_once(check, path)
+
+
+def _model_in(folder: Path) -> Path:
+    """The folder if it is a checkpoint, else the one GGUF model in it."""
+    files = [file.name for file in folder.iterdir() if file.is_file()]
+    models = sorted({parts(folder / name)[0] for name in hub.gguf_models(files)})
+    if not models or hub.checkpoint_files(files, "any"):
+        return folder
+    if len(models) > 1:
+        raise ModelError(f"{folder} holds several models; name one of {', '.join(m.name for m in models)}")
+    return locate(models[0], "any")
+
+
+def _converted(model: StrPath, source: Path, role: Role, type: str | None) -> Path:
+    label = Path(os.path.abspath(source if os.path.exists(model) else model)).name
+
     def build(output: Path) -> None:
         from pydflash.formats import reader, writer
 
-        writer.write_gguf(reader.read_model(source, role), output, type)
+        contents = reader.read_model(source, role)
+        print(f"converting {label} into {output.parent}", file=sys.stderr)
+        writer.write_gguf(contents, output, type)
 
-    return cached(source, Path(model).absolute().stem, f"{role} {type}", build)
+    return cached(source, label, f"{role} {type}", build)

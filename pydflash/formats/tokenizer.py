@@ -7,10 +7,8 @@ from typing import Any
 from gguf import TokenType
 
 from pydflash.errors import ModelError
-from pydflash.formats.config import Config, read_json
-from pydflash.formats.model import Keys
-
-MAX_VOCAB = 1 << 22
+from pydflash.formats.check import LIMITS
+from pydflash.formats.config import Config, Keys, read_file, read_json
 
 
 def _split_pattern(letter: str, digits: str, letters: str) -> str:
@@ -35,7 +33,7 @@ def read_tokenizer(folder: Path, config: Config) -> Keys:
     spec = read_json(folder / "tokenizer.json")
     settings = _optional_json(folder / "tokenizer_config.json")
     try:
-        keys = _vocabulary(spec, config.integer("vocab_size", high=MAX_VOCAB))
+        keys = _vocabulary(spec, config.integer("vocab_size", high=LIMITS["vocab_size"]))
         keys |= _special_tokens(
             keys["tokens"], settings, config | _optional_json(folder / "generation_config.json")
         )
@@ -126,7 +124,7 @@ def _sentencepiece(
 
 
 def _special_tokens(tokens: list[str], settings: Config, config: Config) -> Keys:
-    keys = {}
+    keys: Keys = {}
     for name, key in _SPECIAL.items():
         token = settings.values.get(f"{name}_token")
         token = token["content"] if isinstance(token, dict) else token
@@ -141,7 +139,7 @@ def _special_tokens(tokens: list[str], settings: Config, config: Config) -> Keys
 
 def _chat_template(folder: Path, settings: Config) -> str:
     if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8-sig")
+        return read_file(file)
     settings = _optional_json(folder / "chat_template.json") | settings
     if isinstance(named := settings.values.get("chat_template"), list):
         return Config({entry["name"]: entry["template"] for entry in named}).text("default")

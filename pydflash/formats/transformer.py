@@ -5,24 +5,22 @@ import math
 import numpy as np
 
 from pydflash.errors import ModelError
-from pydflash.formats.config import Config
-from pydflash.formats.model import Array, Keys, Model, Tensor
-
-MAX_LAYERS = 512
-MAX_HEAD_WIDTH = 4096
+from pydflash.formats.check import LIMITS
+from pydflash.formats.config import Config, Keys
+from pydflash.formats.model import Array, Model, Tensor
 
 
 def read_sizes(config: Config) -> dict[str, int]:
     """The sizes that the table of tensors refers to."""
     hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
-    head = config.integer("head_dim", hidden // heads, high=MAX_HEAD_WIDTH)
+    head = config.integer("head_dim", hidden // heads, high=LIMITS["attention.key_length"])
     if heads % kv_heads:
         raise ModelError(f"num_attention_heads {heads} is not a multiple of num_key_value_heads {kv_heads}")
     if head % 2:
         raise ModelError(f"head_dim must be even for rope, not {head}")
     return {
-        "layers": config.integer("num_hidden_layers", high=MAX_LAYERS),
+        "layers": config.integer("num_hidden_layers", high=LIMITS["block_count"]),
         "hidden": hidden,
         "ffn": config.integer("intermediate_size"),
         "head": head,

@@ -1,11 +1,12 @@
 """Writes a model as GGUF: a piece of a tensor at a time, and all or nothing."""
 
-import math
 import os
+import struct
 import uuid
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,13 @@ import gguf
 import numpy as np
 
 from pydflash.errors import ModelError
+from pydflash.formats.check import FORMAT_VERSION
 from pydflash.formats.model import Array, Model, Tensor, Type
 
-FORMAT_VERSION = 1
-
+_FLOATS = (Type.F32, Type.F16, Type.BF16)
+_QUANTIZABLE = 8 * 65504  # A block's scale is a float16, and Q4_0 stores an eighth of the largest value.
 _K_QUANTS = (Type.Q4_K, Type.Q5_K, Type.Q6_K)
 _FILE_TYPES = {Type.F32: "ALL_F32", Type.Q4_K: "MOSTLY_Q4_K_S", Type.Q5_K: "MOSTLY_Q5_K_S"}
-_VALUE_TYPES = {
-    bool: gguf.GGUFValueType.BOOL,
-    int: gguf.GGUFValueType.UINT32,
-    float: gguf.GGUFValueType.FLOAT32,
-    str: gguf.GGUFValueType.STRING,
-    list: gguf.GGUFValueType.ARRAY,
-}
 
 
 def write_gguf(model: Model, path: Path, matrix_type: str | None) -> None:
@@ -74,16 +69,25 @@ def _write_header(model: Model, types: dict[str, Type], matrices: Counter[Type],
         keys["general.file_type"] = int(getattr(gguf.LlamaFileType, name, gguf.LlamaFileType.GUESSED))
     writer = gguf.GGUFWriter(path, model.architecture)
     for key, value in sorted(keys.items()):
-        writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+        if value != []:  # The gguf package cannot write an empty list.
+            writer.add_key_value(key, value, _value_type(value))
     for name, tensor in model.tensors.items():
-        size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, types[name]))
+        size = replace(tensor, type=types[name]).nbytes
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=types[name])
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    except (struct.error, OverflowError, UnicodeError) as error:
+        raise ModelError(f"a setting or token cannot be stored in a GGUF file: {error}") from error
     finally:
         writer.close()
+
+
+def _value_type(value: object) -> gguf.GGUFValueType:
+    """llama.cpp wants its sizes unsigned, where the gguf package would choose INT32."""
+    unsigned = type(value) is int and value >= 0
+    return gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
 
 
 def _encoded(name: str, tensor: Tensor, stored: Type) -> Iterable[Array]:
@@ -92,6 +96,8 @@ def _encoded(name: str, tensor: Tensor, stored: Type) -> Iterable[Array]:
 
 def _converted(name: str, tensor: Tensor, stored: Type) -> Iterator[Array]:
     for rows in tensor.floats():
+        if stored not in _FLOATS and not (np.abs(rows) < _QUANTIZABLE).all():
+            raise ModelError(f"tensor {name} has values that {stored.name} cannot hold: NaN, or too large")
         if stored in _K_QUANTS:  # The gguf package cannot write these.
             from pydflash._native import quantize
 

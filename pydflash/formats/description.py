@@ -1,0 +1,134 @@
+"""What a model is, from its keys and shapes alone."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydflash.errors import ModelError
+from pydflash.formats.check import ARCTIC, DRAFTERS, LUCEBOX, Role, checked_header
+from pydflash.formats.config import Config, Keys
+from pydflash.formats.files import naming
+from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, locate, resolve_target
+
+_SETTINGS = {
+    "context_length": "{}.context_length",
+    "block_size": "{}.block_size",
+    "target_layers": "{}.target_layers",
+    "target_block_count": "pydflash.target_block_count",
+    "heads": "{}.attention.head_count",
+    "kv_heads": "{}.attention.head_count_kv",
+    "head_size": "{}.attention.key_length",
+    "sliding_window": "{}.attention.sliding_window",
+    "rope_theta": "{}.rope.freq_base",
+    "rope_scaling": "{}.rope.scaling.type",
+    "experts": "{}.expert_count",
+    "selector_rank": "{}.selector_rank",
+    "selector_top_k": "{}.selector_top_k",
+    "markov_head": "pydflash.markov_head_type",
+    "sample_from_anchor": "{}.sample_from_anchor",
+    "confidence_head": "{}.has_confidence_head",
+    "output_multiplier": "{}.logit_scale",
+    "soft_cap": "{}.final_logit_softcapping",
+    "method": "pydflash.arctic.method",
+    "n_predict": "pydflash.arctic.n_predict",
+    "tokenizer": "tokenizer.ggml.model",
+    "format_version": "pydflash.format_version",
+}
+
+
+@dataclass(frozen=True)
+class Description:
+    path: Path
+    format: Literal["GGUF", "Lucebox GGUF", "Hugging Face folder"]
+    role: Literal["target", "drafter"]
+    kind: str
+    """A target's architecture as llama.cpp names it, or "dflash", "dflash2", "dspark" or "arctic"."""
+    layers: int
+    """0 for an Arctic speculator."""
+    hidden_size: int
+    vocab_size: int | None
+    """None for a plain DFlash drafter whose file does not say."""
+    parameters: int
+    weight_bytes: int
+    types: dict[str, int]
+    """The bytes that are stored in each ggml type, most first."""
+    settings: dict[str, Any]
+    """What else a user would ask about, where the file states it: block_size, sliding_window, and so on."""
+    keys: Keys = field(repr=False)
+    """Every GGUF key but the tokenizer's lists."""
+    shapes: dict[str, tuple[int, ...]] = field(repr=False)
+
+
+class _Stored(NamedTuple):
+    shape: tuple[int, ...]
+    type: str
+    nbytes: int
+
+
+def describe(model: StrPath, role: Role = "any") -> Description:
+    """Describe a file, a folder or `repo[:quant]`. No weights are read, but a hub name is downloaded."""
+    path = resolve_target(model) if model == DEFAULT_TARGET else locate(model, role)
+    format: Literal["GGUF", "Lucebox GGUF", "Hugging Face folder"]
+    if path.is_file() and (header := checked_header(path, role)).architecture not in LUCEBOX:
+        format, architecture, keys = "GGUF", header.architecture, header.keys
+        tensors = {name: _Stored(*entry[:3]) for name, entry in header.tensors.items()}
+    else:
+        from pydflash.formats.reader import read_model
+
+        contents = read_model(path, role)
+        format = "Hugging Face folder" if path.is_dir() else "Lucebox GGUF"
+        architecture, keys = contents.architecture, contents.keys
+        tensors = {name: _Stored(t.shape, t.type.name, t.nbytes) for name, t in contents.tensors.items()}
+
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    types: Counter[str] = Counter()
+    for tensor in tensors.values():
+        types[tensor.type] += tensor.nbytes
+    settings = {name: keys[k] for name, key in _SETTINGS.items() if (k := key.format(architecture)) in keys}
+    with naming(path):
+        layers, hidden = _sizes(architecture, Config(keys), shapes)
+        vocab = _vocab_size(keys, shapes)
+    return Description(
+        path=path,
+        format=format,
+        role="drafter" if architecture in DRAFTERS else "target",
+        kind=_kind(architecture, shapes),
+        layers=layers,
+        hidden_size=hidden,
+        vocab_size=vocab,
+        parameters=sum(map(math.prod, shapes.values())),
+        weight_bytes=types.total(),
+        types=dict(types.most_common()),
+        settings=settings,
+        keys={k: v for k, v in keys.items() if not (k.startswith("tokenizer.") and type(v) in (list, range))},
+        shapes=shapes,
+    )
+
+
+def _kind(architecture: str, shapes: dict[str, tuple[int, ...]]) -> str:
+    if architecture != "dflash":
+        return "arctic" if architecture == ARCTIC else architecture
+    if "selector_hidden.weight" in shapes:
+        return "dflash2"
+    return "dspark" if "markov_w1.weight" in shapes else "dflash"
+
+
+def _sizes(architecture: str, config: Config, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
+    if architecture != ARCTIC:
+        return config.integer(f"{architecture}.block_count"), config.integer(
+            f"{architecture}.embedding_length"
+        )
+    if "proj.0.weight" not in shapes:
+        raise ModelError("tensor proj.0.weight is missing")
+    return 0, shapes["proj.0.weight"][-1]
+
+
+def _vocab_size(keys: Keys, shapes: dict[str, tuple[int, ...]]) -> int | None:
+    if "pydflash.vocab_size" in keys:
+        return Config(keys).integer("pydflash.vocab_size")
+    if isinstance(tokens := keys.get("tokenizer.ggml.tokens"), list | range):
+        return len(tokens)
+    tables = ("token_embd.weight", "selector_successor.weight", "markov_w1.weight", "emb.0.weight")
+    return next((shapes[name][0] for name in tables if name in shapes), None)

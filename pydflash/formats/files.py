@@ -1,0 +1,53 @@
+"""What a model's files show before they are parsed: their parts, their state, and failed downloads."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydflash.errors import ModelError
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
+_PLACEHOLDERS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
+    b"<!doctype html": "a web page; download the file itself",
+}
+
+
+def part_names(name: str) -> list[str]:
+    """Every part of a file that is named like `model-00002-of-00003.gguf`."""
+    if (match := _PART.search(name)) is None:
+        return [name]
+    # A few publishers count from 0; their parts are taken as they are listed.
+    numbers = sorted({int(match[1]), *range(1, int(match[2]) + 1)})
+    return [_PART.sub(f"-{number:05}-of-{match[2]}", name) for number in numbers]
+
+
+def parts(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in part_names(path.name)]
+
+
+def state(source: Path) -> list[tuple[str, int, int, int]]:
+    """A value that changes whenever a file of the model does."""
+    files = sorted(source.iterdir()) if source.is_dir() else parts(source)
+    stats = [(file.name, file.stat()) for file in files if file.is_file()]
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+
+def refuse_placeholder(path: Path) -> None:
+    with open(path, "rb") as file:
+        start = file.read(32).lower()
+    if not start:
+        raise ModelError(f"{path.name} is empty")
+    for mark, meaning in _PLACEHOLDERS.items():
+        if start.startswith(mark):
+            raise ModelError(f"{path.name} is {meaning}")
+
+
+@contextmanager
+def naming(source: Path) -> Iterator[None]:
+    """Puts the path in front of any ModelError raised inside."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{source}: {error}") from error.__cause__

@@ -1,0 +1,63 @@
+"""A trial load of a target in a child process, because llama.cpp aborts on some broken files.
+
+The child runs this very file, so nothing but the standard library is imported at the top.
+"""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+SECONDS = 60
+MEMORY = 768 << 20
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def trial_load(path: Path, extension: Path) -> str | None:
+    """What went wrong, if anything. `extension` is the file of `pydflash._native`."""
+    command = [sys.executable, "-I", "-S", __file__, str(extension.parent), str(path)]
+    # Without these, an abort starts a debugger, and a sound file waits for the GPU's driver.
+    environment = os.environ | {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    try:
+        child = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"llama.cpp did not finish a trial load in {SECONDS} seconds"
+    if child.returncode == 0:
+        return None
+    if child.stdout:
+        return " ".join(child.stdout.decode(errors="replace").split())
+    ending = signal.strsignal(-child.returncode) if child.returncode < 0 else f"status {child.returncode}"
+    last_words = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    return ": ".join([f"llama.cpp did not survive a trial load ({ending})", *map(str.strip, last_words)])
+
+
+def _child(extension_folder: str, path: str) -> None:
+    # A bare package spares the child pydflash's own imports, NumPy among them.
+    package = sys.modules["pydflash"] = types.ModuleType("pydflash")
+    package.__path__ = [extension_folder, str(_PACKAGE)]
+    from pydflash._native import check_target
+
+    _limit(resource.RLIMIT_CORE, 0)
+    if (usage := Path("/proc/self/statm")).exists():
+        _limit(resource.RLIMIT_DATA, int(usage.read_text().split()[5]) * resource.getpagesize() + MEMORY)
+    try:
+        check_target(path)
+    except (ValueError, RuntimeError, MemoryError) as error:
+        sys.stdout.buffer.write(str(error).removeprefix(f"{path}: ").encode(errors="replace"))
+        sys.exit(1)
+
+
+def _limit(kind: int, value: int) -> None:
+    soft, hard = resource.getrlimit(kind)
+    if soft == resource.RLIM_INFINITY or soft > value:
+        resource.setrlimit(kind, (value, hard))
+
+
+if __name__ == "__main__":
+    _child(*sys.argv[1:])
