@@ -1,0 +1,5 @@
+import sys
+
+from pydflash.bench import main
+
+sys.exit(main())

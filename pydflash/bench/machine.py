@@ -1,0 +1,192 @@
+"""Where a benchmark's arrays live, and how a call is timed there."""
+
+import gc
+import itertools
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import pydflash
+
+# One call of a contender. It returns its answer as integer arrays, in an order that all contenders share.
+Call = Callable[[], Iterable[Any]]
+Timing = tuple[float, list[np.ndarray]]
+
+_CALLS_A_GRAPH = 5
+
+
+class Machine:
+    """NumPy arrays and the host's clock."""
+
+    dtype: type = np.float32  # of activations, and of the peers' weights
+    has_graphs = False
+
+    def __init__(self, device: pydflash.Device, repeats: int, cold: bool) -> None:
+        self.device, self.repeats, self.cold = device, repeats, cold
+        self.is_cpu = device.name == "cpu"
+
+    def put(self, array: np.ndarray) -> Any:
+        return array
+
+    def get(self, array: Any) -> np.ndarray:
+        return np.array(array)
+
+    def random(self, *shape: int) -> Any:
+        return self.put(np.random.default_rng(shape).standard_normal(shape, np.float32).astype(self.dtype))
+
+    def bandwidth(self) -> float | None:
+        """The bytes a second that the device reads, or None if that cannot be measured from here."""
+        if not self.is_cpu:
+            return None
+        threads = os.cpu_count() or 1
+        slices = np.array_split(self._ballast, threads)
+        with ThreadPoolExecutor(threads) as pool:
+            seconds, _ = self.time_calls(lambda: list(pool.map(np.max, slices)))
+        return float(self._ballast.nbytes / seconds)
+
+    def time_calls(self, call: Call) -> Timing:
+        """The median seconds until a call's work is done, and its answer."""
+        times = []
+        with _no_collection():
+            for _ in range(self.repeats + 2):
+                if self.cold:
+                    self._evict()
+                self._wait()
+                start = time.perf_counter()
+                answer = call()
+                self._wait()
+                times.append(time.perf_counter() - start)
+        return statistics.median(times[2:]), [self.get(part) for part in answer]
+
+    def time_graph(self, call: Call) -> Timing:
+        raise RuntimeError("CUDA graphs need PyTorch with CUDA")
+
+    @cached_property
+    def _ballast(self) -> Any:
+        return np.ones(1 << 27, np.int32)
+
+    def _evict(self) -> None:
+        self._ballast.max()
+
+    def _wait(self) -> None:
+        """Calls on host arrays are done when they return."""
+
+
+class TorchMachine(Machine):
+    """PyTorch tensors on a GPU, and CUDA graphs timed with events."""
+
+    dtype = ml_dtypes.bfloat16
+    has_graphs = True
+
+    def __init__(self, device: pydflash.Device, repeats: int, cold: bool) -> None:
+        import torch
+
+        super().__init__(device, repeats, cold)
+        self.torch = torch
+        torch.cuda.set_device(device.name)
+        self._stream = torch.cuda.Stream()
+        self._evictor = self._ballast[: torch.cuda.get_device_properties(device.name).L2_cache_size]  # 4 x L2
+
+    def put(self, array: np.ndarray) -> Any:
+        if array.dtype == ml_dtypes.bfloat16:
+            return self.put(array.view(np.int16)).view(self.torch.bfloat16)
+        return self.torch.from_numpy(array).to(self.device.name)
+
+    def get(self, array: Any) -> np.ndarray:
+        return np.array(array.cpu().numpy())
+
+    def bandwidth(self) -> float:
+        def read() -> list[Any]:
+            self._ballast.sum()
+            return []
+
+        return float(self._ballast.nbytes / self.time_graph(read)[0])
+
+    def time_graph(self, call: Call) -> Timing:
+        """Times a graph of several calls. For a cold cache each follows an eviction, which is subtracted."""
+        answer: Iterable[Any] = ()
+
+        def step() -> None:
+            nonlocal answer
+            if self.cold:
+                self._evict()
+            answer = call()
+
+        self._wait()
+        with _no_collection(), self.torch.cuda.stream(self._stream):
+            graph = self._capture(step)
+            for part in answer:  # What is checked must come from a replay, not from the warm-up.
+                part.fill_(-2)
+            seconds = self._replay(graph)
+            if self.cold:
+                seconds -= self._replay(self._eviction_graph)
+            return seconds, [self.get(part) for part in answer]
+
+    @cached_property
+    def _ballast(self) -> Any:
+        return self.torch.rand(1 << 29, device=self.device.name)
+
+    @cached_property
+    def _eviction_graph(self) -> Any:
+        return self._capture(self._evict)
+
+    def _evict(self) -> None:
+        self._evictor.sum()  # By reading: writing would leave dirty lines for the next call to pay for.
+
+    def _wait(self) -> None:
+        self.torch.cuda.synchronize()
+
+    def _capture(self, step: Callable[[], None]) -> Any:
+        step()  # Compiles, and sizes scratch memory.
+        self._wait()
+        graph = self.torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        try:
+            for _ in range(_CALLS_A_GRAPH):
+                step()
+        finally:
+            graph.capture_end()
+        return graph
+
+    def _replay(self, graph: Any) -> float:
+        events = [self.torch.cuda.Event(enable_timing=True) for _ in range(self.repeats + 1)]
+        graph.replay()
+        for event in events:
+            graph.replay()
+            event.record()
+        self._wait()
+        milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+        return float(milliseconds / 1e3 / _CALLS_A_GRAPH)
+
+
+def open_machine(name: str, repeats: int, cold: bool) -> Machine:
+    devices = {device.name: device for device in pydflash.devices()}
+    first_gpu = next((device for device in devices if device != "cpu"), None)
+    device = devices.get({"auto": first_gpu or "cpu", "cuda": first_gpu or name}.get(name, name))
+    if device is None:
+        raise ValueError(f"there is no device {name!r}; this machine has {', '.join(devices)}")
+    if device.name != "cpu" and find_spec("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            return TorchMachine(device, repeats, cold)
+    return Machine(device, repeats, cold)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A collection would add to a call's time, and might free GPU memory in the middle of a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
