@@ -9,8 +9,11 @@ from tests.support.reference.layers import linear, ranking, rms_norm, sigmoid
 EPS = 1e-6
 
 
-def propose(model, hidden, last_tokens, n):
-    """The tokens [B, n] and logits [B, n, V] that follow `hidden` [B, H] and `last_tokens` [B]."""
+def propose(model, hidden, last_tokens, n, forced=None):
+    """The tokens [B, n] and logits [B, n, V] that follow `hidden` [B, H] and `last_tokens` [B].
+
+    With `forced` [B, n], each step goes on from those tokens instead of its own picks.
+    """
     config, tensors = model.config, model.tensors
     method, tied = config.get("method", "mlp"), config["tie_weights"]
     inner = ".0" if method == "sum_rnn" else ""
@@ -38,5 +41,5 @@ def propose(model, hidden, last_tokens, n):
             z = alpha * tensors[f"emb.{i}{inner}.weight"][tokens[-1]].astype(np.float64)
             state = activate(f"ln.{i}{inner}", linear(tensors, f"proj.{j}{inner}", state) + z)
         logits.append(linear(tensors, f"head.{i}", state))
-        tokens.append(ranking(logits[-1])[:, 0])
+        tokens.append(ranking(logits[-1])[:, 0] if forced is None else forced[:, step])
     return np.stack(tokens[1:], axis=1), np.stack(logits, axis=1)

@@ -12,7 +12,9 @@ def hidden_block(model, features, embedding, anchor, block_size=None):
     context = rms_norm(context, tensors["hidden_norm.weight"], eps)
 
     masks = [model.setting("mask_token_id")] * ((block_size or model.setting("block_size")) - 1)
-    x = embedding[[anchor, *masks]].astype(np.float64) * model.setting("input_embedding_scale", 1.0)
+    x = tensors.get("embed_tokens.weight", embedding)[[anchor, *masks]].astype(np.float64)
+    x[1:] = tensors.get("mask_embedding", x[1:])
+    x *= model.setting("input_embedding_scale", 1.0)
     for i in range(config["num_hidden_layers"]):
         layer = under(tensors, f"layers.{i}.")
         visible = visibility(config, i, len(context), len(x))

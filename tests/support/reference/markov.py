@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.support.reference.backbone import head_and_ids
-from tests.support.reference.layers import linear, scale_and_cap, sigmoid, under
+from tests.support.reference.layers import linear, ranking, scale_and_cap, sigmoid, under
 from tests.support.reference.noise import pick
 
 
@@ -29,10 +29,14 @@ def run(
     temperature=0.0,
     seed=0,
     positions=None,
+    top_k=None,
+    forced=None,
 ):
     """Walks `base_logits` [steps, V] from the token `prev`. Step i takes the noise of `positions[i]`.
 
     `weights` are a checkpoint's tensors under "markov_head.". Gated and rnn heads need `hidden` [steps, H].
+    `top_k` leaves only the best base logits. With `forced` [steps], the walk goes on from those tokens
+    instead of its own picks.
     """
     w1, w2 = weights["markov_w1.weight"], weights["markov_w2.weight"]
     target_ids = np.arange(len(w2)) if target_ids is None else target_ids
@@ -45,8 +49,11 @@ def run(
             a, c, o = np.split(linear(weights, "joint_proj", np.concatenate([state, e, hidden[i]])), 3)
             u, state = np.tanh(o), sigmoid(a) * state + (1 - sigmoid(a)) * np.tanh(c)
         logits = scale_and_cap(base + w2 @ u, output_multiplier, soft_cap)
-        prev = pick(logits, target_ids, temperature, seed, i if positions is None else positions[i])
-        steps.append((prev, logits, e))
+        if top_k:
+            logits[ranking(base)[top_k:]] = -np.inf
+        token = pick(logits, target_ids, temperature, seed, i if positions is None else positions[i])
+        steps.append((token, logits, e))
+        prev = token if forced is None else forced[i]
     return Steps(*map(np.array, zip(*steps, strict=True)))
 
 
