@@ -10,7 +10,7 @@ import numpy as np
 
 import pydflash
 from pydflash.bench.machine import Call, Machine, open_machine
-from pydflash.bench.report import Report, Result, Row
+from pydflash.bench.report import Report, Result, Row, describe
 from pydflash.bench.weights import TYPES
 
 
@@ -122,11 +122,5 @@ def _race(machine: Machine, contenders: list[Contender], graphs: bool) -> list[R
                 result.agreement = float(np.mean(answer == ours))
             result.us = seconds * 1e6
         except Exception as error:  # One contender's fault must not cost the others' figures.
-            result.error = _describe(error)
+            result.error = describe(error)
     return results
-
-
-def _describe(error: BaseException) -> str:
-    """An error in one line, after the one that led to it: a fault in a capture also makes its end fail."""
-    text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    return f"{_describe(error.__context__)}; then {text}" if error.__context__ else text

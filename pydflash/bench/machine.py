@@ -168,12 +168,17 @@ class TorchMachine(Machine):
         return float(milliseconds / 1e3 / _CALLS_A_GRAPH)
 
 
-def open_machine(name: str, repeats: int, cold: bool) -> Machine:
+def find_device(name: str) -> pydflash.Device:
     devices = {device.name: device for device in pydflash.devices()}
     first_gpu = next((device for device in devices if device != "cpu"), None)
     device = devices.get({"auto": first_gpu or "cpu", "cuda": first_gpu or name}.get(name, name))
     if device is None:
         raise ValueError(f"there is no device {name!r}; this machine has {', '.join(devices)}")
+    return device
+
+
+def open_machine(name: str, repeats: int, cold: bool) -> Machine:
+    device = find_device(name)
     if device.name != "cpu" and find_spec("torch"):
         import torch
 

@@ -104,3 +104,9 @@ def table(cells: Sequence[Sequence[str]]) -> str:
     widths = [max(2, *map(len, column)) for column in zip(*cells, strict=True)]
     rows = [cells[0], ["-" * (width - 1) + ":" for width in widths], *cells[1:]]
     return "\n".join("| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in rows)
+
+
+def describe(error: BaseException) -> str:
+    """An error in one line, after the one that led to it: a fault in a capture also makes its end fail."""
+    text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"{describe(error.__context__)}; then {text}" if error.__context__ else text

@@ -1,0 +1,199 @@
+// Greedy generation by llama.cpp alone, plainly or with its own DFlash and DSpark, in a process that stays
+// warm. Each line of input is a token limit and a prompt's token ids; each line of output is a JSON object.
+#include <algorithm>
+#include <filesystem>
+#include <iostream>
+#include <iterator>
+#include <sstream>
+#include <stdexcept>
+
+#include "common.h"
+#include "ggml-cpp.h"
+#include "log.h"
+#include "sampling.h"
+#include "speculative.h"
+
+namespace {
+
+constexpr const char* usage =
+    "usage: llama-peer LIBRARY_FOLDER -m TARGET [-md DRAFT] [-dev cpu|cuda] [-c N] [-t N] [-bs 0|1]";
+
+void require(bool condition, const std::string& message) {
+    if (!condition) throw std::runtime_error(message);
+}
+
+bool load_backend(const std::filesystem::path& folder, const std::string& name) {
+    const auto file = folder / ("libpydflash-ggml-" + name + ".so");
+    return std::filesystem::exists(file) && ggml_backend_load(file.c_str());
+}
+
+// llama.cpp drafts at most this many tokens, and one fewer if the drafter's first row is the anchor's.
+int block_size(const std::string& draft) {
+    const gguf_context_ptr file(gguf_init_from_file(draft.c_str(), {true, nullptr}));
+    const int64_t key = file ? gguf_find_key(file.get(), "dflash.block_size") : -1;
+    require(key >= 0, draft + " is not a DFlash or DSpark drafter");
+    return gguf_get_val_u32(file.get(), key);
+}
+
+// Loads the backends too. Whatever no flag sets is llama.cpp's default.
+common_params parse(int argc, char** argv) {
+    require(argc >= 4 && argc % 2 == 0, usage);
+    common_params params;
+    params.n_ctx = 4096;
+    params.fit_params = false;
+    params.sampling.temp = 0;
+    for (int i = 2; i < argc; i += 2) {
+        const std::string flag = argv[i], value = argv[i + 1];
+        if (flag == "-m") {
+            params.model.path = value;
+        } else if (flag == "-md") {
+            params.speculative.draft.mparams.path = value;
+        } else if (flag == "-c") {
+            params.n_ctx = std::stoi(value);
+        } else if (flag == "-t") {
+            params.cpuparams.n_threads = std::stoi(value);
+        } else if (flag == "-bs") {
+            params.sampling.backend_sampling = std::stoi(value);
+        } else if (flag == "-dev" && value == "cuda") {
+            require(load_backend(argv[1], "cuda") && ggml_backend_dev_count(),
+                    "the CUDA backend found no GPU");
+        } else {
+            require(flag == "-dev" && value == "cpu", usage);
+        }
+    }
+    const auto variants = {"cpu-icelake", "cpu-haswell", "cpu-x64", "cpu"};
+    require(
+        std::any_of(variants.begin(), variants.end(), [&](auto name) { return load_backend(argv[1], name); }),
+        std::string("no CPU backend in ") + argv[1]);
+    postprocess_cpu_params(params.cpuparams, nullptr);
+    postprocess_cpu_params(params.cpuparams_batch, &params.cpuparams);
+
+    if (params.speculative.has_dft()) {
+        params.speculative.draft.n_max = block_size(params.speculative.draft.mparams.path);
+        params.speculative.types = common_speculative_types_from_gguf(params.speculative.draft.mparams.path);
+    }
+    const auto limits = common_speculative_get_output_limits(params.n_batch, 1,
+                                                             common_speculative_n_max(&params.speculative));
+    params.n_outputs_max = limits.total;
+    params.n_outputs_max_per_seq = limits.per_seq;
+    return params;
+}
+
+struct Output {
+    llama_tokens tokens;
+    int rounds = 0;
+    double decode_seconds = 0;  // from the first token, which comes from the prompt, to the last
+};
+
+class Peer {
+public:
+    explicit Peer(common_params& params)
+        : target_(common_init_from_params(params)), context_(target_->context()) {
+        require(context_, "llama.cpp could not load the target");
+        batch_ = common_batch(context_);
+        if (!params.speculative.has_dft()) return;
+        auto draft_params = common_base_params_to_speculative(params);
+        drafter_ = common_speculative_init_from_params(draft_params, target_->model(), context_);
+        require(drafter_->context(), "llama.cpp could not load the drafter");
+        params.speculative.draft.ctx_tgt = context_;
+        params.speculative.draft.ctx_dft = drafter_->context();
+        speculation_.reset(common_speculative_init(params.speculative, 1));
+        require(bool(speculation_), "llama.cpp could not start speculating");
+    }
+
+    Output generate(const llama_tokens& prompt, int limit) {
+        require(!prompt.empty() && prompt.size() <= llama_n_batch(context_), "the prompt must fit one batch");
+        require(limit > 0 && prompt.size() + limit < llama_n_ctx(context_),
+                "the answer must fit the context");
+        common_sampler* sampler = target_->sampler(0);
+        common_sampler_reset(sampler);
+        forget(context_, 0);
+        if (drafter_) forget(drafter_->context(), 0);
+
+        llama_tokens committed = prompt;
+        evaluate(prompt, 0, false);
+        Output out{{common_sampler_sample(sampler, context_, -1)}};
+        common_sampler_accept(sampler, out.tokens[0], true);
+        if (speculation_) {
+            common_speculative_begin(speculation_.get(), 0, committed);
+            llama_synchronize(drafter_->context());
+        }
+
+        const llama_vocab* vocab = llama_model_get_vocab(target_->model());
+        const auto done = [&] {
+            return int(out.tokens.size()) == limit || llama_vocab_is_eog(vocab, out.tokens.back());
+        };
+        const int64_t start = ggml_time_us();
+        for (; !done(); out.rounds++) {
+            const llama_tokens draft = propose(committed, out.tokens.back());
+            llama_tokens block{out.tokens.back()};
+            block.insert(block.end(), draft.begin(), draft.end());
+            evaluate(block, committed.size(), true);
+
+            const llama_tokens picks = common_sampler_sample_and_accept_n(sampler, context_, draft);
+            committed.insert(committed.end(), block.begin(), block.begin() + picks.size());
+            for (size_t i = 0; i < picks.size() && !done(); i++) out.tokens.push_back(picks[i]);
+            if (speculation_) {
+                common_speculative_accept(speculation_.get(), 0, picks.size() - 1);
+                forget(context_, committed.size());
+                forget(drafter_->context(), committed.size());
+            }
+        }
+        out.decode_seconds = (ggml_time_us() - start) / 1e6;
+        return out;
+    }
+
+private:
+    static void forget(llama_context* context, llama_pos from) {
+        require(llama_memory_seq_rm(llama_get_memory(context), 0, from, -1), "this model cannot roll back");
+    }
+
+    llama_tokens propose(const llama_tokens& committed, llama_token anchor) {
+        llama_tokens draft;
+        if (!speculation_) return draft;
+        const llama_pos position = committed.size();
+        common_speculative_get_draft_params(speculation_.get(), 0) = {true,   -1,         position,
+                                                                      anchor, &committed, &draft};
+        common_speculative_draft(speculation_.get());
+        forget(drafter_->context(), position);
+        return draft;
+    }
+
+    void evaluate(const llama_tokens& tokens, llama_pos position, bool all_logits) {
+        batch_.clear();
+        for (size_t i = 0; i < tokens.size(); i++) {
+            batch_.add(tokens[i], position + i, 0, all_logits || i + 1 == tokens.size());
+        }
+        require(!llama_process(context_, LLAMA_PROCESS_TYPE_DECODE, batch_.get()), "the target failed");
+        require(!speculation_ || common_speculative_process(speculation_.get(), batch_),
+                "the drafter failed");
+    }
+
+    common_init_result_ptr target_;
+    llama_context* context_;
+    common_batch batch_;
+    common_speculative_init_result_ptr drafter_;
+    common_speculative_ptr speculation_;
+};
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+    common_log_set_verbosity_thold(LOG_LEVEL_ERROR);
+    llama_log_set(common_log_default_callback, nullptr);
+    common_params params = parse(argc, argv);
+    llama_backend_init();
+    Peer peer(params);
+
+    for (std::string line; std::getline(std::cin, line);) {
+        std::istringstream numbers(line);
+        int limit = 0;
+        numbers >> limit;
+        const Output out = peer.generate({std::istream_iterator<llama_token>(numbers), {}}, limit);
+        std::cout << R"({"rounds": )" << out.rounds << R"(, "decode_seconds": )" << out.decode_seconds
+                  << R"(, "tokens": )" << string_from(out.tokens) << "}" << std::endl;
+    }
+} catch (const std::exception& error) {
+    std::cerr << "llama-peer: " << error.what() << "\n";
+    return 1;
+}

@@ -1,0 +1,156 @@
+"""Runs ways of generating over the same prompts, and sums up what each achieved."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pydflash
+from pydflash.bench.report import describe, table
+
+Prompts = Sequence[list[int]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: list[int]
+    rounds: int
+    decode_seconds: float | None  # None in a batch, where requests share their time
+
+
+Decoder = Callable[[Prompts], list[Answer]]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """An answer's first token comes from the prompt, so it counts only in `overall_tokens_per_second`."""
+
+    mode: str
+    tokens: int | None = None
+    rounds: int | None = None
+    tokens_per_round: float | None = None
+    round_ms: float | None = None
+    tokens_per_second: float | None = None
+    overall_tokens_per_second: float | None = None
+    same_texts: int | None = None
+    error: str | None = None
+
+
+_COLUMNS = {
+    "mode": ("mode", ""),
+    "tokens": ("tokens", ""),
+    "tokens_per_round": ("a round", ".2f"),
+    "round_ms": ("ms a round", ".2f"),
+    "tokens_per_second": ("a second", ".0f"),
+    "overall_tokens_per_second": ("with prompts", ".0f"),
+    "same_texts": ("same texts", ""),
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    device: str
+    prompts: int
+    options: dict[str, Any]
+    rows: list[Figures]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"benchmark": "generate", "build": pydflash.build_info(), **asdict(self)}
+
+    @property
+    def failed(self) -> bool:
+        return any(row.error for row in self.rows)
+
+    def __str__(self) -> str:
+        cells = [[header for header, _ in _COLUMNS.values()]]
+        for row in map(asdict, self.rows):
+            cells.append(
+                ["" if row[key] is None else format(row[key], spec) for key, (_, spec) in _COLUMNS.items()]
+            )
+        title = (
+            f"generate on {self.device}: {self.prompts} prompts, up to {self.options['max_tokens']} tokens, "
+            f"temperature {self.options['temperature']:g}, warm"
+        )
+        notes = [
+            "- a round, a second: the tokens after each answer's first, over their rounds and their time",
+            "- with prompts: all tokens, over the whole time on the clock",
+            f"- same texts: how many answers equal those of {self.rows[0].mode}",
+            *(f"- {row.mode} failed: {row.error}" for row in self.rows if row.error),
+        ]
+        return "\n".join([title, "", table(cells), "", *notes])
+
+
+def mode_options(mode: str) -> dict[str, Any]:
+    """The options of "off", "chain", "tree", "auto", or "tree:N" for a budget of N."""
+    name, colon, budget = mode.partition(":")
+    if name == "tree" and budget.isdecimal():
+        return {"speculation": name, "tree_budget": int(budget)}
+    if colon or name not in ("off", "chain", "tree", "auto"):
+        raise ValueError(f"the mode {mode!r} is not off, chain, tree, tree:N or auto")
+    return {"speculation": name}
+
+
+def encode(generator: pydflash.Generator, prompts: Sequence[str]) -> Prompts:
+    return [generator.encode([{"role": "user", "content": prompt}]) for prompt in prompts]
+
+
+def ours(generator: pydflash.Generator, options: Mapping[str, Any], batch: int = 1) -> Decoder:
+    options = {**options, "cache_prompt": False}
+
+    def singly(prompts: Prompts) -> list[Answer]:
+        outputs = [generator.generate(prompt, **options) for prompt in prompts]
+        return [Answer(list(out.tokens), out.stats.rounds, out.stats.decode_seconds) for out in outputs]
+
+    def together(prompts: Prompts) -> list[Answer]:
+        outputs = generator.generate_batch(prompts, **options)
+        return [Answer(list(out.tokens), out.stats.rounds, None) for out in outputs]
+
+    return singly if batch == 1 else together
+
+
+def race(decoders: Mapping[str, Decoder], prompts: Prompts, repeats: int, warm_up: int = 1) -> list[Figures]:
+    """Each decoder's median pass over the prompts. They take turns, so that a drift affects all alike."""
+    passes: dict[str, list[Figures]] = {mode: [] for mode in decoders}
+    reference: list[Answer] = []
+    for _ in range(repeats):
+        for mode, decode in decoders.items():
+            try:
+                decode(prompts[:warm_up])
+                start = time.perf_counter()
+                answers = decode(prompts)
+                seconds = time.perf_counter() - start
+                if mode == next(iter(decoders)):
+                    reference = answers
+                figures = _figures(mode, answers, seconds, reference)
+                progress = f"{figures.tokens} tokens in {seconds:.2f} s"
+            except Exception as error:  # One mode's fault must not cost the others' figures.
+                progress = describe(error)
+                figures = Figures(mode, error=progress)
+            print(f"{mode}: {progress}", file=sys.stderr, flush=True)
+            passes[mode].append(figures)
+    return [_median(figures) for figures in passes.values()]
+
+
+def _figures(mode: str, answers: list[Answer], seconds: float, reference: list[Answer]) -> Figures:
+    tokens, rounds = sum(len(answer.tokens) for answer in answers), sum(answer.rounds for answer in answers)
+    decoded, decode_seconds = tokens - len(answers), sum(answer.decode_seconds or 0 for answer in answers)
+    timed = rounds and decode_seconds
+    return Figures(
+        mode,
+        tokens,
+        rounds,
+        tokens_per_round=decoded / rounds if rounds else None,
+        round_ms=decode_seconds / rounds * 1e3 if timed else None,
+        tokens_per_second=decoded / decode_seconds if timed else None,
+        overall_tokens_per_second=tokens / seconds,
+        same_texts=sum(a.tokens == b.tokens for a, b in zip(answers, reference, strict=True))
+        if reference
+        else None,
+    )
+
+
+def _median(passes: list[Figures]) -> Figures:
+    """A failed pass if there is one, else the middle one."""
+    ranked = sorted(passes, key=lambda figures: figures.overall_tokens_per_second or 0)
+    return ranked[0] if ranked[0].error else ranked[(len(ranked) - 1) // 2]
