@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from pydflash.errors import ModelError
 from pydflash.formats.check import ARCTIC
 from pydflash.formats.checkpoint import read_tensors
 from pydflash.formats.config import Config
-from pydflash.formats.model import Model, Tensor, Type
+from pydflash.formats.model import Model, Tensor
 from pydflash.formats.names import refuse_rest, take
 
 MAX_STEPS = 64

@@ -12,7 +12,9 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from pydflash.errors import ModelError
 from pydflash.formats.files import state
+from pydflash.formats.header import read_header
 
 # Raise this whenever the same source would convert to different bytes.
 _CONVERTER_REVISION = 1
@@ -30,7 +32,7 @@ def cached(source: Path, label: str, variant: str, build: Callable[[Path], None]
     """The file that `build` writes, atomically, from `source` as it is now. It is built at most once."""
     entry = f"{re.sub(r'[^A-Za-z0-9_-]', '_', label)[:64]}-{_digest(str(source.resolve()), variant)}"
     path = cache_dir() / "models" / f"{entry}-{_digest(_CONVERTER_REVISION, state(source))}.gguf"
-    if os.path.exists(path):
+    if _is_whole(path):
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,7 +43,7 @@ def cached(source: Path, label: str, variant: str, build: Callable[[Path], None]
         path = _temporary_cache() / path.name
     with open(path.with_name(f"{entry}.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # The kernel releases it if this process is killed.
-        if not path.exists():
+        if not _is_whole(path):
             # Conversions of earlier states of the source, and what a killed process left.
             for stale in path.parent.glob(f"{entry}-*"):
                 stale.unlink()
@@ -60,6 +62,14 @@ def check_once(check: Callable[[], None], *sources: Path) -> None:
         note.touch()
     except OSError:
         _passed.add(note)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        read_header(path)
+    except (OSError, ModelError):
+        return False
+    return True
 
 
 @functools.cache

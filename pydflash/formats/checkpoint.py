@@ -9,12 +9,13 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the bfloat16 that safetensors asks it for.
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 from safetensors import SafetensorError, safe_open
 
 from pydflash.errors import ModelError
 from pydflash.formats.config import Config, read_json
 from pydflash.formats.files import refuse_placeholder
-from pydflash.formats.model import Array, Tensor, Type, row_runs
+from pydflash.formats.model import Array, Tensor, row_runs
 
 _SAFETENSORS_TYPES = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16, "I64": Type.I64, "I32": Type.I64}
 _TORCH_TYPES = {

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from pydflash.errors import ModelError
 from pydflash.formats.header import Entry, Header
-from pydflash.formats.model import Array, Model, Tensor, Type, row_runs
+from pydflash.formats.model import Array, Model, Tensor, row_runs
 
 
 def from_header(header: Header) -> Model:

@@ -1,6 +1,8 @@
 """Finds `repo[:quant]` in the Hugging Face cache, or downloads it there."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -83,15 +85,22 @@ def _cached_files(repo: str) -> tuple[Path | None, list[str]]:
 def _download(repo: str, quant: str, role: Role) -> tuple[Path, list[str]]:
     import huggingface_hub
 
-    try:
+    with _failing_as(f"{repo} is not a local path, and looking it up on the hub failed"):
         files = huggingface_hub.list_repo_files(repo)
-        wanted = [file for file in choose(files, quant, role) if file in files]
-        paths = [Path(huggingface_hub.hf_hub_download(repo, file)) for file in wanted]
-    except Exception as error:  # Connection errors have the types of whichever HTTP library the client uses.
-        cause = " ".join(str(error).split())
-        raise FileNotFoundError(f"{repo} is not a local path, and fetching it failed: {cause}") from error
+    wanted = [file for file in choose(files, quant, role) if file in files]
     if not wanted:
         missing = f"{quant} GGUF file" if quant else "GGUF file or checkpoint"
         offered = ", ".join(_matching(files, "*.gguf")) or "none"
         raise FileNotFoundError(f"{repo} has no {missing} to use; its GGUF files: {offered}")
-    return paths[0].parents[wanted[0].count("/")], wanted
+    for file in wanted:
+        with _failing_as(f"downloading {file} from {repo} failed"):
+            path = Path(huggingface_hub.hf_hub_download(repo, file))
+    return path.parents[file.count("/")], wanted
+
+
+@contextmanager
+def _failing_as(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Connection errors have the types of whichever HTTP library the client uses.
+        raise FileNotFoundError(f"{message}: {' '.join(str(error).split())}") from error

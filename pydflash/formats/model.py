@@ -7,12 +7,13 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from pydflash.formats.config import Keys
 
 Array = NDArray[Any]
-Type = gguf.GGMLQuantizationType
+
 
 _PIECE_ELEMENTS = 1 << 22
 

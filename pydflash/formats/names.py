@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from gguf import GGMLQuantizationType as Type
+
 from pydflash.errors import ModelError
-from pydflash.formats.model import Tensor, Type
+from pydflash.formats.model import Tensor
 
 
 class Row(NamedTuple):

@@ -12,10 +12,11 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from pydflash.errors import ModelError
 from pydflash.formats.check import FORMAT_VERSION
-from pydflash.formats.model import Array, Model, Tensor, Type
+from pydflash.formats.model import Array, Model, Tensor
 
 _FLOATS = (Type.F32, Type.F16, Type.BF16)
 _QUANTIZABLE = 8 * 65504  # A block's scale is a float16, and Q4_0 stores an eighth of the largest value.
