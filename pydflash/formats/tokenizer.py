@@ -65,7 +65,7 @@ def _vocabulary(spec: dict[str, Any], size: int) -> Keys:
         raise ModelError(f"tokenizer.json: a {model['type']} tokenizer is not supported, only BPE")
     entries = [(i, token, TokenType.NORMAL) for token, i in model["vocab"].items()]
     for added in spec.get("added_tokens", []):
-        token = added["content"]
+        token = Config(added).text("content")
         control = added.get("special") or (token.startswith("<|") and token.endswith("|>"))
         entries.append((added["id"], token, TokenType.CONTROL if control else TokenType.USER_DEFINED))
     tokens, types = [f"[PAD{i}]" for i in range(size)], [int(TokenType.UNUSED)] * size

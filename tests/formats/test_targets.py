@@ -90,6 +90,7 @@ def test_a_sentencepiece_vocabulary_is_scored_by_merge_rank(model, tmp_path):
         ({"model": {"type": "BPE"}}, "malformed"),
         ({"pre_tokenizer": {"type": "Whitespace"}}, r"pre-tokenizer \['Whitespace'\] is not supported"),
         ({"added_tokens": [{"id": 300, "content": "x"}]}, "token id 300, but vocab_size is 300"),
+        ({"added_tokens": [{"id": 299, "content": 7, "special": True}]}, "content must be a string"),
         ({"added_tokens": [{"id": 299, "content": "a"}]}, "one token two ids"),
         ({"added_tokens": [{"id": 299, "content": "\ud800"}]}, "cannot be stored"),
     ],
