@@ -31,7 +31,7 @@ LIMITS = {
 
 def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Header:
     with naming(path):
-        header = read_header(path, vocabulary=vocabulary)
+        header = read_header(path)
         check_role(role, header.architecture in DRAFTERS, f"the architecture {header.architecture!r}")
         version = Config(header.keys).integer("pydflash.format_version", FORMAT_VERSION)
         if version > FORMAT_VERSION:
@@ -40,11 +40,12 @@ def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Heade
             )
         for name, limit in LIMITS.items():
             value = header.keys.get(key := f"{header.architecture}.{name}")
-            for size in set(value) if isinstance(value, list) else [value]:  # Some are given for each layer.
-                Config({key: size}).integer(key, 0, low=0, high=limit)
+            size = max(value, default=0) if isinstance(value, list) else value  # Some come one a layer.
+            Config({key: size}).integer(key, 0, low=0, high=limit)
         if not header.tensors and role != "tokenizer":
             raise ModelError("the file has no tensors")
-    return header
+        # Strings are costly, so a file earns their reading by passing first.
+        return read_header(path, vocabulary=True) if vocabulary else header
 
 
 def check_role(role: Role, is_drafter: bool, found: str) -> None:

@@ -17,7 +17,7 @@ from pydflash.formats.config import Config, Keys
 from pydflash.formats.files import parts, refuse_placeholder
 
 MAX_BYTES = 1 << 27
-MAX_ENTRIES = 1 << 15
+MAX_ENTRIES = 1 << 14
 MAX_ITEMS = 1 << 22
 MAX_STRINGS = 1 << 21
 MAX_NAME = 256
@@ -60,7 +60,10 @@ class Header:
 
 
 def read_header(path: Path, *, vocabulary: bool = False) -> Header:
-    """Every tensor is known to lie inside its file. Without `vocabulary`, its lists have only a length."""
+    """Every tensor is known to lie inside its file. Only with `vocabulary` are lists of strings kept.
+
+    Without it each is a `range` of the same length.
+    """
     files = parts(path)
     keys, tensors = _read_part(files[0], vocabulary)
     split = Config(keys)
@@ -145,7 +148,7 @@ class _Parser:
         for _ in range(key_count):
             if (key := self.name()) in keys:
                 raise ModelError(f"the key {key} appears twice")
-            keys[key] = self.value(key, skip=key.startswith("tokenizer.") and not vocabulary)
+            keys[key] = self.value(key, skip=not vocabulary)
         return keys, [self.tensor() for _ in range(tensor_count)]
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
@@ -179,9 +182,6 @@ class _Parser:
         self.items_left[what] -= count
         if kind == _STRING:
             return self.strings(count, skip)
-        if skip:
-            self.numbers(f"{count * struct.calcsize(_SCALARS[kind])}x")
-            return range(count)
         return list(self.numbers(f"{count}{_SCALARS[kind]}"))
 
     def strings(self, count: int, skip: bool) -> Sequence[Any]:
