@@ -95,21 +95,23 @@ def encode(generator: pydflash.Generator, prompts: Sequence[str]) -> Prompts:
     return [generator.encode([{"role": "user", "content": prompt}]) for prompt in prompts]
 
 
-def ours(generator: pydflash.Generator, options: Mapping[str, Any], batch: int = 1) -> Decoder:
+def ours(generator: pydflash.Generator, options: Mapping[str, Any], batched: bool = False) -> Decoder:
     options = {**options, "cache_prompt": False}
 
-    def singly(prompts: Prompts) -> list[Answer]:
-        outputs = [generator.generate(prompt, **options) for prompt in prompts]
-        return [Answer(list(out.tokens), out.stats.rounds, out.stats.decode_seconds) for out in outputs]
+    def alone(prompt: list[int]) -> Answer:
+        start = time.perf_counter()
+        out = generator.generate(prompt, **options)
+        # Not stats.decode_seconds, which leaves out what Python spends between rounds.
+        return Answer(out.tokens, out.stats.rounds, time.perf_counter() - start - out.stats.prompt_seconds)
 
     def together(prompts: Prompts) -> list[Answer]:
         outputs = generator.generate_batch(prompts, **options)
-        return [Answer(list(out.tokens), out.stats.rounds, None) for out in outputs]
+        return [Answer(out.tokens, out.stats.rounds, None) for out in outputs]
 
-    return singly if batch == 1 else together
+    return together if batched else lambda prompts: list(map(alone, prompts))
 
 
-def race(decoders: Mapping[str, Decoder], prompts: Prompts, repeats: int, warm_up: int = 1) -> list[Figures]:
+def race(decoders: Mapping[str, Decoder], prompts: Prompts, repeats: int, warm_up: int = 2) -> list[Figures]:
     """Each decoder's median pass over the prompts. They take turns, so that a drift affects all alike."""
     passes: dict[str, list[Figures]] = {mode: [] for mode in decoders}
     reference: list[Answer] = []

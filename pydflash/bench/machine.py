@@ -22,6 +22,8 @@ Call = Callable[[], Iterable[Any]]
 Timing = tuple[float, list[np.ndarray]]
 
 _CALLS_A_GRAPH = 5
+# What is read to measure bandwidth; far more than a cache holds.
+HOST_BALLAST_BYTES, GPU_BALLAST_BYTES = 1 << 29, 1 << 31
 
 
 class Machine:
@@ -38,7 +40,7 @@ class Machine:
         return array
 
     def get(self, array: Any) -> np.ndarray:
-        return np.array(array)
+        return np.asarray(array)
 
     def random(self, *shape: int) -> Any:
         return self.put(np.random.default_rng(shape).standard_normal(shape, np.float32).astype(self.dtype))
@@ -72,7 +74,7 @@ class Machine:
 
     @cached_property
     def _ballast(self) -> Any:
-        return np.ones(1 << 27, np.int32)
+        return np.ones(HOST_BALLAST_BYTES // 4, np.int32)
 
     def _evict(self) -> None:
         self._ballast.max()
@@ -102,7 +104,7 @@ class TorchMachine(Machine):
         return self.torch.from_numpy(array).to(self.device.name)
 
     def get(self, array: Any) -> np.ndarray:
-        return np.array(array.cpu().numpy())
+        return np.asarray(array.cpu())
 
     def bandwidth(self) -> float:
         def read() -> list[Any]:
@@ -133,7 +135,7 @@ class TorchMachine(Machine):
 
     @cached_property
     def _ballast(self) -> Any:
-        return self.torch.rand(1 << 29, device=self.device.name)
+        return self.torch.rand(GPU_BALLAST_BYTES // 4, device=self.device.name)
 
     @cached_property
     def _eviction_graph(self) -> Any:
