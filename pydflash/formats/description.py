@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydflash.errors import ModelError
+from pydflash import _native
 from pydflash.formats.check import ARCTIC, DRAFTERS, LUCEBOX, Role, checked_header
 from pydflash.formats.config import Config, Keys
 from pydflash.formats.files import naming
-from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, locate, resolve_target
+from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, locate, resolve_draft, resolve_target
+
+Format = Literal["GGUF", "Lucebox GGUF", "Hugging Face folder"]
 
 _SETTINGS = {
     "context_length": "{}.context_length",
@@ -41,7 +43,7 @@ _SETTINGS = {
 @dataclass(frozen=True)
 class Description:
     path: Path
-    format: Literal["GGUF", "Lucebox GGUF", "Hugging Face folder"]
+    format: Format
     role: Literal["target", "drafter"]
     kind: str
     """A target's architecture as llama.cpp names it, or "dflash", "dflash2", "dspark" or "arctic"."""
@@ -70,9 +72,11 @@ class _Stored(NamedTuple):
 def describe(model: StrPath, role: Role = "any") -> Description:
     """Describe a file, a folder or `repo[:quant]`. No weights are read, but a hub name is downloaded."""
     path = resolve_target(model) if model == DEFAULT_TARGET else locate(model, role)
-    format: Literal["GGUF", "Lucebox GGUF", "Hugging Face folder"]
+    format: Format
     if path.is_file() and (header := checked_header(path, role)).architecture not in LUCEBOX:
         format, architecture, keys = "GGUF", header.architecture, header.keys
+        if architecture in DRAFTERS:
+            _native.check_draft(resolve_draft(path))
         tensors = {name: _Stored(*entry[:3]) for name, entry in header.tensors.items()}
     else:
         from pydflash.formats.reader import read_model
@@ -117,11 +121,10 @@ def _kind(architecture: str, shapes: dict[str, tuple[int, ...]]) -> str:
 
 def _sizes(architecture: str, config: Config, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
     if architecture != ARCTIC:
-        return config.integer(f"{architecture}.block_count"), config.integer(
-            f"{architecture}.embedding_length"
-        )
-    if "proj.0.weight" not in shapes:
-        raise ModelError("tensor proj.0.weight is missing")
+        # llama.cpp does not run a model's layers for multi-token prediction.
+        unused = config.integer(f"{architecture}.nextn_predict_layers", 0, low=0)
+        layers = config.integer(f"{architecture}.block_count", low=unused + 1) - unused
+        return layers, config.integer(f"{architecture}.embedding_length")
     return 0, shapes["proj.0.weight"][-1]
 
 

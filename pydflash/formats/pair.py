@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pydflash import _native
+from pydflash.errors import ModelError
 from pydflash.formats.config import Config
 from pydflash.formats.description import Description, describe
 from pydflash.formats.files import naming
-from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, bundled_drafter
+from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, bundled_drafter, resolve_target
 
-_CELL_PADDING = 256
+_TREE_ROWS = 65  # The anchor, and a generator's default max_tree_budget.
+_PADDING_ROWS = 4096  # How far a drafter's tables may outrun the target's vocabulary.
 
 
 @dataclass(frozen=True)
@@ -35,73 +38,107 @@ def fit(
     draft: StrPath | Literal[False] | None = None,
     n_ctx: int = 4096,
     n_parallel: int = 1,
+    *,
+    device: str = "auto",
 ) -> Fit:
-    """Compare two models, named as for a `Generator`, without loading them."""
-    for name, value in (("n_ctx", n_ctx), ("n_parallel", n_parallel)):
+    """Compare two models, named as for a `Generator`, without reading their weights."""
+    for name, value, least in (("n_ctx", n_ctx, 0), ("n_parallel", n_parallel, 1)):
         if type(value) is not int:
             raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-        if value < 1:
-            raise ValueError(f"{name} must be at least 1, not {value}")
+        if value < least:
+            raise ValueError(f"{name} must be at least {least}, not {value}")
+    on_cpu = _native.find_device(device.split(",")[0]).name == "cpu"
     if draft is None and target in (None, DEFAULT_TARGET):
         draft = bundled_drafter()
     big = describe(DEFAULT_TARGET if target is None else target, "target")
+    if big.format == "GGUF":
+        resolve_target(big.path)
+    small = None if draft is None or draft is False else describe(draft, "drafter")
+
+    n_ctx = n_ctx or Config(big.settings).integer("context_length")
     with naming(big.path):
-        memory = {"target weights": big.weight_bytes, "target cache": _target_cache(big, n_ctx, n_parallel)}
-    if draft is None or draft is False:
+        cache = _target_cache(big, n_ctx, n_parallel, _depth(small) if small else 0, on_cpu)
+    memory = {"target weights": big.weight_bytes, "target cache": cache}
+    if small is None:
         return Fit(big, None, [], memory)
-    small = describe(draft, "drafter")
     with naming(small.path):
-        memory |= {
-            "draft weights": small.weight_bytes,
-            "draft cache": n_parallel * _draft_cache(small, n_ctx),
-        }
+        memory["draft weights"] = small.weight_bytes
+        memory["draft cache"] = n_parallel * _draft_cache(small, n_ctx, on_cpu)
         return Fit(big, small, list(_problems(big, small)), memory)
 
 
 def _problems(target: Description, draft: Description) -> Iterator[str]:
-    config = Config(draft.keys)
     if draft.hidden_size != target.hidden_size:
         yield f"the drafter's hidden size is {draft.hidden_size}, but the target's is {target.hidden_size}"
-    if draft.vocab_size is not None and draft.vocab_size != target.vocab_size:
-        yield f"the drafter is for {draft.vocab_size} tokens, but the target has {target.vocab_size}"
-    if (deepest := max(config.items("dflash.target_layers", int, []), default=0)) > target.layers:
-        yield f"the drafter reads layer {deepest - 1}, but the target has {target.layers} layers"
+    ours, theirs = draft.vocab_size, target.vocab_size
+    slack = 0 if "pydflash.vocab_size" in draft.keys or draft.kind == "arctic" else _PADDING_ROWS
+    if ours and theirs and not theirs <= ours <= theirs + slack:
+        yield f"the drafter is for {ours} tokens, but the target has {theirs}"
+    elif theirs and (mask := draft.keys.get("tokenizer.ggml.mask_token_id", 0)) >= theirs:
+        yield f"the drafter's mask token is {mask}, but the target has {theirs} tokens"
+
+    layers = draft.settings.get("target_layers", [target.layers])
+    if (depth := draft.settings.get("target_block_count", target.layers)) != target.layers:
+        yield f"the drafter is for a target of {depth} layers, but this one has {target.layers}"
+    elif max(layers) > target.layers:
+        yield f"the drafter reads layer {max(layers) - 1}, but the target has {target.layers} layers"
+    elif target.format == "GGUF":
+        try:
+            _native.check_target(target.path)
+        except ModelError as error:
+            yield str(error).removeprefix(f"{target.path}: ")
 
 
-def _target_cache(target: Description, n_ctx: int, lanes: int) -> int:
-    """Keys and values in float16 for the whole context, and one float32 state a lane for recurrent layers."""
-    config = Config({key.removeprefix(f"{target.kind}."): value for key, value in target.keys.items()})
+def _depth(draft: Description) -> int:
+    """How many tokens it drafts in a round."""
+    if draft.kind == "arctic":
+        return Config(draft.settings).integer("n_predict")
+    from_anchor = draft.settings.get("sample_from_anchor", draft.kind == "dspark")
+    return Config(draft.settings).integer("block_size", 16) - (not from_anchor)
+
+
+def _target_cache(target: Description, n_ctx: int, lanes: int, depth: int, on_cpu: bool) -> int:
+    """Keys and values for the whole context, and for a recurrent layer a state for each drafted token."""
+    keys = {key.removeprefix(f"{target.kind}."): value for key, value in target.keys.items()}
 
     def size(key: str, default: int = 0, layer: int = 0) -> int:
-        value = config.values.get(key)
+        value = keys.get(key)
         if isinstance(value, list):
             value = value[layer] if layer < len(value) else None
         return Config({key: value}).integer(key, default, low=0)
 
-    cells = -(-n_ctx * lanes // _CELL_PADDING) * _CELL_PADDING
-    inner, state = size("ssm.inner_size"), size("ssm.state_size")
-    taps = max(size("ssm.conv_kernel") - 1, 0)
+    cells = _padded((n_ctx + _TREE_ROWS) * lanes, 256)
+    element = 4 if on_cpu and target.types.keys() == {"F32"} else 2
+    inner, state, taps = size("ssm.inner_size"), size("ssm.state_size"), size("ssm.conv_kernel")
+    state_size = inner * state + max(taps - 1, 0) * (inner + 2 * size("ssm.group_count") * state)
     total = 0
-    for i in range(target.layers - size("nextn_predict_layers")):
+    for i in range(target.layers):
         recurrent = f"blk.{i}.ssm_conv1d.weight" in target.shapes
         if recurrent:
-            total += 4 * lanes * (taps * (inner + 2 * size("ssm.group_count") * state) + inner * state)
+            total += 4 * lanes * (1 + depth) * state_size
         if not recurrent or f"blk.{i}.attn_output.weight" in target.shapes:
             heads = size("attention.head_count", layer=i)
             usual = target.hidden_size // max(heads, 1)
             width = size("attention.key_length", usual)
-            if "attention.key_length_mla" not in config:  # Latent attention stores no values.
+            if "attention.key_length_mla" not in keys:  # Latent attention stores no values.
                 width += size("attention.value_length", usual)
-            total += 2 * cells * size("attention.head_count_kv", heads, i) * width
+            total += element * cells * size("attention.head_count_kv", heads, i) * width
     return total
 
 
-def _draft_cache(draft: Description, n_ctx: int) -> int:
+def _draft_cache(draft: Description, n_ctx: int, on_cpu: bool) -> int:
+    """One lane's. A ring that can wrap has a copy, which the prompt cache rewinds to."""
     if draft.kind == "arctic":
         return 0
-    config = Config(draft.keys)
-    window = config.integer("dflash.attention.sliding_window", 0, low=0) or n_ctx
-    pattern = config.items("dflash.attention.sliding_window_pattern", bool, [True] * draft.layers)
-    cells = sum(min(window, n_ctx) if slides else n_ctx for slides in pattern)
-    width = config.integer("dflash.attention.head_count_kv") * config.integer("dflash.attention.key_length")
-    return 2 * 4 * cells * width
+    settings = draft.settings
+    spare, window = settings.get("block_size", 16) + 1, settings.get("sliding_window") or n_ctx
+    cells = 0
+    for slides in draft.keys.get("dflash.attention.sliding_window_pattern", [True] * draft.layers):
+        slots = _padded(spare + min(window if slides else n_ctx, n_ctx), 32 if on_cpu else 256)
+        cells += slots * (2 if slots - spare < n_ctx else 1)
+    element = 4 if on_cpu or draft.types.keys() <= {"F32", "I64"} else 2
+    return 2 * element * cells * draft.shapes["blk.0.attn_k.weight"][0]
+
+
+def _padded(count: int, multiple: int) -> int:
+    return count + -count % multiple

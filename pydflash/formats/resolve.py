@@ -4,11 +4,13 @@ import os
 import sys
 from pathlib import Path
 
+from pydflash import _native
 from pydflash.errors import ModelError
 from pydflash.formats import hub
 from pydflash.formats.cache import cached, check_once
 from pydflash.formats.check import LUCEBOX, Role, checked_header
 from pydflash.formats.files import parts
+from pydflash.formats.trial import trial_load
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k")
@@ -32,7 +34,7 @@ def resolve_target(model: StrPath | None) -> Path:
     path = locate(model, "target")
     if path.is_dir():
         path = _converted(model, path, "target", "q8_0" if model == DEFAULT_TARGET else None)
-    check_target(path)
+    _try_target(path)
     return path
 
 
@@ -89,11 +91,14 @@ def locate(model: StrPath, role: Role) -> Path:
     return first
 
 
-def check_target(path: Path) -> None:
+def _try_target(path: Path) -> None:
     def check() -> None:
         checked_header(path, "target")
+        if problem := trial_load(path, extension):
+            raise ModelError(f"{path}: {problem}")
 
-    check_once(check, path)
+    extension = Path(_native.__file__)
+    check_once(check, path, extension)
 
 
 def _model_in(folder: Path) -> Path:

@@ -73,8 +73,7 @@ def start_model(architecture: str, config: Config, sizes: dict[str, int]) -> Mod
         }
         multiplier, usual = _yarn_multiplier(rope, factor), _yarn_mscale(factor, 1.0)
         if not math.isclose(multiplier, usual, rel_tol=1e-6):
-            model.keys["pydflash.rope_attention_factor"] = multiplier
-            keys["rope.scaling.attn_factor"] = multiplier / usual  # The same, as llama.cpp reads it.
+            keys["rope.scaling.attn_factor"] = multiplier / usual  # ggml applies the usual one itself.
     model.keys |= {f"{architecture}.{key}": value for key, value in keys.items()}
     return model
 

@@ -121,7 +121,7 @@ def test_a_failure_midway_leaves_the_old_file(type, value, tmp_path, out):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_conversion_never_holds_a_whole_tensor(tmp_path, out):
-    model, size = drafters.arctic("mlp", width=256), 1 << 28
+    model, size = drafters.arctic("mlp", width=256), 1 << 26
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
     model.config["vocab_size"] = vocab = size // (4 * 256)
     shapes |= dict.fromkeys(["emb.0.weight", "head.0.weight"], (vocab, 256))
@@ -139,7 +139,8 @@ def test_conversion_never_holds_a_whole_tensor(tmp_path, out):
 
     program = """if True:
         import sys
-        from pydflash.formats import convert, reader, writer
+        from pydflash.formats import convert, model, reader, writer
+        model._PIECE_ELEMENTS //= 4  # To suit these small tensors.
         def peak():
             return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) * 1024
         before = peak()

@@ -1,5 +1,10 @@
+import re
+import subprocess
+import sys
+
 import pytest
 
+from pydflash import Generator, ModelError
 from pydflash.formats import bundled_drafter, convert, describe, fit
 from tests.formats import dialects
 from tests.formats.dialects import DIALECTS
@@ -49,9 +54,58 @@ def test_a_target_named_alone_has_no_drafter(target_file):
 
 @pytest.mark.parametrize(
     ("options", "error"),
-    [({"n_ctx": 0}, ValueError), ({"n_parallel": 1.5}, TypeError)],
+    [({"n_ctx": -1}, ValueError), ({"n_parallel": 1.5}, TypeError)],
     ids=["n_ctx", "lanes"],
 )
 def test_bad_capacities(options, error, target_file):
     with pytest.raises(error, match=next(iter(options))):
         fit(target_file, **options)
+
+
+PAIRS = {
+    "dflash2": ("llama", drafters.dflash2, None),
+    "hybrid": (targets.HYBRID, drafters.dspark, None),
+    "arctic": (targets.FEATURELESS, drafters.arctic, None),
+    "padded": ("llama", lambda: dialects.as_llama_cpp(drafters.dflash2(vocab=320)), None),
+    "width": ("llama", lambda: drafters.dflash2(hidden=64), "hidden size is 64, but the target's is 128"),
+    "vocabulary": ("llama", lambda: drafters.arctic(vocab=320), "for 320 tokens, but the target has 300"),
+    "mask": ("llama", lambda: dialects.as_llama_cpp(drafters.dflash(mask_token=300)), "mask token is 300"),
+    "depth": ("llama", lambda: drafters.dflash(target_layers=6), "6 layers, but this one has 4"),
+    "layer": ("llama", lambda: dialects.as_lucebox(drafters.dflash(feature_layers=[4])), "reads layer 4"),
+    "featureless": (targets.FEATURELESS, drafters.dflash2, "no features for the architecture qwen2"),
+}
+
+
+@pytest.mark.parametrize("case", PAIRS)
+def test_fit_agrees_with_the_generator(case, tmp_path):
+    architecture, build, problem = PAIRS[case]
+    paths = targets.tiny(architecture).save(tmp_path / "target.gguf"), build().save(tmp_path / "draft")
+    if problem is None:
+        assert fit(*paths).fits
+        assert len(Generator(*paths, device="cpu", n_ctx=64).generate("a", max_tokens=3).tokens) == 3
+    else:
+        (found,) = fit(*paths).problems
+        assert problem in found
+        with pytest.raises(ModelError):
+            Generator(*paths, device="cpu", n_ctx=64)
+
+
+@pytest.mark.parametrize("n_ctx", [40, 1000])
+def test_the_draft_cache_is_the_generators(n_ctx, device, target_file, tmp_path):
+    model = drafters.dflash2(window=32, layer_types=[drafters.SLIDING, drafters.FULL, drafters.SLIDING])
+    draft = convert(model.save(tmp_path), tmp_path / "draft.gguf")
+    info = Generator(target_file, draft, device=device, n_ctx=n_ctx, n_parallel=3).info
+    assert fit(target_file, draft, n_ctx, 3, device=device).memory["draft cache"] == info.draft_cache_bytes
+
+
+@pytest.mark.parametrize("architecture", ["llama", targets.HYBRID, targets.SLIDING])
+def test_the_target_cache_is_what_llama_cpp_reports(architecture, tmp_path, monkeypatch):
+    paths = targets.tiny(architecture).save(tmp_path / "target.gguf"), drafters.dflash2().save(tmp_path)
+    expected = fit(*paths, 1000, 3, device="cpu").memory["target cache"]
+    monkeypatch.setenv("PYDFLASH_VERBOSE", "1")
+    program = (
+        "import pydflash, sys; pydflash.Generator(*sys.argv[1:], device='cpu', n_ctx=1000, n_parallel=3)"
+    )
+    log = subprocess.run([sys.executable, "-c", program, *paths], capture_output=True, check=True).stderr
+    sizes = re.findall(rb"(?:KV|RS) buffer size = +([\d.]+) MiB", log)
+    assert sum(map(float, sizes)) == pytest.approx(expected / 2**20, abs=0.01)
