@@ -1,0 +1,39 @@
+"""What the command says on standard error, and how."""
+
+import codecs
+import io
+import sys
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: object, *_: object) -> None:
+    """It can stand in for `warnings.showwarning`."""
+    note(f"warning: {explain(message)}")
+
+
+def explain(problem: object) -> str:
+    """One line."""
+    if isinstance(problem, OSError) and problem.strerror:
+        problem = f"{problem.filename}: {problem.strerror}" if problem.filename else problem.strerror
+    return " ".join(line.strip() for line in str(problem).splitlines()) or type(problem).__name__
+
+
+def size(nbytes: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def use_unicode() -> None:
+    """The C locale gets UTF-8. Another keeps its encoding, and escapes what it cannot show."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = "utf-8" if codecs.lookup(stream.encoding).name == "ascii" else stream.encoding
+            if stream is not sys.stdin:
+                stream.reconfigure(encoding=encoding, errors="backslashreplace")
+            elif stream.isatty():
+                stream.reconfigure(encoding=encoding, errors="replace")

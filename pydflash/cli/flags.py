@@ -1,0 +1,227 @@
+"""llama.cpp's flags, for every command that generates.
+
+A flag's `dest` is its keyword in the API, and one that is not given is None, so the defaults are the API's.
+Use them with `pydflash.cli.parser.Parser`, which takes no abbreviations.
+"""
+
+import argparse
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator
+from typing import Any, cast
+
+from pydflash import Generator, GeneratorInfo, Options
+from pydflash.cli import values
+from pydflash.cli.console import note, size
+from pydflash.cli.foreign import add_foreign_flags
+
+_GENERATOR = inspect.signature(Generator).parameters
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that `make_generator` reads."""
+    add_pair_flags(parser)
+    flag = _adder(parser.add_argument_group("running the target"))
+    flag("-t --threads", "n_threads", values.count_or_auto, "N", "CPU threads (default: one for each core)")
+    flag("-b --batch-size", "n_batch", values.integer, "N", "the most tokens in a batch (default: 2048)")
+    flag("-ub --ubatch-size", "n_ubatch", values.integer, "N", "the most that run at once (default: 512)")
+    flag(
+        "-ngl --gpu-layers --n-gpu-layers",
+        "n_gpu_layers",
+        values.gpu_layers,
+        "N",
+        "layers on the GPU: a number, auto or all (default: all)",
+    )
+    flag("-fa --flash-attn", "flash_attn", values.switch, "on|off|auto", "flash attention", bare=True)
+    flag("-ctk --cache-type-k", "cache_type_k", str, "TYPE", "of the cached keys: f32, f16, q8_0, ...")
+    flag("-ctv --cache-type-v", "cache_type_v", str, "TYPE", "of the cached values")
+    flag("-sm --split-mode", "split_mode", str, "none|layer|row", "how to span GPUs (default: layer)")
+    flag("-ts --tensor-split", "tensor_split", values.shares, "N0,N1", "each GPU's share of the target")
+
+    group = parser.add_argument_group("running the drafter")
+    flag = _adder(group)
+    flag(
+        "--spec-type",
+        "spec_type",
+        str,
+        "TYPE",
+        "none, or the kind that the file must be: draft-dflash, draft-dspark or draft-arctic",
+    )
+    group.add_argument(
+        "--draft-screen",
+        action="store_true",
+        help="draft from a small copy of the target's head: faster, for some memory; the text is the same",
+    )
+    flag(
+        "--draft-sample-from-anchor",
+        "sample_from_anchor",
+        values.switch,
+        "on|off|auto",
+        "whether the block's first row drafts too (default: as the file says)",
+    )
+    add_foreign_flags(parser)
+
+
+def add_pair_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of the model flags that decide which files are read, and how much memory they need."""
+    group = parser.add_argument_group("models")
+    flag = _adder(group.add_mutually_exclusive_group())
+    flag("-m --model", "target", str, "MODEL", "the target: a GGUF file, a Hugging Face folder or a hub name")
+    flag("-hf -hfr --hf-repo", "target", values.hub_name, "REPO", "the target on the hub: user/model[:quant]")
+    flag = _adder(group.add_mutually_exclusive_group())
+    flag("-md --model-draft --spec-draft-model", "draft", str, "MODEL", "the drafter, likewise")
+    flag(
+        "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
+        "draft",
+        values.hub_name,
+        "REPO",
+        "the drafter on the hub",
+    )
+    flag = _adder(group)
+    flag("-dev --device", "device", values.devices, "DEV,...", "auto (default), none or cpu, CUDA0 or cuda:0")
+    flag(
+        "-c --ctx-size", "n_ctx", values.integer, "N", "tokens in a lane (default: 4096; 0: the model's own)"
+    )
+    flag("-np --parallel", "n_parallel", values.count_or_auto, "N", "lanes: requests that advance together")
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that `request_options` reads."""
+    group = parser.add_argument_group("sampling")
+    flag = _adder(group)
+    flag(
+        "-n --predict --n-predict",
+        "max_tokens",
+        values.token_limit,
+        "N",
+        "the most tokens (default: -1, any)",
+    )
+    flag("-s --seed", "seed", values.integer, "N", "gives the same text in every mode (default: -1, random)")
+    flag("--temp --temperature", "temperature", float, "X", "(default: 0.8; 0 is greedy)")
+    flag("--top-k", "top_k", values.integer, "N", "(default: 40; 0 is off)")
+    flag("--top-p", "top_p", float, "X", "(default: 0.95; 1 is off)")
+    flag("--min-p", "min_p", float, "X", "(default: 0.05; 0 is off)")
+    flag("--repeat-penalty", "repeat_penalty", float, "X", "(default: 1, off)")
+    flag("--presence-penalty", "presence_penalty", float, "X", "(default: 0, off)")
+    flag("--frequency-penalty", "frequency_penalty", float, "X", "(default: 0, off)")
+    flag(
+        "--repeat-last-n", "repeat_last_n", values.integer, "N", "the penalties' reach (default: 64; -1: all)"
+    )
+    flag("-l --logit-bias", "logit_bias", values.logit_bias, "ID+X", "as in 15043+1 or 15043-inf", many=True)
+    group.add_argument("--ignore-eos", action="store_true", default=None, help="never draw an end token")
+    flag("-r --reverse-prompt --stop", "stop", values.text, "TEXT", "end the text before this", many=True)
+    flag(
+        "--logprobs --n-probs", "logprobs", values.integer, "N", "log-probabilities, with N alternatives each"
+    )
+    group.add_argument(
+        "-e",
+        "--escape",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help=r"""read \n \r \t \' \" \\ \xNN in the prompt and in stop strings (default: on)""",
+    )
+
+    flag = _adder(parser.add_argument_group("constraints").add_mutually_exclusive_group())
+    flag("--grammar", "grammar", values.text, "GBNF", "a grammar that the text must follow")
+    flag("--grammar-file", "grammar", values.file_text, "FILE", "the same, from a file")
+    flag("-j --json-schema", "json_schema", values.text, "SCHEMA", "a JSON schema; {} is any object")
+    flag("-jf --json-schema-file", "json_schema", values.file_text, "FILE", "the same, from a file")
+
+    flag = _adder(parser.add_argument_group("chat template"))
+    flag("--chat-template-kwargs", "chat_template_kwargs", values.json_object, "JSON", "its variables")
+    flag("-rea --reasoning", "reasoning", values.switch, "on|off|auto", "sets its enable_thinking")
+
+    group = parser.add_argument_group("speculation")
+    flag = _adder(group)
+    group.add_argument(
+        "--spec-mode",
+        dest="speculation",
+        choices=("auto", "chain", "tree", "off"),
+        help="auto (default) takes whichever is fastest, and finds out as it goes",
+    )
+    flag(
+        "--spec-draft-n-max --draft-max --draft-n --draft",
+        "draft_max",
+        values.integer,
+        "N",
+        "the most tokens on a draft's path (default: the drafter's whole block)",
+    )
+    flag(
+        "--spec-draft-p-min --draft-p-min",
+        "draft_p_min",
+        float,
+        "P",
+        "end a draft where the drafter's confidence is below this (default: 0)",
+    )
+    flag(
+        "--ddtree-budget",
+        "tree_budget",
+        values.integer,
+        "N",
+        "the most tokens in a tree (default: 31; in auto, up to 64)",
+    )
+
+
+def make_generator(args: argparse.Namespace, **overrides: Any) -> Generator:
+    """Loads the models, and names them on standard error. `overrides` are `Generator`'s keywords."""
+    keywords = given(args, _GENERATOR) | overrides
+    budget = getattr(args, "tree_budget", None) or 0
+    if budget > keywords.get("max_tree_budget", _GENERATOR["max_tree_budget"].default):
+        keywords["max_tree_budget"] = budget
+    generator = Generator(**keywords)
+    note("\n".join(_summary(generator.info)))
+    return generator
+
+
+def request_options(args: argparse.Namespace) -> Options:
+    """The options that were given. Of them, `chat_template_kwargs` needs a prompt of messages."""
+    options = given(args, Options.__optional_keys__)
+    if args.stop and args.escape:
+        options["stop"] = list(map(values.unescape, args.stop))
+    if args.logit_bias:
+        biases: dict[int, float] = defaultdict(float)
+        for token, bias in args.logit_bias:
+            biases[token] += bias
+        options["logit_bias"] = dict(biases)
+    if args.reasoning is not None:
+        options["chat_template_kwargs"] = (args.chat_template_kwargs or {}) | {
+            "enable_thinking": args.reasoning
+        }
+    return cast(Options, options)
+
+
+def given(args: argparse.Namespace, keywords: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in keywords and value is not None}
+
+
+def _adder(group: argparse._ActionsContainer) -> Callable[..., None]:
+    def add(
+        names: str,
+        dest: str,
+        type: Callable[[str], Any],
+        value: str,
+        help: str,
+        *,
+        many: bool = False,
+        bare: bool = False,
+    ) -> None:
+        """`many` flags add up. A `bare` one may come without its value, which then is "on"."""
+        more: dict[str, Any] = {"action": "append"} if many else {"nargs": "?", "const": True} if bare else {}
+        group.add_argument(*names.split(), dest=dest, type=type, metavar=value, help=help, **more)
+
+    return add
+
+
+def _summary(info: GeneratorInfo) -> Iterator[str]:
+    yield f"device:  {info.device} ({info.device_description})"
+    lanes = f" in each of {info.n_parallel} lanes" if info.n_parallel > 1 else ""
+    yield f"target:  {info.target.name}, context {info.n_ctx}{lanes}"
+    if info.draft is None:
+        yield f"drafter: {info.draft_kind or 'none'}"
+        return
+    facts = [f"{info.draft_kind}", f"{info.draft_path} path", f"{info.draft_max} tokens deep"]
+    if info.draft_kind != "arctic":
+        facts.append(f"drafts {'from' if info.sample_from_anchor else 'after'} the anchor's row")
+    if info.screen_bytes:
+        facts.append(f"screen {size(info.screen_bytes)}")
+    yield f"drafter: {info.draft.name} ({', '.join(facts)})"

@@ -1,0 +1,94 @@
+"""llama.cpp's flags that have no counterpart here, so that a pasted command line runs or says why not."""
+
+import argparse
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from pydflash.cli.console import warn
+
+# Each asks for what happens anyway.
+_IMPLIED = (
+    "--jinja --no-display-prompt --no-context-shift --no-warmup --no-mmproj --simple-io --mmap --swa-full"
+)
+
+# These tune speed or logging, and leave the text alone.
+_IDLE_SWITCHES = "--mlock --no-mmap --warmup --perf --no-perf --log-disable -v --verbose"
+_IDLE_VALUES = """
+    -tb --threads-batch --prio --poll --numa -fit --fit -fitt --fit-target -cram --cache-ram
+    -dt --defrag-thold -lv --verbosity -td --threads-draft --spec-draft-threads -cd --ctx-size-draft
+    -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft --spec-draft-device
+    -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft --spec-draft-type-v
+    --draft-min --draft-n-min --spec-draft-n-min --draft-p-split --spec-draft-p-split
+"""
+
+# These change the text, unless they are given the value that turns them off.
+_OFF_AT = {
+    "--typical --typical-p": 1,
+    "--top-nsigma --top-n-sigma --adaptive-target --reasoning-budget": -1,
+    "--xtc-probability --dry-multiplier --dynatemp-range --mirostat": 0,
+}
+_LACKING = """
+    --samplers --sampler-seq --sampling-seq --xtc-threshold --dry-base --dry-allowed-length
+    --dry-penalty-last-n --dry-sequence-breaker --adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent
+    --rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor
+    --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast -gan --grp-attn-n -gaw --grp-attn-w
+    --lora --lora-scaled --control-vector --control-vector-scaled --control-vector-layer-range --override-kv
+    --chat-template --chat-template-file --no-jinja --in-prefix --in-suffix --in-prefix-bos -sp --special
+    --context-shift --keep -mm --mmproj --image --audio --video
+"""
+_INSTEAD = {
+    "-mg --main-gpu": "name the GPU with -dev",
+    "-hff --hf-file": "name the file by its quantisation, as in -hf user/model:Q4_K_M",
+    "-hft --hf-token": "set HF_TOKEN",
+    "--offline": "a model that is in the cache is used offline; HF_HUB_OFFLINE=1 forbids downloads",
+}
+
+
+def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
+    def add(flags: str, action: type[argparse.Action], nargs: int | str | None, const: object = None) -> None:
+        for flag in flags.split():
+            hidden = argparse.SUPPRESS
+            parser.add_argument(flag, action=action, nargs=nargs, const=const, default=hidden, help=hidden)
+
+    add(_IMPLIED, _Foreign, 0)
+    add(_IDLE_SWITCHES, _Idle, 0)
+    add(_IDLE_VALUES, _Idle, None)
+    add(_LACKING, _Lacking, "?")
+    for flags, off in _OFF_AT.items():
+        add(flags, _Lacking, None, off)
+    for flags, remedy in _INSTEAD.items():
+        add(flags, _Replaced, "?", remedy)
+
+
+class _Foreign(argparse.Action):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: str | Sequence[Any] | None,
+        option_string: str | None = None,
+    ) -> None:
+        if problem := self.problem(self.option_strings[0], str(values)):
+            parser.error(problem)
+
+    def problem(self, flag: str, value: str) -> str | None:
+        return None
+
+
+class _Idle(_Foreign):
+    def problem(self, flag: str, value: str) -> None:
+        warn(f"{flag} has no effect in pydflash")
+
+
+class _Lacking(_Foreign):
+    def problem(self, flag: str, value: str) -> str | None:
+        with contextlib.suppress(ValueError):
+            if float(value) == self.const:
+                return None
+        return f"{flag} would change the text, and pydflash does not have it"
+
+
+class _Replaced(_Foreign):
+    def problem(self, flag: str, value: str) -> str:
+        return f"pydflash does not have {flag}; {self.const}"
