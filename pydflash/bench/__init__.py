@@ -1,18 +1,24 @@
 """`pydflash bench`: times the heads and generation beside other ways to do the same work."""
 
-import argparse
 import json
-import sys
 from collections.abc import Sequence
 
-from pydflash.bench import arctic, indices, markov, selector
+from pydflash.bench import arctic, generate, indices, markov, selector
+from pydflash.cli.console import explain, note
+from pydflash.cli.parser import Parser
 
-BENCHMARKS = {"selector": selector, "markov": markov, "arctic": arctic, "indices": indices}
+BENCHMARKS = {
+    "selector": selector,
+    "markov": markov,
+    "arctic": arctic,
+    "indices": indices,
+    "generate": generate,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one benchmark. The status is 1 if it could not start, or if one of its contenders failed."""
-    parser = argparse.ArgumentParser(prog="pydflash bench", description="Measure pydflash on this machine.")
+    parser = Parser(prog="pydflash bench", description="Measure pydflash on this machine.")
     commands = parser.add_subparsers(dest="benchmark", required=True)
     for name, module in BENCHMARKS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
@@ -23,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         report = BENCHMARKS[args.benchmark].run(args)
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
-        print(f"pydflash bench: {error}", file=sys.stderr)
+        note(f"pydflash bench: error: {explain(error)}")
         return 1
     print(json.dumps(report.as_dict()) if args.json else report)
     return int(report.failed)

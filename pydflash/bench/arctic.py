@@ -13,6 +13,7 @@ from pydflash.bench.contest import Case, Contender
 from pydflash.bench.machine import Call, Machine
 from pydflash.bench.report import Report
 from pydflash.bench.weights import Matrix
+from pydflash.head import Path
 
 SHAPES = {"llama3.1-8b": (4096, 4096, 128256, 3), "smollm2-135m": (576, 128, 49152, 3)}
 LEGEND = {
@@ -64,7 +65,7 @@ def _norms(width: int) -> dict[str, np.ndarray]:
 
 
 def _speculator(
-    machine: Machine, matrices: dict[str, Matrix], width: int, steps: int, path: str
+    machine: Machine, matrices: dict[str, Matrix], width: int, steps: int, path: Path
 ) -> pydflash.ArcticSpeculator:
     tensors = {name: matrix.host if path == "ggml" else matrix.stored for name, matrix in matrices.items()}
     return pydflash.ArcticSpeculator(
@@ -72,7 +73,7 @@ def _speculator(
     )
 
 
-def _ours(machine: Machine, speculator: Any, path: str, inputs: tuple[Any, Any]) -> Call:
+def _ours(machine: Machine, speculator: Any, path: Path, inputs: tuple[Any, Any]) -> Call:
     head = speculator(path)
     out = machine.put(np.empty((len(inputs[0]), head.n_predict), np.int32))
     by_step = out.T

@@ -91,8 +91,13 @@ def mode_options(mode: str) -> dict[str, Any]:
     return {"speculation": name}
 
 
-def encode(generator: pydflash.Generator, prompts: Sequence[str]) -> Prompts:
-    return [generator.encode([{"role": "user", "content": prompt}]) for prompt in prompts]
+def encode(
+    generator: pydflash.Generator, texts: Sequence[str], template_kwargs: Mapping[str, Any] | None = None
+) -> Prompts:
+    """Each text as a user's message, or as it is if the target has no chat template."""
+    if not generator.info.has_chat_template:
+        return [generator.encode(text) for text in texts]
+    return [generator.encode([{"role": "user", "content": text}], None, template_kwargs) for text in texts]
 
 
 def ours(generator: pydflash.Generator, options: Mapping[str, Any], batched: bool = False) -> Decoder:

@@ -13,6 +13,7 @@ from pydflash.bench.contest import Case, Contender
 from pydflash.bench.machine import Call, Machine
 from pydflash.bench.report import Report
 from pydflash.bench.weights import Matrix
+from pydflash.head import Path
 
 SHAPES = {"qwen3-4b": (151936, 256, 7), "smollm2-135m": (49152, 64, 7)}
 LEGEND = {
@@ -50,7 +51,7 @@ def _cases(args: argparse.Namespace, machine: Machine) -> Iterator[Case]:
                 yield Case({"shape": name, "type": type, "lanes": lanes}, w2.nbytes + base.nbytes, contenders)
 
 
-def _chain(machine: Machine, w1: Matrix, w2: Matrix, path: str) -> pydflash.MarkovChain:
+def _chain(machine: Machine, w1: Matrix, w2: Matrix, path: Path) -> pydflash.MarkovChain:
     first, second = (matrix.host if path == "ggml" else matrix.stored for matrix in (w1, w2))
     return pydflash.MarkovChain(first, second, device=machine.device.name, path=path)
 
@@ -60,7 +61,7 @@ def _contenders(
 ) -> list[Contender]:
     lanes, steps, _ = inputs[0].shape
 
-    def ours(path: str, top_k: int | None = None) -> Call:
+    def ours(path: Path, top_k: int | None = None) -> Call:
         tokens = machine.put(np.empty((lanes, steps), np.int32))
         out = pydflash.MarkovSteps(tokens, machine.put(np.empty((lanes, steps, rank), np.float32)))
         method, by_step = chain(path).run, tokens.T

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 _TIMINGS = {"graph": "in a CUDA graph", "calls": "plain calls"}
@@ -58,7 +58,7 @@ class Report:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         rows = [Row(**row | {"results": [Result(**r) for r in row["results"]]}) for row in fields["rows"]]
-        return cls(**fields | {"rows": rows})
+        return replace(cls(**fields), rows=rows)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,0 +1,124 @@
+"""Time generation beside llama.cpp's plain decoding and its own DFlash or DSpark, on the same prompt tokens.
+
+Build the peer first, as peer/CMakeLists.txt says. Each contender is warm, greedy, and has the same libraries.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import gguf
+
+import pydflash
+from pydflash import formats
+from pydflash.bench import decoding
+from pydflash.bench.contest import positive
+from pydflash.bench.decoding import Answer, Decoder, Prompts, Summary
+from pydflash.bench.machine import find_device
+from pydflash.bench.prompts import PROMPTS
+from pydflash.formats import reader, writer
+from pydflash.text import read_prompts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--peer", type=Path, default=Path("build/peer/llama-peer"), help="default: %(default)s")
+    add(
+        "--libraries", type=Path, default=Path(pydflash.__file__).with_name("lib"), help="default: pydflash's"
+    )
+    add("-dev", "--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("-t", "--threads", type=positive, help="default: each contender's own")
+    add("-n", "--n-predict", type=positive, default=256, help="default: %(default)s")
+    add("--modes", nargs="+", default=["off", "chain", "auto"], help="ours: off, chain, tree, tree:N or auto")
+    add("-bs", "--backend-sampling", action="store_true", help="also run llama.cpp with its -bs")
+    add("--draft-screen", action="store_true", help="draft from the screened head")
+    add("--repeats", type=positive, default=1, help="passes to take the median of")
+    add("--json", action="store_true")
+
+
+@contextmanager
+def llama_cpp(args: argparse.Namespace, flags: list[object]) -> Iterator[Decoder]:
+    """A peer process that lasts from pass to pass."""
+    command = [str(word) for word in (args.peer.absolute(), args.libraries, *flags)]
+    search = os.pathsep.join(filter(None, [str(args.libraries), os.environ.get("LD_LIBRARY_PATH")]))
+    environment = os.environ | {"LD_LIBRARY_PATH": search}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=environment
+    ) as peer:
+
+        def answer(prompt: list[int]) -> Answer:
+            assert peer.stdin and peer.stdout
+            peer.stdin.write(" ".join(map(str, [args.n_predict, *prompt, "\n"])).encode())
+            if not (line := peer.stdout.readline()):
+                raise RuntimeError(f"{args.peer} ended with status {peer.wait()}")
+            return Answer(**json.loads(line))
+
+        yield lambda prompts: [answer(prompt) for prompt in prompts]
+
+
+def with_tokenizer(draft: Path, target: Path, folder: str) -> Path:
+    """llama.cpp loads a drafter only if it holds its target's tokenizer."""
+    model = reader.read_model(draft, "drafter")
+    if gguf.Keys.Tokenizer.LIST in model.keys:
+        return draft
+    reader.add_tokenizer(model, target)
+    writer.write_gguf(model, copy := Path(folder) / draft.name, None)
+    return copy
+
+
+def compare(args: argparse.Namespace, target: Path, draft: Path, texts: list[str]) -> int:
+    """Prints the comparison, and returns the exit status."""
+    if not args.peer.is_file():
+        sys.exit(f"{args.peer} does not exist; build it as benchmarks/peer/CMakeLists.txt says")
+    device = find_device(args.device)
+    options = {"max_tokens": args.n_predict, "temperature": 0.0}
+    generator = pydflash.Generator(
+        target, draft, device=device.name, n_threads=args.threads, draft_screen=args.draft_screen
+    )
+    prompts: Prompts = decoding.encode(generator, texts)
+    decoders = {mode: decoding.ours(generator, options | decoding.mode_options(mode)) for mode in args.modes}
+
+    with ExitStack() as stack:
+        draft = with_tokenizer(draft, target, stack.enter_context(tempfile.TemporaryDirectory()))
+        common = [
+            "-m",
+            target,
+            "-dev",
+            device.name.split(":")[0],
+            *(["-t", args.threads] if args.threads else []),
+        ]
+        variants: dict[str, list[object]] = {"llama.cpp plain": [], "llama.cpp drafting": ["-md", draft]}
+        if args.backend_sampling:
+            variants |= {f"{name} -bs": [*flags, "-bs", 1] for name, flags in variants.items()}
+        peers = {
+            name: stack.enter_context(llama_cpp(args, common + flags)) for name, flags in variants.items()
+        }
+        for decode in peers.values():  # None may still be loading while another is timed.
+            with suppress(OSError, RuntimeError):  # The race reports it.
+                decode(prompts[:1])
+        rows = decoding.race(decoders | peers, prompts, args.repeats)
+
+    summary = Summary(f"{device.name} ({device.description})", len(prompts), options, rows)
+    print(json.dumps(summary.as_dict()) if args.json else summary)
+    return int(summary.failed)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-m", "--model", help="default: the default target")
+    parser.add_argument("-md", "--model-draft", help="default: the bundled drafter")
+    parser.add_argument("-f", "--file", help="a prompt a line, or JSON Lines (default: the built-in prompts)")
+    add_arguments(parser)
+    args = parser.parse_args()
+    texts = read_prompts(args.file) if args.file else PROMPTS
+    return compare(args, formats.resolve_target(args.model), formats.resolve_draft(args.model_draft), texts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""Time generation in each mode, greedy unless told otherwise. With -np N, also in batches of N."""
+
+import argparse
+from typing import Any
+
+import pydflash
+from pydflash.bench import decoding
+from pydflash.bench.contest import positive
+from pydflash.bench.decoding import Summary
+from pydflash.bench.prompts import PROMPTS
+from pydflash.cli import flags
+from pydflash.text import read_prompts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-f", "--file", help="a prompt a line, or JSON Lines (default: a dozen built-in prompts)")
+    add(
+        "--modes",
+        nargs="+",
+        metavar="MODE",
+        help="chain, tree, tree:BUDGET or auto; off always runs (default: all)",
+    )
+    add("--repeats", type=positive, default=1, metavar="N", help="passes to take the median of (default: 1)")
+    flags.add_model_flags(parser)
+    flags.add_sampling_flags(parser)
+    parser.epilog = "Here the defaults are --temp 0, -n 256 and --seed 0."
+    parser.set_defaults(temperature=0.0, max_tokens=256, seed=0)
+
+
+def run(args: argparse.Namespace) -> Summary:
+    texts = read_prompts(args.file) if args.file else PROMPTS
+    options: dict[str, Any] = dict(flags.request_options(args))
+    if options["seed"] == -1:
+        raise ValueError("--seed -1 would give each mode another text; name a seed")
+    template = options.pop("chat_template_kwargs", None)
+    asked = [*(args.modes or []), *([options.pop("speculation")] if args.speculation else [])]
+    budgets = [(options | decoding.mode_options(mode)).get("tree_budget", 0) for mode in asked]
+    args.tree_budget = max(budgets, default=args.tree_budget)  # The generator makes room for it.
+
+    with flags.make_generator(args) as generator:
+        info, decoders = generator.info, {}
+        prompts = decoding.encode(generator, texts, template)
+        for mode in ["off", *(asked or _possible_modes(info))]:
+            decoders[mode] = decoding.ours(generator, options | decoding.mode_options(mode))
+        if info.n_parallel > 1:
+            for mode in list(decoders):
+                together = decoding.ours(generator, options | decoding.mode_options(mode), batched=True)
+                decoders[f"{mode}, {info.n_parallel} lanes"] = together
+        rows = decoding.race(decoders, prompts, args.repeats, warm_up=max(2, info.n_parallel))
+    return Summary(f"{info.device} ({info.device_description})", len(prompts), options, rows)
+
+
+def _possible_modes(info: pydflash.GeneratorInfo) -> list[str]:
+    if info.draft_kind is None or info.chain_refusal:
+        return []
+    return ["chain", "auto"] if info.tree_refusal else ["chain", "tree", "auto"]

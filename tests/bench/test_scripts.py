@@ -1,0 +1,82 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from pydflash.bench.report import Report, Result, Row
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def script(name, *flags):
+    command = [sys.executable, ROOT / "benchmarks" / name, *flags]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True)
+
+
+def figures(name, *flags):
+    done = script(name, *flags, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture
+def peer():
+    path = Path(os.environ.get("PYDFLASH_PEER", ROOT / "build" / "peer" / "llama-peer"))
+    if not path.is_file():
+        pytest.skip("needs benchmarks/peer, built in build/peer or named by PYDFLASH_PEER")
+    return path
+
+
+def test_bars_are_as_long_as_their_times(tmp_path):
+    def row(lanes, times):
+        results = [Result(name, "", "graph", us) for name, us in times.items()]
+        return Row({"shape": "a<b", "type": "q6_k", "lanes": lanes}, 100, results)
+
+    rows = [row(1, {"ggml": 1700, "ours": 170, "screened": None}), row(8, {"ggml": 9999, "ours": 999})]
+    report = Report(
+        "selector", "cuda:0 (A & B)", {}, 1e12, "cold", dict.fromkeys(["ours", "screened", "ggml"], ""), rows
+    )
+    (tmp_path / "in.json").write_text(json.dumps(report.as_dict()))
+    script("chart.py", tmp_path / "in.json", "-o", tmp_path / "out.svg").check_returncode()
+
+    svg = ElementTree.parse(tmp_path / "out.svg").getroot()
+    *_, ggml, ours, screened, floor = svg.findall("{*}rect")
+    assert [float(bar.get("width")) for bar in (ggml, ours, screened)] == [340, 34, 0]
+    assert float(floor.get("x")) + 1 - float(ours.get("x")) == 20
+    words = {text.text for text in svg.findall("{*}text")}
+    assert {"a<b", "Q6_K", "1700", "170", "failed"} <= words and "999" not in words
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_memory_is_read_over_rounds_loads_and_context(pair):
+    results = figures("memory.py", *pair, "--rounds", 400, "--loads", 5, "--context", 50, 400)
+    assert results["rounds"][-1]["rounds"] >= 400
+    assert [row["loads"] for row in results["loads"]] == [1, 2, 3, 4, 5]
+    short, long = results["context"]
+    assert (short["context"], long["context"]) == (50, 400)
+    assert 0 < short["draft cache MB"] < long["draft cache MB"]  # This drafter has no window.
+    assert short["draft ms"] > 0 and short["host MB"] > short["draft weights MB"] > 0
+
+
+def test_llama_cpp_drafts_beside_us(pair, peer):
+    rows = {row["mode"]: row for row in figures("versus.py", *pair, "--peer", peer, "-n", 6)["rows"]}
+    assert list(rows) == ["off", "chain", "auto", "llama.cpp plain", "llama.cpp drafting"]
+    assert rows["llama.cpp plain"]["tokens_per_round"] == 1
+    assert rows["llama.cpp drafting"]["same_texts"] >= 10  # Its float16 cache may flip a near tie.
+
+
+def test_both_sides_load_the_random_pair(peer, private_cache):
+    small = {"hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 9, "vocab_size": 1000}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    flags = [word for setting in small.items() for word in ("--set", *setting)]
+    rows = figures("large_round.py", *flags, "--peer", peer, "-dev", "cpu", "-t", 1, "-n", 4)["rows"]
+    assert len(rows) == 4 and all(row["tokens"] == 8 and row["round_ms"] > 0 for row in rows)
+
+
+def test_a_missing_peer_is_named(pair, tmp_path):
+    done = script("versus.py", *pair, "--peer", tmp_path / "none")
+    assert done.returncode == 1 and "none does not exist; build it" in done.stderr
