@@ -1,15 +1,17 @@
-"""What the command says on standard error, and how."""
+"""How the command speaks."""
 
 import codecs
 import io
+import json
 import sys
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if sys.stderr:  # `print` would fall back on standard output.
+        print(message, file=sys.stderr, flush=True)
 
 
-def warn(message: object, *_: object) -> None:
+def warn(message: object, *_: object, **__: object) -> None:
     """It can stand in for `warnings.showwarning`."""
     note(f"warning: {explain(message)}")
 
@@ -19,6 +21,16 @@ def explain(problem: object) -> str:
     if isinstance(problem, OSError) and problem.strerror:
         problem = f"{problem.filename}: {problem.strerror}" if problem.filename else problem.strerror
     return " ".join(line.strip() for line in str(problem).splitlines()) or type(problem).__name__
+
+
+def print_json(value: object) -> None:
+    """On one line. JSON has no infinity or NaN, so they become null."""
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    print(json.dumps(finite), flush=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def size(nbytes: int) -> str:

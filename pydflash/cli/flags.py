@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from pydflash import Generator, GeneratorInfo, Options
 from pydflash.cli import values
-from pydflash.cli.console import note, size
+from pydflash.cli.console import counted, note, size
 from pydflash.cli.foreign import add_foreign_flags
 
 _GENERATOR = inspect.signature(Generator).parameters
@@ -21,7 +21,7 @@ _GENERATOR = inspect.signature(Generator).parameters
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that `make_generator` reads."""
     add_pair_flags(parser)
-    flag = _adder(parser.add_argument_group("running the target"))
+    flag = flag_adder(parser.add_argument_group("running the target"))
     flag("-t --threads", "n_threads", values.count_or_auto, "N", "CPU threads (default: one for each core)")
     flag("-b --batch-size", "n_batch", values.integer, "N", "the most tokens in a batch (default: 2048)")
     flag("-ub --ubatch-size", "n_ubatch", values.integer, "N", "the most that run at once (default: 512)")
@@ -39,7 +39,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     flag("-ts --tensor-split", "tensor_split", values.shares, "N0,N1", "each GPU's share of the target")
 
     group = parser.add_argument_group("running the drafter")
-    flag = _adder(group)
+    flag = flag_adder(group)
     flag(
         "--spec-type",
         "spec_type",
@@ -65,10 +65,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 def add_pair_flags(parser: argparse.ArgumentParser) -> None:
     """Those of the model flags that decide which files are read, and how much memory they need."""
     group = parser.add_argument_group("models")
-    flag = _adder(group.add_mutually_exclusive_group())
+    flag = flag_adder(group.add_mutually_exclusive_group())
     flag("-m --model", "target", str, "MODEL", "the target: a GGUF file, a Hugging Face folder or a hub name")
     flag("-hf -hfr --hf-repo", "target", values.hub_name, "REPO", "the target on the hub: user/model[:quant]")
-    flag = _adder(group.add_mutually_exclusive_group())
+    flag = flag_adder(group.add_mutually_exclusive_group())
     flag("-md --model-draft --spec-draft-model", "draft", str, "MODEL", "the drafter, likewise")
     flag(
         "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
@@ -77,7 +77,7 @@ def add_pair_flags(parser: argparse.ArgumentParser) -> None:
         "REPO",
         "the drafter on the hub",
     )
-    flag = _adder(group)
+    flag = flag_adder(group)
     flag("-dev --device", "device", values.devices, "DEV,...", "auto (default), none or cpu, CUDA0 or cuda:0")
     flag(
         "-c --ctx-size", "n_ctx", values.integer, "N", "tokens in a lane (default: 4096; 0: the model's own)"
@@ -88,7 +88,7 @@ def add_pair_flags(parser: argparse.ArgumentParser) -> None:
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that `request_options` reads."""
     group = parser.add_argument_group("sampling")
-    flag = _adder(group)
+    flag = flag_adder(group)
     flag(
         "-n --predict --n-predict",
         "max_tokens",
@@ -121,18 +121,18 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
         help=r"""read \n \r \t \' \" \\ \xNN in the prompt and in stop strings (default: on)""",
     )
 
-    flag = _adder(parser.add_argument_group("constraints").add_mutually_exclusive_group())
+    flag = flag_adder(parser.add_argument_group("constraints").add_mutually_exclusive_group())
     flag("--grammar", "grammar", values.text, "GBNF", "a grammar that the text must follow")
     flag("--grammar-file", "grammar", values.file_text, "FILE", "the same, from a file")
     flag("-j --json-schema", "json_schema", values.text, "SCHEMA", "a JSON schema; {} is any object")
     flag("-jf --json-schema-file", "json_schema", values.file_text, "FILE", "the same, from a file")
 
-    flag = _adder(parser.add_argument_group("chat template"))
+    flag = flag_adder(parser.add_argument_group("chat template"))
     flag("--chat-template-kwargs", "chat_template_kwargs", values.json_object, "JSON", "its variables")
     flag("-rea --reasoning", "reasoning", values.switch, "on|off|auto", "sets its enable_thinking")
 
     group = parser.add_argument_group("speculation")
-    flag = _adder(group)
+    flag = flag_adder(group)
     group.add_argument(
         "--spec-mode",
         dest="speculation",
@@ -194,7 +194,7 @@ def given(args: argparse.Namespace, keywords: Container[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in keywords and value is not None}
 
 
-def _adder(group: argparse._ActionsContainer) -> Callable[..., None]:
+def flag_adder(group: argparse._ActionsContainer) -> Callable[..., None]:
     def add(
         names: str,
         dest: str,
@@ -219,7 +219,7 @@ def _summary(info: GeneratorInfo) -> Iterator[str]:
     if info.draft is None:
         yield f"drafter: {info.draft_kind or 'none'}"
         return
-    facts = [f"{info.draft_kind}", f"{info.draft_path} path", f"{info.draft_max} tokens deep"]
+    facts = [f"{info.draft_kind}", f"{info.draft_path} path", f"{counted(info.draft_max, 'token')} deep"]
     if info.draft_kind != "arctic":
         facts.append(f"drafts {'from' if info.sample_from_anchor else 'after'} the anchor's row")
     if info.screen_bytes:

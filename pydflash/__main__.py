@@ -1,0 +1,5 @@
+import sys
+
+from pydflash.cli import main
+
+sys.exit(main())

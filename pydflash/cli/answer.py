@@ -1,0 +1,77 @@
+"""One answer: its text on standard output, and its figures on standard error."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydflash import Chunk, Generator, Options, Output, Request, Stats
+from pydflash.cli.console import counted, note, print_json, warn
+from pydflash.cli.drafts import DraftView, Styles
+from pydflash.tokenizer import Prompt
+
+
+class Answerer:
+    def __init__(
+        self, generator: Generator, options: Options, *, as_json: bool, styles: Styles | None
+    ) -> None:
+        self.generator, self.options = generator, options
+        self.text = ""
+        """Of the last answer, as far as it came."""
+        self._as_json, self._styles = as_json, styles
+        if styles:
+            note(f"drafts:  {styles.legend()}")
+
+    def answer(self, prompt: Prompt) -> None:
+        self.text = ""
+        request = self.generator.submit(prompt, **self.options)
+        try:
+            self._stream(request)
+        finally:
+            request.cancel()
+        output = request.result()
+        if self._as_json:
+            print_json(self._record(output))
+        n_ctx, stats = self.generator.info.n_ctx, output.stats
+        if output.finish_reason == "length" and stats.tokens != self.options.get("max_tokens"):
+            warn(f"the context of {n_ctx} tokens is full, so the answer was cut short; -c makes it larger")
+        note(figures(stats))
+
+    def _stream(self, request: Request) -> None:
+        show = DraftView(self.generator.token_bytes, self._styles).show if self._styles else str
+        try:
+            for chunk in self._chunks(request):
+                self.text += chunk
+                if not self._as_json:
+                    print(show(chunk), end="", flush=True)
+        finally:
+            if not self._as_json:
+                print(flush=True)
+
+    def _chunks(self, request: Request) -> Iterator[Chunk]:
+        while not request.done:
+            self.generator.step()
+            yield from request.poll()
+
+    def _record(self, output: Output) -> dict[str, Any]:
+        record = vars(output) | {"stats": output.stats.as_dict()}
+        if output.logprobs is not None:
+            record["logprobs"] = [
+                self._token(token, logprob) | {"top": [self._token(*other) for other in top]}
+                for token, logprob, top in output.logprobs
+            ]
+        return record
+
+    def _token(self, token: int, logprob: float) -> dict[str, Any]:
+        return {"token": token, "text": self.generator.detokenize([token]), "logprob": logprob}
+
+
+def figures(stats: Stats) -> str:
+    parts = [counted(stats.tokens, "token")]
+    if stats.rounds:
+        parts[0] += f" in {counted(stats.rounds, 'round')}"
+        parts.append(f"{stats.tokens_per_round:.2f} tokens a round")
+        parts.append(f"{stats.tokens_per_second:.1f} tokens a second")
+    if stats.drafted_tokens:
+        parts.append(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens accepted")
+    cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
+    prompt = f"prompt: {counted(stats.prompt_tokens, 'token')}{cached} in {stats.prompt_seconds:.2f} s"
+    return f"{', '.join(parts)}; {prompt}"

@@ -1,0 +1,129 @@
+"""`pydflash` itself: answers a prompt, or chats."""
+
+import argparse
+from collections.abc import Sequence
+
+import pydflash
+from pydflash.cli import info, values
+from pydflash.cli.answer import Answerer
+from pydflash.cli.chat import Chat, at_terminal
+from pydflash.cli.drafts import COLOURS, MARKS, has_colour
+from pydflash.cli.flags import (
+    add_model_flags,
+    add_sampling_flags,
+    flag_adder,
+    make_generator,
+    request_options,
+)
+from pydflash.cli.parser import Parser
+from pydflash.text import read_text
+
+_USAGE = """\
+pydflash [-m TARGET] [-md DRAFTER] [-p PROMPT] [flags]
+       pydflash serve | bench | convert | info [--help]"""
+
+_DESCRIPTION = """\
+Generates what the target alone would, in fewer passes. The flags are llama.cpp's.
+With no model, a small default pair is used. With no prompt, it is a chat."""
+
+_COMMANDS = """\
+commands:
+  serve      answer requests over HTTP
+  bench      measure the heads and generation on this machine
+  convert    write a drafter or a target as a GGUF file
+  info       describe this build, a model, or a pair of models"""
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    args, stray = parser.parse_known_args(argv)
+    if stray:
+        parser.error(f"{stray[0]!r} is no command, and follows no flag; a prompt goes after -p, in quotes")
+    if args.version:
+        build = pydflash.build_info()
+        print(f"pydflash {pydflash.__version__} (llama.cpp {build['llama.cpp']}, ggml {build['ggml']})")
+        return 0
+    if args.list_devices:
+        return info.main([])
+    if args.logprobs is not None and not args.json:
+        parser.error("--logprobs needs --json")
+
+    options = request_options(args)
+    needs_template = args.conversation or args.system is not None or "chat_template_kwargs" in options
+    if needs_template and args.conversation is False:
+        parser.error(
+            "a system prompt and the template's variables need the chat template, which -no-cnv turns off"
+        )
+    prompt = _prompt(args)
+    chatting = prompt is None or (args.conversation and not args.single_turn)
+    if chatting and args.conversation is False:
+        parser.error("-no-cnv needs a prompt: -p, -f, or standard input")
+
+    with make_generator(args) as generator:
+        has_template = generator.info.has_chat_template
+        if not has_template and (chatting or needs_template):
+            raise ValueError(
+                "the target has no chat template; it can only continue a prompt (-p), with no -sys or -cnv"
+            )
+        styles = (COLOURS if has_colour(args.color) else MARKS) if args.show_drafts else None
+        answerer = Answerer(generator, options, as_json=args.json, styles=styles)
+        system = [] if args.system is None else [{"role": "system", "content": args.system}]
+        if prompt is None or chatting:
+            Chat(answerer, system).run(prompt, args.single_turn)
+        elif has_template and args.conversation is not False:
+            answerer.answer([*system, {"role": "user", "content": prompt}])
+        else:
+            answerer.answer(prompt)
+    return 0
+
+
+def _prompt(args: argparse.Namespace) -> str | None:
+    """None leaves the first word to the chat."""
+    prompt: str | None = args.prompt
+    if prompt is None and not args.conversation and not at_terminal():
+        prompt = read_text("-").removesuffix("\n")
+        if not prompt:
+            raise ValueError("there is no prompt: give -p or -f, or text on standard input")
+    if prompt == "" and args.conversation is not False:
+        raise ValueError("the prompt is empty")
+    return values.unescape(prompt) if prompt and args.escape else prompt
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="pydflash", usage=_USAGE, description=f"{_DESCRIPTION}\n\n{_COMMANDS}")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    parser.add_argument(
+        "--list-devices", action="store_true", help="show the build and its devices, and exit"
+    )
+
+    group = parser.add_argument_group("prompt")
+    flag = flag_adder(group.add_mutually_exclusive_group())
+    flag("-p --prompt", "prompt", values.text, "TEXT", "(default: standard input, or a chat at a terminal)")
+    flag("-f --file", "prompt", values.file_text, "FILE", "the same, from a file")
+    flag = flag_adder(group.add_mutually_exclusive_group())
+    flag("-sys --system-prompt", "system", values.text, "TEXT", "a system message")
+    flag("-sysf --system-prompt-file", "system", values.file_text, "FILE", "the same, from a file")
+    for names, value, help in (
+        (
+            "-cnv --conversation",
+            True,
+            "go on chatting after the prompt, and take a turn from each line of a pipe",
+        ),
+        ("-no-cnv --no-conversation", False, "continue the prompt as it is, without the chat template"),
+    ):
+        group.add_argument(*names.split(), dest="conversation", action="store_const", const=value, help=help)
+    group.add_argument("-st", "--single-turn", action="store_true", help="end a chat after one answer")
+
+    group = parser.add_argument_group("output")
+    either = group.add_mutually_exclusive_group()
+    either.add_argument(
+        "--json", action="store_true", help="print one object: text, tokens, finish_reason, stats"
+    )
+    either.add_argument(
+        "--show-drafts", action="store_true", help="mark accepted, rejected and corrected tokens"
+    )
+    flag_adder(group)("-co --color", "color", values.switch, "on|off|auto", "mark them in colour", bare=True)
+
+    add_model_flags(parser)
+    add_sampling_flags(parser)
+    return parser

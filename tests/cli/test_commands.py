@@ -1,0 +1,109 @@
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import pydflash
+from pydflash import formats
+from pydflash.cli import generate
+from tests.support import drafters, targets
+
+
+def rows(result):
+    return dict(re.split("  +", line, maxsplit=1) for line in result.out.splitlines() if line)
+
+
+def test_info_describes_the_build(run):
+    record = json.loads(run("info", "--json").out)
+    assert record["build"] == pydflash.build_info()
+    assert [device["name"] for device in record["devices"]] == [device.name for device in pydflash.devices()]
+    for table in (rows(run("info")), rows(run("--list-devices"))):
+        assert pydflash.devices()[0].description in table["cpu"]
+        assert table.get("no GPU") == record["gpu_problem"] == pydflash.gpu_problem()
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "arctic"])
+def test_info_describes_a_drafter(run, files, kind):
+    table = rows(run("info", files.folder / kind))
+    assert (table["kind"], table["format"], table["hidden size"]) == (kind, "Hugging Face folder", "128")
+    record = json.loads(run("info", "--json", "-md", getattr(files, kind)).out)
+    assert (record["role"], record["kind"], record["path"]) == ("drafter", kind, str(getattr(files, kind)))
+
+
+def test_info_sizes_a_pair(run, files):
+    assert rows(run("info", files.target, files.dflash2))["they fit"] == "yes"
+    record = json.loads(run("info", files.target, "-c", 1000, files.dflash2, "-np", 2, "--json").out)
+    expected = formats.fit(files.target, files.dflash2, 1000, 2)
+    assert (record["fits"], record["memory"], record["total_bytes"]) == (
+        True,
+        expected.memory,
+        expected.total_bytes,
+    )
+    assert "target cache" in rows(run("info", files.target, "-c", 1000))
+    assert "target cache" not in rows(run("info", files.target))
+
+
+def test_info_fails_on_a_pair_that_does_not_fit(run, files, tmp_path):
+    result = run("info", "-m", files.target, "-md", drafters.dflash2(hidden=64).save(tmp_path / "narrow"))
+    assert (result.status, rows(result)["they fit"]) == (1, "no")
+    assert "hidden size is 64, but the target's is 128" in result.err
+
+
+def test_info_refuses_what_is_no_model(run):
+    assert "missing.gguf" in run("info", "missing.gguf").error()
+    assert "GGUF" in run("info", __file__).error()
+    assert "at most" in run("info", "a", "b", "c").error(status=2)
+
+
+def test_convert_writes_a_drafter_that_generates(run, ask, files, tmp_path):
+    output = tmp_path / "my draft.gguf"
+    result = run("convert", files.folder / "dflash2", "-o", output, "--type", "F16", "--target", files.target)
+    assert (result.status, result.out) == (0, "")
+    assert f"wrote {output}" in result.err
+    written = formats.describe(output)
+    assert (next(iter(written.types)), written.settings["tokenizer"]) == ("F16", "gpt2")
+    assert ask("-md", output, "-p", "hello").out == ask("-p", "hello").out
+
+
+def test_convert_warns_and_fails_in_one_line(run, files, tmp_path):
+    source = files.folder / "dflash2"
+    warning, _ = run("convert", source, "-o", tmp_path / "out.gguf", "--type", "q4_k").err.splitlines()
+    assert warning.startswith("warning: ")
+    assert "does not exist" in run("convert", source, "-o", tmp_path / "no" / "out.gguf").error()
+    assert "q3_k" in run("convert", source, "-o", "out.gguf", "--type", "q3_k").error(status=2)
+    assert "required" in run("convert", source).error(status=2)
+
+
+def test_a_hybrid_target_says_why_it_takes_no_tree(ask, tmp_path):
+    hybrid = ("-m", targets.tiny(targets.HYBRID).save(tmp_path / "hybrid.gguf"), "-p", "hello")
+    assert "recurrent layers" in ask(*hybrid, "--spec-mode", "tree").error()
+
+
+def test_bench_gets_the_rest_of_the_line(run):
+    result = run("bench", "selector", "--help")
+    assert result.status == 0 and result.out.startswith("usage: pydflash bench selector")
+
+
+def test_serve_gets_the_rest_of_the_line(run):
+    pytest.importorskip("fastapi")
+    pytest.importorskip("uvicorn")
+    result = run("serve", "--help")
+    assert result.status == 0 and "--port" in result.out
+
+
+def test_serve_without_its_extra_says_how_to_install_it(run, monkeypatch):
+    for name in list(sys.modules):
+        if name.startswith(("pydflash.server", "fastapi.", "uvicorn.")):
+            monkeypatch.delitem(sys.modules, name)
+    for package in ("fastapi", "uvicorn"):
+        monkeypatch.setitem(sys.modules, package, None)
+    assert "pip install 'pydflash[server]'" in run("serve", "-m", "missing.gguf").error()
+
+
+def test_the_manual_has_every_flag():
+    manual = set(re.findall(r"-[\w-]+", (Path(__file__).parents[2] / "docs" / "command.md").read_text()))
+    shown = set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", generate._parser().format_help(), re.MULTILINE))
+    assert "--ddtree-budget" in shown
+    assert shown - manual == set()

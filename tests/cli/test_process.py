@@ -1,0 +1,112 @@
+"""The command as a real process: terminals, signals, pipes and locales."""
+
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+
+COMMAND = [sys.executable, "-m", "pydflash"]
+PATIENCE = 120
+# Far more text than a pipe or a terminal holds, so the command cannot finish before the test reads it.
+ENDLESS = ["-c", "100000", "--grammar", 'root ::= "z"*', "--ignore-eos"]
+
+
+class Terminal:
+    def __init__(self, *words):
+        self._master, slave = pty.openpty()
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
+        self.process = subprocess.Popen([*COMMAND, *words], **streams, env=os.environ | {"TERM": "xterm"})
+        self._unread = b""
+        os.close(slave)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._master)
+
+    def type(self, text):
+        os.write(self._master, text.encode())
+
+    def read_until(self, text):
+        while text.encode() not in self._unread:
+            assert select.select([self._master], [], [], PATIENCE)[0], self._unread
+            self._unread += os.read(self._master, 4096)
+        before, _, self._unread = self._unread.partition(text.encode())
+        return before.decode()
+
+
+@pytest.fixture
+def endless(pair):
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, *pair, *ENDLESS, "-p", "hello"], **pipes) as process:
+        try:
+            assert process.stdout.read(1) == b"z"
+            yield process
+        finally:
+            process.kill()
+
+
+def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(pair):
+    with Terminal(*pair, *ENDLESS) as terminal:
+        terminal.read_until("> ")
+        for question in ("one\n", "two\n"):
+            terminal.type(question)
+            terminal.read_until("zzz")
+            terminal.process.send_signal(signal.SIGINT)
+            assert "Traceback" not in terminal.read_until("> ")
+        terminal.type("\x04")
+        assert terminal.process.wait(PATIENCE) == 0
+
+
+def test_a_terminal_gets_colour_and_outlives_a_full_context(pair):
+    with Terminal(
+        *pair, "-n", "8", "--show-drafts", "--spec-mode", "chain", "--grammar", 'root ::= "z"{8}'
+    ) as terminal:
+        terminal.read_until("> ")
+        terminal.type("x" * 300 + "\n")
+        terminal.read_until("the context is full")
+        terminal.read_until("> ")
+        terminal.type("héllo\n")
+        assert "\x1b[33mz" in terminal.read_until("8 tokens in")
+        terminal.read_until("> ")
+        terminal.type("/exit\n")
+        assert terminal.process.wait(PATIENCE) == 0
+
+
+def only_the_models_are_named(stderr):
+    return [line.split(b":")[0] for line in stderr.splitlines()] == [b"device", b"target", b"drafter"]
+
+
+def test_ctrl_c_ends_a_single_answer_quietly(endless):
+    endless.send_signal(signal.SIGINT)
+    assert only_the_models_are_named(endless.communicate(timeout=PATIENCE)[1])
+    assert endless.returncode == 130
+
+
+def test_a_closed_pipe_ends_it_quietly(endless):
+    endless.stdout.close()
+    assert endless.wait(PATIENCE) == 141
+    assert only_the_models_are_named(endless.stderr.read())
+
+
+def test_the_c_locale_reads_and_writes_utf8(pair):
+    ascii_only = {"LANG": "C", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    words = [*COMMAND, *pair, "-p", "héllo", "--grammar", 'root ::= "héllo, 世界"']
+    done = subprocess.run(words, env=os.environ | ascii_only, capture_output=True, timeout=PATIENCE)
+    assert done.stdout.decode() == "héllo, 世界\n", done.stderr
+
+
+def test_a_warm_start_imports_nothing_that_it_does_not_need(ask, pair):
+    ask("-p", "hello")
+    words = [sys.executable, "-X", "importtime", *COMMAND[1:], *pair, "-p", "hello", "-n", "1", "-no-cnv"]
+    report = subprocess.run(words, capture_output=True, text=True, errors="replace", check=True).stderr
+    imported = {line.split("|")[-1].strip() for line in report.splitlines()}
+    assert "pydflash.generator" in imported
+    assert not imported & {"torch", "huggingface_hub", "gguf", "jinja2", "fastapi", "rich", "pydflash.bench"}
