@@ -51,7 +51,8 @@ def panel(left: int, shape: str, rows: list[Row], bars: list[str]) -> Iterator[s
             result, y = row.best(name), top + place * BAR
             length = (result.us or 0) * scale
             yield box(start, y, length, BAR - 2, BARS[name][1])
-            yield text(start + max(length, floor) + 5, y + BAR - 5, str(result), 'font-size="11"')
+            end = floor if 0 < floor - length < 34 else length  # The figure must not cross the floor's line.
+            yield text(start + end + 5, y + BAR - 5, str(result), 'font-size="11"')
         if floor:
             yield box(start + floor - 1, top - 2, 2, height + 2, INK)
 

@@ -1,6 +1,6 @@
 """Time a chain round beside llama.cpp's, on a random Q4_K target of Qwen3-8B's shape and a 5-layer DFlash2.
 
-Random drafts are rejected, so compare the milliseconds a round. The two files take 5.4 GB while this runs.
+Random drafts are rejected, so compare the milliseconds a round. The two files take 5.3 GB while this runs.
 """
 
 import argparse

@@ -42,8 +42,8 @@ _COLUMNS = {
     "tokens": ("tokens", ""),
     "tokens_per_round": ("a round", ".2f"),
     "round_ms": ("ms a round", ".2f"),
-    "tokens_per_second": ("a second", ".0f"),
-    "overall_tokens_per_second": ("with prompts", ".0f"),
+    "tokens_per_second": ("a second", ".1f"),
+    "overall_tokens_per_second": ("with prompts", ".1f"),
     "same_texts": ("same texts", ""),
 }
 
