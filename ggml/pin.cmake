@@ -1,4 +1,5 @@
-# The pinned llama.cpp (0c1e57098, ggml 0.25.3) and how it is obtained. Sets `llama_source`.
+# The pinned llama.cpp and how it is obtained. Sets `llama_source`.
+set(pin_commit 0c1e57098)
 set(pin_version 0.3.36)
 set(pin_sha256 832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e)
 
@@ -50,7 +51,7 @@ if(PYDFLASH_LLAMA_SOURCE)
         message(FATAL_ERROR "PYDFLASH_LLAMA_SOURCE is '${llama_source}', which holds no src/llama-ext.h")
     endif()
 else()
-    set(llama_source "${user_cache}/llama.cpp-0c1e57098")
+    set(llama_source "${user_cache}/llama.cpp-${pin_commit}")
     if(NOT EXISTS "${llama_source}")
         file(LOCK "${llama_source}.lock")
         if(NOT EXISTS "${llama_source}")

@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.24)
+project(pydflash LANGUAGES C CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release)
+endif()
+option(PYDFLASH_PYTHON "Build the Python extension" ${SKBUILD})
+option(PYDFLASH_SANITIZE "Build our host code with AddressSanitizer and UBSan" OFF)
+
+include(ggml/parts.cmake)
+include(ggml/cuda.cmake)
+
+build_ggml_part(core_libraries core)
+build_ggml_part(backend_libraries cpu)
+if(cuda_mode STREQUAL "on")
+    build_ggml_part(cuda_libraries cuda ${ggml_cuda_options})
+    list(APPEND backend_libraries ${cuda_libraries})
+endif()
+
+# The build tree is laid out as the package is, since libraries find each other by their folder.
+set(library_folder "${CMAKE_CURRENT_BINARY_DIR}/lib")
+file(COPY ${core_libraries} ${backend_libraries} DESTINATION "${library_folder}")
+if(NOT cuda_mode STREQUAL "on")
+    file(REMOVE "${library_folder}/libpydflash-ggml-cuda.so")
+endif()
+if(cuda_mode STREQUAL "off")
+    file(REMOVE "${library_folder}/libpydflash-cuda.so")
+endif()
+
+add_subdirectory(native)
+
+if(SKBUILD)
+    install(DIRECTORY "${library_folder}" DESTINATION pydflash USE_SOURCE_PERMISSIONS)
+    install(TARGETS _native DESTINATION pydflash)
+endif()

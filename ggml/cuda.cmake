@@ -1,0 +1,73 @@
+# Decides whether and how to build for CUDA. Sets `cuda_mode`, `kernel_architectures` and `ggml_cuda_options`.
+#
+# PYDFLASH_CUDA, as a CMake or an environment variable:
+#   auto     on where there are a GPU and nvcc, else off
+#   on, off
+#   kernels  our kernels without ggml's backend, which takes long to build: the heads use the GPU, targets do not
+set(cuda_mode auto)
+if(DEFINED PYDFLASH_CUDA)
+    string(TOLOWER "${PYDFLASH_CUDA}" cuda_mode)
+elseif(NOT "$ENV{PYDFLASH_CUDA}" STREQUAL "")
+    string(TOLOWER "$ENV{PYDFLASH_CUDA}" cuda_mode)
+endif()
+if(cuda_mode MATCHES "^(1|true|yes)$")
+    set(cuda_mode on)
+elseif(cuda_mode MATCHES "^(0|false|no)$")
+    set(cuda_mode off)
+elseif(NOT cuda_mode MATCHES "^(auto|on|off|kernels)$")
+    message(FATAL_ERROR "PYDFLASH_CUDA is '${cuda_mode}'; expected auto, on, off or kernels")
+endif()
+if(cuda_mode STREQUAL "off")
+    return()
+endif()
+
+execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE found ERROR_QUIET)
+string(REGEX MATCHALL "[0-9]+\\.[0-9]" found "${found}")
+string(REPLACE "." "" found "${found}")
+list(FILTER found EXCLUDE REGEX "^([1-6].|7[0-4])$")
+find_program(nvcc NAMES "$ENV{CUDACXX}" nvcc PATHS "$ENV{CUDA_HOME}/bin" "$ENV{CUDA_PATH}/bin" /usr/local/cuda/bin NO_CACHE)
+
+if(cuda_mode STREQUAL "auto" AND NOT (found AND nvcc))
+    if(found)
+        message(WARNING "There is a GPU but no nvcc, so pydflash is built for the CPU alone")
+    endif()
+    set(cuda_mode off)
+    return()
+elseif(NOT nvcc)
+    message(FATAL_ERROR "PYDFLASH_CUDA is ${cuda_mode}, but there is no nvcc; put it on PATH or set CUDACXX")
+elseif(cuda_mode STREQUAL "auto")
+    set(cuda_mode on)
+endif()
+
+# CUDAARCHS, else the GPUs here, else the common ones.
+if(DEFINED ENV{CUDAARCHS})
+    set(PYDFLASH_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}" CACHE INTERNAL "")
+endif()
+string(REGEX MATCHALL "[0-9]+" architectures "${PYDFLASH_CUDA_ARCHITECTURES}")
+if(NOT architectures AND found)
+    set(architectures ${found})
+elseif(NOT architectures)
+    set(architectures 75 80 86 89 90)
+endif()
+list(REMOVE_DUPLICATES architectures)
+list(TRANSFORM architectures APPEND "-real" OUTPUT_VARIABLE real)
+list(TRANSFORM real REPLACE "^90-" "90a-" OUTPUT_VARIABLE kernel_architectures)
+
+set(CMAKE_CUDA_COMPILER "${nvcc}")
+set(CMAKE_CUDA_ARCHITECTURES ${kernel_architectures})
+enable_language(CUDA)
+if(cuda_mode STREQUAL "kernels")
+    return()
+endif()
+
+list(JOIN real "," real)
+set(ggml_cuda_options "-DARCHITECTURES=${real}" "-DCMAKE_CUDA_COMPILER=${nvcc}")
+find_package(CUDAToolkit REQUIRED)
+if(NOT TARGET CUDA::cublas)
+    # A toolkit without cuBLAS can take PyPI's nvidia-cublas.
+    if(NOT EXISTS "$ENV{PYDFLASH_CUBLAS}/include/cublas_v2.h")
+        message(FATAL_ERROR "The CUDA toolkit has no cuBLAS. Install nvidia-cublas with pip and set PYDFLASH_CUBLAS "
+                            "to its folder that holds include/ and lib/, or set PYDFLASH_CUDA=off")
+    endif()
+    list(APPEND ggml_cuda_options "-DCUBLAS_DIR=$ENV{PYDFLASH_CUBLAS}")
+endif()

@@ -1,0 +1,62 @@
+// The keys and values of all draft layers that have one window.
+#pragma once
+
+#include <span>
+
+#include "core/graph.h"
+
+namespace pydflash {
+
+// A lane's slots are the block's own, one that takes padding, and then a ring of positions.
+class DraftCache {
+public:
+    struct Shape {
+        int width, layers, lanes, block;
+        int window;  // INT32_MAX: none
+        int n_ctx;
+        int pad;  // attention reads a multiple of this many slots
+        ggml_type type;
+        bool checkpoints;
+    };
+
+    DraftCache(const Shape& shape, const Device& device);
+
+    size_t bytes() const { return ggml_backend_buffer_get_size(buffer_.get()); }
+    int ring() const { return ring_; }
+    int spare_slot() const { return shape_.block; }
+
+    // [width, slots, lanes] of one layer's keys (side 0) or values (side 1).
+    ggml_tensor* view(ggml_context* graph, int layer, int side, int first_lane, int lanes) const;
+
+    // Counts in a lane's next position, and gives its slot.
+    int append(int lane);
+    int slots_for(int length) const;  // that attention must read
+
+    // Fills the attention mask [block, slots] of the block that follows a lane's positions.
+    void write_mask(int lane, bool causal, int slots, ggml_fp16_t* mask) const;
+
+    // How many of a lane's first `wanted` positions can stay, if it is to hold a whole window at `length`.
+    int reusable(int lane, int wanted, int length) const;
+    void rewind(int lane, int kept, int length);
+
+    // Keeps a copy of the lane, for when the ring has moved on.
+    void checkpoint(int lane);
+
+private:
+    struct Range {
+        int begin = 0, end = 0;
+    };
+
+    int first_needed(int length) const { return std::max(0, length - shape_.window + 1); }
+    int reusable(Range held, int wanted, int length) const;
+
+    Shape shape_;
+    int slots_, ring_;
+    std::vector<Range> held_, saved_;
+    ggml_context_ptr context_;
+    ggml_backend_buffer_ptr buffer_;
+    ggml_tensor* all_;
+    std::vector<ggml_tensor*> lanes_, copies_;
+};
+
+}  // namespace pydflash

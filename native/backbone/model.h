@@ -1,0 +1,39 @@
+// The DFlash network as its file describes it.
+#pragma once
+
+#include <map>
+
+#include "core/gguf_file.h"
+
+namespace pydflash {
+
+struct BackboneModel {
+    struct Layer {
+        bool sliding, causal;
+    };
+
+    struct Rope {
+        float base, scale = 1, yarn = 0, gain = 1, beta_fast = 32, beta_slow = 1;
+        int original_context = 0;
+    };
+
+    int hidden, heads, kv_heads, head_width, block;
+    int window = 0;
+    int conv_taps = 0, conv_group = 0;
+    int mask_token;
+    bool sample_from_anchor = false;  // whether row 0 drafts too, each row for the position after its own
+    float eps, embedding_scale;
+    Rope rope;
+    std::vector<Layer> layers;
+    std::vector<int> target_layers;  // whose inputs are the features
+
+    std::map<std::string, Array> tensors;
+    Array embedding, mask_embedding;  // where the drafter has its own
+
+    // Reads and checks the keys and the shapes.
+    explicit BackboneModel(GgufFile& file);
+
+    int feature_width() const { return hidden * static_cast<int>(target_layers.size()); }
+};
+
+}  // namespace pydflash

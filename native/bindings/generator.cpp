@@ -1,0 +1,149 @@
+#include "pydflash/generator.h"
+
+#include "bindings/bindings.h"
+
+namespace pydflash {
+namespace {
+
+using Tokens = std::vector<int32_t>;
+
+void bind_options(nb::module_& m) {
+    using T = TargetOptions;
+    nb::class_<T> target(m, "TargetOptions");
+    target.def(nb::init<>())
+        .def_rw("device", &T::device)
+        .def_rw("n_ctx", &T::n_ctx)
+        .def_rw("n_parallel", &T::n_parallel)
+        .def_rw("max_tree_budget", &T::max_tree_budget)
+        .def_rw("n_threads", &T::n_threads)
+        .def_rw("n_batch", &T::n_batch)
+        .def_rw("n_ubatch", &T::n_ubatch)
+        .def_rw("n_gpu_layers", &T::n_gpu_layers)
+        .def_rw("flash_attn", &T::flash_attn)
+        .def_rw("split_mode", &T::split_mode)
+        .def_rw("tensor_split", &T::tensor_split);
+    def_type(target, "cache_type_k", &T::cache_type_k);
+    def_type(target, "cache_type_v", &T::cache_type_v);
+
+    nb::enum_<Speculation>(m, "Speculation")
+        .value("auto", Speculation::kAuto)
+        .value("chain", Speculation::kChain)
+        .value("tree", Speculation::kTree)
+        .value("off", Speculation::kOff);
+
+    using R = Request;
+    nb::class_<R>(m, "Request")
+        .def(nb::init<>())
+        .def_rw("prompt", &R::prompt)
+        .def_rw("max_tokens", &R::max_tokens)
+        .def_rw("temperature", &R::temperature)
+        .def_rw("top_k", &R::top_k)
+        .def_rw("top_p", &R::top_p)
+        .def_rw("min_p", &R::min_p)
+        .def_rw("repeat_penalty", &R::repeat_penalty)
+        .def_rw("repeat_last_n", &R::repeat_last_n)
+        .def_rw("presence_penalty", &R::presence_penalty)
+        .def_rw("frequency_penalty", &R::frequency_penalty)
+        .def_rw("seed", &R::seed)
+        .def_rw("stop", &R::stop)
+        .def_rw("grammar", &R::grammar)
+        .def_rw("logit_bias", &R::logit_bias)
+        .def_rw("ignore_eos", &R::ignore_eos)
+        .def_rw("logprobs", &R::logprobs)
+        .def_rw("speculation", &R::speculation)
+        .def_rw("draft_max", &R::draft_max)
+        .def_rw("draft_p_min", &R::draft_p_min)
+        .def_rw("tree_budget", &R::tree_budget)
+        .def_rw("cache_prompt", &R::cache_prompt);
+}
+
+void bind_results(nb::module_& m) {
+    nb::class_<Stats>(m, "Stats")
+        .def_ro("prompt_tokens", &Stats::prompt_tokens)
+        .def_ro("cached_tokens", &Stats::cached_tokens)
+        .def_ro("tokens", &Stats::tokens)
+        .def_ro("rounds", &Stats::rounds)
+        .def_ro("drafted_tokens", &Stats::drafted_tokens)
+        .def_ro("accepted_tokens", &Stats::accepted_tokens)
+        .def_ro("prompt_seconds", &Stats::prompt_seconds)
+        .def_ro("decode_seconds", &Stats::decode_seconds)
+        .def_ro("draft_seconds", &Stats::draft_seconds)
+        .def_ro("verify_seconds", &Stats::verify_seconds);
+    nb::class_<Logprobs>(m, "Logprobs").def_ro("logprob", &Logprobs::logprob).def_ro("top", &Logprobs::top);
+    nb::class_<Event>(m, "Event")
+        .def_ro("request", &Event::request)
+        .def_ro("tokens", &Event::tokens)
+        .def_prop_ro("text", [](const Event& self) { return to_bytes(self.text); })
+        .def_ro("logprobs", &Event::logprobs)
+        .def_ro("draft", &Event::draft)
+        .def_ro("accepted", &Event::accepted)
+        .def_ro("finish_reason", &Event::finish_reason)
+        .def_ro("stop", &Event::stop)
+        .def_ro("warning", &Event::warning)
+        .def_ro("stats", &Event::stats)
+        .def_prop_ro("failed", [](const Event& self) { return self.error != nullptr; })
+        .def("raise_any_error", [](const Event& self) {
+            if (self.error) std::rethrow_exception(self.error);
+        });
+
+    using I = GeneratorInfo;
+    nb::class_<I>(m, "GeneratorInfo")
+        .def_ro("device", &I::device)
+        .def_ro("device_description", &I::device_description)
+        .def_ro("vocab_size", &I::vocab_size)
+        .def_ro("n_ctx", &I::n_ctx)
+        .def_ro("n_parallel", &I::n_parallel)
+        .def_ro("max_tree_budget", &I::max_tree_budget)
+        .def_ro("draft_kind", &I::draft_kind)
+        .def_ro("draft_path", &I::draft_path)
+        .def_ro("draft_max", &I::draft_max)
+        .def_ro("sample_from_anchor", &I::sample_from_anchor)
+        .def_ro("draft_weight_bytes", &I::draft_weight_bytes)
+        .def_ro("draft_cache_bytes", &I::draft_cache_bytes)
+        .def_ro("screen_bytes", &I::screen_bytes)
+        .def_ro("chain_refusal", &I::chain_refusal)
+        .def_ro("tree_refusal", &I::tree_refusal);
+}
+
+}  // namespace
+
+void bind_generator(nb::module_& m) {
+    bind_options(m);
+    bind_results(m);
+    m.def("json_schema_grammar", &json_schema_grammar, "schema"_a, WithoutGil());
+
+    nb::class_<Tokenizer>(m, "Tokenizer")
+        .def("tokenize",
+             [](const Tokenizer& self, const nb::bytes& text, bool add_special, bool parse_special) {
+                 const std::string copy = from_bytes(text);
+                 const nb::gil_scoped_release released;
+                 return self.tokenize(copy, add_special, parse_special);
+             })
+        .def("detokenize", [](const Tokenizer& self, const Tokens& tokens, bool special) { return to_bytes(self.detokenize(tokens, special)); })
+        .def_prop_ro("special_tokens", &Tokenizer::special_tokens)
+        .def_prop_ro("bos", &Tokenizer::bos)
+        .def_prop_ro("eos", &Tokenizer::eos)
+        .def_prop_ro("adds_bos", &Tokenizer::adds_bos)
+        .def_prop_ro("chat_template", [](const Tokenizer& self) { return to_bytes(self.chat_template()); });
+
+    using Function = std::function<Tree(const Tokens&, int)>;
+    nb::class_<Generator>(m, "Generator")
+        .def(
+            "__init__",
+            [](Generator* self, nb::handle target, const TargetOptions& options, nb::handle draft_path, const std::optional<Function>& function,
+               bool screen, std::optional<bool> sample_from_anchor) {
+                DraftOptions draft{from_path(draft_path), {}, screen, sample_from_anchor};
+                if (function) draft.function = [f = *function](auto tokens, int budget) { return f({tokens.begin(), tokens.end()}, budget); };
+                const std::string path = from_path(target);
+                const nb::gil_scoped_release released;
+                new (self) Generator(path, draft, options);
+            },
+            "target"_a, "options"_a, "draft_path"_a, "draft_function"_a.none(), "screen"_a, "sample_from_anchor"_a.none())
+        .def_prop_ro("info", &Generator::info)
+        .def_prop_ro("tokenizer", &Generator::tokenizer)
+        .def("submit", &Generator::submit, "request"_a, WithoutGil())
+        .def("cancel", &Generator::cancel, "request"_a)
+        .def("step", &Generator::step, WithoutGil());
+}
+
+}  // namespace pydflash

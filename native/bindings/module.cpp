@@ -1,0 +1,69 @@
+// The module, its errors and its devices.
+#include <filesystem>
+
+#include "bindings/bindings.h"
+#include "pydflash/error.h"
+#include "pydflash/models.h"
+
+namespace pydflash {
+namespace {
+
+// A message may quote bytes from a broken file.
+void set_error(nb::handle type, const std::exception& error) {
+    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "replace"));
+    PyErr_SetObject(type.ptr(), message.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void*) {
+    try {
+        std::rethrow_exception(thrown);
+    } catch (const ModelError& error) {
+        set_error(nb::module_::import_("pydflash.errors").attr("ModelError"), error);
+    } catch (const TypeError& error) {
+        set_error(PyExc_TypeError, error);
+    } catch (const std::invalid_argument& error) {
+        set_error(PyExc_ValueError, error);
+    } catch (const OutOfMemory& error) {
+        set_error(PyExc_MemoryError, error);
+    } catch (const std::filesystem::filesystem_error& error) {
+        set_error(error.code() == std::errc::no_such_file_or_directory ? PyExc_FileNotFoundError : PyExc_OSError, error);
+    }
+}
+
+template <void (*check)(const std::string&)>
+void check_path(nb::handle path) {
+    const std::string name = from_path(path);
+    const nb::gil_scoped_release released;
+    check(name);
+}
+
+}  // namespace
+
+std::string from_path(nb::handle path) {
+    return from_bytes(nb::cast<nb::bytes>(nb::module_::import_("os").attr("fsencode")(path)));
+}
+
+}  // namespace pydflash
+
+NB_MODULE(_native, m) {
+    using namespace pydflash;
+    nb::set_leak_warnings(false);
+    nb::register_exception_translator(translate);
+
+    nb::class_<Device>(m, "Device")
+        .def_ro("name", &Device::name)
+        .def_ro("description", &Device::description)
+        .def_ro("fused", &Device::fused)
+        .def("free_and_total_memory", &Device::free_and_total_memory, WithoutGil());
+    m.def("devices", &devices, nb::rv_policy::copy, WithoutGil());
+    m.def("find_device", &find_device, "name"_a, nb::rv_policy::copy, WithoutGil());
+    m.def("gpu_problem", &gpu_problem, WithoutGil());
+    m.def("build_info", &build_info);
+    m.def("check_target", &check_path<check_target>, "path"_a);
+    m.def("check_draft", &check_path<check_draft>, "path"_a);
+
+    bind_arrays(m);
+    bind_trees(m);
+    bind_heads(m);
+    bind_generator(m);
+}

@@ -1,0 +1,178 @@
+#include "core/backends.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <utility>
+
+#include "core/checks.h"
+#include "pydflash/device.h"
+
+namespace pydflash {
+namespace {
+
+namespace fs = std::filesystem;
+
+thread_local std::string logged_errors;
+
+fs::path library_folder() {
+    Dl_info info;
+    dladdr(reinterpret_cast<void*>(&library_folder), &info);
+    return fs::absolute(info.dli_fname).parent_path();
+}
+
+// A backend must find our ggml even where the process has made another one global.
+void* open_library(const fs::path& path) {
+#if defined(RTLD_DEEPBIND) && !defined(__SANITIZE_ADDRESS__)
+    const void* global = dlsym(dlopen(nullptr, RTLD_NOW), "ggml_init");
+    if (global && global != reinterpret_cast<void*>(&ggml_init)) return dlopen(path.c_str(), RTLD_NOW | RTLD_DEEPBIND);
+#endif
+    return dlopen(path.c_str(), RTLD_NOW);
+}
+
+struct Cpu {
+    void* library = nullptr;
+    std::string variant;
+    Device device;
+
+    Cpu() {
+        ggml_log_set(capture_log, nullptr);
+        fs::path best;
+        int best_score = 0;
+        for (const fs::path& path : fs::directory_iterator(library_folder())) {
+            if (!path.filename().string().starts_with("libpydflash-ggml-cpu")) continue;
+            void* candidate = open_library(path);
+            if (!candidate) continue;
+            const auto rate = reinterpret_cast<int (*)()>(dlsym(candidate, "ggml_backend_score"));
+            if (const int score = rate ? rate() : 1; score > best_score) {
+                best = path, best_score = score, library = candidate;
+            }
+        }
+        const ggml_backend_reg_t backend = library ? ggml_backend_load(best.c_str()) : nullptr;
+        require<std::runtime_error>(backend, "no CPU backend in ", library_folder(), " loads; install pydflash again");
+        variant = best.stem().string().substr(std::size("libpydflash-ggml"));
+        const ggml_backend_dev_t cpu = ggml_backend_reg_dev_get(backend, 0);
+        device = {"cpu", ggml_backend_dev_description(cpu), cpu, -1, true};
+    }
+};
+
+const Cpu& cpu() {
+    static const Cpu loaded;
+    return loaded;
+}
+
+struct Gpus {
+    const CudaLibrary* kernels = nullptr;
+    std::vector<Device> devices = {cpu().device};
+    std::optional<std::string> problem;
+
+    Gpus() {
+        try {
+            load_cuda();
+        } catch (const std::exception& error) {
+            problem = error.what();
+        }
+        if (const char* path = getenv("GGML_BACKEND_PATH")) load_other(path);
+    }
+
+    void load_cuda() {
+        const std::string rebuild = "; install pydflash again on this machine, with nvcc and PYDFLASH_CUDA=on";
+        const fs::path ours = library_folder() / "libpydflash-cuda.so";
+        require(fs::exists(ours), "this build has no CUDA", rebuild);
+        void* library = open_library(ours);
+        if (!library) throw std::runtime_error(dlerror());
+        kernels = reinterpret_cast<decltype(&pydflash_cuda_library)>(dlsym(library, "pydflash_cuda_library"))();
+        const int count = kernels->device_count();
+        require(count > 0, "CUDA finds no GPU");
+        require(kernels->has_code_for(0), "this build has no code for the ", kernels->describe(0), rebuild);
+
+        const fs::path theirs = library_folder() / "libpydflash-ggml-cuda.so";
+        ggml_backend_reg_t backend = nullptr;
+        if (!fs::exists(theirs)) {
+            problem = "this build has CUDA kernels for the heads alone" + rebuild;
+        } else if (!open_library(theirs)) {
+            problem = concat("ggml's CUDA backend does not load (", dlerror(), "); check LD_LIBRARY_PATH");
+        } else {
+            backend = ggml_backend_load(theirs.c_str());
+        }
+        for (int i = 0; i < count; i++) {
+            const bool known = backend && i < static_cast<int>(ggml_backend_reg_dev_count(backend));
+            devices.push_back({concat("cuda:", i), kernels->describe(i),
+                               known ? ggml_backend_reg_dev_get(backend, i) : nullptr, i, true});
+        }
+    }
+
+    void load_other(const char* path) {
+        const ggml_backend_reg_t backend = open_library(path) ? ggml_backend_load(path) : nullptr;
+        if (!backend) problem = concat("GGML_BACKEND_PATH names ", path, ", which does not load as a ggml backend");
+        for (size_t i = 0; backend && i < ggml_backend_reg_dev_count(backend); i++) {
+            const ggml_backend_dev_t device = ggml_backend_reg_dev_get(backend, i);
+            devices.push_back({ggml_backend_dev_name(device), ggml_backend_dev_description(device), device});
+            problem.reset();
+        }
+    }
+};
+
+const Gpus& gpus() {
+    static const Gpus loaded;
+    return loaded;
+}
+
+}  // namespace
+
+void* cpu_symbol(const char* name) {
+    return dlsym(cpu().library, name);
+}
+
+const CudaLibrary& cuda_library() {
+    return *gpus().kernels;
+}
+
+void capture_log(ggml_log_level level, const char* text, void*) {
+    static const bool verbose = getenv("PYDFLASH_VERBOSE");
+    if (verbose) fputs(text, stderr);
+    if (level == GGML_LOG_LEVEL_ERROR && logged_errors.size() < 600) logged_errors += text;
+}
+
+std::string take_logged_errors() {
+    std::string line, first = std::exchange(logged_errors, {});
+    for (char c : first.substr(0, first.find_last_not_of('\n') + 1)) line += c == '\n' ? "; " : std::string(1, c);
+    return line;
+}
+
+std::pair<size_t, size_t> Device::free_and_total_memory() const {
+    size_t free = 0, total = 0;
+    cuda >= 0 ? cuda_library().memory(cuda, &free, &total) : ggml_backend_dev_memory(ggml, &free, &total);
+    return {free, total};
+}
+
+const std::vector<Device>& devices() {
+    return gpus().devices;
+}
+
+const Device& find_device(const std::string& name) {
+    if (name == "cpu") return cpu().device;
+    if (name == "auto") return devices()[devices().size() > 1];
+    const auto found = std::ranges::find(devices(), name == "cuda" ? "cuda:0" : name, &Device::name);
+    if (found != devices().end()) return *found;
+    std::string known;
+    for (const Device& device : devices()) known += ", " + device.name;
+    const bool no_gpu = name.starts_with("cuda") && devices().size() == 1;
+    throw std::invalid_argument(no_gpu ? concat("device '", name, "' needs a GPU, but ", *gpu_problem())
+                                       : concat("there is no device '", name, "'; expected one of auto", known));
+}
+
+std::optional<std::string> gpu_problem() {
+    return gpus().problem;
+}
+
+std::map<std::string, std::string> build_info() {
+    const bool cuda = fs::exists(library_folder() / "libpydflash-cuda.so");
+    return {{"llama.cpp", PYDFLASH_LLAMA_PIN},
+            {"ggml", ggml_version()},
+            {"cpu", cpu().variant},
+            {"cuda", cuda ? PYDFLASH_CUDA_BUILD : "no"}};
+}
+
+}  // namespace pydflash

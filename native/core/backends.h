@@ -1,0 +1,21 @@
+// The libraries that are loaded at run time from the folder of this one.
+#pragma once
+
+#include <string>
+
+#include "kernels/kernels.h"
+
+namespace pydflash {
+
+// A function of the CPU backend that was picked for this machine.
+void* cpu_symbol(const char* name);
+
+// Only for a Device whose `cuda` is set.
+const CudaLibrary& cuda_library();
+
+// The errors that ggml and llama.cpp have logged on this thread since the last call, on one line.
+// With PYDFLASH_VERBOSE set, their whole log goes to standard error too.
+std::string take_logged_errors();
+void capture_log(ggml_log_level level, const char* text, void* unused);
+
+}  // namespace pydflash

@@ -1,0 +1,48 @@
+// The one interface that all drafters stand behind.
+#pragma once
+
+#include "target/context.h"
+
+namespace pydflash {
+
+struct DraftRequest {
+    int lane;
+    std::span<const int32_t> tokens;  // the anchor last
+    TreeOptions tree;
+    bool branching;
+    float temperature;
+    uint64_t seed;
+};
+
+struct Drafted {
+    Tree tree;
+    bool finite = true;  // false if the drafter's numbers broke down
+    std::exception_ptr error;
+};
+
+class Drafter {
+public:
+    virtual ~Drafter() = default;
+
+    virtual Features features() const = 0;
+    virtual void describe(GeneratorInfo& info) const = 0;
+
+    // Comes once, before any other work.
+    virtual void start(int /*n_ctx*/, int /*lanes*/) {}
+
+    // The features of a lane's next committed token.
+    virtual void observe(int /*lane*/, std::span<const float>) {}
+
+    // How many of a lane's first `wanted` tokens need not be observed again for a prompt of `length`.
+    virtual int reusable(int /*lane*/, int wanted, int /*length*/) { return wanted; }
+    virtual void rewind(int /*lane*/, int /*kept*/, int /*length*/) {}
+    virtual void end_prompt(int /*lane*/) {}
+
+    // Requests come in the order of their lanes.
+    virtual std::vector<Drafted> draft(std::span<const DraftRequest> requests) = 0;
+};
+
+// Null if the options name none.
+std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOptions& draft, const TargetOptions& options);
+
+}  // namespace pydflash

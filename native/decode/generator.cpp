@@ -1,0 +1,195 @@
+// The queue, the lanes and their prompts.
+#include <algorithm>
+#include <deque>
+
+#include "core/checks.h"
+#include "decode/round.h"
+
+namespace pydflash {
+
+class Generator::Engine {
+public:
+    Engine(const std::string& path, const DraftOptions& draft, const TargetOptions& options)
+        : model(path, options),
+          drafter_(make_drafter(model, draft, options)),
+          target_(model, options, drafter_ ? drafter_->features() : Features{}),
+          jobs_(options.n_parallel),
+          last_used_(options.n_parallel),
+          rounds_(model, target_, drafter_.get(), jobs_) {
+        const Device& device = model.output_device();
+        info = {device.name, device.description, model.vocab_size(), target_.n_ctx(), options.n_parallel, options.max_tree_budget};
+        if (drafter_) {
+            drafter_->start(target_.n_ctx(), options.n_parallel);
+            drafter_->describe(info);
+            info.draft_max = std::min(drafter_->features().max_depth, target_.max_depth());
+        }
+        info.chain_refusal = !drafter_             ? "there is no drafter"
+                             : !model.rolls_back() ? "llama.cpp cannot roll this target's recurrent layers back"
+                             : !info.draft_max     ? "n_batch or n_ubatch is too small"
+                                                   : "";
+        info.tree_refusal = !info.chain_refusal.empty()    ? info.chain_refusal
+                            : model.recurrent()            ? "the target has recurrent layers, which keep one state a sequence"
+                            : target_.max_leaves() < 2     ? "llama.cpp's cache has no room for branches with this target and n_parallel"
+                            : options.max_tree_budget == 0 ? "max_tree_budget is 0"
+                                                           : "";
+    }
+
+    uint64_t submit(const Request& request) {
+        waiting.push_back(std::make_unique<Job>(++last_id_, request, model, info, target_.max_rows()));
+        return last_id_;
+    }
+
+    void cancel(uint64_t id) {
+        std::erase_if(waiting, [&](const auto& job) { return job->id == id; });
+        for (std::unique_ptr<Job>& job : jobs_) {
+            if (job && job->id == id) job.reset();
+        }
+    }
+
+    int running() const { return std::ranges::count_if(jobs_, [](const auto& job) { return job != nullptr; }); }
+
+    std::vector<Event> step() {
+        while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
+        std::vector<int> decoding;
+        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
+            if (jobs_[lane] && jobs_[lane]->decoding()) decoding.push_back(lane);
+        }
+        read_prompts(target_.prompt_piece(!decoding.empty()));
+        if (!decoding.empty()) guarded(decoding, [&] { rounds_.run(decoding); });
+
+        std::vector<Event> events;
+        for (std::unique_ptr<Job>& job : jobs_) {
+            if (!job) continue;
+            const bool finished = job->finished();
+            if (std::optional<Event> event = job->take_event()) events.push_back(std::move(*event));
+            if (finished) job.reset();
+        }
+        return events;
+    }
+
+    TargetModel model;
+    GeneratorInfo info;
+    std::deque<std::unique_ptr<Job>> waiting;
+
+private:
+    // If `work` fails, so do the jobs on these lanes, and their caches start again from nothing.
+    template <class Work>
+    void guarded(const std::vector<int>& lanes, Work work) {
+        try {
+            work();
+        } catch (const std::exception&) {
+            for (int lane : lanes) {
+                jobs_[lane]->fail(std::current_exception());
+                rewind(lane, 0, 0);
+            }
+        }
+    }
+
+    void rewind(int lane, int kept, int length) {
+        target_.rewind(lane, kept);
+        if (drafter_) drafter_->rewind(lane, kept, length);
+    }
+
+    int shared_prefix(int lane, const Job& job) const {
+        if (!job.request.cache_prompt) return 0;
+        // The last token is read again, for its logits.
+        const auto most = std::span(job.tokens).first(job.tokens.size() - 1);
+        return std::ranges::mismatch(most, target_.tokens(lane)).in1 - most.begin();
+    }
+
+    // The next request goes to the free lane that shares the most with it, or has rested longest.
+    void admit() {
+        std::pair<int, int64_t> best{-1, 0};
+        int lane = 0;
+        for (int other = 0; other < std::ssize(jobs_); other++) {
+            if (jobs_[other]) continue;
+            const std::pair<int, int64_t> merit{shared_prefix(other, *waiting.front()), -last_used_[other]};
+            if (merit > best) best = merit, lane = other;
+        }
+        Job& job = *(jobs_[lane] = std::move(waiting.front()));
+        waiting.pop_front();
+        if (job.finished()) return;
+        last_used_[lane] = job.id;
+        guarded({lane}, [&] {
+            const Stopwatch rewinding;
+            int kept = best.first;
+            for (int before = -1; before != kept;) {
+                before = kept;
+                kept = target_.reusable(lane, drafter_ ? drafter_->reusable(lane, kept, job.tokens.size()) : kept);
+            }
+            rewind(lane, kept, job.tokens.size());
+            job.stats.cached_tokens = kept;
+            job.stats.prompt_seconds = rewinding.seconds();
+        });
+    }
+
+    // Prompts with little left go first, so that a long one holds nobody up.
+    void read_prompts(int budget) {
+        std::vector<std::pair<int, int>> unread;
+        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
+            const Job* job = jobs_[lane].get();
+            if (job && !job->finished() && !job->decoding()) unread.emplace_back(job->tokens.size() - target_.tokens(lane).size(), lane);
+        }
+        std::ranges::sort(unread);
+        for (const auto& [left, lane] : unread) {
+            Job& job = *jobs_[lane];
+            const Stopwatch reading;
+            guarded({lane}, [&, lane = lane] {
+                while (budget > 0 && job.stats.tokens == 0) budget -= read_piece(lane, job, budget);
+            });
+            job.stats.prompt_seconds += reading.seconds();
+        }
+    }
+
+    int read_piece(int lane, Job& job, int limit) {
+        const int rows = target_.read_prompt(lane, job.tokens, limit);
+        for (int row = 0; row < rows && target_.has_features(); row++) drafter_->observe(lane, target_.features(row));
+        if (target_.tokens(lane).size() == job.tokens.size()) {
+            if (drafter_) drafter_->end_prompt(lane);
+            job.pick(target_.logits(rows - 1));
+        }
+        return rows;
+    }
+
+    std::unique_ptr<Drafter> drafter_;
+    TargetContext target_;
+    std::vector<std::unique_ptr<Job>> jobs_;
+    std::vector<int64_t> last_used_;
+    Rounds rounds_;
+    uint64_t last_id_ = 0;
+};
+
+Generator::Generator(const std::string& target, const DraftOptions& draft, const TargetOptions& options)
+    : engine_(std::make_unique<Engine>(target, draft, options)) {}
+
+Generator::~Generator() = default;
+
+const GeneratorInfo& Generator::info() const {
+    return engine_->info;
+}
+
+const Tokenizer& Generator::tokenizer() const {
+    return engine_->model;
+}
+
+uint64_t Generator::submit(const Request& request) {
+    return engine_->submit(request);
+}
+
+void Generator::cancel(uint64_t request) {
+    engine_->cancel(request);
+}
+
+int Generator::running() const {
+    return engine_->running();
+}
+
+int Generator::waiting() const {
+    return engine_->waiting.size();
+}
+
+std::vector<Event> Generator::step() {
+    return engine_->step();
+}
+
+}  // namespace pydflash

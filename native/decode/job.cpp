@@ -1,0 +1,130 @@
+#include "decode/job.h"
+
+#include <utility>
+
+#include "core/checks.h"
+
+namespace pydflash {
+namespace {
+
+constexpr int kUsualTreeBudget = 31;
+
+const Request& checked(const Request& request, const GeneratorInfo& info) {
+    require(!request.prompt.empty(), "the prompt is empty");
+    require(std::ssize(request.prompt) < info.n_ctx, "the prompt has ", request.prompt.size(), " tokens, but the context of ",
+            info.n_ctx, " takes at most ", info.n_ctx - 1, "; raise n_ctx (-c)");
+    for (int32_t token : request.prompt) in_range("a token of the prompt", token, 0, info.vocab_size - 1);
+    in_range("max_tokens", request.max_tokens, -1, INT32_MAX);
+    for (const std::string& stop : request.stop) require(!stop.empty(), "a stop string is empty");
+    in_range("draft_p_min", request.draft_p_min, 0, 1);
+    if (request.draft_max) in_range("draft_max", *request.draft_max, 0, INT32_MAX);
+    if (request.tree_budget) in_range("tree_budget (max_tree_budget is its limit)", *request.tree_budget, 1, info.max_tree_budget);
+    return request;
+}
+
+}  // namespace
+
+Job::Job(uint64_t id, const Request& given, const TargetModel& model, const GeneratorInfo& info, int max_rows)
+    : id(id),
+      request(checked(given, info)),
+      tokens(given.prompt),
+      model_(model),
+      sampler_(model, given, given.prompt, info.n_ctx),
+      limit_(std::min<int64_t>(info.n_ctx, given.max_tokens < 0 ? INT32_MAX : std::ssize(tokens) + given.max_tokens)) {
+    stats.prompt_tokens = tokens.size();
+    if (request.max_tokens == 0) event_.finish_reason = "length";
+    if (request.speculation == Speculation::kOff) return;
+
+    const bool automatic = request.speculation == Speculation::kAuto;
+    require(automatic || info.chain_refusal.empty(), "no draft can be verified: ", info.chain_refusal);
+    require(request.speculation != Speculation::kTree || info.tree_refusal.empty(), "no tree can be verified: ", info.tree_refusal);
+    budget_ = depth_ = std::min(request.draft_max.value_or(INT32_MAX), info.draft_max);
+    if (request.speculation == Speculation::kChain || !info.tree_refusal.empty()) return;
+    budget_ = request.tree_budget.value_or(std::min({automatic ? info.max_tree_budget : kUsualTreeBudget, info.max_tree_budget, max_rows - 1}));
+    require(automatic || budget_ < max_rows, "a tree of ", budget_, " tokens needs an n_batch of ", budget_ + 1, ", not ", max_rows);
+    budget_ = std::min(budget_, max_rows - 1);
+}
+
+int Job::depth() const {
+    return std::min<int>({depth_, budget_, limit_ - static_cast<int>(tokens.size()) - 1});
+}
+
+int32_t Job::pick(const float* logits) {
+    const int32_t token = sampler_.next(logits, tokens.size());
+    tokens.push_back(token);
+    stats.tokens++;
+    event_.tokens.push_back(token);
+    if (request.logprobs) event_.logprobs.push_back(sampler_.logprobs(logits, token));
+    follow(token);
+
+    if (model_.ends_generation(token)) {
+        event_.finish_reason = "stop";
+    } else {
+        add_text(model_.piece(token, false));
+    }
+    if (!finished() && std::ssize(tokens) == limit_) event_.finish_reason = "length";
+    if (finished()) event_.text += std::exchange(held_, {});
+    return token;
+}
+
+void Job::add_text(const std::string& piece) {
+    held_ += piece;
+    size_t found = std::string::npos, open = held_.size();
+    for (const std::string& stop : request.stop) {
+        if (const size_t at = held_.find(stop); at < found) found = at, event_.stop = stop;
+        for (size_t at = held_.size() - std::min(held_.size(), stop.size()); at < open; at++) {
+            if (stop.starts_with(std::string_view(held_).substr(at))) open = at;
+        }
+    }
+    if (found != std::string::npos) {
+        held_.resize(open = found);
+        event_.finish_reason = "stop";
+    }
+    event_.text += held_.substr(0, open);
+    held_.erase(0, open);
+}
+
+std::vector<int> Job::walk(const Tree& draft, const std::function<const float*(int)>& logits) {
+    stats.rounds++;
+    stats.drafted_tokens += draft.size() - 1;
+    event_.draft = draft;
+    std::vector<int> path = {0};
+    try {
+        while (true) {
+            const int child = draft.child(path.back(), pick(logits(path.back())));
+            stats.accepted_tokens += child >= 0;
+            event_.accepted += child >= 0;
+            if (child < 0 || finished()) break;
+            path.push_back(child);
+        }
+    } catch (const std::exception&) {
+        fail(std::current_exception());
+    }
+    return path;
+}
+
+void Job::watch(Tree draft) {
+    watched_.push_back({std::move(draft), {}});
+}
+
+void Job::follow(int32_t token) {
+    std::erase_if(watched_, [&](Watched& draft) {
+        const int child = draft.tree.child(draft.followed.empty() ? 0 : draft.followed.back(), token);
+        child < 0 ? outcomes_.push_back(draft.followed) : draft.followed.push_back(child);
+        return child < 0;
+    });
+}
+
+std::vector<std::vector<int>> Job::take_outcomes() {
+    return std::exchange(outcomes_, {});
+}
+
+std::optional<Event> Job::take_event() {
+    if (event_.tokens.empty() && !finished()) return {};
+    Event event = std::exchange(event_, {});
+    event.request = id;
+    event.stats = stats;
+    return event;
+}
+
+}  // namespace pydflash

@@ -1,0 +1,60 @@
+// One request, from its checks to its last token.
+#pragma once
+
+#include "target/sampler.h"
+
+namespace pydflash {
+
+class Job {
+public:
+    // Checks the request against what the generator can do. `max_rows` is the widest pass.
+    Job(uint64_t id, const Request& request, const TargetModel& model, const GeneratorInfo& info, int max_rows);
+
+    const uint64_t id;
+    const Request request;
+    Stats stats;
+    std::vector<int32_t> tokens;  // the prompt and the text so far
+
+    bool finished() const { return !event_.finish_reason.empty() || event_.error; }
+    bool decoding() const { return stats.tokens > 0 && !finished(); }
+
+    // How deep a draft may go, and how many nodes it may have; 0 where none is wanted.
+    int depth() const;
+    int budget() const { return budget_; }
+
+    // Picks the next token, and ends the text if that or a limit says so.
+    int32_t pick(const float* logits);
+
+    // Walks a draft whose rows' logits `logits(node)` gives. Returns the nodes that are committed, the anchor first.
+    std::vector<int> walk(const Tree& draft, const std::function<const float*(int)>& logits);
+
+    // Scores a draft, verified or not, against the text that follows. The result comes from take_outcomes().
+    void watch(Tree draft);
+    std::vector<std::vector<int>> take_outcomes();
+
+    void warn(std::string warning) { event_.warning = std::move(warning); }
+    void fail(std::exception_ptr error) { event_.error = std::move(error); }
+
+    // What has happened since the last call, if anything.
+    std::optional<Event> take_event();
+
+private:
+    struct Watched {
+        Tree tree;
+        std::vector<int> followed;
+    };
+
+    void add_text(const std::string& piece);
+    void follow(int32_t token);
+
+    const TargetModel& model_;
+    Sampler sampler_;
+    int limit_;  // on tokens.size()
+    int depth_ = 0, budget_ = 0;
+    std::string held_;  // text that may be the start of a stop string
+    Event event_;
+    std::vector<Watched> watched_;
+    std::vector<std::vector<int>> outcomes_;
+};
+
+}  // namespace pydflash

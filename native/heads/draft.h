@@ -1,0 +1,57 @@
+// From a head's results for a whole batch to each lane's TreeScores.
+#pragma once
+
+#include "pydflash/head.h"
+
+namespace pydflash {
+
+constexpr int kDraftCandidates = 16;  // at each position, for heads that bring no K of their own
+
+// Candidates on the host.
+struct Lattices {
+    int lanes, positions, k;
+    std::vector<int32_t> ids;
+    std::vector<float> logits, pairs;
+
+    Lattices(int lanes, int positions, int k, bool with_pairs)
+        : lanes(lanes), positions(positions), k(k), ids(lanes * positions * k), logits(ids.size()), pairs(with_pairs ? ids.size() * k : 0) {}
+
+    Array id_array() const { return Array::of(ids.data(), {lanes, positions, k}); }
+    Array logit_array() const { return Array::of(logits.data(), {lanes, positions, k}); }
+    Array pair_array() const { return Array::of(pairs.data(), {lanes, positions, k, k}); }
+
+    template <class Anchor>
+    std::vector<TreeScores> scores(const std::vector<Anchor>& anchors) const {
+        std::vector<TreeScores> all;
+        for (int lane = 0; lane < lanes; lane++) all.emplace_back(anchors[lane], k, part(ids, lane), part(logits, lane), part(pairs, lane));
+        return all;
+    }
+
+private:
+    template <class T>
+    std::span<const T> part(const std::vector<T>& values, int lane) const {
+        return std::span(values).subspan(lane * (values.size() / lanes), values.size() / lanes);
+    }
+};
+
+// Gives each lane's candidates the noise that its sampler will use.
+inline std::vector<TreeScores> with_noise(std::vector<TreeScores> all, const DraftBatch& batch) {
+    for (size_t i = 0; i < all.size(); i++) all[i].add_noise(batch.seeds[i], batch.temperatures[i], batch.anchor_positions[i]);
+    return all;
+}
+
+// [lanes, positions]
+inline std::vector<int64_t> drafted_positions(const DraftBatch& batch) {
+    std::vector<int64_t> positions;
+    for (int64_t anchor : batch.anchor_positions) {
+        for (int i = 1; i <= batch.positions; i++) positions.push_back(anchor + i);
+    }
+    return positions;
+}
+
+template <class T>
+Array array_of(const std::vector<T>& values) {
+    return Array::of(values.data(), {static_cast<int64_t>(values.size())});
+}
+
+}  // namespace pydflash

@@ -1,0 +1,181 @@
+#include "pydflash/markov.h"
+
+#include <numeric>
+
+#include "heads/draft.h"
+#include "heads/markov_walk.h"
+#include "heads/sampling.h"
+#include "kernels/cpu/rows.h"
+
+namespace pydflash {
+
+MarkovChain::MarkovChain(const Weights& weights, const Options& options, const Placement& placement)
+    : Head(placement, weights.lm_head ? weights.lm_head.type : options.w2_type.value_or(weights.w2.type)) {
+    expect(weights.w1, "w1", Elements::kWeights, {kAny, kAny});
+    const int64_t rank = weights.w1.shape[1];
+    expect(weights.w2, "w2", Elements::kWeights, {kAny, rank});
+    w1_ = runtime_->add_matrix("w1", weights.w1);
+    w2_ = std::make_unique<Vocabulary>(*runtime_, "w2", weights.w2,
+                                       Vocabulary::Options{options, weights.w1.shape[0], weights.target_ids, options.w2_type});
+
+    require(!(weights.gate_weight && weights.joint_weight), "a head has gate_weight or joint_weight, not both");
+    require(weights.gate_weight || !weights.gate_bias, "gate_bias needs gate_weight");
+    require(weights.joint_weight || !weights.joint_bias, "joint_bias needs joint_weight");
+    rnn_ = static_cast<bool>(weights.joint_weight);
+    if (const Array& mix = rnn_ ? weights.joint_weight : weights.gate_weight) {
+        const std::string name = rnn_ ? "joint" : "gate";
+        const int64_t gates = rnn_ ? 3 * rank : rank, own = rnn_ ? 2 * rank : rank;
+        expect(mix, name + "_weight", Elements::kWeights, {gates, kAny});
+        require(mix.shape[1] > own, name, "_weight has ", mix.shape[1], " columns; expected ", own, " and the hidden size");
+        hidden_size_ = mix.shape[1] - own;
+        mix_ = runtime_->add_matrix(name + "_weight", mix);
+        if (const Array& bias = rnn_ ? weights.joint_bias : weights.gate_bias) mix_bias_ = runtime_->add_vector(name + "_bias", bias, gates);
+    }
+    if (weights.lm_head) {
+        expect(weights.lm_head, "lm_head", Elements::kWeights, {kAny, mix_ ? hidden_size_ : kAny});
+        require(weights.lm_head.shape[0] >= w2_->rows(), "lm_head has fewer rows than w2's ", w2_->rows());
+        hidden_size_ = weights.lm_head.shape[1];
+        lm_head_ = std::make_unique<Vocabulary>(*runtime_, "lm_head", weights.lm_head,
+                                                Vocabulary::Options{{}, w2_->rows(), {}, {}, options.screen});
+    }
+    if (weights.confidence_weight) set_confidence(weights);
+    const size_t row = 7 * rank + hidden_size_ + kMaxTopK * (kMaxTopK + 2) + 8;
+    runtime_->reserve(hidden_size_ + 2 * rank, kMaxTopK, kMaxRows * row * sizeof(float));
+}
+
+MarkovChain::~MarkovChain() = default;
+
+int MarkovChain::rank() const {
+    return w1_->cols;
+}
+
+// The confidence is linear in h and in e, so e's share is looked up by token.
+void MarkovChain::set_confidence(const Weights& weights) {
+    require(lm_head_ != nullptr, "confidence_weight needs lm_head");
+    const bool with_token = weights.confidence_weight.shape.back() != hidden_size_;
+    expect(weights.confidence_weight, "confidence_weight", Elements::kWeights, {1, hidden_size_ + with_token * rank()});
+    expect(weights.confidence_bias, "confidence_bias", Elements::kFloats, {1});
+    const Array weight = convert(runtime_->to_host("confidence_weight", weights.confidence_weight), GGML_TYPE_F32);
+    confidence_of_hidden_ = runtime_->add_matrix("confidence_weight", Array::of(weight.as<float>(), {1, hidden_size_}));
+
+    const Array w1 = runtime_->to_host("w1", weights.w1), bias = runtime_->to_host("confidence_bias", weights.confidence_bias);
+    std::vector<float> row(rank());
+    read_floats(bias.data, bias.type, 1, row.data());
+    confidence_of_token_.assign(w1_->rows, row[0]);
+    for (int token = 0; token < w1_->rows && with_token; token++) {
+        read_floats(w1.as<uint8_t>() + token * w1.strides[0], w1.type, rank(), row.data());
+        confidence_of_token_[token] += std::inner_product(row.begin(), row.end(), weight.as<float>() + hidden_size_, 0.0f);
+    }
+}
+
+void MarkovChain::check(Call& call, const Inputs& inputs) const {
+    expect(inputs.base_logits, "base_logits", Elements::kFloats, {kAny, kAny, kAny});
+    const int64_t rows = inputs.base_logits.shape[0];
+    const int64_t steps = in_range("the number of steps", inputs.base_logits.shape[1], 1, kMaxBlock);
+    w2_->check_width("base_logits", inputs.base_logits);
+    if (mix_) expect(inputs.hidden, "hidden", Elements::kFloats, {rows, steps, hidden_size_});
+    if (inputs.top_k) in_range("top_k", inputs.top_k, 1, std::min(kMaxTopK, w2_->choices()));
+    require(!inputs.top_k || !inputs.logits_cache, "with top_k there are no full logits for logits_cache");
+    require(!inputs.top_k || !runtime_->shard, "top_k cannot be used with a shard");
+
+    check_sampling(inputs.temperatures, inputs.seeds, inputs.sample_pos, kAny);
+    if (inputs.sample_pos) expect_contiguous(inputs.sample_pos, "sample_pos", Elements::kIntegers, {rows, steps});
+    int64_t slots = inputs.temperatures ? inputs.temperatures.shape[0] : kAny;
+    if (inputs.logits_cache) {
+        expect(inputs.logits_cache, "logits_cache", Elements::kFloats, {slots, kAny, kAny});
+        require(inputs.logits_cache.shape[1] >= steps, "logits_cache holds fewer than ", steps, " steps");
+        w2_->check_width("logits_cache", inputs.logits_cache);
+        slots = inputs.logits_cache.shape[0];
+    }
+    if (inputs.idx_map) expect_contiguous(inputs.idx_map, "idx_map", Elements::kIntegers, {rows, steps});
+    require(inputs.idx_map || slots == kAny || slots >= rows, "without idx_map, ", rows,
+            " rows need as many temperatures, seeds and logits_cache slots, not ", slots);
+    call.check_range("idx_map", inputs.idx_map, -1, slots == kAny ? INT32_MAX : slots - 1);
+
+    expect(inputs.prev, "prev", Elements::kIntegers, {inputs.prev_indices ? kAny : rows});
+    if (!inputs.prev_indices) return call.check_range("prev", inputs.prev, 0, w2_->tokens() - 1);
+    expect(inputs.prev_indices, "prev_indices", Elements::kIntegers, {rows});
+    const auto prev = call.peek("prev", inputs.prev);
+    for (int64_t index : call.peek("prev_indices", inputs.prev_indices).value_or(std::vector<int64_t>{})) {
+        in_range("prev_indices", index, 0, inputs.prev.shape[0] - 1);
+        if (prev) in_range("prev", (*prev)[index], 0, w2_->tokens() - 1);
+    }
+}
+
+void MarkovChain::run(const Inputs& inputs, const Steps& out, const Stream& stream) {
+    Call call(*runtime_, stream);
+    check(call, inputs);
+    const int64_t rows = inputs.base_logits.shape[0], steps = inputs.base_logits.shape[1];
+    expect_contiguous(out.tokens, "out.tokens", Elements::kIntegers, {rows, steps});
+    if (out.embeddings) expect_contiguous(out.embeddings, "out.embeddings", Elements::kFloat32, {rows, steps, rank()});
+    call.in_batches(rows, kMaxRows / steps, [&](int64_t first, int count) {
+        Walk walk(*this, call, inputs, first, count, out);
+        inputs.top_k ? walk.over_best(inputs.top_k) : walk.over_all_tokens();
+    });
+}
+
+std::vector<TreeScores> MarkovChain::score_candidates(const Inputs& inputs, const Stream& stream) {
+    in_range("top_k", inputs.top_k, 1, kMaxTopK);
+    Call call(*runtime_, {stream.handle, stream.after, true});
+    check(call, inputs);
+    require(!inputs.prev_indices, "score_candidates takes no prev_indices");
+    return score(call, inputs, {});
+}
+
+// With top_k 0, each lattice is the chain alone. `confidence` [rows, steps, 1] gets the hidden states' share.
+std::vector<TreeScores> MarkovChain::score(Call& call, const Inputs& inputs, const Array& confidence) {
+    const std::vector<int64_t> anchors = call.peek("prev", inputs.prev).value();
+    const int steps = (inputs.base_logits ? inputs.base_logits : inputs.hidden).shape[1], k = std::max(1, inputs.top_k);
+    const int batch = (inputs.top_k ? kMaxRows : kMaxBlock) / steps;  // a chain holds its full base logits
+    Lattices found(anchors.size(), steps, k, true);
+    call.in_batches(found.lanes, batch, [&](int64_t first, int count) {
+        const auto mine = [&](const Array& array) { return array.slice(0, first, count); };
+        Walk walk(*this, call, inputs, first, count, {inputs.top_k ? Array() : Array::of(found.ids.data(), {found.lanes, steps})});
+        inputs.top_k ? walk.over_best(k, {mine(found.id_array()), mine(found.logit_array()), mine(found.pair_array())})
+                     : walk.over_all_tokens();
+        if (confidence) call->project(*confidence_of_hidden_, rows_of(walk.hidden()), call.out("confidence", mine(confidence)).as<float>());
+    });
+    if (!inputs.top_k) return found.scores(anchors);
+
+    Lattices scored(found.lanes, steps, k, true);
+    const Transform transform = w2_->transform();
+    for (int row = 0; row < found.lanes * steps; row++) {
+        const int lane = row / steps, first = lane / batch * batch, count = std::min(batch, found.lanes - first);
+        const int from = mix_ ? first * steps + row % steps * count + lane - first : row;
+        for (int c = 0; c < k; c++) {
+            scored.ids[row * k + c] = w2_->token_of(found.ids[from * k + c]);
+            for (int p = 0; p < k; p++) {
+                const float pair = found.pairs[(from * k + (mix_ ? 0 : p)) * k + c];
+                scored.pairs[(row * k + p) * k + c] = transform.capped(found.logits[from * k + c] + transform.multiplier * pair);
+            }
+        }
+    }
+    return scored.scores(anchors);
+}
+
+std::vector<TreeScores> MarkovChain::draft(const DraftBatch& batch) {
+    require(lm_head_ != nullptr, "drafting from hidden states needs lm_head");
+    const int lanes = batch.anchors.size(), n = batch.positions;
+    const std::vector<int64_t> positions = drafted_positions(batch);
+    Inputs inputs{.prev = array_of(batch.anchors), .hidden = batch.hidden};
+    inputs.top_k = batch.branching ? std::min(kDraftCandidates, w2_->rows()) : 0;
+    if (batch.sampled()) {
+        inputs.sample_pos = Array::of(positions.data(), {lanes, n});
+        inputs.seeds = array_of(batch.seeds);
+        inputs.temperatures = array_of(batch.temperatures);
+    }
+
+    std::vector<float> shares(confidence_of_hidden_ ? lanes * n : 0);
+    Call call(*runtime_, batch.stream);
+    std::vector<TreeScores> all = score(call, inputs, shares.empty() ? Array() : Array::of(shares.data(), {lanes, n, 1}));
+    for (size_t i = 0; i < shares.size(); i++) {
+        TreeScores& scores = all[i / n];
+        for (int p = 0; p < scores.k; p++) {
+            const int32_t previous = i % n ? scores.ids[(i % n - 1) * scores.k + p] : scores.anchor;
+            scores.confidence.push_back(1 / (1 + std::exp(-shares[i] - confidence_of_token_[previous])));
+        }
+    }
+    return with_noise(std::move(all), batch);
+}
+
+}  // namespace pydflash

@@ -1,0 +1,199 @@
+#include "kernels/cpu/kernels.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/fold.h"
+#include "kernels/cpu/products.h"
+#include "kernels/cpu/rows.h"
+
+namespace pydflash {
+namespace {
+
+constexpr int kMargin = 16;  // runners-up that are scored again when x was rounded to bytes
+
+size_t tile_floats(int rows) {
+    return (rows + kGroup - 1) / kGroup * kGroup * kTile;
+}
+
+// Each thread folds a stretch of tiles, whose products `fill(first, count, scratch, out)` gives.
+template <class Fill>
+std::vector<Best> scan(const TopK& args, int k, int threads, Fill fill) {
+    const int rows = args.rows(), tiles = (args.vocab + kTile - 1) / kTile;
+    std::vector<std::vector<Best>> parts(threads, std::vector<Best>(rows, Best(k)));
+#pragma omp parallel for num_threads(threads)
+    for (int part = 0; part < threads; part++) {
+        std::vector<float> products(tile_floats(rows)), scratch;
+        for (int64_t tile = int64_t{tiles} * part / threads; tile < int64_t{tiles} * (part + 1) / threads; tile++) {
+            const int first = tile * kTile, count = std::min(kTile, args.vocab - first);
+            fill(first, count, scratch, products.data());
+            for (int row = 0; row < rows; row++) {
+                parts[part][row].fold(best_tiles(), args, row, &products[row * kTile], first, count);
+            }
+        }
+    }
+    for (int part = 1; part < threads; part++) {
+        for (int row = 0; row < rows; row++) parts[0][row].merge(parts[part][row]);
+    }
+    return std::move(parts[0]);
+}
+
+Best rescored(const TopK& args, const Products& products, int row, const Best& rough) {
+    Best exact(args.k);
+    exact.sum = rough.sum;
+    ExpSum added;
+    std::vector<float> scratch;
+    for (Key key : rough.keys) {
+        if (!key) break;
+        const Scored scored = score_token(args, row, key_id(key), products.exact_product(args.head, key_id(key), row, scratch));
+        exact.offer(scored.key);
+        if (!args.log_sums) continue;
+        exact.sum.remove(args.final_value(key) / args.temperature);
+        added.add(scored.logit / args.temperature);
+    }
+    if (args.vocab <= static_cast<int>(rough.keys.size())) exact.sum = {};
+    exact.sum.add(added);
+    return exact;
+}
+
+struct OneThread {
+    int first = 0, step = 1;
+
+    float sum(float x) const { return x; }
+
+    float load(const uint8_t* row, ggml_type type, int i) const {
+        float value;
+        read_floats(row + i * ggml_type_size(type), type, 1, &value);
+        return value;
+    }
+};
+
+}  // namespace
+
+Memory CpuKernels::allocate(size_t bytes) {
+    return allocate_host(bytes);
+}
+
+void CpuKernels::upload(void* to, const void* from, size_t bytes) {
+    std::memcpy(to, from, bytes);
+}
+
+void CpuKernels::download(void* to, const void* from, size_t bytes) {
+    std::memcpy(to, from, bytes);
+}
+
+void CpuKernels::top_k(const TopK& args) {
+    if (args.lookup.table.data) gather(args.lookup);
+    if (args.projection.data) project(args.projection, args.x, args.projected);
+    if (!args.head.data) return select(args, nullptr, 0);
+
+    const bool screened = args.screen.data, rounded = !screened && !args.cache.data && ggml_is_quantized(args.head.type);
+    const ggml_type_traits_cpu* traits = rounded ? traits_(args.head.type) : nullptr;
+    const Products products(screened ? args.screen : args.head, args.x, traits,
+                            traits ? traits_(traits->vec_dot_type) : nullptr, args.mean);
+    const int k = products.exact() ? args.k : screened ? kShortlist : args.k + kMargin;
+    const int threads = threads_for(1.0 * args.vocab * args.x.cols * args.x.count);
+    const std::vector<Best> best = scan(args, k, threads, [&](int first, int count, auto& scratch, float* out) {
+        products.tile(first, count, scratch, out);
+    });
+#pragma omp parallel for num_threads(products.exact() ? 1 : threads)
+    for (int row = 0; row < args.x.count; row++) {
+        (products.exact() ? best[row] : rescored(args, products, row, best[row])).write(args, row);
+    }
+}
+
+void CpuKernels::select(const TopK& args, const float* products, size_t stride) {
+    const int rows = args.rows(), threads = threads_for(16.0 * args.vocab * rows);
+    const std::vector<Best> best = scan(args, args.k, threads, [&](int first, int count, auto&, float* out) {
+        for (int row = 0; row < rows; row++, out += kTile) {
+            products ? std::copy_n(products + row * stride + first, count, out) : std::fill_n(out, count, 0.0f);
+        }
+    });
+    for (int row = 0; row < rows; row++) best[row].write(args, row);
+}
+
+void CpuKernels::project(const Matrix& matrix, const Rows& x, float* out) {
+    const Products products(matrix, x);
+#pragma omp parallel num_threads(threads_for(0.2 * matrix.rows * x.cols * x.count))
+    {
+        std::vector<float> tile(tile_floats(x.count)), scratch;
+#pragma omp for
+        for (int first = 0; first < matrix.rows; first += kTile) {
+            const int count = std::min(kTile, matrix.rows - first);
+            products.tile(first, count, scratch, tile.data());
+            for (size_t row = 0; row < static_cast<size_t>(x.count); row++) {
+                std::copy_n(&tile[row * kTile], count, out + row * matrix.rows + first);
+            }
+        }
+    }
+}
+
+void CpuKernels::lattice(const Lattice& args) {
+    const Tiles& tiles = best_tiles();
+    const int k = args.k, rank = args.successor.cols;
+#pragma omp parallel for num_threads(threads_for(1.0 * (args.lanes - 1) * args.positions * k * rank * 16))
+    for (int lane = 0; lane < args.lanes; lane++) {
+        std::vector<float> before(rank), after(static_cast<size_t>(k) * rank);
+        const auto fill = [&](int row, int p) {
+            for (int c = 0; c < k && (args.tokens || p == 0); c++) {
+                tiles.widen(args.successor.row(args.ids[row * k + c]), args.successor.type, rank, &after[c * rank]);
+            }
+            if (args.predecessor.data) {
+                const int token = std::max(0, args.previous_token(row, p));
+                tiles.widen(args.predecessor.row(token), args.predecessor.type, rank, before.data());
+            } else {
+                std::ranges::fill(before, 1.0f);
+            }
+            for (int r = 0; r < rank && args.query; r++) before[r] *= args.query[static_cast<size_t>(row) * rank + r];
+            tiles.floats(after.data(), rank, k, before.data(), 1, rank, args.pairs + (static_cast<size_t>(row) * k + p) * k);
+        };
+        if (args.tokens) {
+            walk(args, lane, fill);
+        } else {
+            for (int i = 0; i < args.positions * k; i++) fill(lane * args.positions + i / k, i % k);
+        }
+    }
+}
+
+void CpuKernels::gather(const Gather& args) {
+    for (int row = 0; row < args.out.count; row++) {
+        float* to = reinterpret_cast<float*>(args.out.row(row));
+        if (const int64_t id = args.id(row); id >= 0 && id < args.table.rows) {
+            best_tiles().widen(args.table.row(id), args.table.type, args.table.cols, to);
+        } else {
+            std::fill_n(to, args.table.cols, 0.0f);
+        }
+    }
+}
+
+void CpuKernels::take(const Take& args) {
+    for (int i = 0; i < args.count; i++) args.apply(i);
+}
+
+void CpuKernels::activate(const Activation& args) {
+#pragma omp parallel for num_threads(threads_for(20.0 * (args.out.count - 1) * args.out.cols))
+    for (int row = 0; row < args.out.count; row++) args.apply(row, OneThread{});
+}
+
+void cpu_tree_indices(const TreeIndices& args, int n_threads) {
+    const int64_t n = args.nodes;
+#pragma omp parallel for num_threads((args.trees - 1) * n * n > 200000 ? n_threads : 1)
+    for (int tree = 0; tree < args.trees; tree++) {
+        int64_t* first_child = args.next_token + tree * n;
+        std::fill_n(first_child, n, -1);
+        for (int node = args.nodes - 1; node >= 0; node--) {
+            const int64_t flat = tree * n + node;
+            const uint8_t* row = args.mask + flat * n;
+            int ancestors = 0, parent = -1;
+            for (int i = 0; i < node; i++) {
+                ancestors += row[i] != 0;
+                parent = std::max(parent, row[i] ? i : -1);
+            }
+            args.positions[flat] = args.lengths[tree] + ancestors;
+            args.index[flat] = flat;
+            args.next_sibling[flat] = parent < 0 ? -1 : first_child[parent];
+            if (parent >= 0) first_child[parent] = node;
+        }
+    }
+}
+
+}  // namespace pydflash

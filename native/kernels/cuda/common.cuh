@@ -1,0 +1,154 @@
+// Launching, and the warp-level pieces that every kernel uses.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/kernels.h"
+
+namespace pydflash::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+inline void check(cudaError_t error, const std::string_view what) {
+    if (error == cudaSuccess) return;
+    cudaGetLastError();
+    throw std::runtime_error("CUDA could not " + std::string(what) + ": " + cudaGetErrorString(error));
+}
+
+__host__ __device__ constexpr int ceil_div(int a, int b) {
+    return (a + b - 1) / b;
+}
+
+// A device and the stream that its kernels go to.
+struct Queue {
+    cudaStream_t stream = nullptr;
+    int sms = 0;
+    int arch = 0;  // of the code that runs: 75, 80, 90, ...
+    bool wgmma = false;
+    int shared_per_block = 0;
+    int shared_per_sm = 0;
+
+    template <class... Params, class... Args>
+    void launch(void (*kernel)(Params...), dim3 grid, int threads, size_t shared, const Args&... args) const {
+        if (shared > 40 << 10) {
+            cudaFuncAttributes attributes;
+            check(cudaFuncGetAttributes(&attributes, kernel), "find a kernel");
+            const int most = shared_per_block - static_cast<int>(attributes.sharedSizeBytes);
+            check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+                  "raise a kernel's shared memory");
+        }
+        cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+        overlap.val.programmaticStreamSerializationAllowed = 1;
+        const cudaLaunchConfig_t config{grid, dim3(threads), shared, stream, &overlap, arch >= 90 ? 1u : 0u};
+        check(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
+    }
+};
+
+// From Hopper on, a kernel may start while the one before it still runs. Until it has waited, it may touch
+// only weights. Every kernel waits before it lets the next one start, so the order is transitive.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void take_turn() {
+    wait_for_previous_kernel();
+    start_next_kernel();
+}
+
+__device__ __forceinline__ int lane_id() {
+    return threadIdx.x % 32;
+}
+
+__device__ __forceinline__ int warp_id() {
+    return threadIdx.x / 32;
+}
+
+__device__ __forceinline__ float warp_sum(float x) {
+    for (int step = 16; step; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+    return x;
+}
+
+template <class T>
+__device__ __forceinline__ T warp_max(T x) {
+    for (int step = 16; step; step /= 2) x = max(x, __shfl_xor_sync(kAllLanes, x, step));
+    return x;
+}
+
+__device__ __forceinline__ ExpSum warp_sum(ExpSum x) {
+    const float top = warp_max(x.max);
+    return {top, warp_sum(x.sum * __expf(x.max - top))};
+}
+
+// The sum and the largest of the block's values, in every thread.
+__device__ __forceinline__ float2 block_sum_and_max(float sum, float largest) {
+    __shared__ float2 partial[32];
+    const float2 mine = {warp_sum(sum), warp_max(largest)};
+    __syncthreads();
+    if (lane_id() == 0) partial[warp_id()] = mine;
+    __syncthreads();
+    const float2 other = lane_id() < blockDim.x / 32 ? partial[lane_id()] : float2{0, -INFINITY};
+    return {warp_sum(other.x), warp_max(other.y)};
+}
+
+template <class To, class From>
+__device__ __forceinline__ To bits_as(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, &from, sizeof(to));
+    return to;
+}
+
+__device__ __forceinline__ float load_float(const uint8_t* row, ggml_type type, int i) {
+    if (type == GGML_TYPE_F32) return reinterpret_cast<const float*>(row)[i];
+    const uint16_t bits = reinterpret_cast<const uint16_t*>(row)[i];
+    return type == GGML_TYPE_F16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(bits << 16);
+}
+
+__device__ __forceinline__ void store_float(uint8_t* row, ggml_type type, int i, float x) {
+    if (type == GGML_TYPE_F32) {
+        reinterpret_cast<float*>(row)[i] = x;
+    } else if (type == GGML_TYPE_F16) {
+        reinterpret_cast<half*>(row)[i] = __float2half(x);
+    } else {
+        reinterpret_cast<nv_bfloat16*>(row)[i] = __float2bfloat16(x);
+    }
+}
+
+// Elements first..first + 8 of a row, with zeros past its end. `first` is a multiple of 8.
+__device__ __forceinline__ void load_run(const uint8_t* row, ggml_type type, int first, int cols, float* out) {
+    if (first + 8 > cols || reinterpret_cast<uintptr_t>(row) % 16) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) out[i] = first + i < cols ? load_float(row, type, first + i) : 0;
+    } else if (type == GGML_TYPE_F32) {
+        const float4* from = reinterpret_cast<const float4*>(row) + first / 4;
+        const float4 both[2] = {from[0], from[1]};
+        memcpy(out, both, sizeof(both));
+    } else {
+        const uint4 packed = reinterpret_cast<const uint4*>(row)[first / 8];
+        const uint32_t pairs[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float2 pair = type == GGML_TYPE_F16 ? __half22float2(bits_as<half2>(pairs[i]))
+                                                      : float2{__uint_as_float(pairs[i] << 16),
+                                                               __uint_as_float(pairs[i] & 0xffff0000u)};
+            out[2 * i] = pair.x;
+            out[2 * i + 1] = pair.y;
+        }
+    }
+}
+
+}  // namespace pydflash::cuda

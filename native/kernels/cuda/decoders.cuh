@@ -1,0 +1,312 @@
+// One small decoder for each weight type, over ggml's own layout.
+//
+// A row is cut into slabs of 64 weights, and four threads share a slab. Thread t decodes two runs of 8 weights
+// into eight pairs of 16-bit floats, which is exactly its share of four tensor-core fragments. A dot product
+// does not care in which order it is summed, so a decoder takes whichever weights lie together in memory, and
+// says which those are; the other operand is laid out to match.
+//
+//   kBlockSlabs, kBlockBytes   the smallest unit that holds whole slabs
+//   kAlign                     what a row's address must be a multiple of
+//   kSwapped                   a run comes as weights 0 2 1 3 4 6 5 7
+//   run(slab, t, r)            the first column of run r
+//   decode(block, slab, t, w)  w[0..4) is run 0 and w[4..8) is run 1
+#pragma once
+
+#include "kernels/cuda/common.cuh"
+
+namespace pydflash::cuda {
+
+constexpr int kSlab = 64;
+
+using Pairs = uint32_t[8];
+
+template <class T>
+__device__ __forceinline__ T load(const uint8_t* p) {
+    return *reinterpret_cast<const T*>(p);
+}
+
+// N words from `p + offset`, where p is only 2-byte aligned and offset is a multiple of 4.
+template <int N>
+__device__ __forceinline__ void load_words(const uint8_t* p, int offset, uint32_t (&out)[N]) {
+    const uint32_t skew = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(p)) & 2;
+    const uint8_t* aligned = p - skew + offset;
+    uint32_t words[N + 1];
+#pragma unroll
+    for (int i = 0; i < N; i++) words[i] = load<uint32_t>(aligned + 4 * i);
+    words[N] = skew ? load<uint16_t>(aligned + 4 * N) : 0;
+#pragma unroll
+    for (int i = 0; i < N; i++) out[i] = __funnelshift_r(words[i], words[i + 1], 8 * skew);
+}
+
+// The half whose bits are 0x6400 + n is 1024 + n. That turns small integers into halves without a conversion.
+constexpr uint32_t kHalf1024 = 0x64006400u;
+
+// (a & mask) | b, as one instruction even where mask and b are both constants.
+__device__ __forceinline__ uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
+    uint32_t out;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(a), "r"(mask), "r"(b));
+    return out;
+}
+
+// Bytes 2 * pair and 2 * pair + 1 of a word, each less `zero`.
+__device__ __forceinline__ half2 byte_pair(uint32_t word, int pair, float zero) {
+    const uint32_t biased = __byte_perm(word, kHalf1024, pair ? 0x5352 : 0x5150);
+    return __hsub2(bits_as<half2>(biased), __float2half2_rn(1024 + zero));
+}
+
+// The field of `width` bits at bit `at` (below 8) of each half of a word, less `zero`.
+__device__ __forceinline__ half2 field_pair(uint32_t word, int at, int width, float zero) {
+    const half2 biased = bits_as<half2>(and_or(word, (0x00010001u * ((1 << width) - 1)) << at, kHalf1024));
+    const float unit = 1.0f / (1 << at);
+    return __hfma2(biased, __float2half2_rn(unit), __float2half2_rn(-1024 * unit - zero));
+}
+
+__device__ __forceinline__ uint32_t scaled(half2 q, half2 scale) {
+    return bits_as<uint32_t>(__hmul2(q, scale));
+}
+
+__device__ __forceinline__ uint32_t scaled(half2 q, half2 scale, half2 shift) {
+    return bits_as<uint32_t>(__hfma2(q, scale, shift));
+}
+
+// Thread t takes the slab's weights 16t to 16t + 16.
+struct Contiguous {
+    static constexpr int kBlockSlabs = 1;
+    static constexpr bool kSwapped = false;
+
+    __device__ static int run(int slab, int t, int r) { return kSlab * slab + 16 * t + 8 * r; }
+};
+
+template <ggml_type Type>
+struct Dense : Contiguous {
+    static constexpr ggml_type kType = Type;
+    static constexpr int kBlockBytes = 128, kAlign = 16;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + kBlockBytes * slab + 32 * t;
+        const uint4 both[2] = {load<uint4>(p), load<uint4>(p + 16)};
+        memcpy(w, both, sizeof(both));
+    }
+};
+
+// Float32 has no tensor-core path; it is only ever read by read_piece.
+struct Float32 : Contiguous {
+    static constexpr ggml_type kType = GGML_TYPE_F32;
+};
+
+struct Q8_0 : Contiguous {
+    static constexpr ggml_type kType = GGML_TYPE_Q8_0;
+    static constexpr int kBlockBytes = 68, kAlign = 2;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + 34 * (t / 2);
+        const half2 d = __half2half2(load<half>(p + kBlockBytes * slab));
+        uint32_t q[4];
+        load_words(p + 2 + 16 * (t % 2), kBlockBytes * slab, q);
+#pragma unroll
+        for (int i = 0; i < 8; i++) w[i] = scaled(byte_pair(q[i / 2] ^ 0x80808080u, i % 2, 128), d);
+    }
+};
+
+struct Q4_0 {
+    static constexpr ggml_type kType = GGML_TYPE_Q4_0;
+    static constexpr int kBlockSlabs = 1, kBlockBytes = 36, kAlign = 2;
+    static constexpr bool kSwapped = true;
+
+    __device__ static int run(int slab, int t, int r) { return kSlab * slab + 32 * (t / 2) + 8 * (t % 2) + 16 * r; }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + 18 * (t / 2);
+        const half2 d = __half2half2(load<half>(p + kBlockBytes * slab));
+        uint32_t q[2];
+        load_words(p + 2 + 8 * (t % 2), kBlockBytes * slab, q);
+#pragma unroll
+        for (int i = 0; i < 8; i++) w[i] = scaled(field_pair(q[i % 4 / 2] >> 8 * (i % 2), 4 * (i / 4), 4, 8), d);
+    }
+};
+
+// What Q4_K and Q5_K share: a slab is two sub-blocks, each with a 6-bit scale and a 6-bit minimum.
+struct ScalesAndMins {
+    static constexpr int kBlockSlabs = 4, kAlign = 16;
+
+    __device__ static int run(int slab, int t, int r) { return kSlab * slab + 8 * t + 32 * r; }
+
+    __device__ static void unpack(const uint8_t* block, int slab, half2 (&scale)[2], half2 (&shift)[2]) {
+        const uint4 header = load<uint4>(block);
+        const auto six_bits = [&](uint32_t first_four, uint32_t low_bits) {
+            const uint32_t bytes = slab < 2 ? first_four & 0x3f3f3f3fu
+                                            : (low_bits & 0x0f0f0f0fu) | (first_four >> 2 & 0x30303030u);
+            return byte_pair(bytes, slab % 2, 0);
+        };
+        const half2 d = bits_as<half2>(header.x);
+        const half2 scales = __hmul2(six_bits(header.y, header.w), __low2half2(d));
+        const half2 shifts = __hmul2(six_bits(header.z, header.w >> 4), __hneg2(__high2half2(d)));
+        scale[0] = __low2half2(scales), scale[1] = __high2half2(scales);
+        shift[0] = __low2half2(shifts), shift[1] = __high2half2(shifts);
+    }
+};
+
+struct Q4_K : ScalesAndMins {
+    static constexpr ggml_type kType = GGML_TYPE_Q4_K;
+    static constexpr int kBlockBytes = 144;
+    static constexpr bool kSwapped = true;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        half2 scale[2], shift[2];
+        unpack(block, slab, scale, shift);
+        const uint2 q = load<uint2>(block + 16 + 32 * slab + 8 * t);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const uint32_t word = (i % 4 < 2 ? q.x : q.y) >> 8 * (i % 2);
+            w[i] = scaled(field_pair(word, 4 * (i / 4), 4, 0), scale[i / 4], shift[i / 4]);
+        }
+    }
+};
+
+struct Q5_K : ScalesAndMins {
+    static constexpr ggml_type kType = GGML_TYPE_Q5_K;
+    static constexpr int kBlockBytes = 176;
+    static constexpr bool kSwapped = false;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        half2 scale[2], shift[2];
+        unpack(block, slab, scale, shift);
+        const uint2 high = load<uint2>(block + 16 + 8 * t), low = load<uint2>(block + 48 + 32 * slab + 8 * t);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int r = i / 4;
+            const uint32_t l = i % 4 < 2 ? low.x : low.y, h = i % 4 < 2 ? high.x : high.y;
+            const uint32_t fifth = __funnelshift_r(h, h, 2 * slab + r - 4);
+            const uint32_t bytes = and_or(l >> 4 * r, 0x0f0f0f0fu, fifth & 0x10101010u);
+            w[i] = scaled(byte_pair(bytes, i % 2, 0), scale[r], shift[r]);
+        }
+    }
+};
+
+struct Q6_K {
+    static constexpr ggml_type kType = GGML_TYPE_Q6_K;
+    static constexpr int kBlockSlabs = 4, kBlockBytes = 210, kAlign = 2;
+    static constexpr bool kSwapped = false;
+
+    __device__ static int run(int slab, int t, int r) { return 128 * (slab / 2) + 32 * (slab % 2) + 8 * t + 64 * r; }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        uint32_t low[2], high[2];
+        load_words(block + 8 * t, 32 * slab, low);
+        load_words(block + 8 * t, 128 + 32 * (slab / 2), high);
+        const uint8_t* s = block + 192 + 8 * (slab / 2) + 2 * (slab % 2) + t / 2;
+        const half2 integers = byte_pair(__byte_perm(s[0], s[4], 0x40) ^ 0x8080u, 0, 128);
+        const half2 scales = __hmul2(integers, __half2half2(load<half>(block + 208)));
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int r = i / 4, word = i % 4 / 2;
+            const uint32_t top = __funnelshift_r(high[word], high[word], 2 * (slab % 2) + 4 * r - 4);
+            const uint32_t bytes = and_or(low[word] >> 4 * r, 0x0f0f0f0fu, top & 0x30303030u);
+            w[i] = scaled(byte_pair(bytes, i % 2, 32), r ? __high2half2(scales) : __low2half2(scales));
+        }
+    }
+};
+
+struct Screen : Contiguous {
+    static constexpr ggml_type kType = kScreenType;
+    static constexpr int kBlockBytes = sizeof(ScreenBlock), kAlign = 4;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + kBlockBytes * slab;
+        const half2 d = __half2half2(load<half>(p + 2 * (t / 2)));
+        const uint32_t codes = load<uint32_t>(p + 4 + 4 * t);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            // 1025.5 is no half, so the lowest field is moved up to where the offset is exact.
+            const uint32_t word = i < 4 ? codes << 2 : codes >> 6;
+            w[i] = scaled(field_pair(word, 2 + 2 * (i % 4), 2, 1.5f), d);
+        }
+    }
+};
+
+template <class D>
+constexpr bool kIsDense = D::kType == GGML_TYPE_F32 || D::kType == GGML_TYPE_F16 || D::kType == GGML_TYPE_BF16;
+
+// Where weight i of a run is found among its decoded values, and the other way round.
+template <class D>
+__device__ constexpr int place_in_run(int i) {
+    return D::kSwapped ? (i & 4) | (i & 1) << 1 | (i & 2) >> 1 : i;
+}
+
+// Calls f with the decoder of a type for which cuda_reads() holds.
+#pragma nv_exec_check_disable
+template <class F>
+__host__ __device__ __forceinline__ void with_decoder(ggml_type type, F&& f) {
+    switch (type) {
+        case GGML_TYPE_F16: return f(Dense<GGML_TYPE_F16>{});
+        case GGML_TYPE_BF16: return f(Dense<GGML_TYPE_BF16>{});
+        case GGML_TYPE_Q8_0: return f(Q8_0{});
+        case GGML_TYPE_Q6_K: return f(Q6_K{});
+        case GGML_TYPE_Q5_K: return f(Q5_K{});
+        case GGML_TYPE_Q4_K: return f(Q4_K{});
+        case GGML_TYPE_Q4_0: return f(Q4_0{});
+        default: return f(Float32{});
+    }
+}
+
+// The same for the types that tensor cores take: not float32, but the screen.
+template <class F>
+void with_tensor_decoder(ggml_type type, F&& f) {
+    if (type == kScreenType) return f(Screen{});
+    with_decoder(type, [&](auto decoder) {
+        if constexpr (decltype(decoder)::kType != GGML_TYPE_F32) f(decoder);
+    });
+}
+
+// A piece is one thread's share of a slab. This is how kernels without tensor cores read any type.
+__host__ __device__ constexpr int piece_count(int cols) {
+    return ceil_div(cols, kSlab) * 4;
+}
+
+template <class D>
+__device__ __forceinline__ int piece_run(int piece, int r) {
+    const int slab = piece / 4, inner = slab % D::kBlockSlabs;
+    return kSlab * (slab - inner) + D::run(inner, piece % 4, r);
+}
+
+// out[r] is the 8 weights from column piece_run(piece, r) on, with zeros past the row's end.
+template <class D>
+__device__ __forceinline__ void read_piece(const uint8_t* row, int cols, int piece, float (&out)[2][8]) {
+    if constexpr (kIsDense<D>) {
+        load_run(row, D::kType, piece_run<D>(piece, 0), cols, out[0]);
+        load_run(row, D::kType, piece_run<D>(piece, 1), cols, out[1]);
+    } else {
+        const int slab = piece / 4;
+        Pairs w = {};
+        if (piece_run<D>(piece, 0) < cols) {
+            D::decode(row + slab / D::kBlockSlabs * D::kBlockBytes, slab % D::kBlockSlabs, piece % 4, w);
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const float2 pair = __half22float2(bits_as<half2>(w[i]));
+            out[i / 4][place_in_run<D>(2 * (i % 4))] = pair.x;
+            out[i / 4][place_in_run<D>(2 * (i % 4) + 1)] = pair.y;
+        }
+    }
+}
+
+// One row of a Gather, by a whole block.
+__device__ inline void gather_row(const Gather& args, int row) {
+    const int64_t id = args.id(row);
+    const bool inside = id >= 0 && id < args.table.rows;
+    float* to = reinterpret_cast<float*>(args.out.row(row));
+    with_decoder(args.table.type, [&](auto decoder) {
+        using D = decltype(decoder);
+        for (int piece = threadIdx.x; piece < piece_count(args.table.cols); piece += blockDim.x) {
+            float w[2][8] = {};
+            if (inside) read_piece<D>(args.table.row(id), args.table.cols, piece, w);
+#pragma unroll
+            for (int i = 0; i < 16; i++) {
+                const int col = piece_run<D>(piece, i / 8) + i % 8;
+                if (col < args.table.cols) to[col] = w[i / 8][i % 8];
+            }
+        }
+    });
+}
+
+}  // namespace pydflash::cuda

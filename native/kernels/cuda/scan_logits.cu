@@ -1,0 +1,45 @@
+// The scan over logits that the caller already has. Each warp is a part.
+#include "kernels/cuda/fold.cuh"
+
+namespace pydflash::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kEach = 16;  // logits that a lane takes at once
+constexpr int kSpan = 32 * kEach;
+
+__global__ void __launch_bounds__(32 * kWarps) scan(const __grid_constant__ Pass pass) {
+    take_turn();
+    const Rows& base = pass.args.base;
+    const int row = blockIdx.y, part = blockIdx.x * kWarps + warp_id();
+    const uint8_t* from = base.row(pass.first + row);
+    const auto fetch = [&](int span, float (&out)[kEach]) {
+#pragma unroll
+        for (int i = 0; i < kEach; i += 8) {
+            load_run(from, base.type, span * kSpan + lane_id() * kEach + i, pass.args.vocab, out + i);
+        }
+    };
+
+    WarpList list(pass.k);
+    ExpSum sum;
+    float logits[kEach], next[kEach];
+    fetch(part, next);
+    for (int span = part; span * kSpan < pass.args.vocab; span += pass.parts) {
+        memcpy(logits, next, sizeof(next));
+        if ((span + pass.parts) * kSpan < pass.args.vocab) fetch(span + pass.parts, next);
+        fold(pass, row, logits, span * kSpan + lane_id() * kEach, list, sum);
+    }
+    list.store(pass.lists + (row * pass.parts + part) * pass.k);
+    if (lane_id() == 0) pass.sums[row * pass.parts + part] = sum;
+}
+
+}  // namespace
+
+int scan_logits(const Queue& queue, Pass pass) {
+    const int wanted = std::min({ceil_div(pass.args.vocab, kSpan), ceil_div(16 * queue.sms, pass.count), 256});
+    pass.parts = ceil_div(wanted, kWarps) * kWarps;
+    queue.launch(scan, dim3(pass.parts / kWarps, pass.count), 32 * kWarps, 0, pass);
+    return pass.parts;
+}
+
+}  // namespace pydflash::cuda

@@ -1,0 +1,92 @@
+// Hopper's warpgroup product and bulk copy, as functions.
+#pragma once
+
+#include "kernels/cuda/stream.cuh"
+
+namespace pydflash::cuda {
+
+// clang-format off
+#define PYDFLASH_SUMS_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#define PYDFLASH_SUMS_16(i) PYDFLASH_SUMS_4(i), PYDFLASH_SUMS_4(i + 4), PYDFLASH_SUMS_4(i + 8), PYDFLASH_SUMS_4(i + 12)
+#define PYDFLASH_SUMS_64 PYDFLASH_SUMS_16(0), PYDFLASH_SUMS_16(16)
+#define PYDFLASH_SUMS_128 PYDFLASH_SUMS_64, PYDFLASH_SUMS_16(32), PYDFLASH_SUMS_16(48)
+#define PYDFLASH_SUMS_224 PYDFLASH_SUMS_128, PYDFLASH_SUMS_16(64), PYDFLASH_SUMS_16(80), PYDFLASH_SUMS_16(96)
+#define PYDFLASH_NAMES_64 \
+    "%5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20" \
+    ", %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36"
+#define PYDFLASH_NAMES_128 PYDFLASH_NAMES_64 \
+    ", %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52" \
+    ", %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68"
+#define PYDFLASH_NAMES_224 PYDFLASH_NAMES_128 \
+    ", %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84" \
+    ", %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100" \
+    ", %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116"
+
+// The inputs are listed as outputs too, which gives them the same numbers at every width.
+#define PYDFLASH_WGMMA(width, type)                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type         \
+                 " {" PYDFLASH_NAMES_##width "}, {%0, %1, %2, %3}, %4, 1, 1, 1, 0;"          \
+                 : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), PYDFLASH_SUMS_##width)
+// clang-format on
+
+// c[64 x kWidth] += a[64 x 16] * b. `operand` holds 8 x 8 pieces, 128 bytes apart along k and 1024 along n.
+template <int kWidth, bool kBfloat>
+__device__ __forceinline__ void wgmma(float (&c)[kWidth / 2], uint32_t (&a)[4], const uint8_t* operand) {
+    uint64_t b = (shared_address(operand) & 0x3ffff) >> 4 | (128ull >> 4) << 16 | (1024ull >> 4) << 32;
+    if constexpr (kWidth == 64 && kBfloat) PYDFLASH_WGMMA(64, "bf16");
+    if constexpr (kWidth == 64 && !kBfloat) PYDFLASH_WGMMA(64, "f16");
+    if constexpr (kWidth == 128 && kBfloat) PYDFLASH_WGMMA(128, "bf16");
+    if constexpr (kWidth == 128 && !kBfloat) PYDFLASH_WGMMA(128, "f16");
+    if constexpr (kWidth == 224 && kBfloat) PYDFLASH_WGMMA(224, "bf16");
+    if constexpr (kWidth == 224 && !kBfloat) PYDFLASH_WGMMA(224, "f16");
+}
+
+// The empty statements keep the compiler from moving work on a register across the fence or the wait.
+template <int N>
+__device__ __forceinline__ void begin_products(float (&c)[N], uint32_t (&a)[4][4]) {
+#pragma unroll
+    for (int i = 0; i < 16; i++) asm volatile("" : "+r"(a[i / 4][i % 4]));
+#pragma unroll
+    for (float& sum : c) asm volatile("" : "+f"(sum));
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+template <int N>
+__device__ __forceinline__ void finish_products(float (&c)[N]) {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (float& sum : c) asm volatile("" : "+f"(sum));
+}
+
+// Tells when a bulk copy has landed.
+struct Arrival {
+    uint64_t state;
+
+    __device__ void init() {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                         shared_address(this))
+                     : "memory");
+    }
+
+    __device__ void copy(uint8_t* to, const uint8_t* from, int bytes) {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(
+                shared_address(this)),
+            "r"(shared_address(to)), "l"(from), "r"(bytes)
+            : "memory");
+    }
+
+    __device__ void wait(int parity) {
+        uint32_t done;
+        do {
+            asm volatile(
+                "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                : "=r"(done)
+                : "r"(shared_address(this)), "r"(parity)
+                : "memory");
+        } while (!done);
+    }
+};
+
+}  // namespace pydflash::cuda

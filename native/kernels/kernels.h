@@ -1,0 +1,191 @@
+// The arithmetic that the heads are made of, on raw pointers. Callers have checked every size.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "kernels/activation.h"
+#include "kernels/scoring.h"
+#include "kernels/views.h"
+
+namespace pydflash {
+
+constexpr int kMaxTopK = 64;
+constexpr int kMaxBlock = 64;     // rows in a block, the anchor's included
+constexpr int kMaxRows = 448;     // rows in one call; callers split larger batches, which bounds the scratch
+constexpr int kShortlist = 256;   // tokens that a screened head scores exactly
+constexpr int kMaxTreeNodes = 4096;
+
+// The rows ids[0..out.count) of a table, as float32. An id outside it gives zeros.
+struct Gather {
+    Matrix table;
+    Ints ids;
+    Rows out;
+    Ints anchors;  // if set, each group of rows starts with its anchor's, and its ids come one row later
+
+    PYDFLASH_INLINE int64_t id(int row) const {
+        return !anchors ? ids[row] : row % out.group ? ids[row - 1] : anchors[row / out.group];
+    }
+};
+
+// out[i] = from[indices[i]], or -1 where that index is outside 0..size. Without indices it is a copy.
+struct Take {
+    Ints from;
+    int size = 0;
+    Ints indices;
+    Ints out;
+    int count = 0;
+
+    PYDFLASH_INLINE void apply(int i) const {
+        const int64_t index = indices ? indices[i] : i;
+        out.set(i, index >= 0 && index < size ? from[index] : -1);
+    }
+};
+
+// The best k of each row of transform(x * head^T + base). Either term may be missing.
+struct TopK {
+    Matrix head;
+    Rows x;
+    Rows base;
+    int vocab = 0;
+    int k = 1;
+    Transform transform;
+    IdMap id_map;
+
+    Gather lookup;                 // if set, it runs first, and its output is x
+    Matrix screen;                 // if set, only its shortlist is scored with the head
+    const float* mean = nullptr;   // the head's mean row, which the screen leaves out
+    Sampling sampling;             // with temperatures, rows are ranked by their draws, and values are ranks
+    Rows cache;                    // if set, row r's logits go to row sampling.slot(r) of it
+    Matrix projection;             // if set, a small second matrix for the same x ...
+    float* projected = nullptr;    // ... and its product, [rows, projection.rows]
+
+    Ints ids;                      // [rows, k], best first
+    float* values = nullptr;       // [rows, k]
+    float* log_sums = nullptr;     // [rows], if wanted: the log-sum-exp of logits / temperature
+    float temperature = 1;
+
+    PYDFLASH_INLINE int rows() const { return head.data ? x.count : base.count; }
+
+    // The cap keeps order, so without noise it is applied to the winners alone.
+    PYDFLASH_INLINE float final_value(Key key) const {
+        return sampling.temperatures ? key_value(key) : transform.capped(key_value(key));
+    }
+};
+
+// Scores every candidate after every candidate of the position before, and walks the best chain:
+//   pair(i, p, c) = sum over r of predecessor[token(i - 1, p), r] * query[i, r] * successor[ids[i, c], r]
+// A missing predecessor table or query counts as ones. At position 0, every p is the anchor.
+struct Lattice {
+    int lanes = 0;
+    int positions = 0;
+    int k = 0;
+    Matrix predecessor;
+    Matrix successor;
+    const float* query = nullptr;   // [lanes, positions, rank]
+    Ints anchors;                   // [lanes]; a lane whose anchor is outside the table gets tokens of -1
+    const int32_t* ids = nullptr;   // [lanes, positions, k]
+    const float* values = nullptr;  // [lanes, positions, k]
+    Transform transform;
+    IdMap id_map;
+    Sampling sampling;              // a row is a lane's position
+
+    float* pairs = nullptr;         // [lanes, positions, k, k]; with tokens, only the rows walked are sure to be set
+    Ints tokens;                    // [lanes, with_anchor + positions], if wanted
+    bool with_anchor = false;
+    float* probabilities = nullptr;  // [lanes, positions, k], if wanted: what each pick was drawn from
+
+    PYDFLASH_INLINE float score(int row, int c, float pair) const {
+        return transform.capped(values[row * k + c] + transform.multiplier * pair);
+    }
+
+    // The token before `row` if candidate p was picked there, or -1.
+    PYDFLASH_INLINE int previous_token(int row, int p) const {
+        if (row % positions > 0) return id_map(ids[(row - 1) * k + p]);
+        const int64_t anchor = anchors ? anchors[row / positions] : 0;
+        return anchor >= 0 && (!predecessor.data || anchor < predecessor.rows) ? static_cast<int>(anchor) : -1;
+    }
+
+    // Writes all that is wanted of the pick at `row`, which followed candidate p and was candidate `picked`.
+    PYDFLASH_INLINE void write_pick(int row, int p, int picked) const {
+        const int lane = row / positions, anchor = previous_token(lane * positions, 0);
+        const int place = row + (with_anchor ? lane + 1 : 0);
+        tokens.set(place, anchor < 0 ? -1 : id_map(ids[row * k + picked]));
+        if (with_anchor && row % positions == 0) tokens.set(place - 1, anchor);
+        if (!probabilities) return;
+
+        const volatile float* pair = pairs + (static_cast<size_t>(row) * k + p) * k;  // another block wrote it
+        const float temperature = sampling.draw(row).temperature;
+        ExpSum total;
+        for (int c = 0; c < k && temperature > 0; c++) total.add(score(row, c, pair[c]) / temperature);
+        for (int c = 0; c < k; c++) {
+            probabilities[row * k + c] =
+                temperature > 0 ? expf(bounded(score(row, c, pair[c]) / temperature) - total.max) / total.sum
+                                : static_cast<float>(c == picked);
+        }
+    }
+};
+
+// SGLang's reconstruct_indices_from_tree_mask.
+struct TreeIndices {
+    const uint8_t* mask = nullptr;  // [trees, nodes, nodes]
+    Ints lengths;                   // [trees]
+    int trees = 0;
+    int nodes = 0;
+    int64_t* positions = nullptr;   // all four [trees, nodes]
+    int64_t* index = nullptr;
+    int64_t* next_token = nullptr;
+    int64_t* next_sibling = nullptr;
+};
+
+using Memory = std::shared_ptr<void>;
+
+// One device's kernels with their scratch. An object serves one call at a time, between begin() and end().
+class Kernels {
+public:
+    virtual ~Kernels() = default;
+
+    // Sets aside all the scratch that rows of up to `cols` and lists of up to `k` can need.
+    virtual void reserve(int cols, int k) = 0;
+    virtual size_t scratch_bytes() const = 0;
+    virtual size_t cached_graphs() const { return 0; }
+
+    virtual Memory allocate(size_t bytes) = 0;
+
+    // Work goes to `stream`, or to a stream of our own if it is null, after `event` if there is one.
+    virtual void begin(void* stream, void* event) = 0;
+    virtual void end() noexcept = 0;
+    virtual bool capturing() const = 0;
+
+    // Copies between the host and the device. Downloaded bytes are there once wait() returns.
+    virtual void upload(void* to, const void* from, size_t bytes) = 0;
+    virtual void download(void* to, const void* from, size_t bytes) = 0;
+    virtual void wait() = 0;
+
+    virtual void top_k(const TopK& args) = 0;
+    virtual void lattice(const Lattice& args) = 0;
+    virtual void gather(const Gather& args) = 0;
+    virtual void take(const Take& args) = 0;
+    virtual void activate(const Activation& args) = 0;
+    virtual void project(const Matrix& matrix, const Rows& x, float* out) = 0;  // out: [x.count, matrix.rows]
+};
+
+// The weight types that the CUDA kernels read.
+constexpr bool cuda_reads(ggml_type type) {
+    return type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 || type == GGML_TYPE_Q8_0 ||
+           type == GGML_TYPE_Q6_K || type == GGML_TYPE_Q5_K || type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q4_0;
+}
+
+// What the CUDA kernels' library offers. Its functions throw, with CUDA's reason.
+struct CudaLibrary {
+    int (*device_count)();
+    std::string (*describe)(int device);
+    bool (*has_code_for)(int device);
+    void (*memory)(int device, size_t* free, size_t* total);
+    std::unique_ptr<Kernels> (*kernels)(int device);
+    void (*tree_indices)(int device, const TreeIndices& args, void* stream);  // without a stream, it waits
+};
+
+}  // namespace pydflash
+
+extern "C" __attribute__((visibility("default"))) const pydflash::CudaLibrary* pydflash_cuda_library();

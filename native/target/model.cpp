@@ -1,0 +1,203 @@
+#include "target/model.h"
+
+#include <llama-model.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "core/backends.h"
+#include "core/checks.h"
+#include "core/gguf_file.h"
+
+namespace pydflash {
+namespace {
+
+// llama.cpp's list: GPUs alone, and then a null.
+std::vector<ggml_backend_dev_t> gpus_for(const TargetOptions& options) {
+    std::vector<ggml_backend_dev_t> gpus;
+    find_device("cpu");
+    if (options.device == "auto" || options.device == "cuda") {
+        if (options.device == "cuda" || options.n_gpu_layers != 0) find_device(options.device);
+        for (size_t i = 1; options.n_gpu_layers != 0 && i < devices().size(); i++) {
+            if (devices()[i].ggml) gpus.push_back(devices()[i].ggml);
+        }
+    }
+    std::istringstream names(options.device == "auto" ? "" : options.device);
+    require(!options.device.empty(), "the device's name is empty");
+    for (std::string name; std::getline(names, name, ',');) {
+        const Device& device = find_device(name);
+        if (!device.ggml) throw std::invalid_argument(concat("a target cannot run on ", device.name, ": ", *gpu_problem()));
+        if (!device.is_cpu() && options.n_gpu_layers != 0 && !std::ranges::count(gpus, device.ggml)) gpus.push_back(device.ggml);
+    }
+    gpus.push_back(nullptr);
+    return gpus;
+}
+
+llama_split_mode split_mode(const std::string& name) {
+    require(name == "none" || name == "layer" || name == "row", "split_mode must be none, layer or row, not '", name, "'",
+            name == "tensor" ? ": a drafter needs lm_head and the features whole" : "");
+    return name == "none" ? LLAMA_SPLIT_MODE_NONE : name == "layer" ? LLAMA_SPLIT_MODE_LAYER : LLAMA_SPLIT_MODE_ROW;
+}
+
+template <class T, class Fill>
+T filled(size_t guess, Fill fill) {
+    T out(guess, 0);
+    int32_t size = fill(out.data(), out.size());
+    require(size != INT32_MIN, "the text is too long");
+    if (size < 0) {
+        out.resize(-size);
+        size = fill(out.data(), out.size());
+    }
+    out.resize(size);
+    return out;
+}
+
+}  // namespace
+
+TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial) : path_(path) {
+    std::vector<ggml_backend_dev_t> gpus = gpus_for(options);
+    on_cpu_ = gpus.size() == 1;
+    static std::once_flag started;
+    std::call_once(started, [] { llama_log_set(capture_log, nullptr), llama_backend_init(); });
+
+    std::vector<float> split = options.tensor_split;
+    require(split.size() < gpus.size() || split.empty(), "tensor_split has ", split.size(), " shares for ", gpus.size() - 1, " GPUs");
+    for (float share : split) in_range("a share of tensor_split", share, 0, 1e9);
+    split.resize(llama_max_devices());
+
+    llama_model_params params = llama_model_default_params();
+    params.devices = gpus.data();
+    params.n_gpu_layers = on_cpu_ ? 0 : in_range("n_gpu_layers", options.n_gpu_layers, -1, INT32_MAX);
+    params.split_mode = split_mode(options.split_mode);
+    if (on_cpu_) params.split_mode = LLAMA_SPLIT_MODE_LAYER;
+    params.tensor_split = options.tensor_split.empty() ? nullptr : split.data();
+    params.progress_callback = [](float, void*) { return true; };
+    params.no_alloc = trial;
+    if (trial) params.load_mode = LLAMA_LOAD_MODE_NONE;
+
+    take_logged_errors();
+    llama_model* model = llama_model_load_from_file(path.c_str(), params);
+    if (!model) {
+        const std::string reason = take_logged_errors();
+        require<OutOfMemory>(reason.find("alloc") == std::string::npos || trial, "there is no memory for ", path, ": ", reason);
+        throw ModelError(concat(path, ": llama.cpp cannot load it: ", reason));
+    }
+    model_.reset(model, llama_model_free);
+    vocab_ = llama_model_get_vocab(model);
+    require<ModelError>(model->output && model->tok_embd && llama_model_has_decoder(model) && !llama_model_has_encoder(model) &&
+                            !llama_model_is_diffusion(model) && model->hparams.causal_attn,
+                        path, " is not a model that writes text a token at a time");
+    require<ModelError>(llama_vocab_type(vocab_) != LLAMA_VOCAB_TYPE_NONE && vocab_size() > 0, path, " has no tokenizer");
+}
+
+int TargetModel::vocab_size() const {
+    return llama_vocab_n_tokens(vocab_);
+}
+
+int TargetModel::hidden_size() const {
+    return llama_model_n_embd(get());
+}
+
+int TargetModel::layers() const {
+    return model_->hparams.n_layer();
+}
+
+int TargetModel::trained_context() const {
+    return llama_model_n_ctx_train(get());
+}
+
+bool TargetModel::all_float32() const {
+    return std::ranges::all_of(model_->tensors_by_name, [](const auto& named) { return named.second->type == GGML_TYPE_F32; });
+}
+
+bool TargetModel::recurrent() const {
+    return llama_model_is_recurrent(get()) || llama_model_is_hybrid(get());
+}
+
+bool TargetModel::rolls_back() const {
+    return !recurrent() || llm_arch_supports_rs_rollback(model_->arch);
+}
+
+bool TargetModel::ends_generation(int32_t token) const {
+    return llama_vocab_is_eog(vocab_, token);
+}
+
+const Device& TargetModel::output_device() const {
+    if (on_cpu_) return find_device("cpu");
+    const auto found = std::ranges::find(devices(), model_->dev_output(), &Device::ggml);
+    return found == devices().end() ? find_device("cpu") : *found;
+}
+
+Array TargetModel::embedding() const {
+    const ggml_tensor* table = model_->tok_embd;
+    require<ModelError>(ggml_backend_buffer_is_host(table->buffer), "the target's token embeddings are not on the host");
+    Array array(table->data, table->type, {table->ne[1], table->ne[0]});
+    array.owner = model_;
+    return array;
+}
+
+Array TargetModel::lm_head() const {
+    ggml_tensor* head = model_->output;
+    const Device& device = output_device();
+    const bool plain = device.is_cpu() ? ggml_backend_buffer_is_host(head->buffer)
+                                       : ggml_backend_buffer_get_type(head->buffer) == ggml_backend_dev_buffer_type(device.ggml);
+    if (!plain) return map_lm_head(path_);  // repacked for the CPU, or split among GPUs
+    Array array(head->data, head->type, {head->ne[1], head->ne[0]}, device.cuda);
+    array.owner = model_;
+    array.tensor = head;
+    return array;
+}
+
+float TargetModel::lm_head_scale() const {
+    float scale = 1;
+    if (const ggml_tensor* tensor = model_->output_s) {
+        require<ModelError>(tensor->type == GGML_TYPE_F32 && ggml_nelements(tensor) == 1, "lm_head's scale is not one float32");
+        ggml_backend_tensor_get(tensor, &scale, 0, sizeof(scale));
+    }
+    return scale;
+}
+
+std::vector<int32_t> TargetModel::tokenize(std::string_view text, bool add_special, bool parse_special) const {
+    in_range("the text's length", text.size(), 0, INT32_MAX / 2);
+    return filled<std::vector<int32_t>>(text.size() + 2, [&](int32_t* out, int size) {
+        return llama_tokenize(vocab_, text.data(), text.size(), out, size, add_special, parse_special);
+    });
+}
+
+std::string TargetModel::detokenize(std::span<const int32_t> tokens, bool special) const {
+    std::string text;
+    for (int32_t token : tokens) text += piece(token, special);
+    return text;
+}
+
+std::string TargetModel::piece(int32_t token, bool special) const {
+    in_range("a token id", token, 0, vocab_size() - 1);
+    return filled<std::string>(15, [&](char* out, int size) { return llama_token_to_piece(vocab_, token, out, size, 0, special); });
+}
+
+std::vector<int32_t> TargetModel::special_tokens() const {
+    std::vector<int32_t> tokens;
+    for (int32_t token = 0; token < vocab_size(); token++) {
+        if (llama_vocab_get_attr(vocab_, token) & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) tokens.push_back(token);
+    }
+    return tokens;
+}
+
+int32_t TargetModel::bos() const {
+    return llama_vocab_bos(vocab_) < vocab_size() ? llama_vocab_bos(vocab_) : -1;
+}
+
+int32_t TargetModel::eos() const {
+    return llama_vocab_eos(vocab_) < vocab_size() ? llama_vocab_eos(vocab_) : -1;
+}
+
+bool TargetModel::adds_bos() const {
+    return llama_vocab_get_add_bos(vocab_);
+}
+
+std::string TargetModel::chat_template() const {
+    const char* source = llama_model_chat_template(get(), nullptr);
+    return source ? source : "";
+}
+
+}  // namespace pydflash

@@ -1,0 +1,54 @@
+// The target's weights and tokenizer, as llama.cpp loads them.
+#pragma once
+
+#include "pydflash/generator.h"
+
+struct llama_model;
+struct llama_vocab;
+
+namespace pydflash {
+
+class TargetModel final : public Tokenizer {
+public:
+    // A trial reads no weights.
+    TargetModel(const std::string& path, const TargetOptions& options, bool trial = false);
+
+    llama_model* get() const { return model_.get(); }
+    const llama_vocab* vocab() const { return vocab_; }
+    const std::string& path() const { return path_; }
+
+    int vocab_size() const;
+    int hidden_size() const;
+    int layers() const;
+    int trained_context() const;
+    bool all_float32() const;
+    bool recurrent() const;
+    bool rolls_back() const;  // whether rejected tokens can be taken out again
+    bool ends_generation(int32_t token) const;
+
+    // Where lm_head lies, and so where the drafter goes.
+    const Device& output_device() const;
+    bool on_cpu() const { return on_cpu_; }
+
+    // Both are views of the model's own memory.
+    Array embedding() const;
+    Array lm_head() const;
+    float lm_head_scale() const;
+
+    std::vector<int32_t> tokenize(std::string_view text, bool add_special, bool parse_special) const override;
+    std::string detokenize(std::span<const int32_t> tokens, bool special) const override;
+    std::string piece(int32_t token, bool special) const override;
+    std::vector<int32_t> special_tokens() const override;
+    int32_t bos() const override;
+    int32_t eos() const override;
+    bool adds_bos() const override;
+    std::string chat_template() const override;
+
+private:
+    std::string path_;
+    bool on_cpu_;
+    std::shared_ptr<llama_model> model_;
+    const llama_vocab* vocab_;
+};
+
+}  // namespace pydflash

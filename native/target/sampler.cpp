@@ -1,0 +1,171 @@
+#include "target/sampler.h"
+
+#include <llama.h>
+
+#include <set>
+
+#include "core/backends.h"
+#include "core/checks.h"
+#include "kernels/cpu/fold.h"
+#include "kernels/cpu/products.h"
+
+namespace pydflash {
+namespace {
+
+constexpr int kMaxShortlist = 512;
+constexpr size_t kMaxGrammarBytes = 1 << 20;
+constexpr int kMaxGrammarNesting = 256;
+
+Best best_logits(const float* logits, int vocab, int k, bool with_sum) {
+    TopK args;
+    float unused;
+    if (with_sum) args.log_sums = &unused;
+    Best best(std::min(k, vocab));
+    for (int first = 0; first < vocab; first += kTile) {
+        const int count = std::min(kTile, vocab - first);
+        if (!with_sum && count == kTile && best.keys.back() && !best_tiles().above(logits + first, key_value(best.keys.back()))) continue;
+        float tile[kTile];
+        std::copy_n(logits + first, count, tile);
+        best.fold(best_tiles(), args, 0, tile, first, count);
+    }
+    return best;
+}
+
+// llama.cpp's parser recurses at each bracket.
+void check_nesting(const std::string& grammar) {
+    require(grammar.size() <= kMaxGrammarBytes, "the grammar is longer than ", kMaxGrammarBytes, " bytes");
+    require(grammar.find('\0') == std::string::npos, "the grammar holds a NUL character");
+    int depth = 0;
+    char closing = 0;
+    for (size_t i = 0; i < grammar.size(); i++) {
+        const char c = grammar[i];
+        if (closing) {
+            i += c == '\\' && closing != '\n';
+            if (c == closing) closing = 0;
+        } else {
+            closing = c == '"' ? '"' : c == '[' ? ']' : c == '#' ? '\n' : 0;
+            depth = std::max(0, depth + (c == '(') - (c == ')'));
+            require(depth <= kMaxGrammarNesting, "the grammar nests deeper than ", kMaxGrammarNesting);
+        }
+    }
+}
+
+}  // namespace
+
+Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::span<const int32_t> prompt, int n_ctx)
+    : options_(options), vocab_(model.vocab_size()), bias_(options.logit_bias) {
+    in_range("temperature", options.temperature, 0, 1e6);
+    in_range("top_k", options.top_k, 0, INT32_MAX);
+    in_range("top_p", options.top_p, 0, 1);
+    in_range("min_p", options.min_p, 0, 1);
+    in_range("repeat_penalty", options.repeat_penalty, 1e-3, 1e3);
+    in_range("repeat_last_n", options.repeat_last_n, -1, INT32_MAX);
+    in_range("presence_penalty", options.presence_penalty, -100, 100);
+    in_range("frequency_penalty", options.frequency_penalty, -100, 100);
+    in_range("logprobs", options.logprobs.value_or(0), 0, kMaxLogprobs);
+    for (const auto& [token, bias] : bias_) {
+        in_range("a token of logit_bias", token, 0, vocab_ - 1);
+        in_range("a value of logit_bias", bias, -INFINITY, 1e6);
+    }
+    for (int32_t token = 0; token < vocab_ && options.ignore_eos; token++) {
+        if (model.ends_generation(token)) bias_[token] = -INFINITY;
+    }
+    int32_t count = 0;
+    const llama_token* suppressed = llama_vocab_get_suppress_tokens(model.vocab(), &count);
+    for (int32_t token : std::span(suppressed, count)) {
+        if (token >= 0 && token < vocab_) bias_[token] = -INFINITY;
+    }
+
+    filters_.reset(llama_sampler_chain_init(llama_sampler_chain_default_params()), llama_sampler_free);
+    const auto add = [&](llama_sampler* filter) { llama_sampler_chain_add(filters_.get(), filter); };
+    if (options.repeat_penalty != 1 || options.presence_penalty != 0 || options.frequency_penalty != 0) {
+        remembered_ = options.repeat_last_n < 0 ? n_ctx : std::min(options.repeat_last_n, n_ctx);
+        add(llama_sampler_init_penalties(vocab_, remembered_, options.repeat_penalty, options.frequency_penalty, options.presence_penalty));
+    }
+    if (options.temperature > 0) {
+        add(llama_sampler_init_top_k(options.top_k));
+        add(llama_sampler_init_top_p(options.top_p, 1));
+        add(llama_sampler_init_min_p(options.min_p, 1));
+    }
+    for (int32_t token : prompt.last(std::min(remembered_, prompt.size()))) remember(token);
+
+    if (options.grammar.empty()) return;
+    check_nesting(options.grammar);
+    take_logged_errors();
+    grammar_.reset(llama_sampler_init_grammar(model.vocab(), options.grammar.c_str(), "root"), llama_sampler_free);
+    if (!grammar_) throw std::invalid_argument("the grammar is not valid GBNF: " + take_logged_errors());
+}
+
+Sampler::~Sampler() = default;
+
+void Sampler::remember(int32_t token) {
+    if (!remembered_) return;
+    history_.push_back(token);
+    llama_sampler_accept(filters_.get(), token);
+}
+
+// Only a token that has a bias or a penalty can climb into the best k from below them, so few need sorting.
+void Sampler::find_candidates(const float* logits, bool constrained) {
+    std::set<int32_t> tokens(history_.end() - std::min(remembered_, history_.size()), history_.end());
+    for (const auto& [token, bias] : bias_) tokens.insert(token);
+    const int64_t k = options_.temperature > 0 ? options_.top_k : 1, shortlist = k + tokens.size();
+
+    candidates_.clear();
+    const auto add = [&](int32_t token) {
+        const auto bias = bias_.find(token);
+        const float logit = bounded(logits[token]) + (bias == bias_.end() ? 0 : bias->second);
+        if (logit > -INFINITY) candidates_.push_back({token, logit, 0});
+    };
+    if (constrained || k == 0 || shortlist > kMaxShortlist) {
+        for (int32_t token = 0; token < vocab_; token++) add(token);
+    } else {
+        for (Key key : best_logits(logits, vocab_, shortlist, false).keys) tokens.insert(key_id(key));
+        for (int32_t token : tokens) add(token);
+    }
+    if (!constrained) return;
+    llama_token_data_array all{candidates_.data(), candidates_.size(), -1, false};
+    llama_sampler_apply(grammar_.get(), &all);
+    std::erase_if(candidates_, [](const llama_token_data& candidate) { return candidate.logit == -INFINITY; });
+}
+
+int32_t Sampler::pick(const float* logits, int position, bool constrained) {
+    find_candidates(logits, constrained);
+    require(!candidates_.empty(), "the grammar, logit_bias and ignore_eos leave no token to pick");
+    llama_token_data_array left{candidates_.data(), candidates_.size(), -1, false};
+    llama_sampler_apply(filters_.get(), &left);
+    const Draw draw{options_.seed, options_.temperature, static_cast<uint32_t>(position)};
+    float top = -INFINITY;
+    for (const llama_token_data& candidate : std::span(left.data, left.size)) top = std::max(top, candidate.logit);
+    Key best = 0;
+    for (const llama_token_data& candidate : std::span(left.data, left.size)) {
+        best = std::max(best, make_key(draw.rank(candidate.logit - top, candidate.id), candidate.id));
+    }
+    return key_id(best);
+}
+
+bool Sampler::allowed(int32_t token) const {
+    llama_token_data candidate{token, 0, 0};
+    llama_token_data_array one{&candidate, 1, -1, false};
+    llama_sampler_apply(grammar_.get(), &one);
+    return candidate.logit > -INFINITY;
+}
+
+// As in llama.cpp, the grammar goes over the whole vocabulary only if it forbids the free pick.
+int32_t Sampler::next(const float* logits, int position) {
+    int32_t token = pick(logits, position, false);
+    if (grammar_ && !allowed(token)) token = pick(logits, position, true);
+    if (grammar_) llama_sampler_accept(grammar_.get(), token);
+    remember(token);
+    return token;
+}
+
+Logprobs Sampler::logprobs(const float* logits, int32_t token) const {
+    const Best best = best_logits(logits, vocab_, std::max(1, *options_.logprobs), true);
+    Logprobs result{bounded(logits[token]) - best.sum.log()};
+    for (Key key : std::span(best.keys).first(std::min(*options_.logprobs, vocab_))) {
+        result.top.emplace_back(key_id(key), bounded(key_value(key)) - best.sum.log());
+    }
+    return result;
+}
+
+}  // namespace pydflash

@@ -1,0 +1,56 @@
+#include <algorithm>
+
+#include "core/checks.h"
+#include "kernels/scoring.h"
+#include "pydflash/tree.h"
+
+namespace pydflash {
+
+TreeScores::TreeScores(int32_t anchor, int k, std::span<const int32_t> ids, std::span<const float> logits, std::span<const float> pairs)
+    : anchor(anchor), k(k), ids(ids.begin(), ids.end()) {
+    require(k > 0 && ids.size() % k == 0 && logits.size() == ids.size() && (pairs.empty() || pairs.size() == ids.size() * k),
+            "ids and logits must be [positions, k], and pairs [positions, k, k]");
+    positions = ids.size() / k;
+    scores.resize(ids.size() * k);
+    for (size_t i = 0; i < scores.size(); i++) scores[i] = logits[i / (k * k) * k + i % k] + (pairs.empty() ? 0 : pairs[i]);
+}
+
+void TreeScores::add_noise(uint64_t seed, float temperature, int64_t position) {
+    for (int i = 0; i < positions * k && temperature > 0; i++) {
+        const float noise = gumbel(seed, position + 1 + i / k, ids[i]);
+        for (int p = 0; p < k; p++) {
+            float& score = scores[(i / k * k + p) * k + i % k];
+            score = score / temperature + noise;
+        }
+    }
+}
+
+std::vector<TreeScores::Child> TreeScores::children(int position, int previous) const {
+    const float* row = &scores[(position * k + previous) * k];
+    ExpSum total;
+    std::vector<Child> ranked;
+    for (int c = 0; c < k; c++) {
+        total.add(row[c]);
+        ranked.push_back({bounded(row[c]), ids[position * k + c], c});
+    }
+    std::ranges::stable_sort(ranked, std::greater<>(), &Child::logprob);
+    for (Child& child : ranked) child.logprob = child.logprob - total.max - std::log(total.sum);
+    if (!confidence.empty()) {
+        const float best = bounded(std::log(confidence[position * k + previous]));
+        for (Child& child : ranked) child.logprob = &child == &ranked[0] ? best : std::min(child.logprob, best);
+    }
+    return ranked;
+}
+
+std::vector<TreeScores::Child> TreeScores::topk(std::span<const int32_t> prefix, int next_depth) const {
+    const int position = in_range("next_depth", next_depth, 1, positions) - 1;
+    require(std::ssize(prefix) == position, "at next_depth ", next_depth, " the prefix must have ", position,
+            " tokens, not ", prefix.size());
+    if (position == 0) return children(0, 0);
+    const auto before = std::span(ids).subspan((position - 1) * k, k);
+    const auto found = std::ranges::find(before, prefix.back());
+    require(found != before.end(), "the prefix's last token ", prefix.back(), " is no candidate at depth ", position);
+    return children(position, found - before.begin());
+}
+
+}  // namespace pydflash

@@ -1,0 +1,271 @@
+"""Lossless generation with a target and a drafter."""
+
+import pathlib
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, Literal, Self, TypeVar, Unpack
+
+from pydflash import _native, formats
+from pydflash.errors import DraftWarning, ModelError
+from pydflash.formats.resolve import StrPath
+from pydflash.hardware import warn_of_unused_gpu
+from pydflash.options import Options, assign, native_request, whole_number
+from pydflash.results import Chunk, Output, Request
+from pydflash.tokenizer import Prompt, Tokenizer
+
+T = TypeVar("T")
+
+DraftFunction = Callable[[list[int], int], Sequence[int] | tuple[Sequence[int], Sequence[int]]]
+"""Given all tokens so far and a budget, gives a chain of tokens, or a tree's tokens and parents (-1: the anchor)."""
+
+# What --spec-type may call each kind of drafter; llama.cpp has one name for both DFlashes.
+_SPEC_TYPES = {"dflash": ("dflash", "dflash2"), "dflash2": ("dflash2",), "dspark": ("dspark",), "arctic": ("arctic",)}
+
+
+@dataclass(frozen=True)
+class GeneratorInfo:
+    target: pathlib.Path
+    draft: pathlib.Path | None
+    has_chat_template: bool
+    device: str
+    device_description: str
+    vocab_size: int
+    n_ctx: int
+    n_parallel: int
+    max_tree_budget: int
+    draft_kind: str | None
+    """One of dflash, dflash2, dspark, arctic and function."""
+    draft_path: str | None
+    """Whether the drafter's head runs "fused", or on stock "ggml" ops."""
+    draft_max: int
+    sample_from_anchor: bool
+    """The block's layout: whether its first row drafts too."""
+    draft_weight_bytes: int
+    draft_cache_bytes: int
+    screen_bytes: int
+    chain_refusal: str | None
+    """Why no draft can be verified."""
+    tree_refusal: str | None
+    """Why no tree can."""
+
+
+class Generator:
+    """Generates what the target alone would, in fewer passes. Threads may share one.
+
+    A model is a GGUF file, a Hugging Face folder or a hub name. With none named, the default pair is used.
+    `draft` may also be False for no drafter, or a function. `n_ctx` is for each of `n_parallel` lanes.
+    `spec_type` is checked against the drafter's file, and `sample_from_anchor` overrides its block layout.
+    The other options are llama.cpp's.
+    """
+
+    def __init__(
+        self,
+        target: StrPath | None = None,
+        draft: StrPath | DraftFunction | Literal[False] | None = None,
+        *,
+        device: str = "auto",
+        n_ctx: int = 4096,
+        n_parallel: int = 1,
+        max_tree_budget: int = 64,
+        n_threads: int | None = None,
+        n_batch: int = 2048,
+        n_ubatch: int = 512,
+        n_gpu_layers: int | None = None,
+        flash_attn: bool | None = None,
+        cache_type_k: str | None = None,
+        cache_type_v: str | None = None,
+        split_mode: str = "layer",
+        tensor_split: Sequence[float] | None = None,
+        draft_screen: bool = False,
+        sample_from_anchor: bool | None = None,
+        spec_type: str | None = None,
+    ) -> None:
+        options = _native.TargetOptions()
+        assign(options, {"device": device, "n_ctx": n_ctx, "n_parallel": n_parallel, "max_tree_budget": max_tree_budget})
+        assign(options, {"n_threads": n_threads, "n_batch": n_batch, "n_ubatch": n_ubatch, "flash_attn": flash_attn})
+        assign(options, {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "n_gpu_layers": n_gpu_layers})
+        assign(options, {"split_mode": split_mode, "tensor_split": tensor_split})
+        if device != "auto":
+            for name in device.split(","):
+                _native.find_device(name)  # fails before any download
+        kinds = _kinds(spec_type)
+
+        alone = draft is None and target not in (None, formats.DEFAULT_TARGET)
+        plain = alone or draft is False or kinds == ()
+        function = _as_tree_function(draft) if callable(draft) and not plain else None
+        draft_file = None if plain or draft is False or callable(draft) else formats.resolve_draft(draft)
+        target_file = formats.resolve_target(target)
+        engine = _native.Generator(target_file, options, draft_file or "", function, bool(draft_screen), sample_from_anchor)
+
+        self._engine: _native.Generator | None = engine
+        self._tokenizer: Tokenizer | None = Tokenizer(engine.tokenizer)
+        self.info = _info(engine.info, target_file, draft_file, self._tokenizer)
+        self._lock = threading.RLock()
+        self._stepping = False
+        self._requests: dict[int, Request] = {}
+        self._cancelled: deque[int] = deque()
+        self._steps: deque[list[_native.Event]] = deque()
+
+        if kinds and self.info.draft_kind not in kinds:
+            raise ModelError(f"spec_type is {spec_type}, but the drafter is {self.info.draft_kind or 'missing'}")
+        if alone and kinds is None:
+            warnings.warn("no drafter was named, so the target decodes plainly", DraftWarning, stacklevel=2)
+        elif not plain and self.info.chain_refusal:
+            warnings.warn(f"the drafter cannot be used: {self.info.chain_refusal}", DraftWarning, stacklevel=2)
+        if n_gpu_layers != 0:
+            warn_of_unused_gpu(device, self.info.device)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Output:
+        """Continues a string or a list of token ids, or answers a list of chat messages. See `Options`."""
+        return self.generate_batch([prompt], **options)[0]
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Chunk]:
+        """The same a round at a time. Closing or dropping the iterator ends the request."""
+
+        def chunks() -> Iterator[Chunk]:
+            request = self.submit(prompt, **options)
+            try:
+                yield Chunk()  # taken below, so that a bad request fails at once, and `finally` is armed
+                while request._events or not request.done:
+                    self._wait(lambda: bool(request._events) or request.done)
+                    yield from request.poll()
+                request.result()
+            finally:
+                request.cancel()
+
+        iterator = chunks()
+        next(iterator)
+        return iterator
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Output]:
+        """Generates for many prompts, `n_parallel` of them together. Each gets the text that it gets alone."""
+        if isinstance(prompts, str):
+            raise TypeError("prompts must be a list of prompts, not a string")
+        requests: list[Request] = []
+        try:
+            for prompt in prompts:
+                requests.append(self.submit(prompt, **options))
+            for request in requests:
+                self._wait(partial(getattr, request, "done"))
+            return [request.result() for request in requests]
+        finally:
+            for request in requests:
+                request.cancel()
+
+    def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
+        """Checks a request and queues it. It joins the running ones as soon as a lane is free."""
+        native = native_request(options)
+        native.prompt = self.encode(prompt, options.get("tools"), options.get("chat_template_kwargs"))
+        with self._lock:
+            number = self._idle_engine().submit(native)
+            request = self._requests[number] = Request(native, partial(self._cancelled.append, number))
+        return request
+
+    def step(self) -> bool:
+        """Reads a piece of the new prompts, and runs one round for the other requests. Says whether any is left."""
+        with self._lock:
+            engine = self._idle_engine()
+            try:
+                self._stepping = True
+                self._steps.extend(map(_native.Generator.step, [engine]))  # in one go, so that Ctrl-C loses nothing
+            finally:
+                self._stepping = False
+            while self._steps:
+                for event in self._steps.popleft():
+                    self._deliver(event)
+            return bool(self._requests)
+
+    def encode(
+        self, prompt: Prompt, tools: Sequence[Mapping[str, Any]] | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The tokens that the target reads for a prompt. Special-token text inside a chat message stays text."""
+        return self._open(self._tokenizer).encode(prompt, tools, chat_template_kwargs)
+
+    def tokenize(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        return self._open(self._tokenizer).tokenize(text, add_special, parse_special)
+
+    def detokenize(self, tokens: Iterable[int], special: bool = True) -> str:
+        return self._open(self._tokenizer).to_bytes(tokens, special).decode(errors="replace")
+
+    def token_bytes(self, token: int, special: bool = True) -> bytes:
+        return self._open(self._tokenizer).to_bytes([token], special)
+
+    def close(self) -> None:
+        """Cancels all requests, and frees the models."""
+        with self._lock:
+            for request in self._requests.values():
+                request.cancel()
+            self._engine = self._tokenizer = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @staticmethod
+    def _open(part: T | None) -> T:
+        if part is None:
+            raise RuntimeError("this generator is closed")
+        return part
+
+    def _idle_engine(self) -> _native.Generator:
+        engine = self._open(self._engine)
+        if self._stepping:
+            raise RuntimeError("a draft function cannot generate with its own generator")
+        while self._cancelled:
+            engine.cancel(self._cancelled[0])
+            self._requests.pop(self._cancelled.popleft(), None)
+        return engine
+
+    def _deliver(self, event: _native.Event) -> None:
+        if request := self._requests.get(event.request):
+            request._events.append(event)
+            if event.finish_reason or event.failed:
+                request.done = True
+                del self._requests[event.request]
+
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        """Steps until `ready`, unless another thread's steps bring that about."""
+        while not ready():
+            if self._lock.acquire(timeout=0.005):
+                try:
+                    self.step()
+                finally:
+                    self._lock.release()
+
+
+def _kinds(spec_type: str | None) -> tuple[str, ...] | None:
+    if spec_type in (None, "none"):
+        return None if spec_type is None else ()
+    name = str(spec_type).removeprefix("draft-")
+    if name not in _SPEC_TYPES:
+        known = ", ".join(f"draft-{kind}" for kind in _SPEC_TYPES)
+        raise ValueError(f"spec_type must be none or one of {known}, not {spec_type!r}")
+    return _SPEC_TYPES[name]
+
+
+def _info(info: _native.GeneratorInfo, target: pathlib.Path, draft: pathlib.Path | None, tokenizer: Tokenizer) -> GeneratorInfo:
+    values = (getattr(info, field.name) for field in fields(GeneratorInfo)[3:])
+    rest: list[Any] = [None if value == "" else value for value in values]
+    return GeneratorInfo(target, draft, tokenizer.chat_template is not None, *rest)
+
+
+def _as_tree_function(function: DraftFunction) -> Callable[[list[int], int], _native.Tree]:
+    def draft(tokens: list[int], budget: int) -> _native.Tree:
+        tree = _native.Tree(tokens[-1])
+        drafted: Any = function(tokens, budget)
+        is_tree = isinstance(drafted, tuple) and len(drafted) == 2 and hasattr(drafted[0], "__len__")
+        nodes, parents = drafted if is_tree else (drafted, range(-1, len(drafted) - 1))
+        if len(nodes) != len(parents):
+            raise ValueError(f"the draft has {len(nodes)} tokens but {len(parents)} parents")
+        for i, (token, parent) in enumerate(zip(nodes, parents, strict=True)):
+            parent = whole_number(parent, f"the parent of drafted node {i}", low=-1, high=i - 1)
+            tree.add(parent + 1, whole_number(token, "a drafted token"))
+        return tree
+
+    return draft

@@ -1,0 +1,96 @@
+"""What all heads share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from pydflash import _native
+from pydflash.hardware import warn_of_unused_gpu
+from pydflash.options import whole_number
+
+Path = Literal["auto", "fused", "ggml"]
+Native = TypeVar("Native", bound=_native.Head)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This process holds the head's rows for the token ids `start` to `stop`.
+
+    After each local top-k, `exchange(ids, values, log_sums)` gets DLPack views of this slice's results, [rows, k],
+    [rows, k] and [rows] or None, and overwrites them with those of all slices: best first, ties to the lower id.
+    Only the first `stop - start` columns hold anything on entry. `pydflash.distributed` has one for PyTorch.
+    """
+
+    start: int
+    stop: int
+    exchange: Callable[[Any, Any, Any], None]
+
+
+def placement(device: str, path: Path, n_threads: int | None, shard: Shard | None) -> _native.Placement:
+    if not isinstance(device, str):
+        device = str(device)  # such as a torch.device
+    if path not in _native.Path.__members__:
+        raise ValueError(f"path must be auto, fused or ggml, not {path!r}")
+    threads = 0 if n_threads is None else whole_number(n_threads, "n_threads", low=1)
+    return _native.Placement(device, _native.Path[path], threads, shard and _native_shard(shard))
+
+
+def logit_scale(output_multiplier: float, soft_cap: float | None) -> _native.LogitScale:
+    return _native.LogitScale(float(output_multiplier), None if soft_cap is None else float(soft_cap))
+
+
+def _native_shard(shard: Shard) -> _native.Shard:
+    def exchange(ids: _native.Array, values: _native.Array, log_sums: _native.Array) -> None:
+        shard.exchange(ids.dlpack(), values.dlpack(), log_sums.dlpack() if log_sums.shape else None)
+
+    return _native.Shard(whole_number(shard.start, "start"), whole_number(shard.stop, "stop"), exchange)
+
+
+class Head(Generic[Native]):
+    """A head owns its weights, and the graphs and scratch that point into them. Threads may share one."""
+
+    def _adopt(self, head: Native, device: str) -> None:
+        self._head = head
+        warn_of_unused_gpu(device, self.device)
+
+    @property
+    def device(self) -> str:
+        return self._head.device()
+
+    @property
+    def path(self) -> Literal["fused", "ggml"]:
+        """Whether it runs on our own kernels, or on a graph of stock ggml ops."""
+        return "fused" if self._head.fused() else "ggml"
+
+    @property
+    def weight_bytes(self) -> int:
+        """The device memory of its own copies of weights. Arrays that it uses in place do not count."""
+        return self._head.weight_bytes()
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._head.scratch_bytes()
+
+    @property
+    def cached_graphs(self) -> int:
+        return self._head.cached_graphs()
+
+    @property
+    def generation(self) -> int:
+        """Rises whenever graphs and scratch are dropped. A CUDA graph captured before must not be replayed."""
+        return self._head.generation()
+
+    @property
+    def parked(self) -> bool:
+        return self._head.parked()
+
+    def invalidate(self) -> None:
+        """Drops the cached graphs and the scratch."""
+        self._head.invalidate()
+
+    def park(self) -> None:
+        """Moves its own weights to the host and frees its device memory. It then refuses work."""
+        self._head.park()
+
+    def unpark(self) -> None:
+        self._head.unpark()

@@ -1,0 +1,164 @@
+"""What generation gives back, a piece at a time and as a whole."""
+
+import codecs
+import warnings
+from collections import deque
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from typing import Literal, NamedTuple, Self, cast
+
+from pydflash import _native
+from pydflash.errors import DraftWarning
+from pydflash.tree import Tree
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Of the prompt's tokens, those that were not read again."""
+    tokens: int = 0
+    rounds: int = 0
+    """Passes of the target after the prompt."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    prompt_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    """The time of all rounds, of which the next two are parts."""
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+
+    @property
+    def tokens_per_round(self) -> float:
+        """The first token comes from the prompt, so it counts in neither of these."""
+        return (self.tokens - 1) / self.rounds if self.rounds else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (self.tokens - 1) / self.decode_seconds if self.rounds else 0.0
+
+    def as_dict(self) -> dict[str, float]:
+        return asdict(self) | {"tokens_per_round": self.tokens_per_round, "tokens_per_second": self.tokens_per_second}
+
+
+class TokenLogprobs(NamedTuple):
+    """Of the target's own distribution, before temperature, penalties and filters."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The most probable tokens, with their log-probabilities."""
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+    tokens: list[int]
+    """They end with the end token if one was drawn, or with the one that completed a stop string."""
+    finish_reason: FinishReason
+    stats: Stats
+    logprobs: list[TokenLogprobs] | None
+    stop: str | None
+    """The stop string that ended the text."""
+    seed: int
+
+
+class Chunk(str):
+    """The text of one round, with its tokens.
+
+    The text may lag behind them: part of a character, or what may be the start of a stop string, waits for a later chunk.
+    """
+
+    _event: _native.Event
+
+    @classmethod
+    def _of(cls, text: str, event: _native.Event) -> Self:
+        chunk = cls(text)
+        chunk._event = event
+        return chunk
+
+    @property
+    def text(self) -> str:
+        return str(self)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._event.tokens
+
+    @property
+    def logprobs(self) -> list[TokenLogprobs]:
+        found = zip(self.tokens, self._event.logprobs, strict=False)
+        return [TokenLogprobs(token, own.logprob, own.top) for token, own in found]
+
+    @property
+    def draft(self) -> Tree | None:
+        """The draft that this round verified."""
+        return Tree(self._event.draft) if len(self._event.draft.tokens) > 1 else None
+
+    @property
+    def accepted(self) -> int:
+        """How many of the tokens the draft held. A token after those is the target's own."""
+        return self._event.accepted
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Set in the last chunk."""
+        return cast(FinishReason | None, self._event.finish_reason or None)
+
+    @property
+    def stats(self) -> Stats:
+        """So far."""
+        stats = self._event.stats
+        return Stats(*(getattr(stats, field.name) for field in fields(Stats)))
+
+
+class Request:
+    """A request that `Generator.submit` has queued, and that `Generator.step` advances."""
+
+    def __init__(self, request: _native.Request, cancel: Callable[[], None]) -> None:
+        self.seed = request.seed
+        self.done = False
+        """Whether nothing more will come of it. What has come may still wait for `poll`."""
+        self._cancel = cancel
+        self._events: deque[_native.Event] = deque()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._texts: list[str] = []
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprobs] | None = None if request.logprobs is None else []
+        self._last: Chunk | None = None
+
+    def poll(self) -> list[Chunk]:
+        """The chunks that have come since the last call. A request that failed raises its error, after them."""
+        chunks: list[Chunk] = []
+        while self._events and not (self._events[0].failed and chunks):
+            event = self._events[0]
+            event.raise_any_error()
+            chunks.append(self._take(self._events.popleft()))
+        return chunks
+
+    def result(self) -> Output:
+        """The whole of a request that has finished."""
+        while self.poll():
+            pass
+        if self._last is None or self._last.finish_reason is None:
+            raise RuntimeError("the request was cancelled" if self.done else "the request has not finished")
+        last, text = self._last, "".join(self._texts)
+        return Output(text, self._tokens, self._last.finish_reason, last.stats, self._logprobs, last._event.stop or None, self.seed)
+
+    def cancel(self) -> None:
+        """Frees its lane at the next step. Any thread may call it."""
+        if not self.done:
+            self.done = True
+            self._cancel()
+
+    def _take(self, event: _native.Event) -> Chunk:
+        chunk = self._last = Chunk._of(self._decoder.decode(event.text, bool(event.finish_reason)), event)
+        self._texts.append(chunk.text)
+        self._tokens += event.tokens
+        if self._logprobs is not None:
+            self._logprobs += chunk.logprobs
+        if event.warning:
+            warnings.warn(event.warning, DraftWarning, stacklevel=5)
+        return chunk

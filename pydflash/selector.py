@@ -1,0 +1,231 @@
+"""The DFlash2 candidate selector."""
+
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from pydflash import _native, formats
+from pydflash.arrays import NOT_GIVEN, Call, Quantized, as_array, one_token, weights, with_axes
+from pydflash.formats.resolve import StrPath
+from pydflash.frameworks import Array
+from pydflash.head import Head, Path, Shard, logit_scale, placement
+from pydflash.options import whole_number
+from pydflash.tree import TreeScores
+
+
+class SampledChains(NamedTuple):
+    tokens: Array
+    """int32 [lanes, q_len], each lane's last token first."""
+    ids: Array
+    """int32 [lanes, q_len - 1, K]: the candidates."""
+    probabilities: Array
+    """float32 [lanes, q_len - 1, K]: the distribution over them that each token was drawn from."""
+
+
+class Selector(Head[_native.Selector]):
+    """Picks a block's tokens: the best K logits of each position, then a path through them by two codebooks.
+
+    `lm_head` is [V, H], `hidden_projection` [R, H], and the codebooks [V, R]. `head_type` and `codebook_type`
+    quantise them at load. With `screen`, a shortlist comes from a 2.5-bit copy of the head and only that is
+    scored exactly; log-probabilities then rest on an approximate sum. Without an `lm_head`, it needs logits.
+    """
+
+    def __init__(
+        self,
+        lm_head: Array | Quantized | None,
+        hidden_projection: Array | Quantized,
+        predecessor_codebook: Array | Quantized,
+        successor_codebook: Array | Quantized,
+        top_k: int = 16,
+        output_multiplier: float = 1.0,
+        soft_cap: float | None = None,
+        head_type: str | None = None,
+        device: str = "auto",
+        *,
+        codebook_type: str | None = None,
+        screen: bool = False,
+        path: Path = "auto",
+        n_threads: int | None = None,
+        shard: Shard | None = None,
+    ) -> None:
+        tensors = _native.Selector.Weights(
+            weights(lm_head, "lm_head"),
+            weights(hidden_projection, "hidden_projection"),
+            weights(predecessor_codebook, "predecessor_codebook"),
+            weights(successor_codebook, "successor_codebook"),
+        )
+        scale, top_k = logit_scale(output_multiplier, soft_cap), whole_number(top_k, "top_k")
+        options = _native.Selector.Options(scale, top_k, head_type, codebook_type, bool(screen))
+        self._adopt(_native.Selector(tensors, options, placement(device, path, n_threads, shard)), device)
+
+    @classmethod
+    def load(
+        cls,
+        target: StrPath | None = None,
+        draft: StrPath | None = None,
+        *,
+        top_k: int | None = None,
+        head_type: str | None = None,
+        codebook_type: str | None = None,
+        screen: bool = False,
+        device: str = "auto",
+        path: Path = "auto",
+        n_threads: int | None = None,
+        shard: Shard | None = None,
+    ) -> Self:
+        """The selector of a DFlash2 drafter, with its target's `lm_head`. None names the default pair's."""
+        top_k = 0 if top_k is None else whole_number(top_k, "top_k", low=1)
+        options = _native.Selector.Options(logit_scale(1, None), top_k, head_type, codebook_type, bool(screen))
+        where, draft = placement(device, path, n_threads, shard), formats.resolve_draft(draft)
+        self = cls.__new__(cls)
+        self._adopt(_native.Selector.load(formats.resolve_target(target), draft, options, where), device)
+        return self
+
+    @property
+    def top_k(self) -> int:
+        return self._head.top_k
+
+    @property
+    def rank(self) -> int:
+        return self._head.rank
+
+    @property
+    def hidden_size(self) -> int:
+        return self._head.hidden_size
+
+    @property
+    def vocab_size(self) -> int:
+        return self._head.vocab_size
+
+    @property
+    def head_type(self) -> str | None:
+        return self._head.head_type
+
+    @property
+    def screen_bytes(self) -> int:
+        """The size of the screen; 0 without one."""
+        return self._head.screen_bytes()
+
+    def select_chain(self, hidden: Array, last_token: int | Array, *, out: Array = None) -> Array:
+        """The greedy chain of one block [q_len, H]: int32 [q_len], `last_token` first."""
+        return self._select(_one_block(hidden), _one_token(last_token), None, out, single=True)
+
+    def select_chains(self, hidden: Array, last_tokens: Array, *, out: Array = None) -> Array:
+        """The same for [lanes, q_len, H], with one pass over the head for all lanes."""
+        return self._select(_blocks(hidden), last_tokens, None, out, single=False)
+
+    def select_from_logits(self, logits: Array, hidden: Array, last_tokens: Array, *, out: Array = None) -> Array:
+        """Chains from the head's products [lanes, q_len or q_len - 1, V], before multiplier and cap.
+
+        For one lane, `logits` and `hidden` may leave the first axis out.
+        """
+        logits, hidden = as_array(logits, "logits"), as_array(hidden, "hidden")
+        if hidden.ndim == 2:
+            return self._select(hidden[None], _one_token(last_tokens), logits[None], out, single=True)
+        return self._select(_blocks(hidden), last_tokens, logits, out, single=False)
+
+    def sample_chains(
+        self,
+        hidden: Array,
+        last_tokens: Array,
+        temperatures: Array,
+        seeds: Array,
+        positions: Array,
+        *,
+        out: SampledChains | None = None,
+    ) -> SampledChains:
+        """Sampled chains. Each lane has a temperature (0 is greedy), a seed, and its last token's position.
+
+        Token i takes the noise of that position plus i, so it depends on neither the lane nor the device.
+        """
+        hidden = _blocks(hidden)
+        call, (lanes, rows, _) = Call(hidden, out), hidden.shape
+        shape = (lanes, max(rows - 1, 0), self.top_k)
+        empty = call.framework.empty
+        out = SampledChains(*out or (empty((lanes, rows), "int32"), empty(shape, "int32"), empty(shape, "float32")))
+        inputs = _native.Selector.Inputs(
+            call.input(hidden, "hidden"),
+            call.input(last_tokens, "last_tokens"),
+            NOT_GIVEN,
+            call.input(temperatures, "temperatures", dtype="float32"),
+            call.input(seeds, "seeds"),
+            call.input(positions, "positions"),
+        )
+        views = [call.output(array, f"out.{name}") for name, array in out._asdict().items()]
+        self._head.select_chains(inputs, _native.Selector.Chains(*views), call.stream)
+        return out
+
+    def score_candidates(self, hidden: Array, last_token: int | Array, temperature: float = 1.0) -> "SelectorScores":
+        """All that a tree needs of one block [q_len, H]. `temperature` divides the logits alone."""
+        hidden, last_token = _one_block(hidden), _one_token(last_token)
+        call, n, k = Call(hidden), max(hidden.shape[1] - 1, 0), self.top_k
+        ids = call.framework.empty((n, k), "int32")
+        logits, pairs, log_sums, hproj = (
+            call.framework.empty(shape, "float32") for shape in ((n, k), (n, k, k), (n,), (n, self.rank))
+        )
+        views = [call.output(array, "out", (1, *array.shape)) for array in (ids, logits, pairs, log_sums, hproj)]
+        inputs = _inputs(call, hidden, last_token, None)
+        self._head.score_candidates(inputs, float(temperature), _native.Selector.Candidates(*views), call.stream)
+        with np.errstate(all="ignore"):
+            logprobs = logits / float(temperature) - log_sums[:, None]
+        return SelectorScores(self, int(last_token[0]), ids, logprobs, pairs, hproj)
+
+    def _select(self, hidden: Array, last_tokens: Array, logits: Array, out: Array, *, single: bool) -> Array:
+        call, shape = Call(hidden, out), tuple(hidden.shape[:2])
+        if out is None:
+            out = call.framework.empty(shape[single:], "int32")
+        tokens = call.output(out, "out", (1, *np.shape(out)) if single else None)
+        chains = _native.Selector.Chains(tokens, NOT_GIVEN, NOT_GIVEN)
+        self._head.select_chains(_inputs(call, hidden, last_tokens, logits), chains, call.stream)
+        return out
+
+    def _read_codebook(self, successor: bool, like: Array, ids: list[int]) -> Array:
+        call = Call(like)
+        rows = call.framework.empty((len(ids), self.rank), "float32")
+        self._head.read_codebook(successor, call.input(ids, "ids"), call.output(rows, "out"), call.stream)
+        return rows
+
+
+class SelectorScores(TreeScores):
+    """The selector's `TreeScores`, with the factors of its scores. Codebook rows are fetched when read."""
+
+    def __init__(self, selector: Selector, anchor: int, ids: Array, logprobs: Array, pairs: Array, hproj: Array) -> None:
+        super().__init__(anchor, ids, lambda: _native.TreeScores(anchor, self.top_k, *map(_flat, (ids, logprobs, pairs))))
+        self._selector = selector
+        self.rank = selector.rank
+        self.logprobs = logprobs
+        """float32 [n, K]: of the candidates, over the whole vocabulary."""
+        self.hproj = hproj
+        """float32 [n, R]"""
+
+    @cached_property
+    def succ(self) -> Array:
+        """float32 [n, K, R]"""
+        return self._selector._read_codebook(True, self.ids, _flat(self.ids)).reshape(*self.ids.shape, -1)
+
+    @cached_property
+    def pred(self) -> Array:
+        """float32 [1 + nK, R]: the anchor's row, then each candidate's."""
+        return self._selector._read_codebook(False, self.ids, [self.anchor, *_flat(self.ids)])
+
+
+def _inputs(call: Call, hidden: Array, last_tokens: Array, logits: Array) -> _native.Selector.Inputs:
+    given = call.input(hidden, "hidden"), call.input(last_tokens, "last_tokens"), call.input(logits, "logits")
+    return _native.Selector.Inputs(*given, NOT_GIVEN, NOT_GIVEN, NOT_GIVEN)
+
+
+def _blocks(hidden: Array) -> Array:
+    return with_axes(hidden, "hidden", "lanes", "q_len", "H")
+
+
+def _one_block(hidden: Array) -> Array:
+    return with_axes(hidden, "hidden", "q_len", "H")[None]
+
+
+def _one_token(token: Array) -> Array:
+    return one_token(token, "last_token")
+
+
+def _flat(array: Array) -> Array:
+    return array.reshape(-1).tolist()

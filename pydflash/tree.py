@@ -1,0 +1,135 @@
+"""Draft trees: their scores, their builder, and the indices that an engine reads from their masks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pydflash import _native
+from pydflash.arrays import Call, as_array, with_axes
+from pydflash.frameworks import Array, framework_of
+from pydflash.options import whole_number
+
+
+class TreeScores:
+    """K candidates for each of n positions, and the score of each after every candidate before it."""
+
+    def __init__(self, anchor: int, ids: Array, fetch: Callable[[], _native.TreeScores]) -> None:
+        self.anchor = anchor
+        self.ids = ids
+        """int32 [n, K], best logit first."""
+        self.n_cand, self.top_k = map(int, ids.shape)
+        self._fetch = fetch
+
+    @cached_property
+    def _lattice(self) -> _native.TreeScores:
+        return self._fetch()
+
+    def topk(self, prefix: Sequence[int], next_depth: int) -> tuple[Array, Array]:
+        """The log-probabilities and ids of the K tokens that may follow `prefix`, best first.
+
+        `prefix` leaves the anchor out, so it has `next_depth - 1` tokens.
+        """
+        tokens = [whole_number(token, "a token of the prefix") for token in prefix]
+        children = self._lattice.topk(tokens, whole_number(next_depth, "next_depth"))
+        framework = framework_of(self.ids)
+        return (
+            framework.from_numpy(np.array([child.logprob for child in children], np.float32)),
+            framework.from_numpy(np.array([child.token for child in children], np.int32)),
+        )
+
+
+class Tree:
+    """Node 0 is the anchor, whose parent is -1, and parents come before their children. Its arrays are NumPy's."""
+
+    def __init__(self, tree: _native.Tree) -> None:
+        self._tree = tree
+        self.tokens = np.array(tree.tokens, np.int32)
+        self.parents = np.array(tree.parents, np.int32)
+        self.depths = np.array(tree.depths, np.int32)
+        self.logprobs = np.array(tree.logprobs, np.float32)
+        """Of the path to each node."""
+
+    @cached_property
+    def mask(self) -> NDArray[np.bool_]:
+        """Cell (i, j) is set when j is i or an ancestor of i."""
+        return np.frombuffer(self._tree.mask(), np.bool_).reshape(len(self), len(self)).copy()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __repr__(self) -> str:
+        return f"Tree(tokens={self.tokens.tolist()}, parents={self.parents.tolist()})"
+
+    def __str__(self) -> str:
+        return self.draw()
+
+    def draw(self, label: Callable[[int], object] = str) -> str:
+        """A line for each node, with its path's probability. `label` names a token."""
+
+        def lines(parent: int, indent: str) -> Iterator[str]:
+            children = np.flatnonzero(self.parents == parent).tolist()
+            for node in children:
+                branch, below = ("└─ ", "   ") if node == children[-1] else ("├─ ", "│  ")
+                yield f"{indent}{branch}{label(int(self.tokens[node]))}  {math.exp(self.logprobs[node]):.1%}"
+                yield from lines(node, indent + below)
+
+        return "\n".join([str(label(int(self.tokens[0]))), *lines(0, "")])
+
+
+def build_tree(scores: TreeScores, budget: int = 31, chain_seed: bool = False, *, threshold: float | None = None) -> Tree:
+    """Takes the most probable remaining path until there are `budget` nodes besides the anchor.
+
+    With `chain_seed` the greedy chain goes in first. Other paths less probable than `threshold` are left out.
+    """
+    if not isinstance(scores, TreeScores):
+        raise TypeError(f"scores must come from score_candidates, not be a {type(scores).__name__}")
+    budget = whole_number(budget, "budget")
+    return Tree(_native.build_tree(scores._lattice, budget, bool(chain_seed), float(threshold or 0)))
+
+
+class TreeIndices(NamedTuple):
+    """All int64, in SGLang's spelling. A missing link is -1."""
+
+    positions: Array
+    """[B * N]: the verified length plus the number of ancestors."""
+    retrive_index: Array
+    """[B, N]: b * N + i."""
+    retrive_next_token: Array
+    """[B, N]: the first child."""
+    retrive_next_sibling: Array
+    """[B, N]: the next node with the same parent."""
+
+
+def reconstruct_indices_from_tree_mask(mask: Array, verified_seq_len: Array, out: Sequence[Array] | None = None) -> TreeIndices:
+    """Positions and links from a bool mask, [B, N, N] or flat, of up to 4,096 nodes a tree.
+
+    Cell (i, j) is set when j is an ancestor of i; only cells below the diagonal count.
+    """
+    mask, lengths = as_array(mask, "mask"), with_axes(verified_seq_len, "verified_seq_len", "B")
+    call, trees = Call(mask, out), lengths.shape[0]
+    if mask.ndim == 1 and trees:
+        nodes = math.isqrt(mask.shape[0] // trees)
+        if trees * nodes * nodes != mask.shape[0]:
+            raise ValueError(f"a flat mask of {mask.shape[0]} cells does not hold {trees} square masks")
+    else:
+        nodes = with_axes(mask, "mask", "B", "N", "N").shape[1]
+    if call.framework.on_gpu and isinstance(lengths, np.ndarray) and out is None:
+        lengths = call.framework.from_numpy(lengths)
+
+    shape = (trees, nodes)
+    if out is None:
+        out = [call.framework.empty(own, "int64") for own in ((trees * nodes,), shape, shape, shape)]
+    if len(out) != len(TreeIndices._fields):
+        raise ValueError(f"out must hold four arrays, not {len(out)}")
+    cells = call.input(mask, "mask", packed=True)
+    _native.reconstruct_indices_from_tree_mask(
+        cells.reshaped((*shape, nodes), "mask") if mask.ndim == 1 else cells,
+        call.input(lengths, "verified_seq_len"),
+        [call.output(array, name, shape) for name, array in zip(TreeIndices._fields, out, strict=True)],
+        call.framework.stream(),
+    )
+    return TreeIndices(*out)
