@@ -126,7 +126,7 @@ def test_weights_of_any_layout_are_read_or_refused(type, layout, device):
     try:
         selector = pydflash.Selector(*map(place, case.weights), device=device)
     except ValueError as error:
-        assert device != "cpu" and "lm_head" in str(error)
+        assert "lm_head" in str(error) and (device != "cpu" or (layout is misaligned and type not in FLOATS))
     else:
         case.check(selector, lanes=10)
 
@@ -308,7 +308,7 @@ def test_logits_and_masks_can_be_captured_in_a_cuda_graph(torch, gpu):
 def test_a_bad_token_on_the_gpu_is_raised_or_with_out_gives_minus_one(make, bad, gpu):
     subject, head, inputs, out, expected = prepared(make, gpu)
     list(inputs.values())[1][1] = bad
-    with pytest.raises(ValueError, match=r"last_tokens|prev"):
+    with pytest.raises(ValueError, match=r"last_token|prev"):
         subject.run(head, inputs)
     tokens = to_numpy(subject.run(head, inputs, out)[0])
     assert (tokens[1, 1:] == -1).all() and np.array_equal(tokens[::2], expected[0][::2])

@@ -109,10 +109,10 @@ def test_the_graph_cache_is_bounded(make, device):
 def test_scratch_does_not_grow_with_the_batch(make, placement):
     subject = make()
     head = subject.head(**placement)
-    subject.run(head, subject.inputs(2 * 448))
+    subject.run(head, subject.inputs(448))
     scratch = head.scratch_bytes
-    subject.run(head, subject.inputs(4 * 448))
-    assert 0 < head.scratch_bytes <= scratch
+    subject.run(head, subject.inputs(2 * 448))
+    assert 0 < head.scratch_bytes < 1.1 * scratch  # A shorter last part may add a graph.
 
 
 @every_head

@@ -124,21 +124,23 @@ def test_ties_negative_logits_and_nan(top_k, placement):
 
 
 @pytest.mark.parametrize("draft_vocab", [None, 101])
-@pytest.mark.parametrize("kind", ["vanilla", "gated"])
-def test_trees_follow_the_branch(kind, draft_vocab, placement):
+@pytest.mark.parametrize("kind", KINDS)
+def test_tree_scores(kind, draft_vocab, placement):
+    """A vanilla head scores every branch, and the others their own greedy chain."""
     case = Case(kind, draft_vocab=draft_vocab, output_multiplier=0.7, soft_cap=6.0)
     chain, inputs = case.build(**placement), case.inputs(1)
     scores = chain.score_candidates(**{name: value[0] for name, value in inputs.items()}, top_k=6)
     places = ranking(inputs["base_logits"][0])[:, :6]
     assert np.array_equal(scores.ids, case.target_ids[places])
 
-    path = scores.ids[:, 3].tolist()
+    greedy = chain.run(**inputs, top_k=6).tokens[0].tolist()
+    path = scores.ids[:, 3].tolist() if kind == "vanilla" else greedy
     for step, logits in enumerate(case.walk(0, path, inputs, top_k=6).logits):
         values, ids = scores.topk(path[:step], step + 1)
         expected = log_softmax(logits)[np.searchsorted(case.target_ids, ids)]
         assert_close(values, expected, 2 * case.slack(chain), f"topk at depth {step + 1}")
     tree = pydflash.build_tree(scores, 12, chain_seed=True)
-    assert tree.tokens[:6].tolist() == [inputs["prev"][0], *chain.run(**inputs, top_k=6).tokens[0]]
+    assert tree.tokens[:6].tolist() == [inputs["prev"][0], *greedy]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -176,7 +178,7 @@ def zeros(*shape, dtype=np.float32):
         ({"w2": zeros(50, 9)}, "w2"),
         ({"w1": zeros(50)}, "w1"),
         ({"w2": zeros(60, 8), "target_ids": np.arange(60)}, "target_ids"),
-        ({"target_ids": np.arange(49)}, "target_ids"),
+        ({"w2": zeros(40, 8), "target_ids": np.arange(41)}, "target_ids"),
         ({"target_ids": np.arange(50) - 1}, "target_ids"),
         ({"gate_weight": zeros(7, 20), "gate_bias": zeros(7)}, "gate_weight"),
         ({"gate_weight": zeros(8, 8), "gate_bias": zeros(8)}, "gate_weight"),

@@ -85,7 +85,7 @@ def test_bad_quantisations_are_refused_by_name():
         ({"lm_head": zeros(0, 32)}, ValueError, "lm_head"),
         ({"lm_head": zeros(50, 32, dtype=np.int32)}, TypeError, "lm_head"),
         ({"lm_head": "weights"}, TypeError, "lm_head"),
-        ({"hidden_projection": None}, TypeError, "hidden_projection"),
+        ({"hidden_projection": None}, ValueError, "hidden_projection"),
         ({"predecessor_codebook": zeros(50, 9)}, ValueError, "predecessor_codebook"),
         ({"successor_codebook": zeros(50, 9)}, ValueError, "successor_codebook"),
         ({"top_k": 0}, ValueError, "top_k"),
@@ -116,7 +116,7 @@ BLOCK, BLOCKS = zeros(8, 256), zeros(2, 8, 256)
     ("method", "arguments", "error", "named"),
     [
         ("select_chain", (zeros(8, 255), 0), ValueError, "hidden.*255"),
-        ("select_chain", (zeros(1, 256), 0), ValueError, "hidden"),
+        ("select_chain", (zeros(1, 256), 0), ValueError, "rows in a block"),
         ("select_chain", (zeros(65, 256), 0), ValueError, "64"),
         ("select_chain", (BLOCKS, 0), ValueError, "hidden"),
         ("select_chain", (BLOCK.astype(np.int32), 0), TypeError, "hidden"),

@@ -1,0 +1,255 @@
+"""Heads whose vocabulary is split across the ranks of a `torch.distributed` group.
+
+Each class is its namesake in `pydflash` with two more keywords: `ids`, the range of token ids that this rank
+holds, and `group`. The ranges must follow each other in the order of the ranks; they may be uneven or empty.
+Every rank makes the same calls with the same inputs, and gets the whole head's result.
+
+A pick costs one all-gather. The first one of a call also carries a checksum of its arguments, so that a rank
+that disagrees or fails raises an error on all of them. Reading it makes the host wait once a call. Inside a
+CUDA graph's capture nothing is compared, and nothing waits.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+
+import pydflash
+from pydflash.arrays import as_array
+from pydflash.frameworks import framework_of
+
+try:
+    import torch
+    import torch.distributed as dist
+except ImportError as error:
+    raise ImportError("pydflash.distributed needs PyTorch: pip install 'pydflash[distributed]'") from error
+
+__all__ = ["ArcticSpeculator", "MarkovChain", "Selector", "vocab_slice"]
+
+_Facts = dict[str, str]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+# What each rank chooses for itself. Since that includes files' names, a loaded head's sizes are compared.
+_OWN_ARGUMENTS = ("self", "device", "path", "n_threads", "out", "logits_cache", "target", "draft", "model")
+_SIZES = ("hidden_size", "vocab_size", "rank", "top_k", "n_predict")
+
+# A collective hangs or aborts unless all ranks send the same size. So a call's first message has a size that
+# they already know: the largest that the group has agreed on.
+_room: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def vocab_slice(vocab_size: int, group: Any = None) -> range:
+    """This rank's token ids when each takes the same number, and the last take what is left."""
+    size = -(-vocab_size // dist.get_world_size(group))
+    return range(vocab_size)[dist.get_rank(group) * size :][:size]
+
+
+class _Peers:
+    """What one head says to its counterparts on the other ranks."""
+
+    def __init__(self, group: Any) -> None:
+        if not dist.is_initialized():
+            raise RuntimeError("call torch.distributed.init_process_group before making a sharded head")
+        self.group = dist.group.WORLD if group is None else group
+        nccl = "nccl" in dist.get_backend_config(self.group)
+        self.device = f"cuda:{torch.cuda.current_device()}" if nccl else "cpu"
+        self.slices: list[range] = []
+        self.unsent: _Facts | None = None
+        self.lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[_Facts]:
+        """Runs a block on every rank. They must all note the same facts in it, before any exchange."""
+        with self.lock:
+            nothing = torch.empty(0, dtype=torch.int32)
+            self.unsent = {}
+            try:
+                yield self.unsent
+            except Exception as error:
+                if self.unsent is not None:
+                    self.unsent = {"error": f"{type(error).__name__}: {error}"}
+                    with contextlib.suppress(ValueError):
+                        self.gather(nothing)
+                raise
+            if self.unsent is not None:
+                self.gather(nothing)
+
+    def build(self, make: Callable[..., Any], ids: range, args: Any, options: dict[str, Any]) -> Any:
+        """Calls a head's constructor or loader for the slice `ids`, and learns the other ranks' slices."""
+        if self.device != "cpu" or not torch.cuda.is_available():
+            options = {"device": self.device} | options
+        with self.together() as facts:
+            if not isinstance(ids, range) or ids.step != 1:
+                raise TypeError(f"ids must be a range with a step of 1, not {ids!r:.40}")
+            loaded = make(*args, shard=pydflash.Shard(ids.start, ids.stop, self.exchange), **options)
+            facts |= _facts(_arguments(make, *args, **options))
+            facts |= {name: str(getattr(loaded, name)) for name in _SIZES if hasattr(loaded, name)}
+        self.slices = self.gather_objects(ids)
+        if [part.start for part in self.slices] != [0, *(part.stop for part in self.slices[:-1])]:
+            raise ValueError(f"the ranks' ids must follow each other from 0, but they are {self.slices}")
+        return loaded
+
+    def exchange(self, ids: Any, values: Any, log_sums: Any) -> None:
+        """Replaces this rank's best candidates, and its log-sum-exp, with those of the whole vocabulary."""
+        ids, values = torch.from_dlpack(ids), torch.from_dlpack(values)
+        sums = values[:, :0] if log_sums is None else torch.from_dlpack(log_sums)[:, None]
+        rows, k = ids.shape
+        packed = torch.cat([ids, torch.cat([values, sums], 1).view(torch.int32)], 1)
+        table = self.gather(packed.flatten()).to(ids.device).unflatten(1, (rows, -1))
+        if k > self.slices[-1].stop:
+            raise ValueError(f"top_k is {k}, but the ranks hold only {self.slices[-1].stop} tokens")
+
+        def columns(first: int, most: int) -> Any:
+            parts = zip(table, self.slices, strict=True)
+            return torch.cat([part[:, first : first + min(most, len(held))] for part, held in parts], 1)
+
+        # Ranks are in the order of their ids, so a stable sort gives a tie to the lower id.
+        best, places = columns(k, k).view(torch.float32).sort(dim=1, descending=True, stable=True)
+        values.copy_(best[:, :k])
+        ids.copy_(columns(0, k).gather(1, places[:, :k]))
+        if log_sums is not None:
+            sums.copy_(columns(2 * k, 1).view(torch.float32).logsumexp(1, keepdim=True))
+
+    def gather(self, words: Any) -> Any:
+        """Every rank's int32 `words`, as [ranks, len(words)], once they agree on the facts not yet sent."""
+        facts, self.unsent = self.unsent, None
+        if facts is None:
+            return self.all_gather(words)
+        room, count = _room.get(self.group, 0), len(words)
+        checksum = zlib.crc32(repr((facts, count)).encode()) >> 1
+        message = torch.full((1 + room,), checksum, dtype=torch.int32, device=self.device)
+        if count <= room:
+            message[1 : 1 + count] = words
+        table = self.all_gather(message)
+        if set(table[:, 0].tolist()) != {checksum}:
+            raise ValueError(_disagreement(self.gather_objects(facts)))
+        if count <= room:
+            return table[:, 1 : 1 + count]
+        _room[self.group] = count
+        return self.all_gather(words)
+
+    def all_gather(self, words: Any) -> Any:
+        table = words.new_empty((self.group.size(), len(words)), device=self.device)
+        dist.all_gather(list(table), words.to(self.device), self.group)
+        return table
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [None] * self.group.size()
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+
+def _disagreement(ranks: list[_Facts]) -> str:
+    for rank, facts in enumerate(ranks):
+        if "error" in facts:
+            return f"rank {rank} failed with {facts['error']}"
+    for name in dict.fromkeys(name for facts in ranks for name in facts):
+        views = [facts.get(name, "none") for facts in ranks]
+        if len(set(views)) > 1:
+            listing = ", ".join(f"rank {rank} has {view}" for rank, view in enumerate(views))
+            return f"the ranks disagree on {name}: {listing}"
+    return "the ranks' heads exchange different numbers of candidates"
+
+
+def _describe(name: str, value: Any) -> str:
+    """What must be equal on every rank in the argument `name`."""
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {_describe(key, value[key])}" for key in sorted(value))
+    if value is None or isinstance(value, str):
+        return repr(value)
+    value = as_array(value.data if isinstance(value, pydflash.Quantized) else value, name)
+    shape = tuple(value.shape)
+    if name in ("lm_head", "w2"):
+        return f"rows of {shape[1:]}"
+    if name in ("logits", "base_logits"):
+        return f"shape {shape[:-1]} before the vocabulary"
+    if name == "hidden":  # Ranks that compute it themselves may differ in the last bits.
+        return f"shape {shape}"
+    if len(shape) == 2 and name not in ("idx_map", "sample_pos"):  # A few rows tell checkpoints apart.
+        value = value[:: 1 + len(value) // 4]
+    values = np.asarray(value.tolist())
+    values = values.astype(np.float32) if values.dtype == np.float64 else values
+    return (
+        str(values) if values.size <= 8 else f"shape {shape} with checksum {zlib.crc32(values.tobytes()):x}"
+    )
+
+
+def _arguments(function: Callable[..., Any], /, *args: Any, **options: Any) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **options)
+    bound.apply_defaults()
+    return {"the call": function.__qualname__} | bound.arguments
+
+
+def _facts(arguments: dict[str, Any]) -> _Facts:
+    return {name: _describe(name, value) for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
+
+
+def _stream_for(main_input: Any, device: str) -> Any:
+    """A context in which PyTorch works on the stream that a head takes for this input."""
+    framework = framework_of(main_input)
+    if device == "cpu" or (framework.on_gpu and isinstance(main_input, torch.Tensor)):
+        return contextlib.nullcontext()
+    if handle := framework.stream():
+        return torch.cuda.stream(torch.cuda.ExternalStream(handle, device))
+    return torch.cuda.stream(torch.cuda.default_stream(device))
+
+
+def _collective(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: Any, **options: Any) -> Any:
+        if self.device != "cpu" and torch.cuda.is_current_stream_capturing():
+            return method(self, *args, **options)
+        with self._peers.together() as facts:
+            arguments = _arguments(method, self, *args, **options)
+            facts |= _facts(arguments)
+            with _stream_for(arguments.get("base_logits", arguments["hidden"]), self.device):
+                return method(self, *args, **options)
+
+    return cast(_Method, call)
+
+
+class _Sharded:
+    def __init__(self, *args: Any, ids: range, group: Any = None, **options: Any) -> None:
+        self._peers = _Peers(group)
+        self._peers.build(super().__init__, ids, args, options)
+
+
+class _Loadable(_Sharded):
+    @classmethod
+    def load(cls, *args: Any, ids: range, group: Any = None, **options: Any) -> Self:
+        """From whole files, of which this rank keeps the head's rows for `ids`."""
+        peers = _Peers(group)
+        self: Self = peers.build(super().load, ids, args, options)  # type: ignore[misc]
+        self._peers = peers
+        return self
+
+
+class Selector(_Loadable, pydflash.Selector):  # type: ignore[misc]
+    """`lm_head` and ready logits are this rank's slice, which may be padded. The codebooks are whole."""
+
+    select_chain = _collective(pydflash.Selector.select_chain)
+    select_chains = _collective(pydflash.Selector.select_chains)
+    select_from_logits = _collective(pydflash.Selector.select_from_logits)
+    sample_chains = _collective(pydflash.Selector.sample_chains)
+    score_candidates = _collective(pydflash.Selector.score_candidates)
+
+
+class MarkovChain(_Sharded, pydflash.MarkovChain):
+    """`w2`, `base_logits` and `logits_cache` are this rank's slice, which may be padded. `w1` is whole.
+
+    `top_k`, `target_ids` and `score_candidates` are refused.
+    """
+
+    run = _collective(pydflash.MarkovChain.run)
+
+
+class ArcticSpeculator(_Loadable, pydflash.ArcticSpeculator):  # type: ignore[misc]
+    """It takes whole tensors, and keeps only this rank's slice of the head."""
+
+    propose = _collective(pydflash.ArcticSpeculator.propose)
