@@ -43,11 +43,9 @@ def _run(words: list[str]) -> int:
         raise ValueError("standard output is closed")
     module = _COMMANDS[words.pop(0)] if words and words[0] in _COMMANDS else "pydflash.cli.generate"
     try:
-        return int(importlib.import_module(module).main(words) or 0)
-    except SystemExit as stop:
-        if not isinstance(stop.code, int):
-            raise
-        return stop.code
+        return int(importlib.import_module(module).main(words))
+    except SystemExit as stop:  # argparse's, after help or an error
+        return int(stop.code or 0)
     except ModuleNotFoundError as error:
         if error.name not in _SERVER_PACKAGES:
             raise

@@ -124,7 +124,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     flag = flag_adder(parser.add_argument_group("constraints").add_mutually_exclusive_group())
     flag("--grammar", "grammar", values.text, "GBNF", "a grammar that the text must follow")
     flag("--grammar-file", "grammar", values.file_text, "FILE", "the same, from a file")
-    flag("-j --json-schema", "json_schema", values.text, "SCHEMA", "a JSON schema; {} is any object")
+    flag("-j --json-schema", "json_schema", values.text, "SCHEMA", "or a JSON schema")
     flag("-jf --json-schema-file", "json_schema", values.file_text, "FILE", "the same, from a file")
 
     flag = flag_adder(parser.add_argument_group("chat template"))

@@ -39,6 +39,7 @@ _LACKING = """
 """
 _INSTEAD = {
     "-mg --main-gpu": "name the GPU with -dev",
+    "-i --interactive -if --interactive-first": "-cnv chats",
     "-hff --hf-file": "name the file by its quantisation, as in -hf user/model:Q4_K_M",
     "-hft --hf-token": "set HF_TOKEN",
     "--offline": "a model that is in the cache is used offline; HF_HUB_OFFLINE=1 forbids downloads",

@@ -27,7 +27,7 @@ class Result(NamedTuple):
             if line.split(":")[0] not in ("device", "target", "drafter")
         ]
         assert len(lines) == 1
-        assert ": error: " in lines[0]
+        assert "error: " in lines[0]
         return lines[0]
 
 

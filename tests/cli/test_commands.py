@@ -87,18 +87,13 @@ def test_bench_gets_the_rest_of_the_line(run):
 
 
 def test_serve_gets_the_rest_of_the_line(run):
-    pytest.importorskip("fastapi")
-    pytest.importorskip("uvicorn")
     result = run("serve", "--help")
     assert result.status == 0 and "--port" in result.out
 
 
 def test_serve_without_its_extra_says_how_to_install_it(run, monkeypatch):
-    for name in list(sys.modules):
-        if name.startswith(("pydflash.server", "fastapi.", "uvicorn.")):
-            monkeypatch.delitem(sys.modules, name)
-    for package in ("fastapi", "uvicorn"):
-        monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, "pydflash.server.runner", raising=False)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "pip install 'pydflash[server]'" in run("serve", "-m", "missing.gguf").error()
 
 

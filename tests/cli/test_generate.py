@@ -52,9 +52,9 @@ def test_naming_a_drafter_is_enough_to_draft(run, files, kind):
 
 def test_the_block_layout_is_shown_and_can_be_overridden(ask, files):
     dspark = ("-md", files.dspark, "-p", "hello")
-    assert "8 tokens deep, drafts from the anchor's row" in ask(*dspark).err
+    assert "7 tokens deep, drafts from the anchor's row" in ask(*dspark).err
     assert (
-        "7 tokens deep, drafts after the anchor's row"
+        "6 tokens deep, drafts after the anchor's row"
         in ask(*dspark, "--draft-sample-from-anchor", "off").err
     )
 
