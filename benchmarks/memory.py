@@ -37,10 +37,10 @@ def megabytes(device: str) -> dict[str, float]:
 def readings(unit: str, total: int, device: str, work: Callable[[int], int]) -> Rows:
     """Memory at even steps until `work`, which takes its turn and returns its units, has done `total`."""
     done = turn = 0
-    for reading in range(1, READINGS + 1):
-        while done < total * reading / READINGS:
-            done, turn = done + work(turn), turn + 1
-        yield {unit: done} | megabytes(device)
+    while done < total:
+        before, done, turn = done, done + work(turn), turn + 1
+        if done * READINGS // total > before * READINGS // total:
+            yield {unit: done} | megabytes(device)
 
 
 def over_rounds(load: Load, device: str, total: int) -> Rows:

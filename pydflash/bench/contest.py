@@ -42,7 +42,7 @@ def positive(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser, legend: Mapping[str, str]) -> None:
     add = parser.add_argument
     add("-dev", "--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--contenders", nargs="+", choices=list(legend), help="ours always runs (default: all that can)")
+    add("--contenders", nargs="+", choices=list(legend), metavar="NAME", help="of %(choices)s (default: all)")
     add("--lanes", nargs="+", type=positive, metavar="N", help="batch sizes")
     add("--repeats", type=positive, default=7, metavar="N", help="timings to take the median of (default: 7)")
     add(
@@ -63,8 +63,12 @@ def add_weight_arguments(parser: argparse.ArgumentParser, shapes: Mapping[str, o
             raise argparse.ArgumentTypeError(f"{text!r} is neither {fields} nor one of {', '.join(shapes)}")
         return text, shapes.get(text) or tuple(map(positive, sizes))
 
-    parser.add_argument("--shapes", nargs="+", type=shape, help=f"{', '.join(shapes)}, or {fields}")
-    parser.add_argument("--types", nargs="+", type=str.lower, choices=TYPES, help="types of the head")
+    parser.add_argument(
+        "--shapes", nargs="+", type=shape, metavar="SHAPE", help=f"{', '.join(shapes)}, or {fields}"
+    )
+    parser.add_argument(
+        "--types", nargs="+", type=str.lower, choices=TYPES, metavar="TYPE", help="of the head: %(choices)s"
+    )
 
 
 def lanes(args: argparse.Namespace, machine: Machine) -> Sequence[int]:
