@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,8 +6,8 @@ import pytest
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of trained drafters and golden results that may lie next to the checkout."""
-    folder = Path(__file__).resolve().parents[2] / "shared"
+    """The folder of trained drafters and golden results in $PYDFLASH_SHARED, or next to the checkout."""
+    folder = Path(os.environ.get("PYDFLASH_SHARED") or Path(__file__).resolve().parents[2] / "shared")
     if not folder.is_dir():
         pytest.skip("needs ../shared")
     return folder
