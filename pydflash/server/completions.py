@@ -1,0 +1,158 @@
+"""Continuing a prompt: OpenAI's /v1/completions and llama-server's /completion."""
+
+import codecs
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+from pydflash import Generator, Output
+from pydflash.server import wire
+from pydflash.server.errors import refuse
+from pydflash.server.fields import Sampling, expecting
+from pydflash.server.reply import Json, OpenAIReply, Reply, timings
+from pydflash.server.settings import Settings
+from pydflash.server.worker import Update
+
+Parts = list[str | int]
+
+
+class PromptBody(Sampling):
+    prompt: Annotated[str | list[str | int | Parts], expecting("a string, token ids, or a list of prompts")]
+
+    def prompts(self) -> list[Parts]:
+        """A list with an id in it is one prompt, whose other parts may be text. Any other is many."""
+        if isinstance(self.prompt, str):
+            return [[self.prompt]]
+        parts = [part for part in self.prompt if not isinstance(part, list)]
+        if self.prompt and not any(isinstance(part, int) for part in parts):
+            return [prompt if isinstance(prompt, list) else [prompt] for prompt in self.prompt]
+        if len(parts) < len(self.prompt):
+            raise refuse("prompt", "a list cannot hold both token ids and lists")
+        return [parts]
+
+    def encode(self, generator: Generator) -> list[list[int]]:
+        def tokens(place: int, part: str | int) -> list[int]:
+            return generator.tokenize(part, add_special=place == 0) if isinstance(part, str) else [part]
+
+        return [[token for part in enumerate(prompt) for token in tokens(*part)] for prompt in self.prompts()]
+
+
+class CompletionBody(PromptBody):
+    echo: bool = False
+    logprobs: Annotated[int | bool | None, expecting("an integer")] = None
+
+    def alternatives(self, default: int | None) -> int | None:
+        if self.logprobs is None:
+            return super().alternatives(default)
+        return None if self.logprobs is False else int(self.logprobs)
+
+
+class CompletionReply(OpenAIReply):
+    _ID = "cmpl"
+    _WHOLE = _STREAMED = "text_completion"
+
+    def __init__(self, generator: Generator, settings: Settings, body: CompletionBody) -> None:
+        options = body.options(generator, settings.defaults)
+        if body.echo and options.get("logprobs") is not None:
+            raise refuse("echo", "a prompt's log-probabilities are not supported", "unsupported_parameter")
+        super().__init__(generator, settings.model, body, body.encode(generator), options)
+        texts = [_text(generator, prompt) for prompt in body.prompts()]
+        self._offsets = [_Offset(len(text)) for text in texts for _ in range(body.n)]
+        self._echoes = {job: texts[job // body.n] for job in range(len(self.jobs)) if body.echo}
+
+    def _choices(self, update: Update) -> Iterator[Json]:
+        text = self._echoes.pop(update.job, "") + update.new.text
+        logprobs = self._legacy_logprobs(update)
+        if text or logprobs or update.output:
+            yield {"text": text, "logprobs": logprobs, "finish_reason": update.new.finish_reason}
+
+    def _legacy_logprobs(self, update: Update) -> Json | None:
+        def piece(token: int) -> bytes:
+            return self._generator.token_bytes(token, special=False)
+
+        if (found := self._token_logprobs(update)) is None:
+            return None
+        tops: list[dict[str, float]] = [{} for _ in found]
+        for top, entry in zip(tops, found, strict=True):
+            for token, logprob in [*entry.top, (entry.token, entry.logprob)]:
+                top.setdefault(_name(piece(token)), logprob)
+        return {
+            "tokens": [_name(piece(entry.token)) for entry in found],
+            "token_logprobs": [entry.logprob for entry in found],
+            "top_logprobs": tops,
+            "text_offset": [self._offsets[update.job].pass_over(piece(entry.token)) for entry in found],
+        }
+
+
+class LlamaBody(PromptBody):
+    return_tokens: bool = False
+
+
+class LlamaReply(Reply):
+    def __init__(self, generator: Generator, settings: Settings, body: LlamaBody) -> None:
+        options = body.options(generator, settings.defaults)
+        super().__init__(generator, settings.model, body, body.encode(generator), options)
+        self._with_tokens = body.return_tokens or body.stream
+
+    def events(self, update: Update) -> str:
+        """As llama-server's, the event that stops a stream holds no text."""
+        events = wire.event(self._part(update))
+        if update.output:
+            events += wire.event({"content": "", "tokens": []} | self._ending(update.job, update.output))
+        return events
+
+    def whole(self, updates: Sequence[Update]) -> Json | list[Json]:
+        answers = [self._part(u) | self._ending(u.job, u.output) for u in updates if u.output]
+        return answers[0] if len(answers) == 1 else answers
+
+    def _part(self, update: Update) -> Json:
+        tokens = update.new.tokens if self._with_tokens else []
+        part = {"index": update.job, "content": update.new.text, "tokens": tokens, "stop": False}
+        logprobs = self._logprobs(update, ids=True)
+        return part if logprobs is None else part | {"completion_probabilities": logprobs}
+
+    def _ending(self, job: int, output: Output) -> Json:
+        prompt, options = self.jobs[job]
+        stats, limited, n_ctx = output.stats, output.finish_reason == "length", self._generator.info.n_ctx
+        settings = {
+            name: value for name, value in options.items() if isinstance(value, int | float | str | list)
+        }
+        return {
+            "index": job,
+            "stop": True,
+            "stop_type": "limit" if limited else "word" if output.stop else "eos",
+            "stopping_word": output.stop or "",
+            "truncated": limited and stats.prompt_tokens + stats.tokens >= n_ctx,
+            "model": self._model,
+            "prompt": self._generator.detokenize(prompt),
+            "generation_settings": settings | {"seed": output.seed, "n_ctx": n_ctx},
+            "tokens_evaluated": stats.prompt_tokens,
+            "tokens_cached": stats.cached_tokens,
+            "tokens_predicted": stats.tokens,
+            "timings": timings(stats),
+        }
+
+
+class _Offset:
+    """Counts characters across tokens that may hold parts of them."""
+
+    def __init__(self, start: int) -> None:
+        self._next = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def pass_over(self, piece: bytes) -> int:
+        start = self._next
+        self._next += len(self._decoder.decode(piece))
+        return start
+
+
+def _text(generator: Generator, prompt: Parts) -> str:
+    pieces = (part.encode() if isinstance(part, str) else generator.token_bytes(part) for part in prompt)
+    return b"".join(pieces).decode(errors="replace")
+
+
+def _name(piece: bytes) -> str:
+    """OpenAI's spelling of a token that is not whole characters, which keeps such tokens apart as keys."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

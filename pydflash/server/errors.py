@@ -1,0 +1,49 @@
+"""Failures, in the shape of OpenAI's."""
+
+import logging
+from typing import Any, Self
+
+from fastapi.responses import Response
+
+from pydflash.server.wire import json_response
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        """The generator raises these types for what it was asked. Any other is a fault, and is logged."""
+        if isinstance(error, cls):
+            return error
+        if isinstance(error, RecursionError):
+            return cls(400, "the request nests too deeply")
+        if isinstance(error, ValueError | TypeError):
+            return cls(400, str(error))
+        logging.getLogger(__package__).error("a request failed", exc_info=error)
+        return cls(500, f"{type(error).__name__}: {error}")
+
+    def as_dict(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        return json_response(self.as_dict(), self.status, headers)
+
+
+def refuse(param: str, reason: str, code: str | None = None) -> ApiError:
+    return ApiError(400, f"{param}: {reason}", param=param, code=code)

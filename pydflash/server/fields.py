@@ -1,0 +1,219 @@
+"""The fields that all generating routes take, and what becomes of those that no route knows."""
+
+import contextlib
+import math
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from pydflash import Generator, Options
+from pydflash.server import wire
+from pydflash.server.errors import ApiError, refuse
+
+# These leave the text alone, or only tune something that _OFF_AT keeps off.
+_HARMLESS = """
+    model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
+    prompt_cache_options prediction id_slot slot_id n_keep n_discard n_cache_reuse keep_alive verbose
+    timings_per_token return_progress sse_ping_interval backend_sampling reasoning_control speculative.n_min
+    dynatemp_exponent mirostat_tau mirostat_eta xtc_threshold adaptive_decay dry_base dry_allowed_length
+    dry_penalty_last_n dry_sequence_breakers
+"""
+
+# These are lacking, and pass only with a value that turns them off.
+_OFF_AT: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "best_of", "length_penalty"), (1,)),
+    **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
+    **dict.fromkeys(("n_indent", "min_tokens"), (0,)),
+    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms", "t_max_prompt_ms"), (0, -1)),
+    **dict.fromkeys(("adaptive_target", "reasoning_budget_tokens"), (-1,)),
+    **dict.fromkeys(("post_sampling_probs", "grammar_lazy", "continue_final_message", "echo"), (False,)),
+    **dict.fromkeys(("logprobs", "use_beam_search"), (False,)),
+    **dict.fromkeys(("add_generation_prompt", "parse_tool_calls", "skip_special_tokens"), (True,)),
+    "min_keep": (0, 1),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "function_call": ("none",),
+    "samplers": (
+        ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+        ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+    ),
+    "suffix": ("",),
+    **dict.fromkeys(("lora", "functions", "response_fields", "image_data", "stop_token_ids"), ([],)),
+    **dict.fromkeys(("grammar_triggers", "preserved_tokens"), ([],)),
+}
+
+_SYNONYMS = {
+    "max_tokens": ("n_predict", "max_completion_tokens"),
+    "n": ("n_cmpl",),
+    "repeat_penalty": ("repetition_penalty",),
+    "draft_max": ("speculative.n_max",),
+    "draft_p_min": ("speculative.p_min",),
+}
+
+_LLAMA_RANDOM_SEED = 2**32 - 1
+
+
+def expecting(what: str) -> WrapValidator:
+    """One plain error for a union, where pydantic gives one for each member."""
+
+    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        with contextlib.suppress(ValidationError):
+            return handler(value)
+        raise ValueError(f"expected {what}")
+
+    return WrapValidator(validate)
+
+
+class Fields(BaseModel):
+    """A JSON object, in which null is the same as leaving a field out."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            raise ValueError("expected an object")
+        return cls._known({name: value for name, value in data.items() if value is not None})
+
+    @classmethod
+    def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return data
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate(wire.load(body))
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in error["loc"])[1:]
+            reason = error["msg"].removeprefix("Value error, ")
+            reason = reason[0].lower() + reason[1:]
+            raise (refuse(path, reason) if path else ApiError(400, f"the body: {reason}")) from None
+        except ValueError as error:
+            raise ApiError(400, f"the body is not JSON: {error}") from None
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class SchemaFormat(Fields):
+    given: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(SchemaFormat):
+    """OpenAI nests the schema under `json_schema`, and llama-server also takes it here."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat = SchemaFormat(schema=None)
+
+    def find_schema(self) -> dict[str, Any] | None:
+        schema = self.given if self.json_schema.given is None else self.json_schema.given
+        if self.type == "json_schema" and schema is None:
+            raise refuse("response_format", "the type json_schema needs json_schema.schema")
+        return None if self.type == "text" else schema or {"type": "object"}
+
+
+Bias = float | Literal[False]
+
+
+class Sampling(Fields):
+    """A field that has the name of one of `Options` is that option. The generator checks its range."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1)
+    max_tokens: int | None = None
+    stop: Annotated[str | list[str] | None, expecting("a string or a list of strings")] = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
+    response_format: ResponseFormat | None = None
+    logit_bias: Annotated[
+        dict[str, Bias] | list[Annotated[tuple[int | str, Bias], Field(strict=False)]] | None,
+        expecting("a map from token to bias, or a list of such pairs"),
+    ] = None
+    ignore_eos: bool | None = None
+    n_probs: int | None = None
+    speculation: Literal["auto", "chain", "tree", "off"] | None = None
+    draft_max: int | None = None
+    draft_p_min: float | None = None
+    tree_budget: int | None = None
+    cache_prompt: bool | None = None
+
+    @classmethod
+    def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name, synonyms in _SYNONYMS.items():
+            given = [data.pop(synonym) for synonym in synonyms if synonym in data]
+            if given:
+                data[name] = given[0]
+        for name in sorted(data.keys() - cls.model_fields.keys() - set(_HARMLESS.split())):
+            if name not in _OFF_AT:
+                raise refuse(name, "this route has no such field", "unsupported_parameter")
+            if data[name] not in _OFF_AT[name]:
+                raise refuse(name, "it is not supported; leave it out", "unsupported_parameter")
+        return data
+
+    def options(self, generator: Generator, defaults: Options) -> Options:
+        """The server's defaults, with this request's fields over them."""
+        names = Sampling.model_fields.keys() & Options.__optional_keys__
+        given = {name: getattr(self, name) for name in names & self.model_fields_set}
+        if self.stop is not None:
+            given["stop"] = [
+                stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop
+            ]
+        if self.top_k == -1:
+            given["top_k"] = 0
+        if self.seed == _LLAMA_RANDOM_SEED:
+            given["seed"] = -1
+        if self.logit_bias is not None:
+            given["logit_bias"] = self._biases(generator)
+        given |= self._constraint() or {
+            "grammar": defaults.get("grammar"),
+            "json_schema": defaults.get("json_schema"),
+        }
+        given |= {"chat_template_kwargs": None, "logprobs": self.alternatives(defaults.get("logprobs"))}
+        return cast(Options, {**defaults, **given})
+
+    def alternatives(self, default: int | None) -> int | None:
+        """How many go with each token's log-probability. None asks for no log-probabilities."""
+        return default if self.n_probs is None else self.n_probs or None
+
+    def _constraint(self) -> dict[str, Any] | None:
+        formatted = self.response_format and self.response_format.find_schema()
+        schemas = [schema for schema in (self.json_schema, formatted) if schema is not None]
+        if len(schemas) + bool(self.grammar) > 1:
+            raise ApiError(400, "give only one of grammar, json_schema and response_format")
+        if schemas or self.grammar:
+            return {"grammar": self.grammar, "json_schema": schemas[0] if schemas else None}
+        return None
+
+    def _biases(self, generator: Generator) -> dict[int, float]:
+        """A token is an id, or as in llama-server a text, which stands for its tokens. False forbids it."""
+        pairs: Any = self.logit_bias
+        if isinstance(pairs, dict):
+            pairs = [
+                (int(key) if key.removeprefix("-").isdecimal() else key, bias) for key, bias in pairs.items()
+            ]
+        return {
+            token: -math.inf if bias is False else bias
+            for key, bias in pairs
+            for token in (generator.tokenize(key, parse_special=False) if isinstance(key, str) else [key])
+        }

@@ -1,0 +1,81 @@
+"""What every request passes before it reaches a route."""
+
+import asyncio
+import contextlib
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pydflash.server.errors import ApiError
+from pydflash.server.settings import Settings
+
+_PUBLIC = ("/health", "/v1/health")
+_LINGER_SECONDS = 2
+
+
+class Guard:
+    """Checks a request's origin, key and size, and cancels its route when the client hangs up."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._settings = app, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            if scope["path"] not in _PUBLIC:
+                self._check_origin(request.headers)
+                self._check_key(request.headers)
+            body = await self._read(request)
+        except ApiError as error:
+            await _turn_away(error, receive, send)
+        except ClientDisconnect:
+            pass
+        else:
+            inbox = asyncio.Queue[Message]()
+            inbox.put_nowait({"type": "http.request", "body": body})
+            route = asyncio.ensure_future(self._app(scope, inbox.get, send))
+            hang_up = asyncio.ensure_future(receive())
+            hang_up.add_done_callback(lambda _: route.cancel())
+            with contextlib.suppress(asyncio.CancelledError):
+                await route
+
+    def _check_origin(self, headers: Headers) -> None:
+        """Any web page can post to loopback, but its browser says which page did."""
+        origin = headers.get("origin")
+        if origin is not None and not {origin, "*"} & set(self._settings.cors_origins):
+            raise ApiError(403, f"pages from {origin} may not call this server; see --cors-origins")
+
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (
+            (token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip().encode("latin-1")
+        )
+        keys = self._settings.api_keys
+        if keys and not any(hmac.compare_digest(given, key.encode()) for key in keys):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    async def _read(self, request: Request) -> bytes:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            self._check_size(len(body))
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._settings.max_body:
+            raise ApiError(413, f"the body is larger than {self._settings.max_body} bytes; see --max-body")
+
+
+async def _turn_away(error: ApiError, receive: Receive, send: Send) -> None:
+    """Answers at once, then discards the rest of the body: closing on it could lose the client the answer."""
+    response = error.response()
+    await send({"type": "http.response.start", "status": error.status, "headers": response.raw_headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while (await receive()).get("more_body"):
+                pass
+    await send({"type": "http.response.body"})

@@ -1,0 +1,158 @@
+"""What the replies of all generating routes have in common."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from typing import Any, ClassVar
+
+from pydflash import Generator, Options, Output, Stats, TokenLogprobs
+from pydflash.server import wire
+from pydflash.server.errors import ApiError
+from pydflash.server.fields import Sampling
+from pydflash.server.worker import Job, Update
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    """Turns a request into jobs, and their updates into events or into one answer.
+
+    Both are made of the same parts: a whole answer is the case of one update a job.
+    """
+
+    def __init__(
+        self, generator: Generator, model: str, body: Sampling, prompts: Sequence[list[int]], options: Options
+    ) -> None:
+        self._generator, self._model, self._body = generator, model, body
+        n_ctx = generator.info.n_ctx
+        if (longest := max(map(len, prompts))) >= n_ctx:
+            message = f"the prompt has {longest} tokens, but the context takes at most {n_ctx - 1}; see -c"
+            raise ApiError(400, message, code="context_length_exceeded")
+        self.jobs = [Job(prompt, _for_choice(options, i)) for prompt in prompts for i in range(body.n)]
+
+    def opening(self) -> str:
+        """The events before the first update."""
+        return ""
+
+    @abstractmethod
+    def events(self, update: Update) -> str: ...
+
+    def closing(self) -> str:
+        """The events after the last."""
+        return ""
+
+    @abstractmethod
+    def whole(self, updates: Sequence[Update]) -> object:
+        """The answer, from each job's update in order."""
+
+    def _logprobs(self, update: Update, *, ids: bool = False) -> list[Json] | None:
+        def entry(token: int, logprob: float) -> Json:
+            piece = self._generator.token_bytes(token, special=False)
+            found = {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
+            return {"id": token, **found} if ids else found
+
+        if (found := self._token_logprobs(update)) is None:
+            return None
+        return [
+            entry(token, own) | {"top_logprobs": [entry(*other) for other in top]}
+            for token, own, top in found
+        ]
+
+    def _token_logprobs(self, update: Update) -> list[TokenLogprobs] | None:
+        return None if self.jobs[update.job].options.get("logprobs") is None else update.new.logprobs
+
+
+class OpenAIReply(Reply):
+    """The envelope around OpenAI's choices."""
+
+    _ID: ClassVar[str]
+    _WHOLE: ClassVar[str]
+    _STREAMED: ClassVar[str]
+
+    def __init__(
+        self, generator: Generator, model: str, body: Sampling, prompts: Sequence[list[int]], options: Options
+    ) -> None:
+        super().__init__(generator, model, body, prompts, options)
+        self._outputs: dict[int, Output] = {}
+        self._head = {
+            "id": f"{self._ID}-{secrets.token_hex(12)}",
+            "object": self._STREAMED if body.stream else self._WHOLE,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @abstractmethod
+    def _choices(self, update: Update) -> Iterator[Json]:
+        """Without their index. One for a whole answer, and any number for a streamed one."""
+
+    def events(self, update: Update) -> str:
+        if update.output:
+            self._outputs[update.job] = update.output
+        figures = {"timings": timings(update.output.stats)} if update.output else {}
+        return "".join(
+            self._event([{"index": update.job, **choice}], figures if choice["finish_reason"] else {})
+            for choice in self._choices(update)
+        )
+
+    def closing(self) -> str:
+        usage = self._event([], self._figures()) if self._body.stream_options.include_usage else ""
+        return usage + "data: [DONE]\n\n"
+
+    def whole(self, updates: Sequence[Update]) -> Json:
+        self._outputs = {job: output for job, _, output in updates if output}
+        choices = [{"index": update.job, **choice} for update in updates for choice in self._choices(update)]
+        return self._head | {"choices": choices} | self._figures()
+
+    def _event(self, choices: list[Json], figures: Json) -> str:
+        usage = {"usage": None} if self._body.stream_options.include_usage else {}
+        return wire.event(self._head | {"choices": choices} | usage | figures)
+
+    def _figures(self) -> Json:
+        """Timings add up all the work. Usage counts a prompt once, however many choices it has."""
+        total = _sum([output.stats for output in self._outputs.values()])
+        firsts = _sum([output.stats for job, output in self._outputs.items() if job % self._body.n == 0])
+        usage = {
+            "prompt_tokens": firsts.prompt_tokens,
+            "completion_tokens": total.tokens,
+            "total_tokens": firsts.prompt_tokens + total.tokens,
+            "prompt_tokens_details": {"cached_tokens": firsts.cached_tokens},
+        }
+        return {"usage": usage, "timings": timings(total)}
+
+
+def timings(stats: Stats) -> Json:
+    """llama-server's, and the number of rounds."""
+    read = stats.prompt_tokens - stats.cached_tokens
+    return {
+        "cache_n": stats.cached_tokens,
+        **_pace(
+            "prompt", read, stats.prompt_seconds, read / stats.prompt_seconds if stats.prompt_seconds else 0
+        ),
+        **_pace("predicted", stats.tokens, stats.decode_seconds, stats.tokens_per_second),
+        "draft_n": stats.drafted_tokens,
+        "draft_n_accepted": stats.accepted_tokens,
+        "rounds_n": stats.rounds,
+    }
+
+
+def _pace(name: str, tokens: int, seconds: float, rate: float) -> Json:
+    return {
+        f"{name}_n": tokens,
+        f"{name}_ms": seconds * 1e3,
+        f"{name}_per_token_ms": 1e3 / rate if rate else 0.0,
+        f"{name}_per_second": float(rate),
+    }
+
+
+def _sum(stats: Sequence[Stats]) -> Stats:
+    return Stats(*map(sum, zip(*map(astuple, stats), strict=True)))
+
+
+def _for_choice(options: Options, choice: int) -> Options:
+    """One seed would give every choice the same text."""
+    options = options.copy()
+    if choice and (seed := options.get("seed")) is not None and seed != -1:
+        options["seed"] = (seed + choice) % 2**64
+    return options

@@ -1,0 +1,19 @@
+"""What the flags decide about a server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pydflash import Options
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    """The name that replies carry."""
+    defaults: Options = field(default_factory=Options)
+    """The options of a request that does not set them."""
+    api_keys: Sequence[str] = ()
+    cors_origins: Sequence[str] = ()
+    max_body: int = 8 << 20
+    max_queue: int = 128
+    shutdown_timeout: int = 5

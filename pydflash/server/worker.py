@@ -1,0 +1,194 @@
+"""The one thread that drives the generator, and the tickets through which the event loop talks to it."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from pydflash import Chunk, Generator, Options, Output, Request, Stats
+from pydflash.server.errors import ApiError
+from pydflash.server.metrics import Metrics, Outcome
+
+
+class Job(NamedTuple):
+    """One text to generate. An HTTP request has one for each prompt and choice."""
+
+    prompt: list[int]
+    options: Options
+
+
+class Update(NamedTuple):
+    job: int
+    new: Chunk | Output
+    """A round's chunk, or for a ticket that does not stream, everything."""
+    output: Output | None
+    """Set in the job's last update."""
+
+
+class Ticket:
+    """An HTTP request's places in the queue. It belongs to the event loop, and must be closed."""
+
+    def __init__(self, worker: "Worker") -> None:
+        self._worker = worker
+        self._places = self._unfinished = 0
+        self._loop = asyncio.get_running_loop()
+        self._inbox = asyncio.Queue[Update | ApiError | None]()
+
+    def reserve(self, places: int) -> None:
+        worker = self._worker
+        if places > worker.capacity:
+            raise ApiError(
+                400, f"the request asks for {places} replies, but at most {worker.capacity} fit the queue"
+            )
+        if worker.reserved + places > worker.capacity:
+            raise ApiError(429, "the queue is full; try again later", code="queue_full")
+        worker.reserved += places
+        self._places += places
+
+    async def start(self, jobs: Sequence[Job], stream: bool) -> None:
+        """Returns once the generator has accepted all the jobs."""
+        self._unfinished = len(jobs)
+        self._worker.admit(self, jobs, stream)
+        await self._next()
+
+    async def updates(self) -> AsyncIterator[list[Update]]:
+        """Each list is what has come since the last, so that a reader who lags catches up."""
+        batch: list[Update] = []
+        while self._unfinished:
+            try:
+                update = await self._next()
+            except ApiError:
+                yield batch
+                raise
+            assert update is not None
+            batch.append(update)
+            self._unfinished -= update.output is not None
+            if self._inbox.empty():
+                yield batch
+                batch = []
+
+    def close(self) -> None:
+        self._worker.reserved -= self._places
+        if self._unfinished:
+            self._worker.withdraw(self)
+
+    def post(self, message: Update | ApiError | None) -> None:
+        """For the worker's thread. None accepts the jobs."""
+        self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
+
+    async def _next(self) -> Update | None:
+        message = await self._inbox.get()
+        if isinstance(message, ApiError):
+            raise message
+        return message
+
+
+@dataclass
+class _Running:
+    ticket: Ticket
+    job: int
+    stream: bool
+    last: Chunk | None = None
+
+
+class Worker:
+    """Runs inside a `with`. Requests join and leave between its steps."""
+
+    def __init__(self, generator: Generator, max_queue: int) -> None:
+        self.capacity = generator.info.n_parallel + max_queue
+        self.reserved = 0
+        self._generator = generator
+        self._metrics = Metrics()
+        self._orders = SimpleQueue[Callable[[], None] | None]()
+        self._requests: dict[Request, _Running] = {}
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="pydflash-worker")
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def admit(self, ticket: Ticket, jobs: Sequence[Job], stream: bool) -> None:
+        self._orders.put(partial(self._admit, ticket, jobs, stream))
+
+    def withdraw(self, ticket: Ticket) -> None:
+        self._orders.put(partial(self._drop, ticket, "cancelled"))
+
+    def stop(self) -> None:
+        """Fails the requests that are here, and those that come. A signal handler may call it."""
+        self._stopped = True
+        self._orders.put(partial(self._fail_all, _stopping()))
+
+    def metrics(self) -> str:
+        count = len(self._requests)
+        running = min(count, self._generator.info.n_parallel)
+        return self._metrics.text(running, count - running)
+
+    def _run(self) -> None:
+        while True:
+            # Orders that come meanwhile wait for the next step, so that no flood of them holds a round up.
+            for _ in range(self._orders.qsize() or int(not self._requests)):
+                if (order := self._orders.get()) is None:
+                    return
+                order()
+            try:
+                self._generator.step()
+            except Exception as error:
+                self._fail_all(error)
+            for request in list(self._requests):
+                if running := self._requests.get(request):
+                    try:
+                        self._forward(request, running)
+                    except Exception as error:
+                        self._fail(running.ticket, error)
+
+    def _admit(self, ticket: Ticket, jobs: Sequence[Job], stream: bool) -> None:
+        try:
+            if self._stopped:
+                raise _stopping()
+            for number, job in enumerate(jobs):
+                request = self._generator.submit(job.prompt, **job.options)
+                self._requests[request] = _Running(ticket, number, stream)
+        except Exception as error:
+            self._fail(ticket, error)
+        else:
+            ticket.post(None)
+
+    def _forward(self, request: Request, running: _Running) -> None:
+        while chunks := request.poll():  # a failure is raised by the poll after the chunks before it
+            for chunk in chunks:
+                running.last = chunk
+                if chunk.finish_reason:
+                    output = request.result()
+                    self._end(request, "finished")
+                    running.ticket.post(Update(running.job, chunk if running.stream else output, output))
+                elif running.stream:
+                    running.ticket.post(Update(running.job, chunk, None))
+
+    def _fail_all(self, error: Exception) -> None:
+        for ticket in {running.ticket for running in self._requests.values()}:
+            self._fail(ticket, error)
+
+    def _fail(self, ticket: Ticket, error: Exception) -> None:
+        self._drop(ticket, "failed")
+        ticket.post(ApiError.of(error))
+
+    def _drop(self, ticket: Ticket, outcome: Outcome) -> None:
+        for request in [request for request, running in self._requests.items() if running.ticket is ticket]:
+            request.cancel()
+            self._end(request, outcome)
+
+    def _end(self, request: Request, outcome: Outcome) -> None:
+        last = self._requests[request].last
+        self._metrics.record(outcome, Stats() if last is None else last.stats)
+        del self._requests[request]
+
+
+def _stopping() -> ApiError:
+    return ApiError(503, "the server is shutting down")

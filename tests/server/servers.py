@@ -1,0 +1,159 @@
+"""Servers on loopback ports of their own choice: a process, or a thread around a steerable generator."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+
+import pydflash
+
+PATIENCE = 120
+
+
+class Client:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+
+    def openai(self, key="none"):
+        openai = pytest.importorskip("openai")
+        transport = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE, http_client=transport
+        )
+
+    def send(self, path, body=None, headers=None, method=None):
+        """The connection, before any answer."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        data = json.dumps(body) if isinstance(body, dict | list) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+        return connection
+
+    def call(self, *request, **options):
+        """The status, and the body."""
+        with closing(self.send(*request, **options)) as connection:
+            response = connection.getresponse()
+            data = response.read()
+        return response.status, json.loads(data) if "json" in response.getheader(
+            "content-type"
+        ) else data.decode()
+
+    def post(self, path, **body):
+        status, answer = self.call(path, body)
+        assert status == 200, answer
+        return answer
+
+    @contextmanager
+    def stream(self, path, **body):
+        """The events, as they come. Leaving the block hangs up."""
+        with (
+            closing(self.send(path, body | {"stream": True})) as connection,
+            connection.getresponse() as response,
+        ):
+            assert response.status == 200, response.read()
+            assert response.getheader("content-type").startswith("text/event-stream")
+            lines = (line.removeprefix(b"data: ").strip() for line in response if line.strip())
+            yield (json.loads(line) for line in lines if line != b"[DONE]")
+
+    def events(self, path, **body):
+        with self.stream(path, **body) as events:
+            return list(events)
+
+    def metrics(self):
+        """By name, without the prefix."""
+        lines = [line for line in self.call("/metrics")[1].splitlines() if not line.startswith("#")]
+        return {name.partition(":")[2]: float(value) for name, value in map(str.split, lines)}
+
+    def ended(self, outcome):
+        return self.metrics()[f'requests_total{{outcome="{outcome}"}}']
+
+    def load(self):
+        metrics = self.metrics()
+        return metrics["requests_processing"], metrics["requests_deferred"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.01)
+
+
+def _command(*flags):
+    return [
+        sys.executable,
+        "-m",
+        "pydflash",
+        "serve",
+        "--port",
+        "0",
+        "-dev",
+        "cpu",
+        "-t",
+        "1",
+        *map(str, flags),
+    ]
+
+
+@contextmanager
+def process(*flags, **environment):
+    """A client, with the server's `process` and a `log()` of its standard error."""
+    with tempfile.NamedTemporaryFile() as log:
+        server = subprocess.Popen(_command(*flags), stderr=log, env=os.environ | environment)
+        try:
+            read = Path(log.name).read_text
+            wait_until(
+                lambda: server.poll() is not None or ("listening on" in read() and read().endswith("\n"))
+            )
+            assert server.poll() is None, read()
+            client = Client(int(read().partition("listening on http://127.0.0.1:")[2].split()[0]))
+            client.process, client.log = server, read
+            yield client
+        finally:
+            server.kill()
+            server.wait()
+
+
+class Steered(pydflash.Generator):
+    """Writes `script` if there is one, and keeps each request. While `gate` is clear, nothing moves."""
+
+    def __init__(self, target, draft=False, **options):
+        super().__init__(target, draft, device="cpu", n_threads=1, **options)
+        self.script, self.requests, self.gate = None, [], threading.Event()
+        self.gate.set()
+
+    def submit(self, prompt, **options):
+        self.requests.append((self.detokenize(prompt), options))
+        if self.script is not None:
+            options = options | {"grammar": f"root ::= {json.dumps(self.script, ensure_ascii=False)}"}
+        return super().submit(prompt, **options)
+
+    def step(self):
+        return super().step() if self.gate.wait(0.005) else True
+
+
+@contextmanager
+def threaded(generator, **settings):
+    """A client, with the `generator` and the `server`."""
+    from pydflash.server.runner import Server
+    from pydflash.server.settings import Settings
+
+    server = Server(generator, Settings("tiny", **settings))
+    with generator, socket.create_server(("127.0.0.1", 0)) as listener:
+        client = Client(listener.getsockname()[1])
+        client.generator, client.server = generator, server
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield client
+        finally:
+            server.should_exit = True
+            thread.join()
