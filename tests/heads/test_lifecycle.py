@@ -153,12 +153,18 @@ def test_other_threads_run_during_a_call():
 
     def watch():
         while not done.wait(1e-4):
-            seen.add((out[0, 1] != -7, out[-1, 1] != -7))
+            seen.add(tuple(token != -7 for token in out[::1999, 1].tolist()))
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(watch)
-        head.select_chains(**inputs, out=out)
-        done.set()
+        try:
+            for _ in range(50):  # A busy machine may not run the other thread during one call.
+                out[::1999] = -7
+                head.select_chains(**inputs, out=out)
+                if (True, False) in seen:
+                    break
+        finally:
+            done.set()
     assert (True, False) in seen
 
 
