@@ -58,6 +58,7 @@ _SYNONYMS = {
     "draft_p_min": ("speculative.p_min",),
 }
 
+_MAX_STOPS = 256  # each is sought at each token, while the other lanes wait
 _LLAMA_RANDOM_SEED = 2**32 - 1
 
 
@@ -133,7 +134,10 @@ class Sampling(Fields):
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1)
     max_tokens: int | None = None
-    stop: Annotated[str | list[str] | None, expecting("a string or a list of strings")] = None
+    stop: Annotated[
+        str | Annotated[list[str], Field(max_length=_MAX_STOPS)] | None,
+        expecting(f"a string or a list of at most {_MAX_STOPS} strings"),
+    ] = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None

@@ -1,0 +1,51 @@
+"""The manual's examples and names, and the benchmark that gives its figures."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+MANUAL = (ROOT / "docs" / "server.md").read_text(encoding="utf-8")
+USUAL_URL = "http://127.0.0.1:8080"
+
+
+def test_the_python_example(server, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    pytest.importorskip("openai")
+    [example] = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    assert USUAL_URL in example
+    exec(example.replace(USUAL_URL, server.url), {})
+    assert re.search(r"\n\d+ of [1-9]\d* drafted tokens were right\n$", capsys.readouterr().out)
+
+
+def test_the_curl_example(server):
+    [(path, body)] = re.findall(rf"curl {USUAL_URL}(\S+) -d '(.*)'", MANUAL)
+    status, events = server.call(path, body, {"Content-Type": "application/x-www-form-urlencoded"})
+    assert status == 200
+    assert json.loads(events.rpartition("data: ")[2])["stop"]
+
+
+def test_it_names_every_field_and_metric(server):
+    from pydflash.server.completions import CompletionBody, LlamaBody
+    from pydflash.server.conversation import ChatBody
+
+    fields = {name for body in (ChatBody, CompletionBody, LlamaBody) for name in body.model_fields}
+    metrics = set(re.findall(r"# TYPE (\S+)", server.call("/metrics")[1]))
+    assert fields | metrics <= set(re.findall(r"`([\w:]+)[`.]", MANUAL))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_the_benchmark(files):
+    models = ["-m", files["plain"], "-md", files["draft"], "-dev", "cpu", "-t", 1, "-c", 256]
+    sizes = ["--requests", 10, "--prompt-tokens", 100, "--tokens", 4, "--repeats", 1]
+    command = [sys.executable, ROOT / "benchmarks" / "serving.py", *models, *sizes, "--json"]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    figures = json.loads(done.stdout)
+    assert [row["requests"] for row in figures["memory"]] == [2, 4, 6, 8, 10]
+    assert [row["cached tokens"] for row in figures["prefix"]] == [0, 99]
+    assert [row["speculation"] for row in figures["streaming"]] == ["auto", "chain", "off"]
