@@ -36,14 +36,18 @@ class Target:
     def head(self):
         return self.tensors.get("output.weight", self.embedding)
 
-    def save(self, path):
+    def save(self, path, matrix_type="F32"):
         """Writes the file, and returns its path."""
         writer = gguf.GGUFWriter(path, self.architecture)
         for key, value in self.metadata.items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
         for name, tensor in self.tensors.items():
-            writer.add_tensor(name, tensor)
+            if matrix_type != "F32" and tensor.ndim == 2:
+                kind = gguf.GGMLQuantizationType[matrix_type]
+                writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
+            else:
+                writer.add_tensor(name, tensor)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
