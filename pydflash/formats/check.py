@@ -1,10 +1,12 @@
 """What is asked of every GGUF model before anything loads it: the right role, and sane sizes."""
 
+import re
+import reprlib
 from pathlib import Path
 from typing import Literal
 
 from pydflash.errors import ModelError
-from pydflash.formats.config import Config
+from pydflash.formats.config import MAX_INTEGER, Config
 from pydflash.formats.files import naming
 from pydflash.formats.header import Header, read_header
 
@@ -27,6 +29,7 @@ LIMITS = {
     "expert_count": 1 << 14,
     "vocab_size": 1 << 22,
 }
+_FLOAT32_ONLY = re.compile(r"(norm\.weight|\.bias|\.ssm_[ad]|\.ssm_conv1d\.weight|^rope_f\w+\.weight)$")
 
 
 def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Header:
@@ -38,14 +41,44 @@ def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Heade
             raise ModelError(
                 f"pydflash.format_version is {version}, and this pydflash reads {FORMAT_VERSION}: upgrade it"
             )
-        for name, limit in LIMITS.items():
-            value = header.keys.get(key := f"{header.architecture}.{name}")
-            size = max(value, default=0) if isinstance(value, list) else value  # Some come one a layer.
-            Config({key: size}).integer(key, 0, low=0, high=limit)
+        for name in LIMITS:
+            _size(header, name)
+        if header.architecture not in DRAFTERS:
+            _check_computable(header)
         if not header.tensors and role != "tokenizer":
             raise ModelError("the file has no tensors")
         # Strings are costly, so a file earns their reading by passing first.
         return read_header(path, vocabulary=True) if vocabulary else header
+
+
+def _size(header: Header, name: str, default: int = 0) -> int:
+    value = header.keys.get(key := f"{header.architecture}.{name}")
+    largest = max(value, default=0) if isinstance(value, list) else value  # Some come one a layer.
+    return Config({key: largest}).integer(key, default, low=0, high=LIMITS.get(name, MAX_INTEGER))
+
+
+def _check_computable(target: Header) -> None:
+    """What makes ggml abort or hang only as it computes, which a trial load does not."""
+    prefix, config = f"{target.architecture}.", Config(target.keys)
+    for name, tensor in target.tensors.items():
+        if tensor.type != "F32" and _FLOAT32_ONLY.search(name):
+            raise ModelError(f"tensor {name} must be F32, not {tensor.type}")
+    for key, value in target.keys.items():
+        if key.startswith(prefix) and key.endswith("epsilon") and value != 0:
+            config.number(key)
+
+    if target.keys.get(f"{prefix}rope.scaling.finetuned") is False:
+        return  # That is how Granite's and Nemotron's hybrids say that they have no rope.
+    usual = _size(target, "embedding_length") // max(_size(target, "attention.head_count"), 1)
+    head = _size(target, "attention.key_length", usual)
+    least = 0 if f"{prefix}attention.kv_lora_rank" in config else 2  # Latent attention may rotate nothing.
+    for end in ("", "_swa"):
+        width, key = _size(target, f"attention.key_length{end}", head), f"{prefix}rope.dimension_count{end}"
+        if key in config and config.integer(key, low=least, high=width or MAX_INTEGER) % 2:
+            raise ModelError(f"{key} must be even, not {target.keys[key]}")
+    sections = target.keys.get(key := f"{prefix}rope.dimension_sections")
+    if isinstance(sections, list) and (not any(sections[:3]) or min(sections) < 0 or sum(sections) > head):
+        raise ModelError(f"{key} = {reprlib.repr(sections)} does not divide up a head of {head}")
 
 
 def check_role(role: Role, is_drafter: bool, found: str) -> None:

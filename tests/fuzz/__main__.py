@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.fuzz.cases import Corpus
 
 WORKED, REFUSED = 0, 10
-SECONDS = 120
+SECONDS = 60
 MEMORY_KB = 1 << 20
 
 

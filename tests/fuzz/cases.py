@@ -91,7 +91,7 @@ class Corpus:
 
 def _generate(pair):
     generator = pydflash.Generator(**pair, device="cpu", n_ctx=64, n_threads=1, max_tree_budget=8)
-    for speculation in ("chain", "tree"):
+    for speculation in ("chain", "auto" if generator.info.tree_refusal else "tree"):
         generator.generate("the fuzz é", max_tokens=6, temperature=0, speculation=speculation, tree_budget=7)
 
 
