@@ -1,6 +1,8 @@
 """The draft that each kind of drafter must make, from the NumPy references."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -18,11 +20,11 @@ class Scores:
 
     anchor: int
     ids: range
-    after: callable
-    noisy: callable
+    after: Callable
+    noisy: Callable
 
     def topk(self, prefix, next_depth):
-        ids, scores, confidence = self.after(list(prefix))
+        ids, scores, confidence = self.after(tuple(prefix))
         scores = self.noisy(scores, ids, next_depth)
         order = ranking(scores)
         logprobs = log_softmax(scores)[order]
@@ -50,7 +52,7 @@ class Drafts:
             after = self._dspark(length, anchor, budget is not None, sampling)
         else:
             after = self._dflash(length, anchor)
-        scores = Scores(anchor, range(depth), after, noisy)
+        scores = Scores(anchor, range(depth), cache(after), noisy)
         tree, weights = build_tree(scores, budget or depth, chain_seed=budget is None), {(): 0.0}
         for path in _paths(tree)[1:]:
             logprobs, ids = scores.topk(path[:-1], len(path))

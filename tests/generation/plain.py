@@ -34,7 +34,7 @@ class Plain:
         return output
 
     def check(self, output, prompt, **options):
-        """Fails unless `output` is the plain one, or parts from it at a near tie. Says whether it is whole."""
+        """Fails unless `output` is the plain one, or parts from it at a near tie. True if it is whole."""
         expected = self.generate(prompt, **options)
         parting = self.check_parting(output.tokens, expected.tokens, prompt, **options)
         if expected.logprobs is not None:

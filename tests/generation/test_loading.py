@@ -43,8 +43,12 @@ assert generate() == before
 """
 
 
-def resident_bytes():
-    return int(STATM.read_text().split()[1]) * resource.getpagesize()
+def used_bytes(device):
+    """This process's on the host, and everyone's on a GPU."""
+    if device == "cpu":
+        return int(STATM.read_text().split()[1]) * resource.getpagesize()
+    (gpu,) = (found for found in pydflash.devices() if found.name == device)
+    return gpu.memory_total - gpu.memory_free
 
 
 def first_draft(generator):
@@ -188,14 +192,14 @@ def test_a_planted_nan_gives_valid_ids_the_plain_text_and_one_warning(draft, ten
 def test_loading_two_drafters_of_one_shape_in_turns(rig, tmp_path):
     """Each load holds 16 MB of the drafter's cache and as much of the target's."""
     folders = [dflash2(seed=seed).save(tmp_path / str(seed)) for seed in range(2)]
-    drafts, resident = [], []
+    drafts, used = [], []
     for folder in folders * 20:
         with rig.load("llama", folder, n_ctx=8192, n_ubatch=32) as generator:
             drafts.append(first_draft(generator))
-        resident.append(resident_bytes())
+        used.append(used_bytes(rig.device))
     assert drafts[0] != drafts[1]
     assert drafts == drafts[:2] * 20
-    assert min(resident[-10:]) - max(resident[:10]) < 64 << 20
+    assert min(used[-10:]) - max(used[:10]) < 64 << 20
 
 
 def test_closing_one_of_two_generators(rig):

@@ -1,9 +1,12 @@
-"""Any order of submitting, stepping and cancelling gives each request the text that it gets alone."""
+"""Any order of submitting, stepping and cancelling gives each request the text that it gets alone.
+
+PYDFLASH_TEST_EXAMPLES asks for a longer search.
+"""
 
 import os
 import random
 
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -111,6 +114,7 @@ def test_any_order_of_requests(rig):
         stateful_step_count=14,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # "auto" does not repeat itself, so shrinking takes minutes
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(seed(0)(lambda: Machine(rig)), settings=limits)
