@@ -69,7 +69,6 @@ if(NOT cuda_mode STREQUAL "off")
     target_compile_options(pydflash-cuda PRIVATE --expt-relaxed-constexpr -Xcompiler=-fvisibility=hidden)
     target_link_options(pydflash-cuda PRIVATE -Wl,--exclude-libs,ALL)
     set_target_properties(pydflash-cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static)
-#    add_dependencies(pydflash pydflash-cuda)
 endif()
 
 if(PYDFLASH_PYTHON)

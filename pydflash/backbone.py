@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pydflash import _native, formats
-from pydflash.arrays import Quantized, weights, with_axes
+from pydflash.arrays import Call, Quantized, weights
 from pydflash.formats.resolve import StrPath
 from pydflash.options import whole_number
 
@@ -28,8 +28,8 @@ class Backbone:
 
     def append(self, features: ArrayLike, lane: int = 0) -> None:
         """Commits tokens, by their features [T, F]: the outputs of the drafter's target layers, side by side."""
-        for row in with_axes(features, "features", "T", "F"):
-            self._backbone.append(whole_number(lane, "lane"), row.tolist())
+        rows = Call(features).input(features, "features", packed=True, dtype="float32")
+        self._backbone.append(whole_number(lane, "lane"), rows)
 
     def block(self, anchor: int, lane: int = 0) -> NDArray[np.float32]:
         """The hidden states [block, H] of the block that starts with `anchor`, after the committed tokens."""

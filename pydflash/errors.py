@@ -1,5 +1,8 @@
 """The errors and warnings that pydflash adds to Python's own."""
 
+import inspect
+import warnings
+
 
 class ModelError(ValueError):
     """A model file is broken, unsupported, or does not fit its partner."""
@@ -7,3 +10,11 @@ class ModelError(ValueError):
 
 class DraftWarning(UserWarning):
     """The text is right, but drafting is not speeding it up as it should."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warns from the line that called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("pydflash."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -2,7 +2,6 @@
 
 import pathlib
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -10,7 +9,7 @@ from functools import partial
 from typing import Any, Literal, Self, TypeVar, Unpack
 
 from pydflash import _native, formats
-from pydflash.errors import DraftWarning, ModelError
+from pydflash.errors import DraftWarning, ModelError, warn
 from pydflash.formats.resolve import StrPath
 from pydflash.hardware import warn_of_unused_gpu
 from pydflash.options import Options, assign, native_request, whole_number
@@ -113,9 +112,9 @@ class Generator:
         if kinds and self.info.draft_kind not in kinds:
             raise ModelError(f"spec_type is {spec_type}, but the drafter is {self.info.draft_kind or 'missing'}")
         if alone and kinds is None:
-            warnings.warn("no drafter was named, so the target decodes plainly", DraftWarning, stacklevel=2)
+            warn("no drafter was named, so the target decodes plainly", DraftWarning)
         elif not plain and self.info.chain_refusal:
-            warnings.warn(f"the drafter cannot be used: {self.info.chain_refusal}", DraftWarning, stacklevel=2)
+            warn(f"the drafter cannot be used: {self.info.chain_refusal}", DraftWarning)
         if n_gpu_layers != 0:
             warn_of_unused_gpu(device, self.info.device)
 
@@ -174,9 +173,7 @@ class Generator:
                 self._steps.extend(map(_native.Generator.step, [engine]))  # in one go, so that Ctrl-C loses nothing
             finally:
                 self._stepping = False
-            while self._steps:
-                for event in self._steps.popleft():
-                    self._deliver(event)
+            self._deliver()
             return bool(self._requests)
 
     def encode(
@@ -222,12 +219,21 @@ class Generator:
             self._requests.pop(self._cancelled.popleft(), None)
         return engine
 
-    def _deliver(self, event: _native.Event) -> None:
-        if request := self._requests.get(event.request):
-            request._events.append(event)
-            if event.finish_reason or event.failed:
-                request.done = True
-                del self._requests[event.request]
+    def _deliver(self) -> None:
+        interrupt = None
+        while self._steps:
+            events = self._steps[0]
+            while events:
+                if request := self._requests.get(events[-1].request):
+                    request._receive(events[-1])
+                    if not isinstance(request._error, Exception | None):
+                        interrupt = request._error  # it struck in a draft function
+                    if request.done:
+                        del self._requests[events[-1].request]
+                events.pop()
+            self._steps.popleft()
+        if interrupt:
+            raise interrupt
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         """Steps until `ready`, unless another thread's steps bring that about."""
@@ -259,6 +265,8 @@ def _as_tree_function(function: DraftFunction) -> Callable[[list[int], int], _na
     def draft(tokens: list[int], budget: int) -> _native.Tree:
         tree = _native.Tree(tokens[-1])
         drafted: Any = function(tokens, budget)
+        if not hasattr(drafted, "__len__"):
+            raise TypeError(f"a draft function must return tokens, or tokens and parents, not {drafted!r}")
         is_tree = isinstance(drafted, tuple) and len(drafted) == 2 and hasattr(drafted[0], "__len__")
         nodes, parents = drafted if is_tree else (drafted, range(-1, len(drafted) - 1))
         if len(nodes) != len(parents):

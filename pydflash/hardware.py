@@ -1,10 +1,10 @@
 """What this build is, and what it can use on this machine."""
 
 import os
-import warnings
 from dataclasses import dataclass
 
 from pydflash import _native
+from pydflash.errors import warn
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def warn_of_unused_gpu(asked: str, chosen: str) -> None:
     if asked != "auto" or chosen != "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
     if _has_nvidia_driver() and (problem := gpu_problem()):
-        warnings.warn(f"running on the CPU, since {problem}", RuntimeWarning, stacklevel=3)
+        warn(f"running on the CPU, since {problem}", RuntimeWarning)
 
 
 def _has_nvidia_driver() -> bool:

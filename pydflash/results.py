@@ -1,14 +1,13 @@
 """What generation gives back, a piece at a time and as a whole."""
 
 import codecs
-import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import Literal, NamedTuple, Self, cast
 
 from pydflash import _native
-from pydflash.errors import DraftWarning
+from pydflash.errors import DraftWarning, warn
 from pydflash.tree import Tree
 
 FinishReason = Literal["stop", "length"]
@@ -79,6 +78,10 @@ class Chunk(str):
         chunk._event = event
         return chunk
 
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """A copy, as in a stored chat, is its text alone."""
+        return str, (self.text,)
+
     @property
     def text(self) -> str:
         return str(self)
@@ -128,14 +131,16 @@ class Request:
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprobs] | None = None if request.logprobs is None else []
         self._last: Chunk | None = None
+        self._newest: _native.Event | None = None
+        self._error: BaseException | None = None
 
     def poll(self) -> list[Chunk]:
         """The chunks that have come since the last call. A request that failed raises its error, after them."""
         chunks: list[Chunk] = []
-        while self._events and not (self._events[0].failed and chunks):
-            event = self._events[0]
-            event.raise_any_error()
+        while self._events:
             chunks.append(self._take(self._events.popleft()))
+        if self._error and not chunks:
+            raise self._error
         return chunks
 
     def result(self) -> Output:
@@ -153,6 +158,19 @@ class Request:
             self.done = True
             self._cancel()
 
+    def _receive(self, event: _native.Event) -> None:
+        """May be repeated with the same event, after an interrupt."""
+        if event.failed and self._error is None:
+            try:
+                event.raise_any_error()
+            except BaseException as error:
+                self._error = error
+        elif not event.failed and event is not self._newest:
+            self._newest = event
+            self._events.append(event)
+        if event.failed or event.finish_reason:
+            self.done = True
+
     def _take(self, event: _native.Event) -> Chunk:
         chunk = self._last = Chunk._of(self._decoder.decode(event.text, bool(event.finish_reason)), event)
         self._texts.append(chunk.text)
@@ -160,5 +178,5 @@ class Request:
         if self._logprobs is not None:
             self._logprobs += chunk.logprobs
         if event.warning:
-            warnings.warn(event.warning, DraftWarning, stacklevel=5)
+            warn(event.warning, DraftWarning)
         return chunk

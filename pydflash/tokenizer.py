@@ -45,6 +45,8 @@ class Tokenizer:
     def _encode_chat(
         self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None, template_kwargs: Mapping[str, Any]
     ) -> list[int]:
+        if taken := {"self", "messages", "tools"} & set(template_kwargs):
+            raise ValueError(f"chat_template_kwargs cannot set {min(taken)}")
         segments = self._template.render(messages, tools=tools, **template_kwargs)
         tokens = [token for text, special in segments for token in self.tokenize(text, False, special)]
         bos = self._tokenizer.bos

@@ -48,13 +48,15 @@ size_t Backbone::cache_bytes() const {
 
 void Backbone::append(int lane, std::span<const float> features) {
     in_range("lane", lane, 0, std::ssize(lanes_) - 1);
-    require(std::ssize(features) == model().feature_width(), "features must be ", model().feature_width(), " wide, not ", features.size());
-    require(lanes_[lane].length < n_ctx_, "the drafter's context of ", n_ctx_, " tokens is full");
-    if (waiting_rows(lane) == most_waiting_) flush(lane);
+    const size_t width = model().feature_width();
+    require(features.size() % width == 0, "features must be ", width, " wide");
+    require(lanes_[lane].length + std::ssize(features) / width <= static_cast<size_t>(n_ctx_), "the drafter's context (n_ctx) of ", n_ctx_, " tokens is full");
     std::vector<float>& waiting = lanes_[lane].waiting;
-    waiting.insert(waiting.end(), features.begin(), features.end());
-    for (float& value : std::span(waiting).last(features.size())) value *= kHeadroom;
-    lanes_[lane].length++;
+    for (; !features.empty(); features = features.subspan(width), lanes_[lane].length++) {
+        if (waiting_rows(lane) == most_waiting_) flush(lane);
+        waiting.insert(waiting.end(), features.begin(), features.begin() + width);
+        for (float& value : std::span(waiting).last(width)) value *= kHeadroom;
+    }
 }
 
 void Backbone::flush(int lane) {

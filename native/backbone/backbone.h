@@ -29,7 +29,7 @@ public:
     size_t weight_bytes() const { return network_.weight_bytes(); }
     size_t cache_bytes() const;
 
-    // Adds one committed token. Its features wait on the host until a block needs them, or enough have gathered.
+    // Adds committed tokens. Their features wait on the host until a block needs them, or enough have gathered.
     void append(int lane, std::span<const float> features);
 
     // The blocks of the lanes from `first_lane` on. An anchor of kIdle leaves its lane as it is.

@@ -113,7 +113,11 @@ void bind_backbone(nb::module_& m) {
              })
         .def_prop_ro("cache_bytes", &Backbone::cache_bytes)
         .def_prop_ro("hidden_size", [](const Backbone& self) { return self.model().hidden; })
-        .def("append", [](Backbone& self, int lane, const std::vector<float>& features) { self.append(lane, features); })
+        .def("append", [](Backbone& self, int lane, A features) {
+            expect_contiguous(features, "features", Elements::kFloat32, {kAny, self.model().feature_width()});
+            require(features.gpu == Array::kHost, "features must be on the host");
+            self.append(lane, {features.as<float>(), static_cast<size_t>(features.size())});
+        })
         .def("reset", [](Backbone& self, int lane) { self.rewind(lane, 0, 0); })
         .def("block", [](Backbone& self, int lane, int32_t anchor) {
             self.run(lane, {{in_range("the anchor", anchor, 0, INT32_MAX)}});

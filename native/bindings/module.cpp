@@ -30,13 +30,6 @@ void translate(const std::exception_ptr& thrown, void*) {
     }
 }
 
-template <void (*check)(const std::string&)>
-void check_path(nb::handle path) {
-    const std::string name = from_path(path);
-    const nb::gil_scoped_release released;
-    check(name);
-}
-
 }  // namespace
 
 std::string from_path(nb::handle path) {
@@ -59,8 +52,8 @@ NB_MODULE(_native, m) {
     m.def("find_device", &find_device, "name"_a, nb::rv_policy::copy, WithoutGil());
     m.def("gpu_problem", &gpu_problem, WithoutGil());
     m.def("build_info", &build_info);
-    m.def("check_target", &check_path<check_target>, "path"_a);
-    m.def("check_draft", &check_path<check_draft>, "path"_a);
+    m.def("check_target", [](nb::handle path, const std::vector<int>& layers) { check_target(from_path(path), layers); }, "path"_a, "feature_layers"_a = std::vector<int>());
+    m.def("check_draft", [](nb::handle path) { check_draft(from_path(path)); }, "path"_a);
 
     bind_arrays(m);
     bind_trees(m);

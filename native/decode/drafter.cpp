@@ -43,7 +43,7 @@ protected:
         std::vector<Drafted> drafts;
         for (size_t i = 0; i < requests.size(); i++) {
             const TreeScores& own = scores[rows[i]];
-            drafts.push_back({build_tree(own, requests[i].tree), std::isfinite(own.scores[0])});
+            drafts.push_back({build_tree(own, requests[i].tree), std::isfinite(own.scores[0] + (own.confidence.empty() ? 0 : own.confidence[0]))});
         }
         return drafts;
     }
@@ -165,7 +165,8 @@ private:
 
 std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOptions& draft, const TargetOptions& options) {
     require(!draft.path.empty() || (!draft.screen && !draft.sample_from_anchor), "draft_screen and sample_from_anchor need a drafter's file");
-    if (draft.function) return std::make_unique<FunctionDrafter>(draft.function, target.vocab_size(), std::clamp(options.max_tree_budget, 1, kMaxTreeBudget));
+    const int deepest = target.recurrent() ? 16 : kMaxTreeBudget;  // each step back costs a copy of the recurrent state
+    if (draft.function) return std::make_unique<FunctionDrafter>(draft.function, target.vocab_size(), std::clamp(options.max_tree_budget, 1, deepest));
     if (draft.path.empty()) return nullptr;
 
     DraftFile file(draft.path);

@@ -40,8 +40,9 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
     require(request.speculation != Speculation::kTree || info.tree_refusal.empty(), "no tree can be verified: ", info.tree_refusal);
     budget_ = depth_ = std::min(request.draft_max.value_or(INT32_MAX), info.draft_max);
     if (request.speculation == Speculation::kChain || !info.tree_refusal.empty()) return;
+    branching_ = true;
     budget_ = request.tree_budget.value_or(std::min({automatic ? info.max_tree_budget : kUsualTreeBudget, info.max_tree_budget, max_rows - 1}));
-    require(automatic || budget_ < max_rows, "a tree of ", budget_, " tokens needs an n_batch of ", budget_ + 1, ", not ", max_rows);
+    require(automatic || budget_ < max_rows, "a tree of ", budget_, " tokens needs an n_batch (and with a sliding window, an n_ubatch) of ", budget_ + 1, ", not ", max_rows);
     budget_ = std::min(budget_, max_rows - 1);
 }
 

@@ -21,6 +21,7 @@ public:
     // How deep a draft may go, and how many nodes it may have; 0 where none is wanted.
     int depth() const;
     int budget() const { return budget_; }
+    bool branching() const { return branching_; }
 
     // Picks the next token, and ends the text if that or a limit says so.
     int32_t pick(const float* logits);
@@ -51,6 +52,7 @@ private:
     Sampler sampler_;
     int limit_;  // on tokens.size()
     int depth_ = 0, budget_ = 0;
+    bool branching_ = false;
     std::string held_;  // text that may be the start of a stop string
     Event event_;
     std::vector<Watched> watched_;

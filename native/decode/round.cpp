@@ -8,7 +8,8 @@
 namespace pydflash {
 namespace {
 
-constexpr int kDraftsToJudge = 48;
+// A drafter is judged once, by its first drafts. A tree's first level has several tries, so it says more.
+constexpr int kEvidenceToJudge = 48, kTreeEvidence = 6, kChainEvidence = 2;
 
 }  // namespace
 
@@ -40,10 +41,7 @@ void Rounds::run(const std::vector<int>& lanes) {
         stats.draft_seconds += draft_seconds;
         for (const std::vector<int>& followed : plan.job->take_outcomes()) {
             if (plan.job->request.speculation == Speculation::kAuto) policy_.record_outcome(followed);
-            hits_ += !followed.empty();
-            if (++judged_ == kDraftsToJudge && hits_ * 16 < judged_ && !warned_of_nan_ && drafter_->features().layers.size()) {
-                plan.job->warn("the drafter is almost never right; it was probably trained for another target");
-            }
+            judge(*plan.job, !followed.empty());
         }
     }
 }
@@ -64,7 +62,7 @@ std::vector<Rounds::Plan> Rounds::draft(const std::vector<int>& lanes) {
         Job& job = *jobs_[lane];
         const Request& asked = job.request;
         const bool automatic = asked.speculation == Speculation::kAuto;
-        const bool branching = asked.speculation != Speculation::kChain && target_.max_leaves() > 1;
+        const bool branching = job.branching();
         const int width = std::min(1 + job.budget(), automatic ? choice.width : INT32_MAX);
         plans.push_back({lane, &job, width, branching && width > 2, Tree(job.tokens.back())});
         if (job.depth() <= 0 || (automatic && !choice.draft)) continue;
@@ -79,6 +77,7 @@ std::vector<Rounds::Plan> Rounds::draft(const std::vector<int>& lanes) {
             Plan& plan = *std::ranges::find(plans, requests[i].lane, &Plan::lane);
             const bool automatic = plan.job->request.speculation == Speculation::kAuto;
             check_health(*plan.job, drafts[i]);
+            if (!plan.job->branching()) drafts[i].tree = drafts[i].tree.trunk(INT32_MAX);
             plan.draft = fitted(drafts[i].tree, plan.width, automatic ? choice.min_logprob : -INFINITY);
             plan.job->watch(std::move(drafts[i].tree));
         }
@@ -108,6 +107,16 @@ void Rounds::check_health(Job& job, const Drafted& drafted) {
     if (drafted.error) job.fail(drafted.error);
     if (!drafted.finite && !std::exchange(warned_of_nan_, true)) {
         job.warn("the drafter's scores are not finite, so its drafts are useless; the text is not affected");
+    }
+}
+
+void Rounds::judge(Job& job, bool first_token_right) {
+    if (evidence_ >= kEvidenceToJudge || warned_of_nan_ || job.request.temperature > 1) return;
+    const int weight = job.branching() ? kTreeEvidence : kChainEvidence;
+    evidence_ += weight;
+    hits_ += first_token_right * weight;
+    if (evidence_ >= kEvidenceToJudge && hits_ * 16 < evidence_ && !drafter_->features().layers.empty()) {
+        job.warn("the drafter is almost never right; it was probably trained for another target");
     }
 }
 

@@ -37,13 +37,14 @@ private:
     void verify(std::span<const Plan> plans);
     Tree fitted(const Tree& tree, int width, float min_logprob) const;
     void check_health(Job& job, const Drafted& drafted);
+    void judge(Job& job, bool first_token_right);
 
     TargetContext& target_;
     Drafter* drafter_;
     const std::vector<std::unique_ptr<Job>>& jobs_;
     const bool fixed_shapes_, recurrent_;
     Policy policy_;
-    int64_t judged_ = 0, hits_ = 0;  // drafts, and those whose first token was right
+    int evidence_ = 0, hits_ = 0;
     bool warned_of_nan_ = false;
 };
 

@@ -128,13 +128,15 @@ std::vector<TreeScores> MarkovChain::score(Call& call, const Inputs& inputs, con
     const int steps = (inputs.base_logits ? inputs.base_logits : inputs.hidden).shape[1], k = std::max(1, inputs.top_k);
     const int batch = (inputs.top_k ? kMaxRows : kMaxBlock) / steps;  // a chain holds its full base logits
     Lattices found(anchors.size(), steps, k, true);
+    std::vector<float> first_logits(found.lanes);  // a chain needs none, but they show whether its numbers are finite
     call.in_batches(found.lanes, batch, [&](int64_t first, int count) {
         const auto mine = [&](const Array& array) { return array.slice(0, first, count); };
         Walk walk(*this, call, inputs, first, count, {inputs.top_k ? Array() : Array::of(found.ids.data(), {found.lanes, steps})});
         inputs.top_k ? walk.over_best(k, {mine(found.id_array()), mine(found.logit_array()), mine(found.pair_array())})
-                     : walk.over_all_tokens();
+                     : walk.over_all_tokens(mine(array_of(first_logits)));
         if (confidence) call->project(*confidence_of_hidden_, rows_of(walk.hidden()), call.out("confidence", mine(confidence)).as<float>());
     });
+    for (int lane = 0; lane < found.lanes && !inputs.top_k; lane++) found.logits[lane * steps] = first_logits[lane];
     if (!inputs.top_k) return found.scores(anchors);
 
     Lattices scored(found.lanes, steps, k, true);

@@ -75,7 +75,7 @@ void MarkovChain::Walk::make_base_logits() {
     head_.lm_head_->top_k(call_, all);
 }
 
-void MarkovChain::Walk::over_all_tokens() {
+void MarkovChain::Walk::over_all_tokens(const Array& first_logits) {
     if (!base_) make_base_logits();
     for (int step = 0; step < steps_; step++) {
         TopK pick;
@@ -83,9 +83,11 @@ void MarkovChain::Walk::over_all_tokens() {
         pick.x = head_.mix_ ? mixed(step) : pick.lookup.out;
         pick.base = rows_of(base_.at(1, step));
         pick.transform = head_.w2_->transform();
+        pick.backwards = step % 2;
         pick.sampling = sampling(step);
         pick.cache = rows_of(cache_.at(1, step));
         pick.ids = ints_of(tokens_).slice(step, steps_);
+        if (step == 0) pick.values = call_.out("logits", first_logits).as<float>();
         head_.w2_->top_k(call_, pick);
     }
 }

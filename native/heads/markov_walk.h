@@ -18,7 +18,7 @@ public:
 
     const Array& hidden() const { return hidden_; }
 
-    void over_all_tokens();
+    void over_all_tokens(const Array& first_logits = {});  // [rows]: those of the first picks, if wanted
     void over_best(int k, const Candidates& out = {});
 
 private:

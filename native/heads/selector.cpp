@@ -105,7 +105,7 @@ void Selector::select_chains(const Inputs& given, const Chains& out, const Strea
     if (out.probabilities) expect_contiguous(out.probabilities, "out.probabilities", Elements::kFloat32, {lanes, n, k_});
 
     Call call(*runtime_, stream);
-    call.check_range("last_token", all.last_tokens, 0, vocab_size() - 1);
+    call.check_range("last_tokens", all.last_tokens, 0, vocab_size() - 1);
     call.in_batches(lanes, kMaxRows / n, [&](int64_t first, int count) {
         const Inputs inputs = lanes_of(all, first, count);
         Sampling sampling;
@@ -139,7 +139,7 @@ void Selector::score_candidates(const Inputs& given, float temperature, const Ca
 
 void Selector::score(const Inputs& all, float temperature, const Candidates& out, const Stream& stream) {
     Call call(*runtime_, stream);
-    call.check_range("last_token", all.last_tokens, 0, vocab_size() - 1);
+    call.check_range("last_tokens", all.last_tokens, 0, vocab_size() - 1);
     call.in_batches(all.hidden.shape[0], kMaxRows / all.hidden.shape[1], [&](int64_t first, int count) {
         const auto part = [&](const Array& array) { return array.slice(0, first, count); };
         const Candidates parts{part(out.ids), part(out.logits), part(out.pairs), part(out.log_sums), part(out.hproj)};

@@ -51,6 +51,7 @@ struct TopK {
     int k = 1;
     Transform transform;
     IdMap id_map;
+    bool backwards = false;  // reads the head from its end, where the last pass over it left the cache warm
 
     Gather lookup;                 // if set, it runs first, and its output is x
     Matrix screen;                 // if set, only its shortlist is scored with the head

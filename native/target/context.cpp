@@ -58,8 +58,9 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
     params.kv_unified = true;
     params.swa_full = true;  // llama.cpp never evicts a cell that has several ids
 
-    // Only the last micro-batch of a recurrent layer can be rolled back.
-    max_rows_ = std::min<int>(model.recurrent() ? params.n_ubatch : params.n_batch, lanes * width);
+    // Recurrent layers roll back only their last micro-batch. A sliding window would drop keys for one micro-batch's
+    // drafts that are needed again when those are rejected.
+    max_rows_ = std::min<int>(model.recurrent() || llama_model_n_swa(model.get()) > 0 ? params.n_ubatch : params.n_batch, lanes * width);
     max_depth_ = model.recurrent() ? std::clamp<int>(params.n_ubatch - 2, 0, features.max_depth) : max_rows_ - 1;
     if (!model.rolls_back()) max_depth_ = 0;
     params.n_rs_seq = model.recurrent() ? max_depth_ : 0;
@@ -222,12 +223,15 @@ std::span<const float> TargetContext::features(int row) {
     return row_;
 }
 
-void check_target(const std::string& path) {
+void check_target(const std::string& path, const std::vector<int>& feature_layers) {
     TargetOptions options{.device = "cpu", .n_ctx = 64, .max_tree_budget = 0, .n_threads = 1, .n_batch = 16};
     const TargetModel model(path, options, true);
     try {
-        const TargetContext context(model, options, {});
+        for (int layer : feature_layers) in_range("a feature layer", layer, 0, model.layers());
+        const TargetContext context(model, options, {feature_layers});
         model.detokenize(model.tokenize("Any text,\n 12 \xc3\xa9\xe4\xb8\xad\xf0\x9f\x99\x82", true, true), true);
+    } catch (const ModelError&) {
+        throw;
     } catch (const std::exception& error) {
         throw ModelError(concat(path, ": ", error.what()));
     }

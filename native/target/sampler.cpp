@@ -1,7 +1,9 @@
 #include "target/sampler.h"
 
+#include <llama-grammar.h>
 #include <llama.h>
 
+#include <cstring>
 #include <set>
 
 #include "core/backends.h"
@@ -50,6 +52,22 @@ void check_nesting(const std::string& grammar) {
     }
 }
 
+// The parser's own entry point prints its reason, and returns none.
+void check_syntax(const std::string& grammar, const llama_vocab* vocab) {
+    llama_grammar_parser parser(vocab);
+    const char* rest = grammar.c_str();
+    while (*(rest += std::strspn(rest, " \t\r\n")) == '#') rest += std::strcspn(rest, "\r\n");
+    try {
+        while (*rest) rest = parser.parse_rule(rest);
+    } catch (const std::exception& error) {
+        const std::string reason = error.what();
+        throw std::invalid_argument("the grammar is not valid GBNF: " + reason.substr(0, std::min<size_t>(reason.find('\n'), 200)));
+    }
+    for (const auto& [name, id] : parser.symbol_ids) {
+        require(id < parser.rules.size() && !parser.rules[id].empty(), "the grammar has no rule called ", name);
+    }
+}
+
 }  // namespace
 
 Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::span<const int32_t> prompt, int n_ctx)
@@ -91,6 +109,7 @@ Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::
 
     if (options.grammar.empty()) return;
     check_nesting(options.grammar);
+    check_syntax(options.grammar, model.vocab());
     take_logged_errors();
     grammar_.reset(llama_sampler_init_grammar(model.vocab(), options.grammar.c_str(), "root"), llama_sampler_free);
     if (!grammar_) throw std::invalid_argument("the grammar is not valid GBNF: " + take_logged_errors());

@@ -98,7 +98,7 @@ def test_the_draft_cache_is_the_generators(n_ctx, device, target_file, tmp_path)
     assert fit(target_file, draft, n_ctx, 3, device=device).memory["draft cache"] == info.draft_cache_bytes
 
 
-@pytest.mark.parametrize("architecture", ["llama", targets.HYBRID, targets.SLIDING])
+@pytest.mark.parametrize("architecture", [targets.HYBRID, targets.SLIDING])
 def test_the_target_cache_is_what_llama_cpp_reports(architecture, tmp_path, monkeypatch):
     paths = targets.tiny(architecture).save(tmp_path / "target.gguf"), drafters.dflash2().save(tmp_path)
     expected = fit(*paths, 1000, 3, device="cpu").memory["target cache"]

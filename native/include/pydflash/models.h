@@ -18,6 +18,7 @@ std::unique_ptr<ArcticSpeculator> load_arctic(const std::string& path, const Arc
 void check_draft(const std::string& path);
 
 // Tries llama.cpp's loader without reading weights. That aborts on some broken files, so run it in a child process.
-void check_target(const std::string& path);
+// It also throws if llama.cpp gives no features for `feature_layers`.
+void check_target(const std::string& path, const std::vector<int>& feature_layers = {});
 
 }  // namespace pydflash

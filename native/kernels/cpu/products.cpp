@@ -30,14 +30,20 @@ Products::Products(const Matrix& matrix, const Rows& x, const ggml_type_traits_c
         tiles_.widen(x.row(row), x.type, x.cols, values);
         if (mean) biases_.push_back(std::inner_product(values, values + x.cols, mean, 0.0f));
     }
-    // ggml keeps the scales and sums of its byte blocks in float16.
-    const auto within = [&](float limit) { return std::ranges::all_of(x_, [&](float v) { return std::abs(v) < limit; }); };
+    const auto rows_within = [&](float low, float high) {
+        for (auto row = x_.begin(); row != x_.end(); row += x.cols) {
+            if (!std::all_of(row, row + x.cols, [&](float v) { return std::abs(v) < high; })) return false;
+            if (std::all_of(row, row + x.cols, [&](float v) { return std::abs(v) < low; })) return false;
+        }
+        return true;
+    };
     const bool ours = matrix.type == kScreenType || (traits && matrix.type == GGML_TYPE_Q8_0 && rows_ > 2);
-    if (ours && tiles_.byte_limit && within(INFINITY)) {
+    if (ours && tiles_.byte_limit && rows_within(0, INFINITY)) {
         round_to_bytes();
         return;
     }
-    if (!traits || !traits->vec_dot || !operand_traits->from_float || !within(2000)) return;
+    // ggml keeps the scales and sums of its byte blocks in float16.
+    if (!traits || !traits->vec_dot || !operand_traits->from_float || !rows_within(0.01f, 2000)) return;
 
     dot_ = traits->vec_dot;
     const size_t size = ggml_row_size(traits->vec_dot_type, x.cols);

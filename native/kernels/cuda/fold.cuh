@@ -20,6 +20,9 @@ public:
         if (lane_id() + 32 < k_) to[lane_id() + 32] = high_;
     }
 
+    __device__ Key best_in_first_lane() const { return low_; }
+    __device__ Key last() const { return __shfl_sync(kAllLanes, k_ > 32 ? high_ : low_, k_ - 1); }
+
     // Each lane's best goes in first. That lifts the bar at once, so that few of the others pass it.
     template <int N>
     __device__ void offer(Key (&keys)[N]) {
@@ -27,11 +30,14 @@ public:
             Key best = 0;
 #pragma unroll
             for (int i = 0; i < N; i++) best = max(best, keys[i]);
-            const Key bar = __shfl_sync(kAllLanes, k_ > 32 ? high_ : low_, k_ - 1);
-            unsigned passing = __ballot_sync(kAllLanes, best > bar);
+            unsigned passing = __ballot_sync(kAllLanes, best > last());
             if (!passing) return;
             if (k_ == 1) return insert(warp_max(best));
-            for (; passing; passing &= passing - 1) insert(__shfl_sync(kAllLanes, best, __ffs(passing) - 1));
+            if (k_ <= 32 && __popc(passing) > 5) {
+                insert_all(best);
+            } else {
+                for (; passing; passing &= passing - 1) insert(__shfl_sync(kAllLanes, best, __ffs(passing) - 1));
+            }
 #pragma unroll
             for (int i = 0; i < N; i++) keys[i] = keys[i] == best ? 0 : keys[i];
         }
@@ -47,56 +53,90 @@ private:
         low_ = max(low_, lane_id() ? min(key, above) : key);
     }
 
+    // A bitonic sort puts every lane's key in rising order, and a bitonic merge joins them to the falling list.
+    __device__ void insert_all(Key key) {
+        const auto trade = [](Key mine, int step, bool rising) {
+            const Key other = __shfl_xor_sync(kAllLanes, mine, step);
+            return (other > mine) == (static_cast<bool>(lane_id() & step) == rising) ? other : mine;
+        };
+#pragma unroll
+        for (int level = 1; level <= 5; level++) {
+#pragma unroll
+            for (int bit = level - 1; bit >= 0; bit--) key = trade(key, 1 << bit, !(lane_id() >> level & 1));
+        }
+        low_ = max(low_, key);
+#pragma unroll
+        for (int bit = 4; bit >= 0; bit--) low_ = trade(low_, 1 << bit, false);
+    }
+
     int k_;
     Key low_ = 0, high_ = 0;
 };
 
-// Takes in N raw logits from each lane; a lane's are for tokens first, first + 1, ...
+// The tokens first, first + step, ... that one lane holds logits for.
+struct LaneTokens {
+    int first, step;
+
+    __device__ int operator[](int i) const { return first + i * step; }
+};
+
+// Does all that is asked of N raw logits from each lane. Unless none reaches `bar`, it makes their keys too.
 template <int N>
-__device__ __forceinline__ void fold(const Pass& pass, int row, float (&logits)[N], int first, WarpList& list,
-                                     ExpSum& sum) {
+__device__ __forceinline__ bool rank(const Pass& pass, int row, float (&logits)[N], LaneTokens tokens, float bar,
+                                     ExpSum& sum, Key (&keys)[N]) {
     const TopK& args = pass.args;
-    const int valid = args.vocab - first;
-    Key keys[N];
+    const auto valid = [&](int i) { return tokens[i] < args.vocab; };
+    float ranks[N];
 #pragma unroll
-    for (int i = 0; i < N; i++) {
-        logits[i] *= args.transform.multiplier;
-        keys[i] = i < valid ? make_key(logits[i], first + i) : 0;
-    }
-    if (args.transform.cap > 0 && (args.log_sums || args.cache.data || args.sampling.temperatures)) {
+    for (int i = 0; i < N; i++) ranks[i] = logits[i] *= args.transform.multiplier;
+
+    if (args.log_sums || args.cache.data || args.sampling.temperatures) {
+        if (args.transform.cap > 0) {
 #pragma unroll
-        for (int i = 0; i < N; i++) logits[i] = args.transform.capped(logits[i]);
-    }
-    if (args.cache.data && pass.info[row].slot >= 0) {
-        uint8_t* cached = args.cache.row(pass.info[row].slot);
+            for (int i = 0; i < N; i++) logits[i] = args.transform.capped(logits[i]);
+        }
+        if (args.cache.data && pass.info[row].slot >= 0) {
+            uint8_t* cached = args.cache.row(pass.info[row].slot);
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            if (i < valid) store_float(cached, args.cache.type, first + i, logits[i]);
+            for (int i = 0; i < N; i++) {
+                if (valid(i)) store_float(cached, args.cache.type, tokens[i], logits[i]);
+            }
+        }
+        if (args.sampling.temperatures) {
+            const Draw draw = pass.info[row].draw;
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                if (valid(i)) ranks[i] = draw.rank(logits[i], args.id_map(tokens[i]));
+            }
+        }
+        if (args.log_sums) {
+            const float inverse = 1 / args.temperature;
+            ExpSum mine;
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                if (valid(i)) mine.max = fmaxf(mine.max, bounded(logits[i] * inverse));
+            }
+#pragma unroll
+            for (int i = 0; i < N; i++) mine.sum += valid(i) ? __expf(bounded(logits[i] * inverse) - mine.max) : 0;
+            sum.add(warp_sum(mine));
         }
     }
-    if (args.sampling.temperatures) {
-        const Draw draw = pass.info[row].draw;
+
+    float top = -INFINITY;
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            if (i < valid) keys[i] = make_key(draw.rank(logits[i], args.id_map(first + i)), first + i);
-        }
-    }
-    if (args.log_sums) {
-        const float inverse = 1 / args.temperature;
-        ExpSum mine;
+    for (int i = 0; i < N; i++) top = fmaxf(top, ranks[i]);
+    if (!__any_sync(kAllLanes, top >= bar)) return false;
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            if (i < valid) mine.max = fmaxf(mine.max, bounded(logits[i] * inverse));
-        }
-#pragma unroll
-        for (int i = 0; i < N; i++) mine.sum += i < valid ? __expf(bounded(logits[i] * inverse) - mine.max) : 0;
-        sum.add(warp_sum(mine));
-    }
-    if (pass.k) list.offer(keys);
+    for (int i = 0; i < N; i++) keys[i] = valid(i) && !(ranks[i] < bar) ? make_key(ranks[i], tokens[i]) : 0;
+    return true;
 }
 
 // A block's lists and sums, kept in shared memory while it works through tiles of kTokens tokens. A tile's
 // products pass through shared memory kBatch rows at a time, and a warp folds each row.
+//
+// Blocks help each other to skip logits. Block b raises a row's mark b % k to its own best, so the marks are the
+// values of k different tokens, and nothing below the lowest of them is among the best k. Marks may be read at
+// any time: an old one only lets more through.
 template <int kTokens, int kBatch>
 class BlockLists {
 public:
@@ -112,17 +152,16 @@ public:
           states_(reinterpret_cast<State*>(tile_ + kBatch * kStride)),
           lists_(reinterpret_cast<Key*>(states_ + pass.width)) {
         for (int row = threadIdx.x; row < pass.count; row += blockDim.x) {
-            states_[row] = {pass.info[row].scale, pass.info[row].bias, {}};
+            states_[row] = {pass.info[row].scale, pass.info[row].bias, -INFINITY, {}};
         }
         for (int i = threadIdx.x; i < pass.count * pass.k; i += blockDim.x) lists_[i] = 0;
     }
 
-    __device__ float& product(int row_in_batch, int token) { return tile_[row_in_batch * kStride + token]; }
+    __device__ float& product(int row_in_batch, int place) { return tile_[row_in_batch * kStride + place]; }
 
-    // Folds the batch whose products the block has just written.
-    __device__ __forceinline__ void fold_batch(int first_row, int first_token) {
+    // Folds the batch whose products the block has just written. A lane has the places lane, lane + 32, ...
+    __device__ __forceinline__ void fold_batch(int first_row, LaneTokens tokens) {
         constexpr int kEach = kTokens / 32;
-        const int first = first_token + lane_id() * kEach;
         const Rows& base = pass_.args.base;
         __syncthreads();
 #pragma unroll 1
@@ -130,38 +169,46 @@ public:
             State state = states_[row];
             float logits[kEach];
 #pragma unroll
-            for (int i = 0; i < kEach; i++) {
-                logits[i] = product(row - first_row, lane_id() * kEach + i) * state.scale + state.bias;
-            }
+            for (int i = 0; i < kEach; i++) logits[i] = product(row - first_row, lane_id() + 32 * i) * state.scale + state.bias;
             if (base.data) {
                 const uint8_t* added = base.row(pass_.first + row);
 #pragma unroll
-                for (int i = 0; i < kEach; i++) {
-                    logits[i] += load_float(added, base.type, min(first + i, pass_.args.vocab - 1));
-                }
+                for (int i = 0; i < kEach; i++) logits[i] += load_float(added, base.type, min(tokens[i], pass_.args.vocab - 1));
             }
-            WarpList list(pass_.k);
-            list.load(lists_ + row * pass_.k);
-            fold(pass_, row, logits, first, list, state.sum);
-            list.store(lists_ + row * pass_.k);
+            Key keys[kEach];
+            if (rank(pass_, row, logits, tokens, state.bar, state.sum, keys)) {
+                WarpList list(pass_.k);
+                list.load(lists_ + row * pass_.k);
+                list.offer(keys);
+                list.store(lists_ + row * pass_.k);
+                state.bar = fmaxf(state.bar, key_value(list.last()));  // an empty key's value is NaN
+                if (pass_.marks && lane_id() == 0) atomicMax(mark(row, blockIdx.x % pass_.k), list.best_in_first_lane() >> 32);
+            }
             __syncwarp();
-            if (lane_id() == 0) states_[row].sum = state.sum;
+            if (lane_id() == 0) states_[row] = state;
         }
         __syncthreads();
     }
 
-    // Folds a tile that tensor cores made: each warp has 16 tokens, in fragments of 8 rows.
+    // Folds a tile that tensor cores made: each warp has 16 places, in fragments of 8 rows.
     template <int kFragments>
-    __device__ __forceinline__ void fold_fragments(const float (&products)[4 * kFragments], int first_token) {
-        const int token = 16 * warp_id() + lane_id() / 4, row = 2 * (lane_id() % 4);
+    __device__ __forceinline__ void fold_fragments(const float (&products)[4 * kFragments], LaneTokens tokens, bool first_tile) {
+        const int place = 16 * warp_id() + lane_id() / 4, row = 2 * (lane_id() % 4);
+        const int batches = ceil_div(pass_.count, kBatch);
+        if (!first_tile) read_marks(0, pass_.count);
+        // Groups of blocks start at different batches, so that even in the first tile most find marks.
 #pragma unroll 1
-        for (int batch = 0; batch * kBatch < pass_.count; batch++) {
+        for (int done = 0, batch = blockIdx.x / pass_.k % batches; done < batches; done++, batch = batch + 1 < batches ? batch + 1 : 0) {
+            if (first_tile && done) read_marks(batch * kBatch, kBatch);
 #pragma unroll
-            for (int i = 0; i < 4 * kFragments; i++) {
-                if (i / 4 * 8 / kBatch != batch) continue;
-                product(i / 4 * 8 % kBatch + row + i % 2, token + i % 4 / 2 * 8) = products[i];
+            for (int b = 0; b < ceil_div(8 * kFragments, kBatch); b++) {
+                if (b != batch) continue;
+#pragma unroll
+                for (int i = b * kBatch / 2; i < min(4 * kFragments, (b + 1) * kBatch / 2); i++) {
+                    product(i / 4 * 8 % kBatch + row + i % 2, place + i % 4 / 2 * 8) = products[i];
+                }
             }
-            fold_batch(batch * kBatch, first_token);
+            fold_batch(batch * kBatch, tokens);
         }
     }
 
@@ -169,16 +216,32 @@ public:
         for (int i = threadIdx.x; i < pass_.count * pass_.k; i += blockDim.x) {
             pass_.lists[(i / pass_.k * pass_.parts + part) * pass_.k + i % pass_.k] = lists_[i];
         }
-        for (int row = threadIdx.x; row < pass_.count; row += blockDim.x) {
+        for (int row = threadIdx.x; row < pass_.count && pass_.args.log_sums; row += blockDim.x) {
             pass_.sums[row * pass_.parts + part] = states_[row].sum;
         }
     }
 
 private:
-    struct State {
-        float scale, bias;
+    struct alignas(8) State {
+        float scale, bias, bar;
         ExpSum sum;
     };
+
+    __device__ uint32_t* mark(int row, int i) const { return pass_.marks + row * kMaxTopK + i; }
+
+    __device__ __forceinline__ void read_marks(int first_row, int rows) {
+        const int row = first_row + threadIdx.x;
+        if (!pass_.marks || threadIdx.x >= rows || row >= pass_.count) return;
+        uint32_t lowest = UINT32_MAX;
+        for (int first = 0; first < pass_.k; first += 16) {
+#pragma unroll
+            for (int i = 0; i < 16; i += 4) {
+                const uint4 four = __ldcg(reinterpret_cast<const uint4*>(mark(row, first + i)));
+                lowest = min(min(lowest, min(four.x, four.y)), min(four.z, four.w));
+            }
+        }
+        states_[row].bar = fmaxf(states_[row].bar, key_value(static_cast<Key>(lowest) << 32));
+    }
 
     const Pass& pass_;
     float* tile_;

@@ -68,6 +68,7 @@ public:
         x_ = scratch<float>(floats);
         operand_ = scratch<uint32_t>(floats / 2);
         info_ = scratch<RowInfo>(kMaxWidth);
+        marks_ = scratch<uint32_t>(kMaxWidth * kMaxTopK);
         lists_ = scratch<Key>(kMaxLists * list);
         sums_ = scratch<ExpSum>(kMaxLists);
         rescored_lists_ = scratch<Key>(kMaxWidth * kScreenGroups * list);
@@ -199,7 +200,7 @@ private:
     }
 
     Pass start_pass(const TopK& args, int first, int count) const {
-        return {args, first, count, count, args.k, 0, padded(args.x.cols), x_, operand_, info_, lists_, sums_};
+        return {args, first, count, count, args.k, 0, padded(args.x.cols), x_, operand_, info_, args.screen.data ? nullptr : marks_, lists_, sums_};
     }
 
     const Queue& busy() {
@@ -233,7 +234,7 @@ private:
     std::vector<Memory> scratch_;
     size_t scratch_bytes_ = 0;
     float* x_ = nullptr;
-    uint32_t* operand_ = nullptr;
+    uint32_t *operand_ = nullptr, *marks_ = nullptr;
     RowInfo* info_ = nullptr;
     Key *lists_ = nullptr, *rescored_lists_ = nullptr;
     ExpSum *sums_ = nullptr, *rescored_sums_ = nullptr;

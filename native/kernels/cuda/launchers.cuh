@@ -28,12 +28,13 @@ struct Pass {
     int first;
     int count;
     int width;  // count, padded to what the scan takes
-    int k;      // the length of the parts' lists; 0 when the logits are only stored
+    int k;      // the length of the parts' lists
     int parts;
     int padded_cols;
     float* x;           // [count, padded_cols]
     uint32_t* operand;  // x in 16 bits, as [slab][row / 8][pair][row % 8][thread], which tensor cores load whole
     RowInfo* info;      // [count]
+    uint32_t* marks;    // [count, kMaxTopK], if the parts may skip what is not among the best k of them all
     Key* lists;         // [count, parts, k]
     ExpSum* sums;       // [count, parts]
 };

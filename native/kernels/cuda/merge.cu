@@ -19,18 +19,36 @@ __device__ __forceinline__ int count_above(const Key* keys, int count, Key key) 
 __device__ void merge_lists(const Key* lists, int parts, int stride, int k, Key* best) {
     __shared__ Key keys[kMaxTopK * (kMaxTopK + 1) / 2];
     __shared__ int chosen[kMaxTopK], count;
-    __shared__ Key bar;
+    __shared__ Key leaders[kMaxTopK], bar;
     const int me = threadIdx.x;
     const Key head = me < parts ? lists[me * stride] : 0;
-    keys[me] = head;
     if (me < k) chosen[me] = -1, best[me] = 0;
     if (me == 0) count = 0, bar = 1;
+
+    // Few heads need ranking: most are below the best of each of k teams of lists.
+    const int team = k == 1 ? 32 : parts >= 16 * k ? 16 : parts >= 8 * k ? 8 : 1;
+    Key leader = head;
+    for (int step = 1; step < team; step *= 2) leader = max(leader, __shfl_xor_sync(kAllLanes, leader, step));
+    if (me % team == 0 && me / team < kMaxTopK) leaders[me / team] = leader;
     __syncthreads();
-    if (head) {
-        const int rank = count_above(keys, parts, head);
+    if (k == 1) {
+        const Key top = warp_max(lane_id() < kThreads / 32 ? leaders[lane_id()] : 0);
+        if (me == 0) best[0] = top;
+        return __syncthreads();
+    }
+    Key lowest = ~0ull;
+#pragma unroll 8
+    for (int i = 0; i < k; i++) lowest = min(lowest, leaders[i]);
+    const bool ranked = head && head >= lowest;
+    if (ranked) keys[atomicAdd(&count, 1)] = head;
+    __syncthreads();
+    if (ranked) {
+        const int rank = count_above(keys, count, head);
         if (rank < k) chosen[rank] = me;
         if (rank == k - 1) bar = head;
     }
+    __syncthreads();
+    if (me == 0) count = 0;
     __syncthreads();
     for (int i = me; i < k * k; i += kThreads) {
         const int rank = i / k, place = i % k;

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(32 * kWarps)
             float sums[32] = {};
             add_products<D, 4, 8>(matrix, first + 4 * warp_id(), x, row, lane_id(), 32, sums);
             lists.product(lane_id() / 4, 4 * warp_id() + lane_id() % 4) = warp_totals(sums);
-            lists.fold_batch(row, first);
+            lists.fold_batch(row, {first + lane_id(), 0});
         }
     }
     lists.publish(blockIdx.x);

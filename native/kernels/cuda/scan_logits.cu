@@ -27,7 +27,9 @@ __global__ void __launch_bounds__(32 * kWarps) scan(const __grid_constant__ Pass
     for (int span = part; span * kSpan < pass.args.vocab; span += pass.parts) {
         memcpy(logits, next, sizeof(next));
         if ((span + pass.parts) * kSpan < pass.args.vocab) fetch(span + pass.parts, next);
-        fold(pass, row, logits, span * kSpan + lane_id() * kEach, list, sum);
+        Key keys[kEach];
+        const float bar = fmaxf(-INFINITY, key_value(list.last()));
+        if (rank(pass, row, logits, {span * kSpan + lane_id() * kEach, 1}, bar, sum, keys)) list.offer(keys);
     }
     list.store(pass.lists + (row * pass.parts + part) * pass.k);
     if (lane_id() == 0) pass.sums[row * pass.parts + part] = sum;
@@ -36,7 +38,7 @@ __global__ void __launch_bounds__(32 * kWarps) scan(const __grid_constant__ Pass
 }  // namespace
 
 int scan_logits(const Queue& queue, Pass pass) {
-    const int wanted = std::min({ceil_div(pass.args.vocab, kSpan), ceil_div(16 * queue.sms, pass.count), 256});
+    const int wanted = std::min({ceil_div(pass.args.vocab, kSpan), ceil_div(12 * queue.sms, pass.count), 256});
     pass.parts = ceil_div(wanted, kWarps) * kWarps;
     queue.launch(scan, dim3(pass.parts / kWarps, pass.count), 32 * kWarps, 0, pass);
     return pass.parts;

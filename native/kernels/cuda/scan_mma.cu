@@ -1,5 +1,4 @@
 // The scan for a few rows, on any tensor cores. It is bound by memory, so its job is to keep loads in flight.
-#include "kernels/cuda/fold.cuh"
 #include "kernels/cuda/stream.cuh"
 
 namespace pydflash::cuda {
@@ -53,12 +52,13 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
     constexpr int kStageBytes = stage_bytes<C>(8 * kFragments);
     constexpr int kWeightBytes = kWarps * C::kWarpBytes, kOperandBytes = kStageBytes - kWeightBytes;
     extern __shared__ __align__(128) uint8_t shared[];
-    const int chunks = C::count(matrix), tiles = ceil_div(matrix.rows, kTokens);
+    const Deal<kWarps> deal(matrix, pass);
+    const int chunks = C::count(matrix), tiles = deal.tiles, warp = uniform_warp_id();
 
     const auto fetch_weights = [&](const Cursor& at) {
         if (at.tile >= tiles) return;
-        uint8_t* to = shared + at.stage * kStageBytes + warp_id() * C::kWarpBytes;
-        C::fetch(to, matrix, at.tile * kTokens + 16 * warp_id(), at.chunk);
+        uint8_t* to = shared + at.stage * kStageBytes + warp * C::kWarpBytes;
+        C::fetch(to, matrix, deal.first_row(at.tile, warp), at.chunk);
     };
     const auto fetch_operand = [&](const Cursor& at) {
         uint8_t* to = shared + at.stage * kStageBytes + kWeightBytes;
@@ -90,9 +90,10 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
         }
 
         const uint8_t* stage = shared + at.stage * kStageBytes;
-        const uint8_t* row = C::mine(stage + warp_id() * C::kWarpBytes, matrix, at.chunk);
+        const uint8_t* row = C::mine(stage + warp * C::kWarpBytes, matrix, at.chunk);
+        const bool dealt = deal.first_row(at.tile, warp) < matrix.rows;
 #pragma unroll
-        for (int slab = 0; slab < C::kSlabs; slab++) {
+        for (int slab = 0; slab < C::kSlabs && dealt; slab++) {
             uint32_t a[4][4], b[4];
             C::decode(row, slab, a);
 #pragma unroll
@@ -104,7 +105,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
             }
         }
         if (at.chunk == chunks - 1) {
-            lists.fold_fragments<kFragments>(products, at.tile * kTokens);
+            lists.fold_fragments<kFragments>(products, deal.tokens(at.tile), at.tile == 0);
 #pragma unroll
             for (float& product : products) product = 0;
         }
@@ -144,7 +145,7 @@ int scan_mma(const Queue& queue, const Matrix& matrix, Pass pass) {
         if (getenv("PAIR")) paired = paired && atoi(getenv("PAIR"));  // TUNE
         int stages = paired ? paired_stages : stages_within<C>(queue.shared_per_block, pass.width, pass.k);
         if (getenv("STAGES")) stages = std::min(stages, atoi(getenv("STAGES")));  // TUNE
-        pass.parts = std::min({ceil_div(matrix.rows, kTokens), queue.sms * (paired ? 2 : 1), kMaxParts});
+        pass.parts = std::min({ceil_div(matrix.rows, 64), queue.sms * (paired ? 2 : 1), kMaxParts});
         const auto kernel = pass.width == 8    ? scan<D, 1>
                             : pass.width == 16 ? scan<D, 2>
                             : pass.width == 32 ? scan<D, 4>

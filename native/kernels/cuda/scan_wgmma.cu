@@ -1,6 +1,5 @@
 // The scan for many rows on Hopper, where arithmetic is the limit. Weights are decoded into registers as in
 // scan_mma.cu, and three warpgroups take turns on the tensor cores: they meet only at the end of a tile.
-#include "kernels/cuda/fold.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
 namespace pydflash::cuda {
@@ -30,15 +29,15 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
     using Ring = OperandRing<kWidth>;
     extern __shared__ __align__(128) uint8_t shared[];
     Ring& ring = *reinterpret_cast<Ring*>(shared);
-    uint8_t* weights = shared + sizeof(Ring) + warp_id() * stages * C::kWarpBytes;
-    const int chunks = C::count(matrix), tiles = ceil_div(matrix.rows, kTokens);
-    const int slabs = chunks * C::kSlabs, steps = ceil_div(tiles - blockIdx.x, gridDim.x) * slabs;
+    const Deal<kWarps> deal(matrix, pass);
+    const int chunks = C::count(matrix), tiles = deal.tiles, warp = uniform_warp_id();
+    const int slabs = chunks * C::kSlabs, steps = tiles * slabs;
+    uint8_t* weights = shared + sizeof(Ring) + warp * stages * C::kWarpBytes;
 
     Cursor ahead;
     const auto fetch_weights = [&] {
         if (ahead.tile < tiles) {
-            C::fetch(weights + ahead.stage * C::kWarpBytes, matrix, ahead.tile * kTokens + 16 * warp_id(),
-                     ahead.chunk);
+            C::fetch(weights + ahead.stage * C::kWarpBytes, matrix, deal.first_row(ahead.tile, warp), ahead.chunk);
         }
         commit_copies();
         ahead.advance(chunks, stages);
@@ -61,7 +60,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
 
     unsigned step = 0;
     for (Cursor at; at.tile < tiles;) {
-        const int first_token = at.tile * kTokens;
+        const int tile = at.tile;
         float products[kWidth / 2] = {};
         for (int chunk = 0; chunk < chunks; chunk++, at.advance(chunks, stages)) {
             __syncwarp();
@@ -82,12 +81,12 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
                     wgmma<kWidth, D::kType == GGML_TYPE_BF16>(products, a[i], ring.slots[slot] + 256 * i);
                 }
                 finish_products(products);
-                if (lane_id() == 0 && atomicAdd(&ring.readers[slot], 1) % kWarps == kWarps - 1) {
+                if (lane_id() == 0 && atomicInc(&ring.readers[slot], kWarps - 1) == kWarps - 1) {
                     fetch_operand(step + Ring::kSlots);
                 }
             }
         }
-        lists.fold_fragments<kWidth / 8>(products, first_token);
+        lists.fold_fragments<kWidth / 8>(products, deal.tokens(tile), tile == 0);
     }
     lists.publish(blockIdx.x);
 #endif

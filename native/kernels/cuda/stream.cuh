@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/decoders.cuh"
+#include "kernels/cuda/fold.cuh"
 
 namespace pydflash::cuda {
 
@@ -60,16 +61,24 @@ struct Chunks {
 
     // What lies past the end of a row, or of the matrix, becomes zeros, which decode to zeros.
     __device__ __forceinline__ static void fetch(uint8_t* to, const Matrix& matrix, int first_row, int chunk) {
-        const int stride = static_cast<int>(matrix.stride);
+        const unsigned stride = matrix.stride, begin = chunk * kBytes;
         const int rows = matrix.rows - first_row;
-        const int begin = chunk * kBytes, end = min(begin + kBytes, stride);
-        const uint8_t* from = matrix.row(rows > 0 ? first_row : 0);
+        const uint8_t* from = static_cast<const uint8_t*>(matrix.data) + static_cast<size_t>(first_row) * stride;
+        const auto copy = [&](unsigned i, bool at_edge) {
+            const unsigned row = i / kCopies, column = 16 * (i % kCopies);
+            const unsigned offset = (row * stride + column + begin) & (D::kAlign < 16 ? ~15u : ~0u);
+            const int left = row < rows ? static_cast<int>((row + 1) * stride - offset) : 0;
+            const int bytes = at_edge ? max(0, min(16, left)) : 16;
+            copy_async(to + (kCopies % 2 ? 16 * i : row * kStride + column), from + (bytes ? offset : 0), bytes);
+        };
+        if (rows > 16 && begin + kBytes <= stride) {
 #pragma unroll
-        for (int round = 0; round < ceil_div(16 * kCopies, 32); round++) {
-            const int i = 32 * round + lane_id(), row = i / kCopies, copy = i % kCopies;
-            const int offset = ((row * stride + begin) & ~15) + 16 * copy;
-            const int bytes = row < rows ? max(0, min(16, row * stride + end - offset)) : 0;
-            if (row < 16) copy_async(to + row * kStride + 16 * copy, from + (bytes ? offset : 0), bytes);
+            for (int round = 0; round < ceil_div(16 * kCopies, 32); round++) {
+                if (32 * round + 32 <= 16 * kCopies || lane_id() < 16) copy(32 * round + lane_id(), false);
+            }
+        } else if (rows > 0) {
+#pragma unroll 1
+            for (int i = lane_id(); i < 16 * kCopies; i += 32) copy(i, true);
         }
     }
 
@@ -90,14 +99,38 @@ struct Chunks {
     }
 };
 
+// The matrix is dealt out 16 rows at a time, to each block in turn. So all blocks end together, and a stretch of
+// likely tokens is spread over all their lists. A block's tile is one such hand for each of its warps.
+template <int kWarps>
+struct Deal {
+    int tiles;
+    bool backwards;
+
+    __device__ Deal(const Matrix& matrix, const Pass& pass)
+        : tiles(ceil_div(matrix.rows, 16 * kWarps * gridDim.x)), backwards(pass.args.backwards) {}
+
+    __device__ int first_row(int tile, int warp) const {
+        return (((backwards ? tiles - 1 - tile : tile) * kWarps + warp) * gridDim.x + blockIdx.x) * 16;
+    }
+
+    __device__ LaneTokens tokens(int tile) const {
+        return {first_row(tile, lane_id() / 16) + lane_id() % 16, 32 * static_cast<int>(gridDim.x)};
+    }
+};
+
 // Goes through a block's tiles, a chunk at a time, and around a ring of stages.
 struct Cursor {
-    int tile = blockIdx.x, chunk = 0, stage = 0;
+    int tile = 0, chunk = 0, stage = 0;
 
     __device__ void advance(int chunks, int stages) {
         if (++stage == stages) stage = 0;
-        if (++chunk == chunks) chunk = 0, tile += gridDim.x;
+        if (++chunk == chunks) chunk = 0, tile++;
     }
 };
+
+// The same in every lane, and known to be: what follows from it can live in uniform registers.
+__device__ __forceinline__ int uniform_warp_id() {
+    return __shfl_sync(kAllLanes, warp_id(), 0);
+}
 
 }  // namespace pydflash::cuda
