@@ -126,8 +126,8 @@ def test_batches_smaller_than_the_prompt_or_the_tree(name, n_batch, n_ubatch, ri
     assert len(recwarn) == bool(generator.info.chain_refusal)
     for budget in 1, 22, 64:
         options = {"speculation": "tree", "tree_budget": budget, "draft_max": 4, "logprobs": 1}
-        if budget >= n_batch or name == "hybrid":
-            with pytest.raises(ValueError, match=r"n_batch|recurrent"):
+        if budget >= (min(n_batch, n_ubatch) if name == "sliding" else n_batch) or name == "hybrid":
+            with pytest.raises(ValueError, match=r"n_u?batch|recurrent"):
                 generator.submit(PROMPT, **options)
         else:
             plain.compare(generator, PROMPT, **options)

@@ -26,7 +26,7 @@ EXAMPLES = int(os.environ.get("PYDFLASH_TEST_EXAMPLES", 20))
 OPTIONS = st.fixed_dictionaries(
     {"speculation": st.sampled_from(MODES[::-1]), "max_tokens": st.sampled_from([12, 30, 3, 1, 0])},
     optional={
-        "tree_budget": st.integers(1, 15),
+        "tree_budget": st.integers(1, 11),
         "draft_max": st.integers(0, 9),
         "draft_p_min": st.just(0.3),
         "temperature": st.just(0.9),
@@ -66,7 +66,7 @@ class Machine(RuleBasedStateMachine):
         draft=st.sampled_from([None, None, "window", "dspark", "arctic", "last layer"]),
         n_parallel=st.sampled_from([3, 2, 1]),
         n_batch=st.sampled_from([16, 512]),
-        n_ubatch=st.sampled_from([5, 512]),
+        n_ubatch=st.sampled_from([12, 512]),
     )
     def load(self, name, draft, **sizes):
         name = f"narrow {name}" if draft else name
