@@ -84,7 +84,7 @@ def _problems(target: Description, draft: Description) -> Iterator[str]:
         yield f"the drafter reads layer {max(layers) - 1}, but the target has {target.layers} layers"
     elif target.format == "GGUF":
         try:
-            _native.check_target(target.path)
+            _native.check_target(target.path, layers)
         except ModelError as error:
             yield str(error).removeprefix(f"{target.path}: ")
 

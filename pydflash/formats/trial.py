@@ -19,7 +19,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 def trial_load(path: Path, extension: Path) -> str | None:
     """What went wrong, if anything. `extension` is the file of `pydflash._native`."""
-    command = [sys.executable, "-I", "-S", __file__, str(extension.parent), str(path)]
+    command = [sys.executable, "-P", "-S", __file__, str(extension.parent), str(path)]
     # Without these, an abort starts a debugger, and a sound file waits for the GPU's driver.
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""}
     try:
