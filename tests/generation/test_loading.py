@@ -13,7 +13,7 @@ import pytest
 import pydflash
 from pydflash import DraftWarning, ModelError
 from tests.generation.expected import paths_of
-from tests.generation.rig import dflash2, drafter, random_prompt, rounds
+from tests.generation.rig import MODES, dflash2, drafter, random_prompt, rounds
 from tests.support import drafters
 from tests.support.checkpoint import Checkpoint
 from tests.support.tokenizer import VOCAB
@@ -200,6 +200,32 @@ def test_loading_two_drafters_of_one_shape_in_turns(rig, tmp_path):
     assert drafts[0] != drafts[1]
     assert drafts == drafts[:2] * 20
     assert min(used[-10:]) - max(used[:10]) < 64 << 20
+
+
+@needs_proc
+@pytest.mark.slow
+def test_memory_is_flat_over_ten_thousand_rounds(rig):
+    generator, used, total = rig.load("llama", "window"), [], 0
+    while total < 10_000:
+        options = {"speculation": MODES[len(used) % 4], "tree_budget": 6, "max_tokens": 250}
+        prompt = random_prompt(20 + len(used), seed=len(used))
+        total += generator.generate(prompt, ignore_eos=True, seed=0, **options).stats.rounds
+        used.append(used_bytes(rig.device))
+    assert min(used[-4:]) - max(used[:8]) < 4 << 20
+
+
+def test_without_a_usable_gpu(rig, monkeypatch):
+    """Asking for one is an error. Where there is a driver, ending on the CPU is a warning with the remedy."""
+    if len(pydflash.devices()) > 1:
+        pytest.skip("needs a machine without a GPU")
+    remedy = re.escape(pydflash.gpu_problem())
+    with pytest.raises(ValueError, match=remedy):
+        rig.load(device="cuda")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(pydflash.hardware, "_has_nvidia_driver", lambda: True)
+    with pytest.warns(RuntimeWarning, match=remedy) as caught:
+        assert rig.load(device="auto").info.device == "cpu"
+    assert len(caught) == 1
 
 
 def test_closing_one_of_two_generators(rig):
