@@ -92,24 +92,31 @@ def memory(server: Server, args: argparse.Namespace) -> Rows:
 
 
 def prefix(server: Server, args: argparse.Namespace) -> Rows:
-    """The time from sending a long prompt to its first token: with nothing cached, then again."""
+    """The time from sending a long prompt to its first token: with nothing cached, then again.
+
+    Tokens a round compare only while the text is the same, and a quantised target's may part at a near tie.
+    """
 
     def ask(cached: bool) -> dict[str, float]:
         body = {"temperature": 0, "speculation": "chain", "ignore_eos": True, "cache_prompt": cached}
         start = time.perf_counter()
         events = server.stream("/completion", prompt=prompt, n_predict=args.tokens, **body)
-        next(events)
+        first = next(events)
         waited = time.perf_counter() - start
-        timings = list(events)[-1]["timings"]
+        *parts, last = first, *events
+        texts.append([token for part in parts for token in part["tokens"]])
+        timings = last["timings"]
         per_round = (timings["predicted_n"] - 1) / timings["rounds_n"]
         return {
             "cached tokens": timings["cache_n"],
             "first token ms": waited * 1e3,
             "tokens a round": per_round,
+            "same tokens": len(os.path.commonprefix([texts[0], texts[-1]])),
         }
 
     text = server.post("/tokenize", content="\n".join(PROMPTS))["tokens"]
     prompt = (text * (args.prompt_tokens // len(text) + 1))[: args.prompt_tokens]
+    texts: list[list[int]] = []
     ask(False)
     runs = [(ask(False), ask(True)) for _ in range(args.repeats)]
     cold, warm = ({key: statistics.median(run[i][key] for run in runs) for key in runs[0][i]} for i in (0, 1))

@@ -32,7 +32,8 @@ target_sources(pydflash_schema PRIVATE target/json_schema.cpp)
 target_link_libraries(pydflash_schema PRIVATE pydflash_headers)
 target_include_directories(pydflash_schema SYSTEM PRIVATE "${llama_source}/common" "${llama_source}/include" "${llama_source}/vendor")
 target_compile_options(pydflash_schema PRIVATE -Os -fvisibility=hidden)
-set_target_properties(pydflash_schema PROPERTIES CXX_STANDARD 20)
+set_source_files_properties("${llama_source}/common/json-schema-to-grammar.cpp" PROPERTIES
+                            COMPILE_OPTIONS "-U_FORTIFY_SOURCE;-Dfprintf=refuse_schema")
 
 file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp heads/*.cpp kernels/cpu/*.cpp target/*.cpp tree/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(tiles|json_schema)\\.cpp$")

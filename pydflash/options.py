@@ -10,6 +10,7 @@ from pydflash import _native
 
 _INT32 = 2**31
 _MAX_SCHEMA_DEPTH = 64
+_MAX_SCHEMA_ITEMS = 500  # and characters in a name or a pattern; llama.cpp's conversion recurses on both
 
 
 class Options(TypedDict, total=False):
@@ -108,16 +109,20 @@ def native_request(options: Options) -> _native.Request:
 
 
 def _schema_grammar(schema: Mapping[str, Any] | str) -> str:
-    def check_depth(value: object, depth: int) -> None:
+    def check_size(value: object, depth: int) -> None:
         if depth > _MAX_SCHEMA_DEPTH:
             raise RecursionError
+        if isinstance(value, dict):
+            texts = [*value, *(text for text in [value.get("pattern")] if isinstance(text, str))]
+            if max(map(len, [value, *texts])) > _MAX_SCHEMA_ITEMS:
+                raise ValueError(f"json_schema has an object, a name or a pattern longer than {_MAX_SCHEMA_ITEMS}")
         if isinstance(value, dict | list):
             for item in value.values() if isinstance(value, dict) else value:
-                check_depth(item, depth + 1)
+                check_size(item, depth + 1)
 
     try:
         parsed = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
-        check_depth(parsed, 0)
+        check_size(parsed, 0)
     except RecursionError:
         raise ValueError(f"json_schema nests deeper than {_MAX_SCHEMA_DEPTH}") from None
     except json.JSONDecodeError as error:

@@ -1,5 +1,6 @@
 #include "decode/drafter.h"
 
+#include <bit>
 #include <cmath>
 
 #include "backbone/backbone.h"
@@ -76,6 +77,7 @@ public:
     }
 
     void start(int n_ctx, int lanes) override {
+        lanes_ = lanes;
         blaming(file_.path, [&] { backbone_.emplace(model(), embedding_, device_, Backbone::Options{n_ctx, lanes, n_threads_, true}); });
     }
 
@@ -85,8 +87,9 @@ public:
     void end_prompt(int lane) override { backbone_->checkpoint(lane); }
 
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
-        const int first = requests.front().lane;
-        std::vector<int32_t> anchors(requests.back().lane - first + 1, Backbone::kIdle);
+        int first = requests.front().lane, end = requests.back().lane + 1;
+        if (!device_.is_cpu() && end - first > 1) first = 0, end = std::min<int>(std::bit_ceil<unsigned>(end), lanes_);  // few shapes
+        std::vector<int32_t> anchors(end - first, Backbone::kIdle);
         std::vector<int> rows;
         for (const DraftRequest& request : requests) anchors[rows.emplace_back(request.lane - first)] = request.tokens.back();
         const Backbone::Block block = backbone_->run(first, anchors);
@@ -100,6 +103,7 @@ private:
     int first_row() const { return !model().sample_from_anchor; }
 
     Array embedding_;
+    int lanes_ = 0;
     std::optional<Backbone> backbone_;
 };
 

@@ -50,12 +50,8 @@ public:
 
     std::vector<Event> step() {
         while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
-        std::vector<int> decoding;
-        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
-            if (jobs_[lane] && jobs_[lane]->decoding()) decoding.push_back(lane);
-        }
-        read_prompts(target_.prompt_piece(!decoding.empty()));
-        if (!decoding.empty()) guarded(decoding, [&] { rounds_.run(decoding); });
+        read_prompts(target_.prompt_piece(!ready_lanes().empty()));
+        if (const std::vector<int> ready = ready_lanes(); !ready.empty()) guarded(ready, [&] { rounds_.run(ready); });
 
         std::vector<Event> events;
         for (std::unique_ptr<Job>& job : jobs_) {
@@ -123,31 +119,40 @@ private:
         });
     }
 
+    // How many tokens lie between the lane's cache and its anchor; none if it has no live job.
+    std::optional<int> unread(int lane) const {
+        if (!jobs_[lane] || jobs_[lane]->finished()) return {};
+        return jobs_[lane]->tokens.size() - 1 - target_.tokens(lane).size();
+    }
+
+    std::vector<int> ready_lanes() const {
+        std::vector<int> lanes;
+        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
+            if (unread(lane) == 0) lanes.push_back(lane);
+        }
+        return lanes;
+    }
+
     // Prompts with little left go first, so that a long one holds nobody up.
     void read_prompts(int budget) {
-        std::vector<std::pair<int, int>> unread;
+        std::vector<int> lanes;
         for (int lane = 0; lane < std::ssize(jobs_); lane++) {
-            const Job* job = jobs_[lane].get();
-            if (job && !job->finished() && !job->decoding()) unread.emplace_back(job->tokens.size() - target_.tokens(lane).size(), lane);
+            if (unread(lane) > 0) lanes.push_back(lane);
         }
-        std::ranges::sort(unread);
-        for (const auto& [left, lane] : unread) {
-            Job& job = *jobs_[lane];
+        std::ranges::sort(lanes, {}, [&](int lane) { return unread(lane); });
+        for (int lane : lanes) {
             const Stopwatch reading;
-            guarded({lane}, [&, lane = lane] {
-                while (budget > 0 && job.stats.tokens == 0) budget -= read_piece(lane, job, budget);
+            guarded({lane}, [&] {
+                while (budget > 0 && unread(lane) > 0) budget -= read_piece(lane, budget);
             });
-            job.stats.prompt_seconds += reading.seconds();
+            jobs_[lane]->stats.prompt_seconds += reading.seconds();
         }
     }
 
-    int read_piece(int lane, Job& job, int limit) {
-        const int rows = target_.read_prompt(lane, job.tokens, limit);
+    int read_piece(int lane, int limit) {
+        const int rows = target_.read_prompt(lane, jobs_[lane]->tokens, limit);
         for (int row = 0; row < rows && target_.has_features(); row++) drafter_->observe(lane, target_.features(row));
-        if (target_.tokens(lane).size() == job.tokens.size()) {
-            if (drafter_) drafter_->end_prompt(lane);
-            job.pick(target_.logits(rows - 1));
-        }
+        if (drafter_ && unread(lane) == 0) drafter_->end_prompt(lane);
         return rows;
     }
 

@@ -47,6 +47,7 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
 }
 
 int Job::depth() const {
+    if (!started()) return 0;
     return std::min<int>({depth_, budget_, limit_ - static_cast<int>(tokens.size()) - 1});
 }
 
@@ -86,7 +87,7 @@ void Job::add_text(const std::string& piece) {
 }
 
 std::vector<int> Job::walk(const Tree& draft, const std::function<const float*(int)>& logits) {
-    stats.rounds++;
+    stats.rounds += started();
     stats.drafted_tokens += draft.size() - 1;
     event_.draft = draft;
     std::vector<int> path = {0};

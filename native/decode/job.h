@@ -16,15 +16,12 @@ public:
     std::vector<int32_t> tokens;  // the prompt and the text so far
 
     bool finished() const { return !event_.finish_reason.empty() || event_.error; }
-    bool decoding() const { return stats.tokens > 0 && !finished(); }
+    bool started() const { return stats.tokens > 0; }  // the first token comes from the prompt alone, with no draft
 
     // How deep a draft may go, and how many nodes it may have; 0 where none is wanted.
     int depth() const;
     int budget() const { return budget_; }
     bool branching() const { return branching_; }
-
-    // Picks the next token, and ends the text if that or a limit says so.
-    int32_t pick(const float* logits);
 
     // Walks a draft whose rows' logits `logits(node)` gives. Returns the nodes that are committed, the anchor first.
     std::vector<int> walk(const Tree& draft, const std::function<const float*(int)>& logits);
@@ -45,6 +42,7 @@ private:
         std::vector<int> followed;
     };
 
+    int32_t pick(const float* logits);  // and ends the text if that token or a limit says so
     void add_text(const std::string& piece);
     void follow(int32_t token);
 

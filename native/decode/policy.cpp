@@ -10,6 +10,7 @@ namespace {
 constexpr int kSamples = 2;              // timings that make a size known
 constexpr int64_t kCostLifetime = 4000;  // rounds
 constexpr double kEvidence = 3;          // drafts that it takes to start drafting again
+constexpr int kFirstDrafts = 8;          // that are made even if the very first look useless
 constexpr double kProbeShare = 0.015;    // of the time, while not drafting
 
 }  // namespace
@@ -80,7 +81,7 @@ Policy::Choice Policy::choose(int lanes, int max_width) {
 
     if (best > 1 && width_ == 1 && drafts_ < kEvidence) return {1, true, no_cut};
     width_ = best;
-    if (best == 1) return {1, (round_ - last_draft_) * plain_seconds * kProbeShare >= draft_seconds, no_cut};
+    if (best == 1) return {1, outcomes_ < kFirstDrafts || (round_ - last_draft_) * plain_seconds * kProbeShare >= draft_seconds, no_cut};
     const auto wide = verifying_.known(lanes * best);
     if (fixed_shapes_ || !wide) return {best, true, no_cut};
     const double row_seconds = std::max(0.0, *wide - plain_seconds) / (best - 1);
@@ -110,6 +111,7 @@ void Policy::record_round(int rows, double seconds) {
 
 void Policy::record_outcome(const std::vector<int>& followed) {
     drafts_++;
+    outcomes_++;
     for (size_t node : followed) {
         followed_.resize(std::max(followed_.size(), node + 1));
         followed_[node]++;

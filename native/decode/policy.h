@@ -55,7 +55,7 @@ private:
 
     const bool fixed_shapes_;
     Costs verifying_, drafting_;
-    int64_t round_ = 0, last_draft_ = 0;
+    int64_t round_ = 0, last_draft_ = 0, outcomes_ = 0;
     int width_ = 0;
     int last_rows_ = 0, row_repeats_ = 0, last_lanes_ = 0, lane_repeats_ = 0;
 

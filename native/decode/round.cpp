@@ -29,6 +29,9 @@ void Rounds::run(const std::vector<int>& lanes) {
         while (end < plans.size() && rows + plans[end].width <= target_.max_rows() && (!recurrent_ || plans[end].width == plans[first].width)) {
             rows += plans[end++].width;
         }
+        // Padding stands in for lanes that have left.
+        const int spare = (padded_lanes(plans.size()) - plans.size()) * plans[0].width;
+        if (end - first == plans.size() && rows + spare <= target_.max_rows()) plans.back().width += spare, rows += spare;
         verify(std::span(plans).subspan(first, end - first));
         total += rows;
     }
@@ -37,13 +40,18 @@ void Rounds::run(const std::vector<int>& lanes) {
     policy_.record_round(total, seconds - draft_seconds);
     for (const Plan& plan : plans) {
         Stats& stats = plan.job->stats;
-        stats.decode_seconds += seconds;
-        stats.draft_seconds += draft_seconds;
+        (stats.rounds ? stats.decode_seconds : stats.prompt_seconds) += seconds;
+        if (stats.rounds) stats.draft_seconds += draft_seconds;
         for (const std::vector<int>& followed : plan.job->take_outcomes()) {
             if (plan.job->request.speculation == Speculation::kAuto) policy_.record_outcome(followed);
             judge(*plan.job, !followed.empty());
         }
     }
+}
+
+// A GPU runs few shapes, so that each keeps its CUDA graph.
+int Rounds::padded_lanes(size_t lanes) const {
+    return fixed_shapes_ && !recurrent_ ? std::min(std::bit_ceil(lanes), jobs_.size()) : lanes;
 }
 
 std::vector<Rounds::Plan> Rounds::draft(const std::vector<int>& lanes) {
@@ -54,7 +62,7 @@ std::vector<Rounds::Plan> Rounds::draft(const std::vector<int>& lanes) {
     }
     // A power of two suits a GPU's kernels, so one node more than that is not worth a width of its own.
     if (widest > 16 && std::has_single_bit(static_cast<unsigned>(widest - 1))) widest--;
-    const Policy::Choice choice = policy_.choose(lanes.size(), widest);
+    const Policy::Choice choice = policy_.choose(padded_lanes(lanes.size()), widest);
 
     std::vector<Plan> plans;
     std::vector<DraftRequest> requests;
@@ -64,7 +72,7 @@ std::vector<Rounds::Plan> Rounds::draft(const std::vector<int>& lanes) {
         const bool automatic = asked.speculation == Speculation::kAuto;
         const bool branching = job.branching();
         const int width = std::min(1 + job.budget(), automatic ? choice.width : INT32_MAX);
-        plans.push_back({lane, &job, width, branching && width > 2, Tree(job.tokens.back())});
+        plans.push_back({lane, &job, width, branching && width > 2 ? std::min(width - 1, target_.max_leaves()) : 0, Tree(job.tokens.back())});
         if (job.depth() <= 0 || (automatic && !choice.draft)) continue;
         const TreeOptions tree{branching ? job.budget() : job.depth(), !branching, 0, asked.draft_p_min, job.depth()};
         requests.push_back({lane, job.tokens, tree, branching || automatic, asked.temperature, asked.seed});
@@ -81,12 +89,12 @@ std::vector<Rounds::Plan> Rounds::draft(const std::vector<int>& lanes) {
             plan.draft = fitted(drafts[i].tree, plan.width, automatic ? choice.min_logprob : -INFINITY);
             plan.job->watch(std::move(drafts[i].tree));
         }
-        policy_.record_draft(requests.size(), drafting.seconds());
+        policy_.record_draft(padded_lanes(lanes.size()), drafting.seconds());
     }
     std::erase_if(plans, [](const Plan& plan) { return plan.job->finished(); });
     for (Plan& plan : plans) {
         if (!fixed_shapes_ && !(recurrent_ && plans.size() > 1)) plan.width = plan.draft.size();
-        if (!fixed_shapes_) plan.branching = !plan.draft.is_chain();
+        if (!fixed_shapes_ && plan.draft.is_chain()) plan.leaves = 0;
     }
     return plans;
 }
@@ -111,7 +119,7 @@ void Rounds::check_health(Job& job, const Drafted& drafted) {
 }
 
 void Rounds::judge(Job& job, bool first_token_right) {
-    if (evidence_ >= kEvidenceToJudge || warned_of_nan_ || job.request.temperature > 1) return;
+    if (evidence_ >= kEvidenceToJudge || warned_of_nan_ || job.request.temperature > 1 || !job.request.grammar.empty()) return;
     const int weight = job.branching() ? kTreeEvidence : kChainEvidence;
     evidence_ += weight;
     hits_ += first_token_right * weight;
@@ -126,14 +134,14 @@ void Rounds::verify(std::span<const Plan> plans) {
     for (const Plan& plan : plans) {
         Tree padded = plan.draft;
         while (padded.size() < plan.width) padded.add(padded.size() - 1, 0);
-        drafts.push_back({plan.lane, std::move(padded), plan.branching ? std::min(plan.width - 1, target_.max_leaves()) : 0});
+        drafts.push_back({plan.lane, std::move(padded), plan.leaves});
     }
     target_.verify(std::move(drafts));
     const double seconds = verifying.seconds();
 
     std::vector<std::vector<int>> paths;
     for (int first = 0; const Plan& plan : plans) {
-        plan.job->stats.verify_seconds += seconds;
+        if (plan.job->started()) plan.job->stats.verify_seconds += seconds;
         paths.push_back(plan.job->walk(plan.draft, [&](int node) { return target_.logits(first + node); }));
         for (int node : paths.back()) {
             if (target_.has_features()) drafter_->observe(plan.lane, target_.features(first + node));

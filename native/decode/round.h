@@ -29,10 +29,11 @@ private:
         int lane;
         Job* job;
         int width;  // that a GPU runs, however few nodes the draft has
-        bool branching;
+        int leaves;  // that the target sets ids aside for; 0 for a chain
         Tree draft;
     };
 
+    int padded_lanes(size_t lanes) const;
     std::vector<Plan> draft(const std::vector<int>& lanes);
     void verify(std::span<const Plan> plans);
     Tree fitted(const Tree& tree, int width, float min_logprob) const;

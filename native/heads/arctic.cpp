@@ -122,6 +122,8 @@ void ArcticSpeculator::walk(Call& call, const Array& hidden, const Array& last_t
         TopK best;
         best.x = state;
         best.k = ids.shape[2];
+        best.previous = tokens;
+        best.previous_limit = vocab_size();
         best.sampling = sampling;
         best.sampling.positions = sampling.positions.slice(i, ids.shape[0]);
         best.ids = ints_of(best.k == 1 ? ids.at(0, i).at(1, 0) : ids.at(0, i));

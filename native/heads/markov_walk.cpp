@@ -83,6 +83,8 @@ void MarkovChain::Walk::over_all_tokens(const Array& first_logits) {
         pick.x = head_.mix_ ? mixed(step) : pick.lookup.out;
         pick.base = rows_of(base_.at(1, step));
         pick.transform = head_.w2_->transform();
+        pick.previous = previous(step);
+        pick.previous_limit = head_.w1_->rows;
         pick.backwards = step % 2;
         pick.sampling = sampling(step);
         pick.cache = rows_of(cache_.at(1, step));
@@ -120,7 +122,7 @@ void MarkovChain::Walk::over_best(int k, const Candidates& out) {
     for (int step = 0; step < steps_; step++) {
         Lattice one = all;
         one.positions = 1;
-        one.predecessor = {};
+        one.predecessor = {.rows = head_.w1_->rows};
         one.query = static_cast<float*>(mixed(step).data);
         one.anchors = previous(step);
         one.ids += step * rows_ * k;

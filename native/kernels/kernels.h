@@ -61,12 +61,19 @@ struct TopK {
     Matrix projection;             // if set, a small second matrix for the same x ...
     float* projected = nullptr;    // ... and its product, [rows, projection.rows]
 
+    Ints previous;                 // [rows], if set: a row whose token here is outside 0..previous_limit gets ids of -1
+    int previous_limit = 0;
+
     Ints ids;                      // [rows, k], best first
     float* values = nullptr;       // [rows, k]
     float* log_sums = nullptr;     // [rows], if wanted: the log-sum-exp of logits / temperature
     float temperature = 1;
 
     PYDFLASH_INLINE int rows() const { return head.data ? x.count : base.count; }
+
+    PYDFLASH_INLINE int final_id(int row, Key key) const {
+        return previous && (previous[row] < 0 || previous[row] >= previous_limit) ? -1 : id_map(key_id(key));
+    }
 
     // The cap keeps order, so without noise it is applied to the winners alone.
     PYDFLASH_INLINE float final_value(Key key) const {
@@ -76,7 +83,7 @@ struct TopK {
 
 // Scores every candidate after every candidate of the position before, and walks the best chain:
 //   pair(i, p, c) = sum over r of predecessor[token(i - 1, p), r] * query[i, r] * successor[ids[i, c], r]
-// A missing predecessor table or query counts as ones. At position 0, every p is the anchor.
+// A predecessor table without data, or a missing query, counts as ones. At position 0, every p is the anchor.
 struct Lattice {
     int lanes = 0;
     int positions = 0;
@@ -103,8 +110,8 @@ struct Lattice {
     // The token before `row` if candidate p was picked there, or -1.
     PYDFLASH_INLINE int previous_token(int row, int p) const {
         if (row % positions > 0) return id_map(ids[(row - 1) * k + p]);
-        const int64_t anchor = anchors ? anchors[row / positions] : 0;
-        return anchor >= 0 && (!predecessor.data || anchor < predecessor.rows) ? static_cast<int>(anchor) : -1;
+        const int64_t anchor = anchors[row / positions];
+        return anchor >= 0 && anchor < predecessor.rows ? static_cast<int>(anchor) : -1;
     }
 
     // Writes all that is wanted of the pick at `row`, which followed candidate p and was candidate `picked`.

@@ -153,16 +153,15 @@ int TargetContext::read_prompt(int index, std::span<const int32_t> prompt, int l
     const int begin = lane.tokens.size(), length = prompt.size();
     const bool partial = model_.recurrent() || llama_model_n_swa(model_.get()) > 0;
     const int checkpoint = partial ? length - kCheckpointMargin : 0;
-    int end = std::min(begin < checkpoint ? checkpoint : length, begin + limit);
+    int end = std::min(begin < checkpoint ? checkpoint : length - 1, begin + limit);
 
     // The final hidden state comes only with logits, which are dear.
-    if (wants_final_hidden_ && features_.newest_only && begin < length - 1) end = std::min(end, length - 1);
-    const bool all_outputs = wants_final_hidden_ && (!features_.newest_only || end == length);
+    const bool all_outputs = wants_final_hidden_ && !features_.newest_only;
     if (all_outputs) end = std::min(end, begin + max_outputs_);
 
     Batch batch;
     const std::vector<int32_t> ids = {index};
-    for (int i = begin; i < end; i++) batch.add(prompt[i], i, ids, all_outputs || i == length - 1);
+    for (int i = begin; i < end; i++) batch.add(prompt[i], i, ids, all_outputs);
     decode(batch, all_outputs);
     lane.tokens.insert(lane.tokens.end(), prompt.begin() + begin, prompt.begin() + end);
 

@@ -40,14 +40,15 @@ public:
     int reusable(int lane, int wanted) const;
     void rewind(int lane, int kept);
 
-    // Reads on in `prompt` from the lane's length, at most `limit` tokens, and returns how many.
+    // Reads on in `prompt` from the lane's length, at most `limit` tokens, and returns how many. The last token is
+    // left for verify(): llama.cpp keeps a second CUDA graph for passes without logits, so that of the rounds survives.
     int read_prompt(int lane, std::span<const int32_t> prompt, int limit);
 
     // Runs all nodes, whose rows follow each other. commit() then keeps a path from each anchor, and no other node.
     void verify(std::vector<Draft> drafts);
     void commit(const std::vector<std::vector<int>>& paths);
 
-    // Of a row of the last pass. After a prompt's piece, only the prompt's last token has logits.
+    // Of a row of the last pass.
     const float* logits(int row) const;
     bool has_features() const;
     std::span<const float> features(int row);

@@ -2,6 +2,8 @@
 #include <common.h>
 #include <json-schema-to-grammar.h>
 
+#include <cstdarg>
+#include <cstring>
 #include <ranges>
 
 #include "core/checks.h"
@@ -16,8 +18,6 @@ std::string string_join(const std::vector<std::string>& values, const std::strin
 }
 
 std::vector<std::string> string_split(const std::string& text, const std::string& delimiter) {
-    const size_t at = text.find(delimiter);
-    if (at == std::string::npos) return {text};
     std::vector<std::string> parts;
     for (const auto part : std::views::split(text, delimiter)) parts.emplace_back(part.begin(), part.end());
     return parts;
@@ -27,6 +27,16 @@ std::string string_repeat(const std::string& text, size_t count) {
     std::string repeated;
     while (count--) repeated += text;
     return repeated;
+}
+
+// It prints a warning where it would leave part of a schema out. The build sends that call here.
+extern "C" int refuse_schema(FILE*, const char* format, ...) {
+    char reason[400];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof(reason), format, arguments);
+    va_end(arguments);
+    throw std::invalid_argument(std::string(reason, std::strcspn(reason, "\n")));
 }
 
 __attribute__((visibility("default"))) std::string pydflash::json_schema_grammar(const std::string& schema) {

@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser, legend: Mapping[str, str]) ->
     add(
         "--cache",
         choices=["cold", "warm"],
-        default="cold",
-        help="cold, the default, empties it before each call",
+        default="warm",
+        help="cold empties it before each call",
     )
     add("--no-graph", action="store_true", help="time plain calls on a GPU too")
 

@@ -138,7 +138,8 @@ def test_batches_smaller_than_the_prompt_or_the_tree(name, n_batch, n_ubatch, ri
 def test_a_quantised_pair_parts_only_at_near_ties(type, rig, tmp_path):
     file = target("narrow llama").save(tmp_path / "target.gguf", type.upper())
     draft = pydflash.formats.convert(rig.draft_folder("dflash2"), tmp_path / "draft.gguf", type=type)
-    generator, plain = rig.load(file, draft), rig.plain(file, slack=0.25)
+    # For Q4_0, CUDA's kernels for one row and for many treat the rounding of activations differently.
+    generator, plain = rig.load(file, draft), rig.plain(file, slack=0.75 if type == "q4_0" else 0.25)
     for mode in "chain", "tree":
         for sampling in {}, SEEDED:
             plain.compare(generator, PROMPT, speculation=mode, **sampling)

@@ -69,6 +69,11 @@ class Case:
         queries *= self.exact.predecessor_codebook[chains[..., :-1]]
         return self.logits(hidden) + queries @ self.exact.successor_codebook.T
 
+    @staticmethod
+    def decoding(selector):
+        """CUDA's kernels decode quantised codebooks to float16."""
+        return 2e-3 * (selector.device != "cpu")
+
     def check(self, selector, lanes=2, q_len=8):
         """Every call. The barest goes first, so that a failure names the earliest stage that is wrong."""
         hidden, anchors = self.inputs(lanes, q_len)
@@ -95,15 +100,16 @@ class Case:
             self.exact.predecessor_codebook[[anchor, *scores.ids.flat]],
         )
         assert_close(scores.hproj, exact.hproj, rounding(selector, "f32"), "hproj [position, r]")
-        assert_close(scores.succ, exact.succ, 1e-5, "succ [position, place, r]")
-        assert_close(scores.pred, exact.pred, 1e-5, "pred [row, r]")
+        decoded = 1e-5 + self.decoding(selector) * abs(exact.pred).max()
+        assert_close(scores.succ, exact.succ, decoded, "succ [position, place, r]")
+        assert_close(scores.pred, exact.pred, decoded, "pred [row, r]")
 
         last_places = scores.ids[:, -1].tolist()
         for depth in sorted({1, min(2, len(logits)), len(logits)}):
             prefix = last_places[: depth - 1]
             values, ids = map(np.asarray, scores.topk(prefix, depth))
             places = [scores.ids[depth - 1].tolist().index(token) for token in ids]
-            expected, pair_slack = log_softmax(exact.after(prefix)), 4 * rounding(selector, "f32")
+            expected, pair_slack = log_softmax(exact.after(prefix)), 4 * rounding(selector, "f32") + 4 * self.decoding(selector)
             assert_close(values, expected[places], pair_slack, f"topk at depth {depth}")
             assert_best(places, expected, pair_slack, f"the order of topk at depth {depth}")
 

@@ -59,7 +59,7 @@ Scored score_token(const TopK& args, int row, int token, float product) {
 
 void Best::write(const TopK& args, int row) const {
     for (int i = 0; i < args.k; i++) {
-        args.ids.set(row * args.k + i, args.id_map(key_id(keys[i])));
+        args.ids.set(row * args.k + i, args.final_id(row, keys[i]));
         if (args.values) args.values[row * args.k + i] = args.final_value(keys[i]);
     }
     if (args.log_sums) args.log_sums[row] = sum.log();

@@ -69,6 +69,10 @@ __device__ __forceinline__ void take_turn() {
     start_next_kernel();
 }
 
+__device__ __forceinline__ void prefetch(const void* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ int lane_id() {
     return threadIdx.x % 32;
 }

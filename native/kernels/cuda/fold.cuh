@@ -80,6 +80,14 @@ struct LaneTokens {
     __device__ int operator[](int i) const { return first + i * step; }
 };
 
+// A tensor-core scan's tile: warp w has the 16 tokens from first + w * step on.
+struct TileTokens {
+    int first, step;
+    bool opening;  // the block's first tile
+
+    __device__ int at(int place) const { return first + place / 16 * step + place % 16; }
+};
+
 // Does all that is asked of N raw logits from each lane. Unless none reaches `bar`, it makes their keys too.
 template <int N>
 __device__ __forceinline__ bool rank(const Pass& pass, int row, float (&logits)[N], LaneTokens tokens, float bar,
@@ -151,8 +159,8 @@ public:
           tile_(reinterpret_cast<float*>(shared)),
           states_(reinterpret_cast<State*>(tile_ + kBatch * kStride)),
           lists_(reinterpret_cast<Key*>(states_ + pass.width)) {
-        for (int row = threadIdx.x; row < pass.count; row += blockDim.x) {
-            states_[row] = {pass.info[row].scale, pass.info[row].bias, -INFINITY, {}};
+        for (int row = threadIdx.x; row < pass.width; row += blockDim.x) {
+            states_[row] = row < pass.count ? State{pass.info[row].scale, pass.info[row].bias, -INFINITY} : State{0, 0, INFINITY};
         }
         for (int i = threadIdx.x; i < pass.count * pass.k; i += blockDim.x) lists_[i] = 0;
     }
@@ -176,30 +184,28 @@ public:
                 for (int i = 0; i < kEach; i++) logits[i] += load_float(added, base.type, min(tokens[i], pass_.args.vocab - 1));
             }
             Key keys[kEach];
-            if (rank(pass_, row, logits, tokens, state.bar, state.sum, keys)) {
-                WarpList list(pass_.k);
-                list.load(lists_ + row * pass_.k);
-                list.offer(keys);
-                list.store(lists_ + row * pass_.k);
-                state.bar = fmaxf(state.bar, key_value(list.last()));  // an empty key's value is NaN
-                if (pass_.marks && lane_id() == 0) atomicMax(mark(row, blockIdx.x % pass_.k), list.best_in_first_lane() >> 32);
-            }
             __syncwarp();
-            if (lane_id() == 0) states_[row] = state;
+            const bool any = rank(pass_, row, logits, tokens, state.bar, state.sum, keys);
+            if (lane_id() == 0) states_[row].sum = state.sum;
+            if (any) update(row, [&](WarpList& list) { list.offer(keys); });
         }
         __syncthreads();
     }
 
     // Folds a tile that tensor cores made: each warp has 16 places, in fragments of 8 rows.
     template <int kFragments>
-    __device__ __forceinline__ void fold_fragments(const float (&products)[4 * kFragments], LaneTokens tokens, bool first_tile) {
+    __device__ __forceinline__ void fold_fragments(const float (&products)[4 * kFragments], TileTokens tile) {
         const int place = 16 * warp_id() + lane_id() / 4, row = 2 * (lane_id() % 4);
         const int batches = ceil_div(pass_.count, kBatch);
-        if (!first_tile) read_marks(0, pass_.count);
+        const LaneTokens tokens{tile.at(lane_id()), 2 * tile.step};
+        if (!tile.opening) {
+            read_marks(0, pass_.count);
+            if (sift<kFragments>(products, tile.at(place))) return;
+        }
         // Groups of blocks start at different batches, so that even in the first tile most find marks.
 #pragma unroll 1
         for (int done = 0, batch = blockIdx.x / pass_.k % batches; done < batches; done++, batch = batch + 1 < batches ? batch + 1 : 0) {
-            if (first_tile && done) read_marks(batch * kBatch, kBatch);
+            if (tile.opening && done) read_marks(batch * kBatch, kBatch);
 #pragma unroll
             for (int b = 0; b < ceil_div(8 * kFragments, kBatch); b++) {
                 if (b != batch) continue;
@@ -209,6 +215,15 @@ public:
                 }
             }
             fold_batch(batch * kBatch, tokens);
+        }
+    }
+
+    __device__ __forceinline__ void prefetch_base(TileTokens tile) const {
+        const Rows& base = pass_.args.base;
+        if (!base.data) return;
+        const int token = min(tile.at(16 * warp_id()), pass_.args.vocab - 1);
+        for (int row = lane_id(); row < pass_.count; row += 32) {
+            prefetch(base.row(pass_.first + row) + token * (base.type == GGML_TYPE_F32 ? 4 : 2));
         }
     }
 
@@ -226,6 +241,73 @@ private:
         float scale, bias, bar;
         ExpSum sum;
     };
+
+    struct Passed {
+        float logit;
+        int token, row;
+    };
+
+    template <class Change>
+    __device__ __forceinline__ void update(int row, Change change) {
+        WarpList list(pass_.k);
+        list.load(lists_ + row * pass_.k);
+        change(list);
+        list.store(lists_ + row * pass_.k);
+        const float bar = key_value(list.last());  // NaN while the list is not full
+        if (lane_id() == 0) {
+            states_[row].bar = fmaxf(states_[row].bar, bar);
+            if (pass_.marks) atomicMax(mark(row, blockIdx.x % pass_.k), list.best_in_first_lane() >> 32);
+        }
+    }
+
+    // The short way, where only the best k are asked for: the few logits that reach their bars go from the
+    // fragments into a queue. It fails, having changed nothing, if they are too many.
+    template <int kFragments>
+    __device__ __forceinline__ bool sift(const float (&products)[4 * kFragments], int token) {
+        constexpr int kRoom = kBatch * kStride * sizeof(float) / sizeof(Passed) - 1;
+        constexpr bool kTakesBase = kFragments <= 4;
+        const TopK& args = pass_.args;
+        if (args.log_sums || args.cache.data || args.sampling.temperatures || (args.base.data && !kTakesBase)) return false;
+        int* count = reinterpret_cast<int*>(tile_);
+        Passed* queue = reinterpret_cast<Passed*>(tile_) + 1;
+        if (threadIdx.x == 0) *count = 0;
+
+        const auto row_of = [](int i) { return i / 4 * 8 + 2 * (lane_id() % 4) + i % 2; };
+        float added[kTakesBase ? 4 * kFragments : 1] = {};
+        if (kTakesBase && args.base.data) {
+#pragma unroll
+            for (int i = 0; i < std::size(added); i++) {
+                const uint8_t* row = args.base.row(pass_.first + min(row_of(i), pass_.count - 1));
+                added[i] = load_float(row, args.base.type, min(token + i % 4 / 2 * 8, args.vocab - 1));
+            }
+        }
+        __syncthreads();
+        if (token < args.vocab) {
+#pragma unroll
+            for (int i = 0; i < 4 * kFragments; i++) {
+                const State& state = states_[row_of(i)];
+                float logit = products[i] * state.scale + state.bias;
+                if (kTakesBase) logit += added[i];
+                logit *= args.transform.multiplier;
+                if (logit < state.bar) continue;
+                if (const int at = atomicAdd(count, 1); at < kRoom) queue[at] = {logit, token + i % 4 / 2 * 8, row_of(i)};
+            }
+        }
+        __syncthreads();
+        const int passed = *count;
+        for (int first = 0; first < passed && passed < kRoom; first += 32) {
+            const Passed one = first + lane_id() < passed ? queue[first + lane_id()] : Passed{0, 0, pass_.count};
+            const bool mine = one.row < pass_.count && one.token < args.vocab && one.row % (kTokens / 16) == warp_id();
+            for (unsigned left = __ballot_sync(kAllLanes, mine); left;) {
+                const int row = __shfl_sync(kAllLanes, one.row, __ffs(left) - 1);
+                Key keys[1] = {mine && one.row == row ? make_key(one.logit, one.token) : 0};
+                left &= ~__ballot_sync(kAllLanes, keys[0]);
+                update(row, [&](WarpList& list) { list.offer(keys); });
+            }
+        }
+        __syncthreads();
+        return passed < kRoom;
+    }
 
     __device__ uint32_t* mark(int row, int i) const { return pass_.marks + row * kMaxTopK + i; }
 

@@ -200,7 +200,7 @@ private:
     }
 
     Pass start_pass(const TopK& args, int first, int count) const {
-        return {args, first, count, count, args.k, 0, padded(args.x.cols), x_, operand_, info_, args.screen.data ? nullptr : marks_, lists_, sums_};
+        return {args, first, count, count, args.k, 0, padded(args.x.cols), x_, operand_, info_, args.screen.data || args.k == 1 ? nullptr : marks_, lists_, sums_};
     }
 
     const Queue& busy() {

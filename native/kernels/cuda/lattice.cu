@@ -16,10 +16,6 @@ __host__ __device__ constexpr int staged_floats(int k) {
     return 2 * k * (span_for(k) + 4);
 }
 
-__device__ void prefetch(const void* address) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // Writes one piece of a table's row to `to`, times `factors` if there are any. Columns from `cols` on become
 // zeros; without a table, the others are ones. `to` holds the columns first..first + span, and others are dropped.
 __device__ void stage_piece(const Matrix& table, int token, int cols, int piece, const float* factors, int first, int span, float* to) {

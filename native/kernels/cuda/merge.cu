@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads) merge_row(const __grid_constant__ Pa
     }
     merge_lists(pass.lists + row * pass.parts * pass.k, pass.parts, pass.k, pass.k, best);
     if (threadIdx.x < args.k) {
-        args.ids.set(out * args.k + threadIdx.x, args.id_map(key_id(best[threadIdx.x])));
+        args.ids.set(out * args.k + threadIdx.x, args.final_id(out, best[threadIdx.x]));
         if (args.values) args.values[out * args.k + threadIdx.x] = args.final_value(best[threadIdx.x]);
     }
 }

@@ -5,19 +5,16 @@ namespace pydflash::cuda {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kEach = 16;  // logits that a lane takes at once
+constexpr int kEach = 8;   // logits that a lane takes at once
 constexpr int kSpan = 32 * kEach;
 
-__global__ void __launch_bounds__(32 * kWarps) scan(const __grid_constant__ Pass pass) {
+__global__ void __launch_bounds__(32 * kWarps, 8) scan(const __grid_constant__ Pass pass) {
     take_turn();
     const Rows& base = pass.args.base;
     const int row = blockIdx.y, part = blockIdx.x * kWarps + warp_id();
     const uint8_t* from = base.row(pass.first + row);
     const auto fetch = [&](int span, float (&out)[kEach]) {
-#pragma unroll
-        for (int i = 0; i < kEach; i += 8) {
-            load_run(from, base.type, span * kSpan + lane_id() * kEach + i, pass.args.vocab, out + i);
-        }
+        load_run(from, base.type, span * kSpan + lane_id() * kEach, pass.args.vocab, out);
     };
 
     WarpList list(pass.k);
@@ -38,7 +35,7 @@ __global__ void __launch_bounds__(32 * kWarps) scan(const __grid_constant__ Pass
 }  // namespace
 
 int scan_logits(const Queue& queue, Pass pass) {
-    const int wanted = std::min({ceil_div(pass.args.vocab, kSpan), ceil_div(12 * queue.sms, pass.count), 256});
+    const int wanted = std::min({ceil_div(pass.args.vocab, kSpan), ceil_div(20 * queue.sms, pass.count), kMaxParts});
     pass.parts = ceil_div(wanted, kWarps) * kWarps;
     queue.launch(scan, dim3(pass.parts / kWarps, pass.count), 32 * kWarps, 0, pass);
     return pass.parts;

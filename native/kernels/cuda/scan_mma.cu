@@ -7,6 +7,7 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kTokens = 16 * kWarps;
 constexpr int kChunkBytes = 272;
+constexpr int kArrivalBytes = kWarps * kMaxStages * sizeof(Arrival);
 
 using Lists = BlockLists<kTokens, 8>;
 
@@ -47,18 +48,22 @@ __host__ __device__ constexpr int stage_bytes(int width) {
 
 template <class D, int kFragments>
 __global__ void __launch_bounds__(32 * kWarps, 2)
-    scan(const Matrix matrix, const __grid_constant__ Pass pass, const int stages) {
+    scan(const __grid_constant__ Source source, const __grid_constant__ Pass pass, const int stages) {
     using C = Chunks<D, kChunkBytes>;
     constexpr int kStageBytes = stage_bytes<C>(8 * kFragments);
     constexpr int kWeightBytes = kWarps * C::kWarpBytes, kOperandBytes = kStageBytes - kWeightBytes;
     extern __shared__ __align__(128) uint8_t shared[];
+    const Matrix& matrix = source.matrix;
     const Deal<kWarps> deal(matrix, pass);
     const int chunks = C::count(matrix), tiles = deal.tiles, warp = uniform_warp_id();
+    Arrival* arrivals = reinterpret_cast<Arrival*>(shared + stages * kStageBytes) + warp * kMaxStages;
+    if (lane_id() < stages) arrivals[lane_id()].init();
+    __syncwarp();
 
     const auto fetch_weights = [&](const Cursor& at) {
         if (at.tile >= tiles) return;
         uint8_t* to = shared + at.stage * kStageBytes + warp * C::kWarpBytes;
-        C::fetch(to, matrix, deal.first_row(at.tile, warp), at.chunk);
+        C::fetch(to, arrivals[at.stage], source, deal.first_row(at.tile, warp), at.chunk);
     };
     const auto fetch_operand = [&](const Cursor& at) {
         uint8_t* to = shared + at.stage * kStageBytes + kWeightBytes;
@@ -75,7 +80,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
     for (Cursor early; early.stage < stages - 1; early.advance(chunks, stages)) fetch_weights(early);
     take_turn();
     for (; ahead.stage < stages - 1; ahead.advance(chunks, stages)) fetch_operand(ahead);
-    Lists lists(pass, shared + stages * kStageBytes);
+    Lists lists(pass, shared + stages * kStageBytes + kArrivalBytes);
 
     float products[4 * kFragments] = {};
     for (Cursor at; at.tile < tiles; at.advance(chunks, stages)) {
@@ -90,12 +95,14 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
         }
 
         const uint8_t* stage = shared + at.stage * kStageBytes;
-        const uint8_t* row = C::mine(stage + warp * C::kWarpBytes, matrix, at.chunk);
+        const auto rows = C::mine(stage + warp * C::kWarpBytes, source, at.chunk);
+        if (at.chunk == 0) lists.prefetch_base(deal.tokens(at.tile));
+        arrivals[at.stage].wait(at.lap);
         const bool dealt = deal.first_row(at.tile, warp) < matrix.rows;
 #pragma unroll
         for (int slab = 0; slab < C::kSlabs && dealt; slab++) {
             uint32_t a[4][4], b[4];
-            C::decode(row, slab, a);
+            C::decode(rows, slab, a);
 #pragma unroll
             for (int i = 0; i < 2 * kFragments; i++) {
                 const int half = i / kFragments, fragment = i % kFragments;
@@ -105,7 +112,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
             }
         }
         if (at.chunk == chunks - 1) {
-            lists.fold_fragments<kFragments>(products, deal.tokens(at.tile), at.tile == 0);
+            lists.fold_fragments<kFragments>(products, deal.tokens(at.tile));
 #pragma unroll
             for (float& product : products) product = 0;
         }
@@ -115,7 +122,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
 
 template <class C>
 int stages_within(int bytes, int width, int k) {
-    return std::min(kMaxStages, (bytes - Lists::bytes(width, k)) / stage_bytes<C>(width));
+    return std::min(kMaxStages, (bytes - kArrivalBytes - Lists::bytes(width, k)) / stage_bytes<C>(width));
 }
 
 }  // namespace
@@ -141,17 +148,15 @@ int scan_mma(const Queue& queue, const Matrix& matrix, Pass pass) {
         using C = Chunks<D, kChunkBytes>;
         // Two blocks on a multiprocessor cover each other's barriers and folds, where both can still prefetch.
         const int paired_stages = stages_within<C>(queue.shared_per_sm / 2 - 1024, pass.width, pass.k);
-        bool paired = paired_stages >= 2;
-        if (getenv("PAIR")) paired = paired && atoi(getenv("PAIR"));  // TUNE
-        int stages = paired ? paired_stages : stages_within<C>(queue.shared_per_block, pass.width, pass.k);
-        if (getenv("STAGES")) stages = std::min(stages, atoi(getenv("STAGES")));  // TUNE
+        const bool paired = paired_stages >= 2;
+        const int stages = paired ? paired_stages : stages_within<C>(queue.shared_per_block, pass.width, pass.k);
         pass.parts = std::min({ceil_div(matrix.rows, 64), queue.sms * (paired ? 2 : 1), kMaxParts});
         const auto kernel = pass.width == 8    ? scan<D, 1>
                             : pass.width == 16 ? scan<D, 2>
                             : pass.width == 32 ? scan<D, 4>
                                                : scan<D, 8>;
-        const int shared = stages * stage_bytes<C>(pass.width) + Lists::bytes(pass.width, pass.k);
-        queue.launch(kernel, pass.parts, 32 * kWarps, shared, matrix, pass, stages);
+        const int shared = stages * stage_bytes<C>(pass.width) + kArrivalBytes + Lists::bytes(pass.width, pass.k);
+        queue.launch(kernel, pass.parts, 32 * kWarps, shared, C::source(queue, matrix), pass, stages);
     });
     return pass.parts;
 }

@@ -1,5 +1,6 @@
 // The scan for many rows on Hopper, where arithmetic is the limit. Weights are decoded into registers as in
 // scan_mma.cu, and three warpgroups take turns on the tensor cores: they meet only at the end of a tile.
+#include "kernels/cuda/stream.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
 namespace pydflash::cuda {
@@ -17,62 +18,62 @@ struct alignas(128) OperandRing {
     static constexpr int kSlots = kWidth > 128 ? 3 : 4, kBytes = kWidth * kSlab * 2;
 
     uint8_t slots[kSlots][kBytes];
-    Arrival arrivals[kSlots];
+    Arrival arrivals[kSlots], weights_arrivals[kWarps][kMaxStages];
     unsigned readers[kSlots];
 };
 
 template <class D, int kWidth>
 __global__ void __launch_bounds__(32 * kWarps, 1)
-    scan(const Matrix matrix, const __grid_constant__ Pass pass, const int stages) {
+    scan(const __grid_constant__ Source source, const __grid_constant__ Pass pass, const int stages) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     using C = Chunks<D, kChunkBytes>;
     using Ring = OperandRing<kWidth>;
     extern __shared__ __align__(128) uint8_t shared[];
     Ring& ring = *reinterpret_cast<Ring*>(shared);
-    const Deal<kWarps> deal(matrix, pass);
-    const int chunks = C::count(matrix), tiles = deal.tiles, warp = uniform_warp_id();
-    const int slabs = chunks * C::kSlabs, steps = tiles * slabs;
+    const Deal<kWarps> deal(source.matrix, pass);
+    const int chunks = C::count(source.matrix), slabs = chunks * C::kSlabs, warp = uniform_warp_id();
     uint8_t* weights = shared + sizeof(Ring) + warp * stages * C::kWarpBytes;
+    Arrival* arrivals = ring.weights_arrivals[warp];
+    if (lane_id() < stages) arrivals[lane_id()].init();
+    __syncwarp();
 
-    Cursor ahead;
-    const auto fetch_weights = [&] {
-        if (ahead.tile < tiles) {
-            C::fetch(weights + ahead.stage * C::kWarpBytes, matrix, deal.first_row(ahead.tile, warp), ahead.chunk);
-        }
+    // Both count from the start of `tile`, and may run on into later ones.
+    const auto fetch_weights = [&](int tile, int chunk, int stage) {
+        while (chunk >= chunks) chunk -= chunks, tile++;
+        if (tile < deal.tiles) C::fetch(weights + stage * C::kWarpBytes, arrivals[stage], source, deal.first_row(tile, warp), chunk);
         commit_copies();
-        ahead.advance(chunks, stages);
     };
-    const auto fetch_operand = [&](int step) {
-        if (step >= steps) return;
-        const uint8_t* from = reinterpret_cast<const uint8_t*>(pass.operand) + step % slabs * Ring::kBytes;
-        ring.arrivals[step % Ring::kSlots].copy(ring.slots[step % Ring::kSlots], from, Ring::kBytes);
+    const auto fetch_operand = [&](int tile, int slab, int slot) {
+        while (slab >= slabs) slab -= slabs, tile++;
+        if (tile >= deal.tiles) return;
+        ring.arrivals[slot].expect(Ring::kBytes);
+        ring.arrivals[slot].copy(ring.slots[slot], reinterpret_cast<const uint8_t*>(pass.operand) + slab * Ring::kBytes, Ring::kBytes);
     };
 
-    for (int i = 0; i < stages - 1; i++) fetch_weights();
+    for (int i = 0; i < stages; i++) fetch_weights(0, i, i);
     take_turn();
     if (threadIdx.x < Ring::kSlots) {
         ring.readers[threadIdx.x] = 0;
         ring.arrivals[threadIdx.x].init();
-        fetch_operand(threadIdx.x);
+        fetch_operand(0, threadIdx.x, threadIdx.x);
     }
     Lists lists(pass, shared + sizeof(Ring) + kWarps * stages * C::kWarpBytes);
     __syncthreads();
 
     unsigned step = 0;
-    for (Cursor at; at.tile < tiles;) {
+    for (Cursor at; at.tile < deal.tiles;) {
         const int tile = at.tile;
         float products[kWidth / 2] = {};
         for (int chunk = 0; chunk < chunks; chunk++, at.advance(chunks, stages)) {
-            __syncwarp();
-            fetch_weights();
             wait_for_copies(stages - 1);
+            arrivals[at.stage].wait(at.lap);
             __syncwarp();
-            const uint8_t* row = C::mine(weights + at.stage * C::kWarpBytes, matrix, chunk);
+            const auto rows = C::mine(weights + at.stage * C::kWarpBytes, source, chunk);
 #pragma unroll
             for (int slab = 0; slab < C::kSlabs; slab++, step++) {
                 const int slot = step % Ring::kSlots;
                 uint32_t a[4][4];
-                C::decode(row, slab, a);
+                C::decode(rows, slab, a);
                 ring.arrivals[slot].wait(step / Ring::kSlots % 2);
                 __syncwarp();
                 begin_products(products, a);
@@ -82,11 +83,13 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
                 }
                 finish_products(products);
                 if (lane_id() == 0 && atomicInc(&ring.readers[slot], kWarps - 1) == kWarps - 1) {
-                    fetch_operand(step + Ring::kSlots);
+                    fetch_operand(tile, chunk * C::kSlabs + slab + Ring::kSlots, slot);
                 }
             }
+            __syncwarp();
+            fetch_weights(tile, chunk + stages, at.stage);
         }
-        lists.fold_fragments<kWidth / 8>(products, deal.tokens(tile), tile == 0);
+        lists.fold_fragments<kWidth / 8>(products, deal.tokens(tile));
     }
     lists.publish(blockIdx.x);
 #endif
@@ -128,7 +131,7 @@ int scan_wgmma(const Queue& queue, const Matrix& matrix, Pass pass) {
         const int stages = stages_for<C>(queue, pass.width, pass.k);
         const auto kernel = pass.width == 64 ? scan<D, 64> : pass.width == 128 ? scan<D, 128> : scan<D, 224>;
         const int shared = fixed_bytes(pass.width, pass.k) + stages * kWarps * C::kWarpBytes;
-        queue.launch(kernel, pass.parts, 32 * kWarps, shared, matrix, pass, stages);
+        queue.launch(kernel, pass.parts, 32 * kWarps, shared, C::source(queue, matrix), pass, stages);
     });
     return pass.parts;
 }

@@ -1,7 +1,7 @@
-// Hopper's warpgroup product and bulk copy, as functions.
+// Hopper's warpgroup product, as functions.
 #pragma once
 
-#include "kernels/cuda/stream.cuh"
+#include "kernels/cuda/copy.cuh"
 
 namespace pydflash::cuda {
 
@@ -57,36 +57,5 @@ __device__ __forceinline__ void finish_products(float (&c)[N]) {
 #pragma unroll
     for (float& sum : c) asm volatile("" : "+f"(sum));
 }
-
-// Tells when a bulk copy has landed.
-struct Arrival {
-    uint64_t state;
-
-    __device__ void init() {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-                         shared_address(this))
-                     : "memory");
-    }
-
-    __device__ void copy(uint8_t* to, const uint8_t* from, int bytes) {
-        asm volatile(
-            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(
-                shared_address(this)),
-            "r"(shared_address(to)), "l"(from), "r"(bytes)
-            : "memory");
-    }
-
-    __device__ void wait(int parity) {
-        uint32_t done;
-        do {
-            asm volatile(
-                "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-                : "=r"(done)
-                : "r"(shared_address(this)), "r"(parity)
-                : "memory");
-        } while (!done);
-    }
-};
 
 }  // namespace pydflash::cuda
