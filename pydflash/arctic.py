@@ -37,10 +37,16 @@ class ArcticSpeculator(Head[_native.ArcticSpeculator]):
         if method not in ("mlp", "lstm"):
             raise ValueError(f"method must be mlp or lstm, not {method!r}")
         options = _native.ArcticSpeculator.Options(
-            head_type, bool(always_quantized), method == "lstm", whole_number(n_predict, "n_predict"), bool(scale_input)
+            head_type,
+            bool(always_quantized),
+            method == "lstm",
+            whole_number(n_predict, "n_predict"),
+            bool(scale_input),
         )
         views = {name: weights(array, name) for name, array in tensors.items()}
-        self._adopt(_native.ArcticSpeculator(views, options, placement(device, path, n_threads, shard)), device)
+        self._adopt(
+            _native.ArcticSpeculator(views, options, placement(device, path, n_threads, shard)), device
+        )
 
     @classmethod
     def load(
@@ -75,7 +81,7 @@ class ArcticSpeculator(Head[_native.ArcticSpeculator]):
         return self._head.vocab_size
 
     def propose(self, hidden: Array, last_tokens: Array, n: int, out: Array = None) -> Array:
-        """int32 [B, n], from `last_tokens` [B] and the target's states [B, H], after its final norm, that gave them."""
+        """int32 [B, n], from `last_tokens` [B] and the target's post-norm states [B, H] that gave them."""
         hidden = with_axes(hidden, "hidden", "B", "H")
         n = whole_number(n, "n (this drafter's n_predict is the limit)", low=1, high=self.n_predict)
         call, shape = Call(hidden, out), (hidden.shape[0], n)
@@ -84,5 +90,7 @@ class ArcticSpeculator(Head[_native.ArcticSpeculator]):
         tokens = call.output(out, "out")
         if tuple(np.shape(out)) != shape:
             raise ValueError(f"out has shape {list(out.shape)}; expected {list(shape)}")
-        self._head.propose(call.input(hidden, "hidden"), call.input(last_tokens, "last_tokens"), tokens, call.stream)
+        self._head.propose(
+            call.input(hidden, "hidden"), call.input(last_tokens, "last_tokens"), tokens, call.stream
+        )
         return out

@@ -91,7 +91,9 @@ class Call:
         self.capturable = out is not None and self.framework.on_gpu
         self.stream = _native.Stream(self.framework.stream(), not self.capturable)
 
-    def input(self, array: Array, name: str, *, packed: bool = False, dtype: str | None = None) -> _native.Array:
+    def input(
+        self, array: Array, name: str, *, packed: bool = False, dtype: str | None = None
+    ) -> _native.Array:
         if array is None:
             return NOT_GIVEN
         array = _readable(array, name, packed=packed, may_copy=not self.capturable, dtype=dtype)

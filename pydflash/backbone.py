@@ -16,7 +16,13 @@ class Backbone:
     """
 
     def __init__(
-        self, draft: StrPath | None, embedding: ArrayLike | Quantized, *, n_ctx: int = 4096, n_lanes: int = 1, device: str = "auto"
+        self,
+        draft: StrPath | None,
+        embedding: ArrayLike | Quantized,
+        *,
+        n_ctx: int = 4096,
+        n_lanes: int = 1,
+        device: str = "auto",
     ) -> None:
         sizes = whole_number(n_ctx, "n_ctx"), whole_number(n_lanes, "n_lanes")
         table = weights(embedding, "embedding", keep=True)
@@ -27,7 +33,7 @@ class Backbone:
         return self._backbone.cache_bytes
 
     def append(self, features: ArrayLike, lane: int = 0) -> None:
-        """Commits tokens, by their features [T, F]: the outputs of the drafter's target layers, side by side."""
+        """Commits tokens by their features [T, F]: the drafter's target layers' outputs, side by side."""
         rows = Call(features).input(features, "features", packed=True, dtype="float32")
         self._backbone.append(whole_number(lane, "lane"), rows)
 

@@ -56,7 +56,9 @@ class Torch(NumPy):
             raise ValueError(f"a tensor is on the {like.device.type} device; expected cpu or cuda")
 
     def stream(self) -> int:
-        return (self.torch.cuda.current_stream(self.device).cuda_stream or _LEGACY_STREAM) if self.on_gpu else 0
+        return (
+            (self.torch.cuda.current_stream(self.device).cuda_stream or _LEGACY_STREAM) if self.on_gpu else 0
+        )
 
     def finish(self) -> None:
         if self.on_gpu:
@@ -133,7 +135,11 @@ class Jax(NumPy):
 
 def framework_of(array: Array) -> NumPy:
     if not isinstance(array, np.ndarray):
-        for module, name, framework in (("torch", "Tensor", Torch), ("cupy", "ndarray", CuPy), ("jax", "Array", Jax)):
+        for module, name, framework in (
+            ("torch", "Tensor", Torch),
+            ("cupy", "ndarray", CuPy),
+            ("jax", "Array", Jax),
+        ):
             if isinstance(array, getattr(sys.modules.get(module), name, ())):
                 return framework(array)
     return NumPy(array)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack, cast
 
 from pydflash import _native, formats
 from pydflash.errors import DraftWarning, ModelError, warn
@@ -19,10 +19,15 @@ from pydflash.tokenizer import Prompt, Tokenizer
 T = TypeVar("T")
 
 DraftFunction = Callable[[list[int], int], Sequence[int] | tuple[Sequence[int], Sequence[int]]]
-"""Given all tokens so far and a budget, gives a chain of tokens, or a tree's tokens and parents (-1: the anchor)."""
+"""Given all tokens so far and a budget, gives a chain, or a tree's tokens and parents (-1: the anchor)."""
 
 # What --spec-type may call each kind of drafter; llama.cpp has one name for both DFlashes.
-_SPEC_TYPES = {"dflash": ("dflash", "dflash2"), "dflash2": ("dflash2",), "dspark": ("dspark",), "arctic": ("arctic",)}
+_SPEC_TYPES = {
+    "dflash": ("dflash", "dflash2"),
+    "dflash2": ("dflash2",),
+    "dspark": ("dspark",),
+    "arctic": ("arctic",),
+}
 
 
 @dataclass(frozen=True)
@@ -84,9 +89,18 @@ class Generator:
         spec_type: str | None = None,
     ) -> None:
         options = _native.TargetOptions()
-        assign(options, {"device": device, "n_ctx": n_ctx, "n_parallel": n_parallel, "max_tree_budget": max_tree_budget})
-        assign(options, {"n_threads": n_threads, "n_batch": n_batch, "n_ubatch": n_ubatch, "flash_attn": flash_attn})
-        assign(options, {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "n_gpu_layers": n_gpu_layers})
+        assign(
+            options,
+            {"device": device, "n_ctx": n_ctx, "n_parallel": n_parallel, "max_tree_budget": max_tree_budget},
+        )
+        assign(
+            options,
+            {"n_threads": n_threads, "n_batch": n_batch, "n_ubatch": n_ubatch, "flash_attn": flash_attn},
+        )
+        assign(
+            options,
+            {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "n_gpu_layers": n_gpu_layers},
+        )
         assign(options, {"split_mode": split_mode, "tensor_split": tensor_split})
         if device != "auto":
             for name in device.split(","):
@@ -98,7 +112,9 @@ class Generator:
         function = _as_tree_function(draft) if callable(draft) and not plain else None
         draft_file = None if plain or draft is False or callable(draft) else formats.resolve_draft(draft)
         target_file = formats.resolve_target(target)
-        engine = _native.Generator(target_file, options, draft_file or "", function, bool(draft_screen), sample_from_anchor)
+        engine = _native.Generator(
+            target_file, options, draft_file or "", function, bool(draft_screen), sample_from_anchor
+        )
 
         self._engine: _native.Generator | None = engine
         self._tokenizer: Tokenizer | None = Tokenizer(engine.tokenizer)
@@ -110,7 +126,9 @@ class Generator:
         self._steps: deque[list[_native.Event]] = deque()
 
         if kinds and self.info.draft_kind not in kinds:
-            raise ModelError(f"spec_type is {spec_type}, but the drafter is {self.info.draft_kind or 'missing'}")
+            raise ModelError(
+                f"spec_type is {spec_type}, but the drafter is {self.info.draft_kind or 'missing'}"
+            )
         if alone and kinds is None:
             warn("no drafter was named, so the target decodes plainly", DraftWarning)
         elif not plain and self.info.chain_refusal:
@@ -141,7 +159,7 @@ class Generator:
         return iterator
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Output]:
-        """Generates for many prompts, `n_parallel` of them together. Each gets the text that it gets alone."""
+        """Generates for many prompts, `n_parallel` at a time. Each gets the text that it gets alone."""
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list of prompts, not a string")
         requests: list[Request] = []
@@ -165,21 +183,25 @@ class Generator:
         return request
 
     def step(self) -> bool:
-        """Reads a piece of the new prompts, and runs one round for the other requests. Says whether any is left."""
+        """Reads a piece of the new prompts, and runs a round for the others. Says whether any is left."""
         with self._lock:
             engine = self._idle_engine()
             try:
                 self._stepping = True
-                self._steps.extend(map(_native.Generator.step, [engine]))  # in one go, so that Ctrl-C loses nothing
+                # Run and stored in one bytecode, so that Ctrl-C loses nothing.
+                self._steps.extend(map(_native.Generator.step, [engine]))
             finally:
                 self._stepping = False
             self._deliver()
             return bool(self._requests)
 
     def encode(
-        self, prompt: Prompt, tools: Sequence[Mapping[str, Any]] | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        prompt: Prompt,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The tokens that the target reads for a prompt. Special-token text inside a chat message stays text."""
+        """The tokens that the target reads for a prompt. Special-token text in a message stays text."""
         return self._open(self._tokenizer).encode(prompt, tools, chat_template_kwargs)
 
     def tokenize(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
@@ -255,16 +277,18 @@ def _kinds(spec_type: str | None) -> tuple[str, ...] | None:
     return _SPEC_TYPES[name]
 
 
-def _info(info: _native.GeneratorInfo, target: pathlib.Path, draft: pathlib.Path | None, tokenizer: Tokenizer) -> GeneratorInfo:
+def _info(
+    info: _native.GeneratorInfo, target: pathlib.Path, draft: pathlib.Path | None, tokenizer: Tokenizer
+) -> GeneratorInfo:
     values = (getattr(info, field.name) for field in fields(GeneratorInfo)[3:])
     rest: list[Any] = [None if value == "" else value for value in values]
     return GeneratorInfo(target, draft, tokenizer.chat_template is not None, *rest)
 
 
-def _as_tree_function(function: DraftFunction) -> Callable[[list[int], int], _native.Tree]:
-    def draft(tokens: list[int], budget: int) -> _native.Tree:
+def _as_tree_function(function: DraftFunction) -> Callable[[Sequence[int], int], _native.Tree]:
+    def draft(tokens: Sequence[int], budget: int) -> _native.Tree:
         tree = _native.Tree(tokens[-1])
-        drafted: Any = function(tokens, budget)
+        drafted: Any = function(cast(list[int], tokens), budget)
         if not hasattr(drafted, "__len__"):
             raise TypeError(f"a draft function must return tokens, or tokens and parents, not {drafted!r}")
         is_tree = isinstance(drafted, tuple) and len(drafted) == 2 and hasattr(drafted[0], "__len__")

@@ -16,9 +16,10 @@ Native = TypeVar("Native", bound=_native.Head)
 class Shard:
     """This process holds the head's rows for the token ids `start` to `stop`.
 
-    After each local top-k, `exchange(ids, values, log_sums)` gets DLPack views of this slice's results, [rows, k],
-    [rows, k] and [rows] or None, and overwrites them with those of all slices: best first, ties to the lower id.
-    Only the first `stop - start` columns hold anything on entry. `pydflash.distributed` has one for PyTorch.
+    After each local top-k, `exchange(ids, values, log_sums)` gets DLPack views of this slice's results,
+    [rows, k], [rows, k] and [rows] or None, and overwrites them with those of all slices: best first, ties to
+    the lower id. Only the first `stop - start` columns hold anything on entry. `pydflash.distributed` has one
+    for PyTorch.
     """
 
     start: int
@@ -32,7 +33,7 @@ def placement(device: str, path: Path, n_threads: int | None, shard: Shard | Non
     if path not in _native.Path.__members__:
         raise ValueError(f"path must be auto, fused or ggml, not {path!r}")
     threads = 0 if n_threads is None else whole_number(n_threads, "n_threads", low=1)
-    return _native.Placement(device, _native.Path[path], threads, shard and _native_shard(shard))
+    return _native.Placement(device, _native.Path[path], threads, _native_shard(shard) if shard else None)
 
 
 def logit_scale(output_multiplier: float, soft_cap: float | None) -> _native.LogitScale:
@@ -77,7 +78,7 @@ class Head(Generic[Native]):
 
     @property
     def generation(self) -> int:
-        """Rises whenever graphs and scratch are dropped. A CUDA graph captured before must not be replayed."""
+        """Rises whenever graphs and scratch are dropped. A CUDA graph captured before is then stale."""
         return self._head.generation()
 
     @property

@@ -115,7 +115,9 @@ def _schema_grammar(schema: Mapping[str, Any] | str) -> str:
         if isinstance(value, dict):
             texts = [*value, *(text for text in [value.get("pattern")] if isinstance(text, str))]
             if max(map(len, [value, *texts])) > _MAX_SCHEMA_ITEMS:
-                raise ValueError(f"json_schema has an object, a name or a pattern longer than {_MAX_SCHEMA_ITEMS}")
+                raise ValueError(
+                    f"json_schema has an object, a name or a pattern longer than {_MAX_SCHEMA_ITEMS}"
+                )
         if isinstance(value, dict | list):
             for item in value.values() if isinstance(value, dict) else value:
                 check_size(item, depth + 1)

@@ -39,7 +39,10 @@ class Stats:
         return (self.tokens - 1) / self.decode_seconds if self.rounds else 0.0
 
     def as_dict(self) -> dict[str, float]:
-        return asdict(self) | {"tokens_per_round": self.tokens_per_round, "tokens_per_second": self.tokens_per_second}
+        return asdict(self) | {
+            "tokens_per_round": self.tokens_per_round,
+            "tokens_per_second": self.tokens_per_second,
+        }
 
 
 class TokenLogprobs(NamedTuple):
@@ -67,7 +70,8 @@ class Output:
 class Chunk(str):
     """The text of one round, with its tokens.
 
-    The text may lag behind them: part of a character, or what may be the start of a stop string, waits for a later chunk.
+    The text may lag behind them: part of a character, or what may be the start of a stop string, waits
+    for a later chunk.
     """
 
     _event: _native.Event
@@ -135,7 +139,7 @@ class Request:
         self._error: BaseException | None = None
 
     def poll(self) -> list[Chunk]:
-        """The chunks that have come since the last call. A request that failed raises its error, after them."""
+        """The chunks since the last call. A request that failed raises its error, after them."""
         chunks: list[Chunk] = []
         while self._events:
             chunks.append(self._take(self._events.popleft()))
@@ -150,7 +154,15 @@ class Request:
         if self._last is None or self._last.finish_reason is None:
             raise RuntimeError("the request was cancelled" if self.done else "the request has not finished")
         last, text = self._last, "".join(self._texts)
-        return Output(text, self._tokens, self._last.finish_reason, last.stats, self._logprobs, last._event.stop or None, self.seed)
+        return Output(
+            text,
+            self._tokens,
+            self._last.finish_reason,
+            last.stats,
+            self._logprobs,
+            last._event.stop or None,
+            self.seed,
+        )
 
     def cancel(self) -> None:
         """Frees its lane at the next step. Any thread may call it."""

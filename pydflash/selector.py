@@ -76,7 +76,9 @@ class Selector(Head[_native.Selector]):
     ) -> Self:
         """The selector of a DFlash2 drafter, with its target's `lm_head`. None names the default pair's."""
         top_k = 0 if top_k is None else whole_number(top_k, "top_k", low=1)
-        options = _native.Selector.Options(logit_scale(1, None), top_k, head_type, codebook_type, bool(screen))
+        options = _native.Selector.Options(
+            logit_scale(1, None), top_k, head_type, codebook_type, bool(screen)
+        )
         where, draft = placement(device, path, n_threads, shard), formats.resolve_draft(draft)
         self = cls.__new__(cls)
         self._adopt(_native.Selector.load(formats.resolve_target(target), draft, options, where), device)
@@ -115,7 +117,9 @@ class Selector(Head[_native.Selector]):
         """The same for [lanes, q_len, H], with one pass over the head for all lanes."""
         return self._select(_blocks(hidden), last_tokens, None, out, single=False)
 
-    def select_from_logits(self, logits: Array, hidden: Array, last_tokens: Array, *, out: Array = None) -> Array:
+    def select_from_logits(
+        self, logits: Array, hidden: Array, last_tokens: Array, *, out: Array = None
+    ) -> Array:
         """Chains from the head's products [lanes, q_len or q_len - 1, V], before multiplier and cap.
 
         For one lane, `logits` and `hidden` may leave the first axis out.
@@ -143,7 +147,9 @@ class Selector(Head[_native.Selector]):
         call, (lanes, rows, _) = Call(hidden, out), hidden.shape
         shape = (lanes, max(rows - 1, 0), self.top_k)
         empty = call.framework.empty
-        out = SampledChains(*out or (empty((lanes, rows), "int32"), empty(shape, "int32"), empty(shape, "float32")))
+        out = SampledChains(
+            *out or (empty((lanes, rows), "int32"), empty(shape, "int32"), empty(shape, "float32"))
+        )
         inputs = _native.Selector.Inputs(
             call.input(hidden, "hidden"),
             call.input(last_tokens, "last_tokens"),
@@ -156,7 +162,9 @@ class Selector(Head[_native.Selector]):
         self._head.select_chains(inputs, _native.Selector.Chains(*views), call.stream)
         return out
 
-    def score_candidates(self, hidden: Array, last_token: int | Array, temperature: float = 1.0) -> "SelectorScores":
+    def score_candidates(
+        self, hidden: Array, last_token: int | Array, temperature: float = 1.0
+    ) -> "SelectorScores":
         """All that a tree needs of one block [q_len, H]. `temperature` divides the logits alone."""
         hidden, last_token = _one_block(hidden), _one_token(last_token)
         call, n, k = Call(hidden), max(hidden.shape[1] - 1, 0), self.top_k
@@ -164,9 +172,13 @@ class Selector(Head[_native.Selector]):
         logits, pairs, log_sums, hproj = (
             call.framework.empty(shape, "float32") for shape in ((n, k), (n, k, k), (n,), (n, self.rank))
         )
-        views = [call.output(array, "out", (1, *array.shape)) for array in (ids, logits, pairs, log_sums, hproj)]
+        views = [
+            call.output(array, "out", (1, *array.shape)) for array in (ids, logits, pairs, log_sums, hproj)
+        ]
         inputs = _inputs(call, hidden, last_token, None)
-        self._head.score_candidates(inputs, float(temperature), _native.Selector.Candidates(*views), call.stream)
+        self._head.score_candidates(
+            inputs, float(temperature), _native.Selector.Candidates(*views), call.stream
+        )
         with np.errstate(all="ignore"):
             logprobs = logits / float(temperature) - log_sums[:, None]
         return SelectorScores(self, int(last_token[0]), ids, logprobs, pairs, hproj)
@@ -190,8 +202,12 @@ class Selector(Head[_native.Selector]):
 class SelectorScores(TreeScores):
     """The selector's `TreeScores`, with the factors of its scores. Codebook rows are fetched when read."""
 
-    def __init__(self, selector: Selector, anchor: int, ids: Array, logprobs: Array, pairs: Array, hproj: Array) -> None:
-        super().__init__(anchor, ids, lambda: _native.TreeScores(anchor, self.top_k, *map(_flat, (ids, logprobs, pairs))))
+    def __init__(
+        self, selector: Selector, anchor: int, ids: Array, logprobs: Array, pairs: Array, hproj: Array
+    ) -> None:
+        super().__init__(
+            anchor, ids, lambda: _native.TreeScores(anchor, self.top_k, *map(_flat, (ids, logprobs, pairs)))
+        )
         self._selector = selector
         self.rank = selector.rank
         self.logprobs = logprobs

@@ -27,13 +27,21 @@ class Tokenizer:
         return self._tokenizer.tokenize(text.encode(), bool(add_special), bool(parse_special))
 
     def to_bytes(self, tokens: Iterable[int], special: bool = True) -> bytes:
-        return self._tokenizer.detokenize([whole_number(token, "a token id") for token in tokens], bool(special))
+        return self._tokenizer.detokenize(
+            [whole_number(token, "a token id") for token in tokens], bool(special)
+        )
 
-    def encode(self, prompt: Prompt, tools: Sequence[Mapping[str, Any]] | None, template_kwargs: Mapping[str, Any] | None) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        tools: Sequence[Mapping[str, Any]] | None,
+        template_kwargs: Mapping[str, Any] | None,
+    ) -> list[int]:
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
-            raise TypeError(f"a prompt must be a string, a list of token ids or a list of messages, not {type(prompt).__name__}")
+            kind = type(prompt).__name__
+            raise TypeError(f"a prompt must be a string, or a list of token ids or messages, not {kind}")
         if prompt and isinstance(prompt[0], Mapping):
             return self._encode_chat(cast(Sequence[Mapping[str, Any]], prompt), tools, template_kwargs or {})
         if tools or template_kwargs:
@@ -43,7 +51,10 @@ class Tokenizer:
         return [whole_number(token, "a token of the prompt") for token in prompt]
 
     def _encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None, template_kwargs: Mapping[str, Any]
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None,
+        template_kwargs: Mapping[str, Any],
     ) -> list[int]:
         if taken := {"self", "messages", "tools"} & set(template_kwargs):
             raise ValueError(f"chat_template_kwargs cannot set {min(taken)}")
@@ -63,4 +74,9 @@ class Tokenizer:
             return self.to_bytes([token]).decode(errors="replace") if token >= 0 else ""
 
         own = self._tokenizer
-        return ChatTemplate(self.chat_template, bos_token=text(own.bos), eos_token=text(own.eos), special_tokens=list(map(text, own.special_tokens)))
+        return ChatTemplate(
+            self.chat_template,
+            bos_token=text(own.bos),
+            eos_token=text(own.eos),
+            special_tokens=list(map(text, own.special_tokens)),
+        )

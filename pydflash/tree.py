@@ -43,7 +43,7 @@ class TreeScores:
 
 
 class Tree:
-    """Node 0 is the anchor, whose parent is -1, and parents come before their children. Its arrays are NumPy's."""
+    """A draft, in NumPy arrays. Node 0 is the anchor, whose parent is -1. Parents precede their children."""
 
     def __init__(self, tree: _native.Tree) -> None:
         self._tree = tree
@@ -80,7 +80,9 @@ class Tree:
         return "\n".join([str(label(int(self.tokens[0]))), *lines(0, "")])
 
 
-def build_tree(scores: TreeScores, budget: int = 31, chain_seed: bool = False, *, threshold: float | None = None) -> Tree:
+def build_tree(
+    scores: TreeScores, budget: int = 31, chain_seed: bool = False, *, threshold: float | None = None
+) -> Tree:
     """Takes the most probable remaining path until there are `budget` nodes besides the anchor.
 
     With `chain_seed` the greedy chain goes in first. Other paths less probable than `threshold` are left out.
@@ -104,7 +106,9 @@ class TreeIndices(NamedTuple):
     """[B, N]: the next node with the same parent."""
 
 
-def reconstruct_indices_from_tree_mask(mask: Array, verified_seq_len: Array, out: Sequence[Array] | None = None) -> TreeIndices:
+def reconstruct_indices_from_tree_mask(
+    mask: Array, verified_seq_len: Array, out: Sequence[Array] | None = None
+) -> TreeIndices:
     """Positions and links from a bool mask, [B, N, N] or flat, of up to 4,096 nodes a tree.
 
     Cell (i, j) is set when j is an ancestor of i; only cells below the diagonal count.
