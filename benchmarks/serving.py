@@ -111,7 +111,7 @@ def prefix(server: Server, args: argparse.Namespace) -> Rows:
             "cached tokens": timings["cache_n"],
             "first token ms": waited * 1e3,
             "tokens a round": per_round,
-            "same tokens": len(os.path.commonprefix([texts[0], texts[-1]])),
+            "same tokens": sum(a == b for a, b in zip(texts[0], texts[-1], strict=True)),
         }
 
     text = server.post("/tokenize", content="\n".join(PROMPTS))["tokens"]
