@@ -3,6 +3,10 @@ from pathlib import Path
 
 import pytest
 
+# Threads that spin while they wait starve each other when several test processes share the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def shared():

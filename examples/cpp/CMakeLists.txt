@@ -1,0 +1,11 @@
+# Links the library through CMake alone:
+#
+#   cmake -S examples/cpp -B build/example && cmake --build build/example
+#   build/example/generate target.gguf draft.gguf "The capital of France is"
+cmake_minimum_required(VERSION 3.24)
+project(generate LANGUAGES CXX)
+
+add_subdirectory(../.. pydflash)
+
+add_executable(generate generate.cpp)
+target_link_libraries(generate PRIVATE pydflash::pydflash)
