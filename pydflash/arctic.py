@@ -6,11 +6,11 @@ from typing import Literal, Self
 import numpy as np
 
 from pydflash import _native, formats
+from pydflash.arguments import whole_number
 from pydflash.arrays import Call, Quantized, weights, with_axes
 from pydflash.formats.resolve import StrPath
 from pydflash.frameworks import Array
 from pydflash.head import Head, Path, Shard, placement
-from pydflash.options import whole_number
 
 
 class ArcticSpeculator(Head[_native.ArcticSpeculator]):

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pydflash import _native, formats
+from pydflash.arguments import whole_number
 from pydflash.arrays import Call, Quantized, weights
 from pydflash.formats.resolve import StrPath
-from pydflash.options import whole_number
 
 
 class Backbone:

@@ -6,28 +6,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, Unpack, cast
+from typing import Any, Literal, Self, TypeVar, Unpack
 
 from pydflash import _native, formats
+from pydflash.arguments import assign
+from pydflash.drafters import DraftFunction, allowed_kinds, as_tree_function
 from pydflash.errors import DraftWarning, ModelError, warn
 from pydflash.formats.resolve import StrPath
 from pydflash.hardware import warn_of_unused_gpu
-from pydflash.options import Options, assign, native_request, whole_number
+from pydflash.options import Options, native_request
 from pydflash.results import Chunk, Output, Request
 from pydflash.tokenizer import Prompt, Tokenizer
 
 T = TypeVar("T")
-
-DraftFunction = Callable[[list[int], int], Sequence[int] | tuple[Sequence[int], Sequence[int]]]
-"""Given all tokens so far and a budget, gives a chain, or a tree's tokens and parents (-1: the anchor)."""
-
-# What --spec-type may call each kind of drafter; llama.cpp has one name for both DFlashes.
-_SPEC_TYPES = {
-    "dflash": ("dflash", "dflash2"),
-    "dflash2": ("dflash2",),
-    "dspark": ("dspark",),
-    "arctic": ("arctic",),
-}
 
 
 @dataclass(frozen=True)
@@ -91,25 +82,28 @@ class Generator:
         options = _native.TargetOptions()
         assign(
             options,
-            {"device": device, "n_ctx": n_ctx, "n_parallel": n_parallel, "max_tree_budget": max_tree_budget},
+            device=device,
+            n_ctx=n_ctx,
+            n_parallel=n_parallel,
+            max_tree_budget=max_tree_budget,
+            n_threads=n_threads,
+            n_batch=n_batch,
+            n_ubatch=n_ubatch,
+            n_gpu_layers=n_gpu_layers,
+            flash_attn=flash_attn,
+            cache_type_k=cache_type_k,
+            cache_type_v=cache_type_v,
+            split_mode=split_mode,
+            tensor_split=tensor_split,
         )
-        assign(
-            options,
-            {"n_threads": n_threads, "n_batch": n_batch, "n_ubatch": n_ubatch, "flash_attn": flash_attn},
-        )
-        assign(
-            options,
-            {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "n_gpu_layers": n_gpu_layers},
-        )
-        assign(options, {"split_mode": split_mode, "tensor_split": tensor_split})
         if device != "auto":
             for name in device.split(","):
                 _native.find_device(name)  # fails before any download
-        kinds = _kinds(spec_type)
+        kinds = allowed_kinds(spec_type)
 
         alone = draft is None and target not in (None, formats.DEFAULT_TARGET)
         plain = alone or draft is False or kinds == ()
-        function = _as_tree_function(draft) if callable(draft) and not plain else None
+        function = as_tree_function(draft) if callable(draft) and not plain else None
         draft_file = None if plain or draft is False or callable(draft) else formats.resolve_draft(draft)
         target_file = formats.resolve_target(target)
         engine = _native.Generator(
@@ -267,37 +261,12 @@ class Generator:
                     self._lock.release()
 
 
-def _kinds(spec_type: str | None) -> tuple[str, ...] | None:
-    if spec_type in (None, "none"):
-        return None if spec_type is None else ()
-    name = str(spec_type).removeprefix("draft-")
-    if name not in _SPEC_TYPES:
-        known = ", ".join(f"draft-{kind}" for kind in _SPEC_TYPES)
-        raise ValueError(f"spec_type must be none or one of {known}, not {spec_type!r}")
-    return _SPEC_TYPES[name]
-
-
 def _info(
     info: _native.GeneratorInfo, target: pathlib.Path, draft: pathlib.Path | None, tokenizer: Tokenizer
 ) -> GeneratorInfo:
-    values = (getattr(info, field.name) for field in fields(GeneratorInfo)[3:])
-    rest: list[Any] = [None if value == "" else value for value in values]
-    return GeneratorInfo(target, draft, tokenizer.chat_template is not None, *rest)
-
-
-def _as_tree_function(function: DraftFunction) -> Callable[[Sequence[int], int], _native.Tree]:
-    def draft(tokens: Sequence[int], budget: int) -> _native.Tree:
-        tree = _native.Tree(tokens[-1])
-        drafted: Any = function(cast(list[int], tokens), budget)
-        if not hasattr(drafted, "__len__"):
-            raise TypeError(f"a draft function must return tokens, or tokens and parents, not {drafted!r}")
-        is_tree = isinstance(drafted, tuple) and len(drafted) == 2 and hasattr(drafted[0], "__len__")
-        nodes, parents = drafted if is_tree else (drafted, range(-1, len(drafted) - 1))
-        if len(nodes) != len(parents):
-            raise ValueError(f"the draft has {len(nodes)} tokens but {len(parents)} parents")
-        for i, (token, parent) in enumerate(zip(nodes, parents, strict=True)):
-            parent = whole_number(parent, f"the parent of drafted node {i}", low=-1, high=i - 1)
-            tree.add(parent + 1, whole_number(token, "a drafted token"))
-        return tree
-
-    return draft
+    values: dict[str, Any] = {"target": target, "draft": draft}
+    values["has_chat_template"] = tokenizer.chat_template is not None
+    for name in {field.name for field in fields(GeneratorInfo)} - values.keys():
+        value = getattr(info, name)
+        values[name] = None if value == "" else value
+    return GeneratorInfo(**values)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pydflash import _native
+from pydflash.arguments import whole_number
 from pydflash.arrays import NOT_GIVEN, Call, Quantized, one_token, weights, with_axes
 from pydflash.frameworks import Array
 from pydflash.head import Head, Path, Shard, logit_scale, placement
-from pydflash.options import whole_number
 from pydflash.tree import TreeScores
 
 
@@ -100,7 +100,7 @@ class MarkovChain(Head[_native.MarkovChain]):
             call.input(seeds, "seeds"),
             call.input(temperatures, "temperatures", dtype="float32"),
             call.output(logits_cache, "logits_cache"),
-            self.top_k or 0 if top_k is None else whole_number(top_k, "top_k", low=1),
+            (self.top_k or 0) if top_k is None else whole_number(top_k, "top_k", low=1),
         )
         views = call.output(out.tokens, "out.tokens"), call.output(out.embeddings, "out.embeddings")
         self._head.run(inputs, _native.MarkovChain.Steps(*views), call.stream)

@@ -1,16 +1,12 @@
-"""The options of a request, and how Python's values become native ones."""
+"""The options of a request."""
 
-import json
-import operator
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from pydflash import _native
-
-_INT32 = 2**31
-_MAX_SCHEMA_DEPTH = 64
-_MAX_SCHEMA_ITEMS = 500  # and characters in a name or a pattern; llama.cpp's conversion recurses on both
+from pydflash.arguments import assign, whole_number
+from pydflash.schema import schema_grammar
 
 
 class Options(TypedDict, total=False):
@@ -61,28 +57,6 @@ class Options(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-def whole_number(value: Any, name: str, *, low: int = -_INT32, high: int = _INT32 - 1) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
-    if not low <= number <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {number}")
-    return number
-
-
-def assign(target: object, values: Mapping[str, Any]) -> None:
-    """Sets a native object's fields, leaving those that are None at their defaults."""
-    for name, value in values.items():
-        try:
-            if value is not None:
-                setattr(target, name, value)
-        except TypeError:
-            if type(value) is int and abs(value) >= _INT32:
-                raise ValueError(f"{name} is out of range: {value}") from None
-            raise TypeError(f"{name} cannot be {value!r:.80}") from None
-
-
 def native_request(options: Options) -> _native.Request:
     """All of a request but its prompt."""
     if unknown := options.keys() - Options.__optional_keys__:
@@ -101,32 +75,8 @@ def native_request(options: Options) -> _native.Request:
     if (schema := values.pop("json_schema", None)) is not None:
         if values.get("grammar"):
             raise ValueError("give grammar or json_schema, not both")
-        values["grammar"] = _schema_grammar(schema)
+        values["grammar"] = schema_grammar(schema)
 
     request = _native.Request()
-    assign(request, values)
+    assign(request, **values)
     return request
-
-
-def _schema_grammar(schema: Mapping[str, Any] | str) -> str:
-    def check_size(value: object, depth: int) -> None:
-        if depth > _MAX_SCHEMA_DEPTH:
-            raise RecursionError
-        if isinstance(value, dict):
-            texts = [*value, *(text for text in [value.get("pattern")] if isinstance(text, str))]
-            if max(map(len, [value, *texts])) > _MAX_SCHEMA_ITEMS:
-                raise ValueError(
-                    f"json_schema has an object, a name or a pattern longer than {_MAX_SCHEMA_ITEMS}"
-                )
-        if isinstance(value, dict | list):
-            for item in value.values() if isinstance(value, dict) else value:
-                check_size(item, depth + 1)
-
-    try:
-        parsed = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
-        check_size(parsed, 0)
-    except RecursionError:
-        raise ValueError(f"json_schema nests deeper than {_MAX_SCHEMA_DEPTH}") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"json_schema is not JSON: {error}") from None
-    return _native.json_schema_grammar(json.dumps(parsed))

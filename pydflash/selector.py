@@ -6,11 +6,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pydflash import _native, formats
+from pydflash.arguments import whole_number
 from pydflash.arrays import NOT_GIVEN, Call, Quantized, as_array, one_token, weights, with_axes
 from pydflash.formats.resolve import StrPath
 from pydflash.frameworks import Array
 from pydflash.head import Head, Path, Shard, logit_scale, placement
-from pydflash.options import whole_number
 from pydflash.tree import TreeScores
 
 

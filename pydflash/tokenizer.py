@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from pydflash import _native
-from pydflash.options import whole_number
+from pydflash.arguments import whole_number
 
 if TYPE_CHECKING:
     from pydflash.chat import ChatTemplate

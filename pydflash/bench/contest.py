@@ -45,12 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser, legend: Mapping[str, str]) ->
     add("--contenders", nargs="+", choices=list(legend), metavar="NAME", help="of %(choices)s (default: all)")
     add("--lanes", nargs="+", type=positive, metavar="N", help="batch sizes")
     add("--repeats", type=positive, default=7, metavar="N", help="timings to take the median of (default: 7)")
-    add(
-        "--cache",
-        choices=["cold", "warm"],
-        default="warm",
-        help="cold empties it before each call",
-    )
+    add("--cache", choices=["cold", "warm"], default="warm", help="warm (default), or emptied before a call")
     add("--no-graph", action="store_true", help="time plain calls on a GPU too")
 
 

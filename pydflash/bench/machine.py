@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 
 import pydflash
+from pydflash import _native
 
 # One call of a contender. It returns its answer as integer arrays, in an order that all contenders share.
 Call = Callable[[], Iterable[Any]]
@@ -171,12 +172,8 @@ class TorchMachine(Machine):
 
 
 def find_device(name: str) -> pydflash.Device:
-    devices = {device.name: device for device in pydflash.devices()}
-    first_gpu = next((device for device in devices if device != "cpu"), None)
-    device = devices.get({"auto": first_gpu or "cpu", "cuda": first_gpu or name}.get(name, name))
-    if device is None:
-        raise ValueError(f"there is no device {name!r}; this machine has {', '.join(devices)}")
-    return device
+    found = _native.find_device(name).name
+    return next(device for device in pydflash.devices() if device.name == found)
 
 
 def open_machine(name: str, repeats: int, cold: bool) -> Machine:

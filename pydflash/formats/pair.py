@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pydflash import _native
+from pydflash.arguments import whole_number
 from pydflash.errors import ModelError
 from pydflash.formats.config import Config
 from pydflash.formats.description import Description, describe
 from pydflash.formats.files import naming
+from pydflash.formats.memory import draft_cache, target_cache
 from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, bundled_drafter, resolve_target
 
-_TREE_ROWS = 65  # The anchor, and a generator's default max_tree_budget.
 _PADDING_ROWS = 4096  # How far a drafter's tables may outrun the target's vocabulary.
 
 
@@ -42,11 +43,7 @@ def fit(
     device: str = "auto",
 ) -> Fit:
     """Compare two models, named as for a `Generator`, without reading their weights."""
-    for name, value, least in (("n_ctx", n_ctx, 0), ("n_parallel", n_parallel, 1)):
-        if type(value) is not int:
-            raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-        if value < least:
-            raise ValueError(f"{name} must be at least {least}, not {value}")
+    n_ctx, n_parallel = whole_number(n_ctx, "n_ctx", low=0), whole_number(n_parallel, "n_parallel", low=1)
     on_cpu = _native.find_device(device.split(",")[0]).name == "cpu"
     if draft is None and target in (None, DEFAULT_TARGET):
         draft = bundled_drafter()
@@ -57,13 +54,13 @@ def fit(
 
     n_ctx = n_ctx or Config(big.settings).integer("context_length")
     with naming(big.path):
-        cache = _target_cache(big, n_ctx, n_parallel, _depth(small) if small else 0, on_cpu)
+        cache = target_cache(big, small, n_ctx, n_parallel, on_cpu)
     memory = {"target weights": big.weight_bytes, "target cache": cache}
     if small is None:
         return Fit(big, None, [], memory)
     with naming(small.path):
         memory["draft weights"] = small.weight_bytes
-        memory["draft cache"] = n_parallel * _draft_cache(small, n_ctx, on_cpu)
+        memory["draft cache"] = n_parallel * draft_cache(small, n_ctx, on_cpu)
         return Fit(big, small, list(_problems(big, small)), memory)
 
 
@@ -87,58 +84,3 @@ def _problems(target: Description, draft: Description) -> Iterator[str]:
             _native.check_target(target.path, layers)
         except ModelError as error:
             yield str(error).removeprefix(f"{target.path}: ")
-
-
-def _depth(draft: Description) -> int:
-    """How many tokens it drafts in a round."""
-    if draft.kind == "arctic":
-        return Config(draft.settings).integer("n_predict")
-    from_anchor = draft.settings.get("sample_from_anchor", draft.kind == "dspark")
-    return Config(draft.settings).integer("block_size", 16) - (not from_anchor)
-
-
-def _target_cache(target: Description, n_ctx: int, lanes: int, depth: int, on_cpu: bool) -> int:
-    """Keys and values for the whole context, and for a recurrent layer a state for each drafted token."""
-    keys = {key.removeprefix(f"{target.kind}."): value for key, value in target.keys.items()}
-
-    def size(key: str, default: int = 0, layer: int = 0) -> int:
-        value = keys.get(key)
-        if isinstance(value, list):
-            value = value[layer] if layer < len(value) else None
-        return Config({key: value}).integer(key, default, low=0)
-
-    cells = _padded((n_ctx + _TREE_ROWS) * lanes, 256)
-    element = 4 if on_cpu and target.types.keys() == {"F32"} else 2
-    inner, state, taps = size("ssm.inner_size"), size("ssm.state_size"), size("ssm.conv_kernel")
-    state_size = inner * state + max(taps - 1, 0) * (inner + 2 * size("ssm.group_count") * state)
-    total = 0
-    for i in range(target.layers):
-        recurrent = f"blk.{i}.ssm_conv1d.weight" in target.shapes
-        if recurrent:
-            total += 4 * lanes * (1 + depth) * state_size
-        if not recurrent or f"blk.{i}.attn_output.weight" in target.shapes:
-            heads = size("attention.head_count", layer=i)
-            usual = target.hidden_size // max(heads, 1)
-            width = size("attention.key_length", usual)
-            if "attention.key_length_mla" not in keys:  # Latent attention stores no values.
-                width += size("attention.value_length", usual)
-            total += element * cells * size("attention.head_count_kv", heads, i) * width
-    return total
-
-
-def _draft_cache(draft: Description, n_ctx: int, on_cpu: bool) -> int:
-    """One lane's. A ring that can wrap has a copy, which the prompt cache rewinds to."""
-    if draft.kind == "arctic":
-        return 0
-    settings = draft.settings
-    spare, window = settings.get("block_size", 16) + 1, settings.get("sliding_window") or n_ctx
-    cells = 0
-    for slides in draft.keys.get("dflash.attention.sliding_window_pattern", [True] * draft.layers):
-        slots = _padded(spare + min(window if slides else n_ctx, n_ctx), 32 if on_cpu else 256)
-        cells += slots * (2 if slots - spare < n_ctx else 1)
-    element = 4 if on_cpu or draft.types.keys() <= {"F32", "I64"} else 2
-    return 2 * element * cells * draft.shapes["blk.0.attn_k.weight"][0]
-
-
-def _padded(count: int, multiple: int) -> int:
-    return count + -count % multiple

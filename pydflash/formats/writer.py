@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from pydflash import _native
+from pydflash.arrays import quantize
 from pydflash.errors import ModelError
 from pydflash.formats.check import FORMAT_VERSION
 from pydflash.formats.model import Array, Model, Tensor
@@ -101,7 +101,7 @@ def _converted(name: str, tensor: Tensor, stored: Type) -> Iterator[Array]:
         if stored not in _FLOATS and not (np.abs(rows) < _QUANTIZABLE).all():
             raise ModelError(f"tensor {name} has values that {stored.name} cannot hold: NaN, or too large")
         if stored in _K_QUANTS:  # The gguf package cannot write these.
-            yield _native.quantize(rows, stored.name.lower())
+            yield quantize(rows, stored.name).data
             continue
         with np.errstate(all="ignore"):
             encoded = gguf.quantize(rows, stored)

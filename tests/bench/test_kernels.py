@@ -106,7 +106,7 @@ def test_peers_get_the_weights_that_we_get(type):
     ("name", "flags", "message"),
     [
         ("selector", ["--types", "q6_k"], "q6_k needs rows of a multiple of 256 weights, not 96"),
-        ("markov", ["-dev", "cuda:99"], "there is no device 'cuda:99'"),
+        ("markov", ["-dev", "cuda:99"], "device 'cuda:99'"),
         ("indices", ["--contenders", "scan"], "scan cannot run on this machine's cpu"),
     ],
 )
