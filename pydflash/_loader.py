@@ -17,7 +17,9 @@ def _import_extension() -> None:
         folders = [os.path.join(entry, "pydflash") for entry in sys.path]
         installed = next((folder for folder in folders if PathFinder.find_spec(_NAME, [folder])), None)
         if installed is None:
-            raise ImportError("pydflash's extension is not built; run `pip install .` in its source") from error
+            raise ImportError(
+                "pydflash's extension is not built; run `pip install .` in its source"
+            ) from error
         sys.modules["pydflash"].__path__.append(installed)
         importlib.import_module(_NAME)
 

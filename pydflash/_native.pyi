@@ -41,8 +41,6 @@ class Array:
 def convert(matrix: Array, type: str) -> numpy.typing.NDArray[numpy.uint8]:
     """The bytes of a host matrix in another type, a row after another."""
 
-def quantize(rows: object, type: str) -> numpy.typing.NDArray[numpy.uint8]: ...
-
 class Child:
     @property
     def logprob(self) -> float: ...

@@ -22,7 +22,9 @@ print([(chunk.tokens, chunk.draft and chunk.draft.tokens.tolist()) for chunk in 
 def generate(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
     target = targets.tiny().save(folder / "target.gguf")
-    draft = pydflash.formats.convert(drafters.dflash2().save(folder / "draft"), folder / "draft.gguf", type="f32")
+    draft = pydflash.formats.convert(
+        drafters.dflash2().save(folder / "draft"), folder / "draft.gguf", type="f32"
+    )
 
     def generate(before="", after="", **environment):
         command = [sys.executable, "-c", "\n".join([before, GENERATE, after]), target, draft]

@@ -18,14 +18,16 @@ void embed(const Array& table, int token, float scale, float* out) {
 
 }  // namespace
 
-Backbone::Backbone(const BackboneModel& model, const Array& embedding, const Device& device, const Options& options)
+Backbone::Backbone(const BackboneModel& model, const Array& embedding, const Device& device,
+                   const Options& options)
     : device_(device),
       n_ctx_(in_range("n_ctx", options.n_ctx, 1, 1 << 24)),
       embedding_(model.embedding ? model.embedding : embedding),
       mask_row_(model.hidden),
       backend_(start_backend(device, options.n_threads)),
       done_(device.cuda >= 0 ? ggml_backend_event_new(device.ggml) : nullptr),
-      network_(model, device, n_ctx_, in_range("the number of lanes", options.lanes, 1, 256), options.checkpoints),
+      network_(model, device, n_ctx_, in_range("the number of lanes", options.lanes, 1, 256),
+               options.checkpoints),
       most_waiting_(128),
       lanes_(options.lanes) {
     expect(embedding_, "embedding", Elements::kWeights, {kAny, model.hidden});
@@ -50,7 +52,8 @@ void Backbone::append(int lane, std::span<const float> features) {
     in_range("lane", lane, 0, std::ssize(lanes_) - 1);
     const size_t width = model().feature_width();
     require(features.size() % width == 0, "features must be ", width, " wide");
-    require(lanes_[lane].length + std::ssize(features) / width <= static_cast<size_t>(n_ctx_), "the drafter's context (n_ctx) of ", n_ctx_, " tokens is full");
+    require(lanes_[lane].length + std::ssize(features) / width <= static_cast<size_t>(n_ctx_),
+            "the drafter's context (n_ctx) of ", n_ctx_, " tokens is full");
     std::vector<float>& waiting = lanes_[lane].waiting;
     for (; !features.empty(); features = features.subspan(width), lanes_[lane].length++) {
         if (waiting_rows(lane) == most_waiting_) flush(lane);
@@ -62,7 +65,10 @@ void Backbone::append(int lane, std::span<const float> features) {
 void Backbone::flush(int lane) {
     const int32_t any_anchor = 0;
     const unsigned rows = waiting_rows(lane);
-    if (rows) compute(lane, {&any_anchor, 1}, device_.is_cpu() ? GGML_PAD(rows, 16) : std::max(16u, std::bit_ceil(rows)), false).wait();
+    if (rows)
+        compute(lane, {&any_anchor, 1},
+                device_.is_cpu() ? GGML_PAD(rows, 16) : std::max(16u, std::bit_ceil(rows)), false)
+            .wait();
 }
 
 Backbone::Block Backbone::run(int first_lane, std::span<const int32_t> anchors) {
@@ -100,7 +106,8 @@ std::vector<float> Backbone::read_last_block() const {
     return values;
 }
 
-DraftGraph& Backbone::compute(int first_lane, std::span<const int32_t> anchors, int new_rows, bool with_block) {
+DraftGraph& Backbone::compute(int first_lane, std::span<const int32_t> anchors, int new_rows,
+                              bool with_block) {
     const int lanes = anchors.size(), width = model().feature_width();
     std::vector<DraftCache>& caches = network_.caches;
     DraftGraph::Shape shape{first_lane, lanes, new_rows};
@@ -124,7 +131,8 @@ DraftGraph& Backbone::compute(int first_lane, std::span<const int32_t> anchors, 
             const int rows = waiting_rows(first_lane + i);
             for (int row = 0; row < rows; row++) {
                 positions[i * new_rows + row] = lane.length - rows + row;
-                for (size_t c = 0; c < caches.size(); c++) slots[c][i * new_rows + row] = caches[c].append(first_lane + i);
+                for (size_t c = 0; c < caches.size(); c++)
+                    slots[c][i * new_rows + row] = caches[c].append(first_lane + i);
             }
             std::ranges::copy(lane.waiting, &features[static_cast<size_t>(i) * new_rows * width]);
             lane.waiting.clear();
@@ -138,7 +146,8 @@ DraftGraph& Backbone::compute(int first_lane, std::span<const int32_t> anchors, 
     return graph;
 }
 
-void Backbone::set_block(const DraftGraph& graph, const DraftGraph::Shape& shape, std::span<const int32_t> anchors) {
+void Backbone::set_block(const DraftGraph& graph, const DraftGraph::Shape& shape,
+                         std::span<const int32_t> anchors) {
     const int block = model().block, rows = block * shape.lanes, width = model().hidden;
     std::vector<float> embeddings(static_cast<size_t>(rows) * width);
     std::vector<int32_t> positions(rows), slots(block);
@@ -160,7 +169,8 @@ void Backbone::set_block(const DraftGraph& graph, const DraftGraph::Shape& shape
         const int used = shape.slots[kind.first];
         std::vector<ggml_fp16_t> mask(static_cast<size_t>(rows) * used);
         for (int i = 0; i < shape.lanes; i++) {
-            network_.caches[kind.first].write_mask(shape.first_lane + i, kind.second, used, &mask[static_cast<size_t>(i) * block * used]);
+            network_.caches[kind.first].write_mask(shape.first_lane + i, kind.second, used,
+                                                   &mask[static_cast<size_t>(i) * block * used]);
         }
         graph.set(tensor, mask.data());
     }

@@ -14,7 +14,8 @@ public:
         bool checkpoints = false;
     };
 
-    // Hidden states [lanes, block, H] that last until the next call, and on a GPU the event that they are ready at.
+    // Hidden states [lanes, block, H] that last until the next call, and on a GPU the event that they are
+    // ready at.
     struct Block {
         Array hidden;
         void* ready = nullptr;
@@ -23,13 +24,15 @@ public:
     static constexpr int32_t kIdle = -1;
 
     // `embedding` is the target's table, on the host.
-    Backbone(const BackboneModel& model, const Array& embedding, const Device& device, const Options& options);
+    Backbone(const BackboneModel& model, const Array& embedding, const Device& device,
+             const Options& options);
 
     const BackboneModel& model() const { return network_.model; }
     size_t weight_bytes() const { return network_.weight_bytes(); }
     size_t cache_bytes() const;
 
-    // Adds committed tokens. Their features wait on the host until a block needs them, or enough have gathered.
+    // Adds committed tokens. Their features wait on the host until a block needs them, or enough have
+    // gathered.
     void append(int lane, std::span<const float> features);
 
     // The blocks of the lanes from `first_lane` on. An anchor of kIdle leaves its lane as it is.

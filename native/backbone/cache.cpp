@@ -46,7 +46,8 @@ void DraftCache::write_mask(int lane, bool causal, int slots, ggml_fp16_t* mask)
         for (int other = 0; other < (causal ? row + 1 : shape_.block); other++) {
             if (std::abs(row - other) < shape_.window) mask[other] = 0;
         }
-        const int first = std::max(held.begin, first_needed(held.end + row)), count = std::max(0, held.end - first);
+        const int first = std::max(held.begin, first_needed(held.end + row)),
+                  count = std::max(0, held.end - first);
         const int before_wrap = std::min(count, ring_ - first % ring_);
         std::fill_n(mask + shape_.block + 1 + first % ring_, before_wrap, 0);
         std::fill_n(mask + shape_.block + 1, count - before_wrap, 0);
@@ -66,7 +67,8 @@ void DraftCache::rewind(int lane, int kept, int length) {
     Range &held = held_[lane], &saved = saved_[lane];
     if (kept <= first_needed(length)) {
         held = {kept, kept};
-        ggml_backend_tensor_memset(lanes_[lane], 0, 0, ggml_nbytes(lanes_[lane]));  // a masked NaN would still spread
+        ggml_backend_tensor_memset(lanes_[lane], 0, 0,
+                                   ggml_nbytes(lanes_[lane]));  // a masked NaN would still spread
     } else if (reusable(held, kept, length) < kept) {
         ggml_backend_tensor_copy(copies_[lane], lanes_[lane]);
         held = saved;

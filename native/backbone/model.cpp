@@ -11,23 +11,29 @@ constexpr int kMaxLayers = 512, kMaxWidth = 1 << 20;
 void refuse_unsupported(const GgufFile& file) {
     const std::string activation = file.text("dflash.hidden_activation", "silu");
     require<ModelError>(activation == "silu", "dflash.hidden_activation ", activation, " is not supported");
-    for (const char* key : {"dflash.attention.scale", "dflash.hyper_connection.count", "dflash.expert_count"}) {
+    for (const char* key :
+         {"dflash.attention.scale", "dflash.hyper_connection.count", "dflash.expert_count"}) {
         require<ModelError>(file.number(key, 0) == 0, key, " is not supported");
     }
     const double value_scale = file.number("dflash.attention.value_scale", 1);
-    require<ModelError>(value_scale == 0 || value_scale == 1, "dflash.attention.value_scale is not supported");
+    require<ModelError>(value_scale == 0 || value_scale == 1,
+                        "dflash.attention.value_scale is not supported");
 }
 
 BackboneModel::Rope read_rope(const GgufFile& file) {
-    BackboneModel::Rope rope{static_cast<float>(in_range<ModelError>("dflash.rope.freq_base", file.number("dflash.rope.freq_base", 10000), 1.001, 1e20))};
+    BackboneModel::Rope rope{static_cast<float>(in_range<ModelError>(
+        "dflash.rope.freq_base", file.number("dflash.rope.freq_base", 10000), 1.001, 1e20))};
     const std::string kind = file.text("dflash.rope.scaling.type", "linear");
-    require<ModelError>(kind == "none" || kind == "linear" || kind == "yarn", "rope scaling ", kind, " is not supported");
-    if (kind != "none" && file.number("dflash.rope.scaling.factor", 0) != 0) rope.scale = 1 / file.positive("dflash.rope.scaling.factor");
+    require<ModelError>(kind == "none" || kind == "linear" || kind == "yarn", "rope scaling ", kind,
+                        " is not supported");
+    if (kind != "none" && file.number("dflash.rope.scaling.factor", 0) != 0)
+        rope.scale = 1 / file.positive("dflash.rope.scaling.factor");
     rope.gain = file.positive("dflash.rope.scaling.attn_factor", 1);
     if (kind != "yarn") return rope;
     rope.yarn = 1;
     const char* original = "dflash.rope.scaling.original_context_length";
-    rope.original_context = file.integer(file.has(original) ? original : "dflash.context_length", 1, INT32_MAX);
+    rope.original_context =
+        file.integer(file.has(original) ? original : "dflash.context_length", 1, INT32_MAX);
     rope.beta_fast = file.positive("dflash.rope.scaling.yarn_beta_fast", 32);
     rope.beta_slow = file.positive("dflash.rope.scaling.yarn_beta_slow", 1);
     return rope;
@@ -36,7 +42,8 @@ BackboneModel::Rope read_rope(const GgufFile& file) {
 std::vector<double> by_layer(const GgufFile& file, const std::string& key, size_t layers, bool fallback) {
     if (!file.has(key)) return std::vector<double>(layers, fallback);
     const std::vector<double> values = file.numbers(key);
-    require<ModelError>(values.size() == layers, key, " has ", values.size(), " values for ", layers, " layers");
+    require<ModelError>(values.size() == layers, key, " has ", values.size(), " values for ", layers,
+                        " layers");
     return values;
 }
 
@@ -54,11 +61,14 @@ BackboneModel::BackboneModel(GgufFile& file)
       mask_token(file.integer("tokenizer.ggml.mask_token_id", 0, INT32_MAX)),
       sample_from_anchor(file.number("dflash.sample_from_anchor", file.has_tensor("markov_w1.weight")) != 0),
       eps(file.positive("dflash.attention.layer_norm_rms_epsilon")),
-      embedding_scale(file.number("dflash.embedding_scale", 0) == 0 ? 1 : file.positive("dflash.embedding_scale")),
+      embedding_scale(
+          file.number("dflash.embedding_scale", 0) == 0 ? 1 : file.positive("dflash.embedding_scale")),
       rope(read_rope(file)) {
     refuse_unsupported(file);
-    require<ModelError>(heads % kv_heads == 0, heads, " query heads do not divide among ", kv_heads, " key heads");
-    require<ModelError>(head_width > 0 && head_width % 2 == 0, "the head width must be even, not ", head_width);
+    require<ModelError>(heads % kv_heads == 0, heads, " query heads do not divide among ", kv_heads,
+                        " key heads");
+    require<ModelError>(head_width > 0 && head_width % 2 == 0, "the head width must be even, not ",
+                        head_width);
     require<ModelError>(hidden % conv_group == 0, "dflash.conv_group_size does not divide ", hidden);
     file.integer("dflash.attention.value_length", head_width, head_width, head_width);
     file.integer("dflash.rope.dimension_count", head_width, head_width, head_width);
@@ -70,7 +80,8 @@ BackboneModel::BackboneModel(GgufFile& file)
 
     const int count = file.integer("dflash.block_count", 1, kMaxLayers);
     const auto sliding = by_layer(file, "dflash.attention.sliding_window_pattern", count, true);
-    const auto causal = by_layer(file, "pydflash.causal_layers", count, file.number("dflash.attention.causal", 0) != 0);
+    const auto causal =
+        by_layer(file, "pydflash.causal_layers", count, file.number("dflash.attention.causal", 0) != 0);
     const int ffn = file.integer("dflash.feed_forward_length", 1, kMaxWidth);
     const int q = heads * head_width, kv = kv_heads * head_width;
 

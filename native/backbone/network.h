@@ -37,14 +37,14 @@ public:
 
     DraftGraph(ggml_backend_t backend, const Network& network, const Shape& shape);
 
-    ggml_tensor* features = nullptr;       // [F, new_rows, lanes], times kHeadroom
-    ggml_tensor* new_positions = nullptr;  // [new_rows * lanes]
-    std::vector<ggml_tensor*> new_slots;   // [new_rows, lanes] for each cache
-    ggml_tensor* embeddings = nullptr;     // [H, block * lanes]
-    ggml_tensor* positions = nullptr;      // [block * lanes]
-    ggml_tensor* block_slots = nullptr;    // [block]
+    ggml_tensor* features = nullptr;                     // [F, new_rows, lanes], times kHeadroom
+    ggml_tensor* new_positions = nullptr;                // [new_rows * lanes]
+    std::vector<ggml_tensor*> new_slots;                 // [new_rows, lanes] for each cache
+    ggml_tensor* embeddings = nullptr;                   // [H, block * lanes]
+    ggml_tensor* positions = nullptr;                    // [block * lanes]
+    ggml_tensor* block_slots = nullptr;                  // [block]
     std::map<std::pair<int, bool>, ggml_tensor*> masks;  // [slots, block, 1, lanes] by cache and causality
-    ggml_tensor* hidden = nullptr;         // [H, block * lanes]
+    ggml_tensor* hidden = nullptr;                       // [H, block * lanes]
 };
 
 }  // namespace pydflash

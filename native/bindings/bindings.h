@@ -38,8 +38,13 @@ std::string from_path(nb::handle path);
 template <class Class, class Owner>
 void def_type(Class& bound, const char* name, std::optional<ggml_type> Owner::* member) {
     bound.def_prop_rw(
-        name, [member](const Owner& self) { return self.*member ? std::optional(type_name(*(self.*member))) : std::nullopt; },
-        [member](Owner& self, const std::optional<std::string>& type) { self.*member = parse_optional_type(type); });
+        name,
+        [member](const Owner& self) {
+            return self.*member ? std::optional(type_name(*(self.*member))) : std::nullopt;
+        },
+        [member](Owner& self, const std::optional<std::string>& type) {
+            self.*member = parse_optional_type(type);
+        });
 }
 
 void bind_arrays(nb::module_& m);

@@ -119,7 +119,8 @@ void bind_generator(nb::module_& m) {
                  const nb::gil_scoped_release released;
                  return self.tokenize(copy, add_special, parse_special);
              })
-        .def("detokenize", [](const Tokenizer& self, const Tokens& tokens, bool special) { return to_bytes(self.detokenize(tokens, special)); })
+        .def("detokenize", [](const Tokenizer& self, const Tokens& tokens,
+                              bool special) { return to_bytes(self.detokenize(tokens, special)); })
         .def_prop_ro("special_tokens", &Tokenizer::special_tokens)
         .def_prop_ro("bos", &Tokenizer::bos)
         .def_prop_ro("eos", &Tokenizer::eos)
@@ -130,15 +131,19 @@ void bind_generator(nb::module_& m) {
     nb::class_<Generator>(m, "Generator")
         .def(
             "__init__",
-            [](Generator* self, nb::handle target, const TargetOptions& options, nb::handle draft_path, const std::optional<Function>& function,
-               bool screen, std::optional<bool> sample_from_anchor) {
+            [](Generator* self, nb::handle target, const TargetOptions& options, nb::handle draft_path,
+               const std::optional<Function>& function, bool screen, std::optional<bool> sample_from_anchor) {
                 DraftOptions draft{from_path(draft_path), {}, screen, sample_from_anchor};
-                if (function) draft.function = [f = *function](auto tokens, int budget) { return f({tokens.begin(), tokens.end()}, budget); };
+                if (function)
+                    draft.function = [f = *function](auto tokens, int budget) {
+                        return f({tokens.begin(), tokens.end()}, budget);
+                    };
                 const std::string path = from_path(target);
                 const nb::gil_scoped_release released;
                 new (self) Generator(path, draft, options);
             },
-            "target"_a, "options"_a, "draft_path"_a, "draft_function"_a.none(), "screen"_a, "sample_from_anchor"_a.none())
+            "target"_a, "options"_a, "draft_path"_a, "draft_function"_a.none(), "screen"_a,
+            "sample_from_anchor"_a.none())
         .def_prop_ro("info", &Generator::info)
         .def_prop_ro("tokenizer", &Generator::tokenizer)
         .def("submit", &Generator::submit, "request"_a, WithoutGil())

@@ -11,14 +11,24 @@ using Type = const std::optional<std::string>&;
 
 void bind_common(nb::module_& m) {
     m.attr("MAX_CACHED_GRAPHS") = kMaxCachedGraphs;
-    nb::enum_<Placement::Path>(m, "Path").value("auto", Placement::kAuto).value("fused", Placement::kFused).value("ggml", Placement::kGgml);
-    nb::class_<Shard>(m, "Shard").def(nb::init<int, int, decltype(Shard::exchange)>(), "start"_a, "stop"_a, "exchange"_a);
+    nb::enum_<Placement::Path>(m, "Path")
+        .value("auto", Placement::kAuto)
+        .value("fused", Placement::kFused)
+        .value("ggml", Placement::kGgml);
+    nb::class_<Shard>(m, "Shard")
+        .def(nb::init<int, int, decltype(Shard::exchange)>(), "start"_a, "stop"_a, "exchange"_a);
     nb::class_<Placement>(m, "Placement")
-        .def(nb::init<std::string, Placement::Path, int, std::optional<Shard>>(), "device"_a, "path"_a, "n_threads"_a, "shard"_a.none());
-    nb::class_<LogitScale>(m, "LogitScale").def(nb::init<float, std::optional<float>>(), "output_multiplier"_a, "soft_cap"_a.none());
-    nb::class_<Stream>(m, "Stream").def(
-        "__init__", [](Stream* self, uintptr_t handle, bool check_ids) { new (self) Stream{reinterpret_cast<void*>(handle), nullptr, check_ids}; },
-        "handle"_a, "check_ids"_a);
+        .def(nb::init<std::string, Placement::Path, int, std::optional<Shard>>(), "device"_a, "path"_a,
+             "n_threads"_a, "shard"_a.none());
+    nb::class_<LogitScale>(m, "LogitScale")
+        .def(nb::init<float, std::optional<float>>(), "output_multiplier"_a, "soft_cap"_a.none());
+    nb::class_<Stream>(m, "Stream")
+        .def(
+            "__init__",
+            [](Stream* self, uintptr_t handle, bool check_ids) {
+                new (self) Stream{reinterpret_cast<void*>(handle), nullptr, check_ids};
+            },
+            "handle"_a, "check_ids"_a);
 
     nb::class_<Head>(m, "Head")
         .def("device", [](const Head& self) { return self.device().name; })
@@ -37,18 +47,23 @@ void bind_common(nb::module_& m) {
 void bind_selector(nb::module_& m) {
     nb::class_<Selector, Head> selector(m, "Selector");
     nb::class_<Selector::Weights>(selector, "Weights").def(nb::init<A, A, A, A>());
-    nb::class_<Selector::Options>(selector, "Options").def(
-        "__init__",
-        [](Selector::Options* self, const LogitScale& scale, int top_k, Type head, Type codebook, bool screen) {
-            new (self) Selector::Options{scale, top_k, parse_optional_type(head), parse_optional_type(codebook), screen};
-        },
-        "scale"_a, "top_k"_a, "head_type"_a.none(), "codebook_type"_a.none(), "screen"_a);
+    nb::class_<Selector::Options>(selector, "Options")
+        .def(
+            "__init__",
+            [](Selector::Options* self, const LogitScale& scale, int top_k, Type head, Type codebook,
+               bool screen) {
+                new (self) Selector::Options{scale, top_k, parse_optional_type(head),
+                                             parse_optional_type(codebook), screen};
+            },
+            "scale"_a, "top_k"_a, "head_type"_a.none(), "codebook_type"_a.none(), "screen"_a);
     nb::class_<Selector::Inputs>(selector, "Inputs").def(nb::init<A, A, A, A, A, A>());
     nb::class_<Selector::Chains>(selector, "Chains").def(nb::init<A, A, A>());
     nb::class_<Selector::Candidates>(selector, "Candidates").def(nb::init<A, A, A, A, A>());
-    selector.def(nb::init<const Selector::Weights&, const Selector::Options&, const Placement&>(), WithoutGil())
+    selector
+        .def(nb::init<const Selector::Weights&, const Selector::Options&, const Placement&>(), WithoutGil())
         .def_static("load",
-                    [](nb::handle target, nb::handle draft, const Selector::Options& options, const Placement& placement) {
+                    [](nb::handle target, nb::handle draft, const Selector::Options& options,
+                       const Placement& placement) {
                         const std::string paths[] = {from_path(target), from_path(draft)};
                         const nb::gil_scoped_release released;
                         return load_selector(paths[0], paths[1], options, placement);
@@ -57,7 +72,10 @@ void bind_selector(nb::module_& m) {
         .def_prop_ro("rank", &Selector::rank)
         .def_prop_ro("hidden_size", &Selector::hidden_size)
         .def_prop_ro("vocab_size", &Selector::vocab_size)
-        .def_prop_ro("head_type", [](const Selector& self) { return self.head_type() ? std::optional(type_name(*self.head_type())) : std::nullopt; })
+        .def_prop_ro("head_type",
+                     [](const Selector& self) {
+                         return self.head_type() ? std::optional(type_name(*self.head_type())) : std::nullopt;
+                     })
         .def("select_chains", &Selector::select_chains, WithoutGil())
         .def("score_candidates", &Selector::score_candidates, WithoutGil())
         .def("read_codebook", &Selector::read_codebook, WithoutGil());
@@ -71,7 +89,8 @@ void bind_markov(nb::module_& m) {
     markov
         .def(
             "__init__",
-            [](MarkovChain* self, const MarkovChain::Weights& weights, const LogitScale& scale, Type w2_type, const Placement& placement) {
+            [](MarkovChain* self, const MarkovChain::Weights& weights, const LogitScale& scale, Type w2_type,
+               const Placement& placement) {
                 new (self) MarkovChain(weights, {scale, parse_optional_type(w2_type)}, placement);
             },
             "weights"_a, "scale"_a, "w2_type"_a.none(), "placement"_a, WithoutGil())
@@ -83,12 +102,14 @@ void bind_markov(nb::module_& m) {
 void bind_arctic(nb::module_& m) {
     using Arctic = ArcticSpeculator;
     nb::class_<Arctic, Head> arctic(m, "ArcticSpeculator");
-    nb::class_<Arctic::Options>(arctic, "Options").def(
-        "__init__",
-        [](Arctic::Options* self, Type head, bool always, bool lstm, int n_predict, bool scale_input) {
-            new (self) Arctic::Options{lstm, n_predict, scale_input, parse_optional_type(head), always};
-        },
-        "head_type"_a.none(), "always_quantized"_a, "lstm"_a = false, "n_predict"_a = 1, "scale_input"_a = false);
+    nb::class_<Arctic::Options>(arctic, "Options")
+        .def(
+            "__init__",
+            [](Arctic::Options* self, Type head, bool always, bool lstm, int n_predict, bool scale_input) {
+                new (self) Arctic::Options{lstm, n_predict, scale_input, parse_optional_type(head), always};
+            },
+            "head_type"_a.none(), "always_quantized"_a, "lstm"_a = false, "n_predict"_a = 1,
+            "scale_input"_a = false);
     arctic.def(nb::init<const Arctic::Weights&, const Arctic::Options&, const Placement&>(), WithoutGil())
         .def_static("load",
                     [](nb::handle path, const Arctic::Options& options, const Placement& placement) {
@@ -106,18 +127,22 @@ void bind_arctic(nb::module_& m) {
 void bind_backbone(nb::module_& m) {
     nb::class_<Backbone>(m, "Backbone")
         .def("__init__",
-             [](Backbone* self, nb::handle path, A embedding, const std::string& device, int n_ctx, int lanes) {
+             [](Backbone* self, nb::handle path, A embedding, const std::string& device, int n_ctx,
+                int lanes) {
                  const DraftFile file(from_path(path));
                  require<ModelError>(file.backbone.has_value(), file.path, " has no backbone");
-                 new (self) Backbone(*file.backbone, embedding, find_device(device), {n_ctx, lanes, default_threads()});
+                 new (self) Backbone(*file.backbone, embedding, find_device(device),
+                                     {n_ctx, lanes, default_threads()});
              })
         .def_prop_ro("cache_bytes", &Backbone::cache_bytes)
         .def_prop_ro("hidden_size", [](const Backbone& self) { return self.model().hidden; })
-        .def("append", [](Backbone& self, int lane, A features) {
-            expect_contiguous(features, "features", Elements::kFloat32, {kAny, self.model().feature_width()});
-            require(features.gpu == Array::kHost, "features must be on the host");
-            self.append(lane, {features.as<float>(), static_cast<size_t>(features.size())});
-        })
+        .def("append",
+             [](Backbone& self, int lane, A features) {
+                 expect_contiguous(features, "features", Elements::kFloat32,
+                                   {kAny, self.model().feature_width()});
+                 require(features.gpu == Array::kHost, "features must be on the host");
+                 self.append(lane, {features.as<float>(), static_cast<size_t>(features.size())});
+             })
         .def("reset", [](Backbone& self, int lane) { self.rewind(lane, 0, 0); })
         .def("block", [](Backbone& self, int lane, int32_t anchor) {
             self.run(lane, {{in_range("the anchor", anchor, 0, INT32_MAX)}});

@@ -10,7 +10,8 @@ namespace {
 
 // A message may quote bytes from a broken file.
 void set_error(nb::handle type, const std::exception& error) {
-    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "replace"));
+    const nb::object message =
+        nb::steal(PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "replace"));
     PyErr_SetObject(type.ptr(), message.ptr());
 }
 
@@ -26,7 +27,9 @@ void translate(const std::exception_ptr& thrown, void*) {
     } catch (const OutOfMemory& error) {
         set_error(PyExc_MemoryError, error);
     } catch (const std::filesystem::filesystem_error& error) {
-        set_error(error.code() == std::errc::no_such_file_or_directory ? PyExc_FileNotFoundError : PyExc_OSError, error);
+        set_error(
+            error.code() == std::errc::no_such_file_or_directory ? PyExc_FileNotFoundError : PyExc_OSError,
+            error);
     }
 }
 
@@ -52,7 +55,10 @@ NB_MODULE(_native, m) {
     m.def("find_device", &find_device, "name"_a, nb::rv_policy::copy, WithoutGil());
     m.def("gpu_problem", &gpu_problem, WithoutGil());
     m.def("build_info", &build_info);
-    m.def("check_target", [](nb::handle path, const std::vector<int>& layers) { check_target(from_path(path), layers); }, "path"_a, "feature_layers"_a = std::vector<int>());
+    m.def(
+        "check_target",
+        [](nb::handle path, const std::vector<int>& layers) { check_target(from_path(path), layers); },
+        "path"_a, "feature_layers"_a = std::vector<int>());
     m.def("check_draft", [](nb::handle path) { check_draft(from_path(path)); }, "path"_a);
 
     bind_arrays(m);

@@ -63,7 +63,8 @@ Array Array::at(int axis, int64_t index) const {
 }
 
 std::string type_name(ggml_type type) {
-    return type >= 0 && type < GGML_TYPE_COUNT && ggml_type_name(type) ? lower(ggml_type_name(type)) : "unknown";
+    return type >= 0 && type < GGML_TYPE_COUNT && ggml_type_name(type) ? lower(ggml_type_name(type))
+                                                                       : "unknown";
 }
 
 ggml_type parse_type(const std::string& name) {
@@ -83,8 +84,8 @@ Array convert(const Array& matrix, ggml_type type) {
     require(is_weight_type(type) && !ggml_quantize_requires_imatrix(type) && type != GGML_TYPE_IQ1_M,
             "cannot quantise to ", type_name(type), ", which needs an importance matrix");
     const int64_t rows = matrix.shape[0], cols = matrix.shape[1];
-    require(cols % ggml_blck_size(type) == 0, type_name(type), " needs rows of a multiple of ", ggml_blck_size(type),
-            " weights, not ", cols);
+    require(cols % ggml_blck_size(type) == 0, type_name(type), " needs rows of a multiple of ",
+            ggml_blck_size(type), " weights, not ", cols);
 
     Array out(nullptr, type, matrix.shape);
     const Memory memory = allocate_host(out.bytes());
@@ -99,10 +100,12 @@ Array convert(const Array& matrix, ggml_type type) {
 #pragma omp for schedule(dynamic, 64)
         for (int64_t i = 0; i < rows; i++) {
             read_floats(matrix.as<uint8_t>() + i * matrix.strides[0], matrix.type, cols, row.data());
-            if (ggml_is_quantized(type) && !std::ranges::all_of(row, [](float x) { return std::isfinite(x); })) {
+            if (ggml_is_quantized(type) &&
+                !std::ranges::all_of(row, [](float x) { return std::isfinite(x); })) {
                 finite = false;
             } else {
-                ggml_quantize_chunk(type, row.data(), out.as<uint8_t>() + i * out.strides[0], 0, 1, cols, nullptr);
+                ggml_quantize_chunk(type, row.data(), out.as<uint8_t>() + i * out.strides[0], 0, 1, cols,
+                                    nullptr);
             }
         }
     }

@@ -26,7 +26,8 @@ fs::path library_folder() {
 void* open_library(const fs::path& path) {
 #if defined(RTLD_DEEPBIND) && !defined(__SANITIZE_ADDRESS__)
     const void* global = dlsym(dlopen(nullptr, RTLD_NOW), "ggml_init");
-    if (global && global != reinterpret_cast<void*>(&ggml_init)) return dlopen(path.c_str(), RTLD_NOW | RTLD_DEEPBIND);
+    if (global && global != reinterpret_cast<void*>(&ggml_init))
+        return dlopen(path.c_str(), RTLD_NOW | RTLD_DEEPBIND);
 #endif
     return dlopen(path.c_str(), RTLD_NOW);
 }
@@ -50,7 +51,8 @@ struct Cpu {
             }
         }
         const ggml_backend_reg_t backend = library ? ggml_backend_load(best.c_str()) : nullptr;
-        require<std::runtime_error>(backend, "no CPU backend in ", library_folder(), " loads; install pydflash again");
+        require<std::runtime_error>(backend, "no CPU backend in ", library_folder(),
+                                    " loads; install pydflash again");
         variant = best.stem().string().substr(std::size("libpydflash-ggml"));
         const ggml_backend_dev_t cpu = ggml_backend_reg_dev_get(backend, 0);
         device = {"cpu", ggml_backend_dev_description(cpu), cpu, -1, true};
@@ -77,12 +79,14 @@ struct Gpus {
     }
 
     void load_cuda() {
-        const std::string rebuild = "; install pydflash again on this machine, with nvcc and PYDFLASH_CUDA=on";
+        const std::string rebuild =
+            "; install pydflash again on this machine, with nvcc and PYDFLASH_CUDA=on";
         const fs::path ours = library_folder() / "libpydflash-cuda.so";
         require(fs::exists(ours), "this build has no CUDA", rebuild);
         void* library = open_library(ours);
         if (!library) throw std::runtime_error(dlerror());
-        kernels = reinterpret_cast<decltype(&pydflash_cuda_library)>(dlsym(library, "pydflash_cuda_library"))();
+        kernels =
+            reinterpret_cast<decltype(&pydflash_cuda_library)>(dlsym(library, "pydflash_cuda_library"))();
         const int count = kernels->device_count();
         require(count > 0, "CUDA finds no GPU");
         require(kernels->has_code_for(0), "this build has no code for the ", kernels->describe(0), rebuild);
@@ -95,6 +99,7 @@ struct Gpus {
             problem = concat("ggml's CUDA backend does not load (", dlerror(), "); check LD_LIBRARY_PATH");
         } else {
             backend = ggml_backend_load(theirs.c_str());
+            if (!backend) problem = "ggml's CUDA backend does not start: " + take_logged_errors();
         }
         for (int i = 0; i < count; i++) {
             const bool known = backend && i < static_cast<int>(ggml_backend_reg_dev_count(backend));
@@ -105,7 +110,8 @@ struct Gpus {
 
     void load_other(const char* path) {
         const ggml_backend_reg_t backend = open_library(path) ? ggml_backend_load(path) : nullptr;
-        if (!backend) problem = concat("GGML_BACKEND_PATH names ", path, ", which does not load as a ggml backend");
+        if (!backend)
+            problem = concat("GGML_BACKEND_PATH names ", path, ", which does not load as a ggml backend");
         for (size_t i = 0; backend && i < ggml_backend_reg_dev_count(backend); i++) {
             const ggml_backend_dev_t device = ggml_backend_reg_dev_get(backend, i);
             devices.push_back({ggml_backend_dev_name(device), ggml_backend_dev_description(device), device});
@@ -137,7 +143,8 @@ void capture_log(ggml_log_level level, const char* text, void*) {
 
 std::string take_logged_errors() {
     std::string line, first = std::exchange(logged_errors, {});
-    for (char c : first.substr(0, first.find_last_not_of('\n') + 1)) line += c == '\n' ? "; " : std::string(1, c);
+    for (char c : first.substr(0, first.find_last_not_of('\n') + 1))
+        line += c == '\n' ? "; " : std::string(1, c);
     return line;
 }
 
@@ -159,8 +166,9 @@ const Device& find_device(const std::string& name) {
     std::string known;
     for (const Device& device : devices()) known += ", " + device.name;
     const bool no_gpu = name.starts_with("cuda") && devices().size() == 1;
-    throw std::invalid_argument(no_gpu ? concat("device '", name, "' needs a GPU, but ", *gpu_problem())
-                                       : concat("there is no device '", name, "'; expected one of auto", known));
+    throw std::invalid_argument(
+        no_gpu ? concat("device '", name, "' needs a GPU, but ", gpu_problem().value_or("there is none"))
+               : concat("there is no device '", name, "'; expected one of auto", known));
 }
 
 std::optional<std::string> gpu_problem() {

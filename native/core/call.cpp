@@ -24,12 +24,16 @@ Ints ints_of(const Array& array) {
 }
 
 Call::Call(Runtime& runtime, const Stream& stream)
-    : lock_(runtime.mutex_), runtime_(runtime), workspace_(runtime.workspace_ ? &*runtime.workspace_ : nullptr), stream_(stream) {
+    : lock_(runtime.mutex_),
+      runtime_(runtime),
+      workspace_(runtime.workspace_ ? &*runtime.workspace_ : nullptr),
+      stream_(stream) {
     require<std::runtime_error>(workspace_, "this head is parked; call unpark() first");
     // An exchange cannot be ordered against a stream that only we know.
     void* const legacy_default = reinterpret_cast<void*>(1);
     try {
-        workspace_->gpu().begin(stream.handle || !runtime.shard ? stream.handle : legacy_default, stream.after);
+        workspace_->gpu().begin(stream.handle || !runtime.shard ? stream.handle : legacy_default,
+                                stream.after);
     } catch (...) {
         workspace_->gpu().end();
         throw;
@@ -49,7 +53,8 @@ void Call::check_device(std::string_view name, const Array& array) const {
 Array Call::stage(std::string_view name, const Array& array, bool read, bool written) {
     if (!array || array.gpu == runtime_.home()) return array;
     check_device(name, array);
-    require(!workspace_->gpu().capturing(), name, " would have to be copied, which a CUDA graph cannot capture: ",
+    require(!workspace_->gpu().capturing(), name,
+            " would have to be copied, which a CUDA graph cannot capture: ",
             "all arrays must be on the GPU, and the path must be fused");
     const Array staged = temporary(array.type, array.shape);
     if (read) copy(staged, array);
@@ -65,7 +70,8 @@ Array Call::temporary(ggml_type type, std::vector<int64_t> shape) {
     return array;
 }
 
-Array Call::out_or_temporary(std::string_view name, const Array& array, ggml_type type, std::vector<int64_t> shape) {
+Array Call::out_or_temporary(std::string_view name, const Array& array, ggml_type type,
+                             std::vector<int64_t> shape) {
     return array ? out(name, array) : temporary(type, std::move(shape));
 }
 
@@ -97,7 +103,8 @@ std::optional<std::vector<int64_t>> Call::peek(std::string_view name, const Arra
 
 void Call::check_range(std::string_view name, const Array& integers, int64_t low, int64_t high) {
     if (!integers) return;
-    for (int64_t value : peek(name, integers).value_or(std::vector<int64_t>{})) in_range(name, value, low, high);
+    for (int64_t value : peek(name, integers).value_or(std::vector<int64_t>{}))
+        in_range(name, value, low, high);
 }
 
 void Call::finish_batch() {

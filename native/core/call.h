@@ -23,7 +23,8 @@ public:
     Array in_out(std::string_view name, const Array& array) { return stage(name, array, true, true); }
 
     Array temporary(ggml_type type, std::vector<int64_t> shape);
-    Array out_or_temporary(std::string_view name, const Array& array, ggml_type type, std::vector<int64_t> shape);
+    Array out_or_temporary(std::string_view name, const Array& array, ggml_type type,
+                           std::vector<int64_t> shape);
 
     // The values of contiguous integers, or nothing if they lie on a GPU and the caller will not wait.
     std::optional<std::vector<int64_t>> peek(std::string_view name, const Array& integers);

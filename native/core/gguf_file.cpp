@@ -51,7 +51,8 @@ GgufFile::GgufFile(const std::string& path) {
     void* data = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file, 0);
     const int error = errno;
     close(file);
-    require<OutOfMemory>(data != MAP_FAILED, "could not map the ", size_ >> 20, " MiB of ", path, ": ", strerror(error));
+    require<OutOfMemory>(data != MAP_FAILED, "could not map the ", size_ >> 20, " MiB of ", path, ": ",
+                         strerror(error));
     mapping_.reset(data, [size = size_](void* p) { munmap(p, size); });
 }
 
@@ -72,7 +73,8 @@ std::vector<double> GgufFile::numbers(const std::string& key) const {
     require<ModelError>(type != GGUF_TYPE_STRING, key, " must hold numbers");
     std::vector<double> values(list ? gguf_get_arr_n(header, id) : 1);
     for (size_t i = 0; i < values.size(); i++) {
-        values[i] = read_number(key, type, list ? gguf_get_arr_data(header, id) : gguf_get_val_data(header, id), i);
+        values[i] =
+            read_number(key, type, list ? gguf_get_arr_data(header, id) : gguf_get_val_data(header, id), i);
     }
     return values;
 }
@@ -97,7 +99,8 @@ float GgufFile::positive(const std::string& key, std::optional<float> fallback) 
 
 std::string GgufFile::text(const std::string& key, std::optional<std::string> fallback) const {
     if (fallback && !has(key)) return *fallback;
-    require<ModelError>(gguf_get_kv_type(header_.get(), find(key)) == GGUF_TYPE_STRING, key, " must be a string");
+    require<ModelError>(gguf_get_kv_type(header_.get(), find(key)) == GGUF_TYPE_STRING, key,
+                        " must be a string");
     return gguf_get_val_str(header_.get(), find(key));
 }
 
@@ -107,7 +110,8 @@ bool GgufFile::has_tensor(const std::string& name) const {
 
 std::vector<std::string> GgufFile::tensor_names() const {
     std::vector<std::string> names;
-    for (int64_t i = 0; i < gguf_get_n_tensors(header_.get()); i++) names.push_back(gguf_get_tensor_name(header_.get(), i));
+    for (int64_t i = 0; i < gguf_get_n_tensors(header_.get()); i++)
+        names.push_back(gguf_get_tensor_name(header_.get(), i));
     return names;
 }
 
@@ -116,7 +120,8 @@ Array GgufFile::tensor(const std::string& name, const std::vector<int64_t>& shap
     const gguf_context* header = header_.get();
     const int64_t id = gguf_find_tensor(header, name.c_str());
     const size_t offset = gguf_get_data_offset(header) + gguf_get_tensor_offset(header, id);
-    require<ModelError>(offset <= size_ && gguf_get_tensor_size(header, id) <= size_ - offset, "the file ends inside tensor ", name);
+    require<ModelError>(offset <= size_ && gguf_get_tensor_size(header, id) <= size_ - offset,
+                        "the file ends inside tensor ", name);
 
     const int64_t* sizes = gguf_get_tensor_ne(header, id);
     size_t axes = GGML_MAX_DIMS;
@@ -140,7 +145,8 @@ Array GgufFile::optional_tensor(const std::string& name, const std::vector<int64
 
 void GgufFile::refuse_rest() const {
     for (const std::string& name : tensor_names()) {
-        require<ModelError>(taken_.contains(name), "tensor ", name, " is unknown, or the file's keys have no place for it");
+        require<ModelError>(taken_.contains(name), "tensor ", name,
+                            " is unknown, or the file's keys have no place for it");
     }
 }
 

@@ -16,7 +16,8 @@ ggml_backend_ptr start_backend(const Device& device, int n_threads);
 ggml_context_ptr tensor_context(size_t tensors, size_t extra_bytes = 0);
 
 // Allocates every tensor of a context. `what` names them if that fails.
-ggml_backend_buffer_ptr allocate_tensors(ggml_context* context, ggml_backend_dev_t device, std::string_view what);
+ggml_backend_buffer_ptr allocate_tensors(ggml_context* context, ggml_backend_dev_t device,
+                                         std::string_view what);
 
 class Graph {
 public:

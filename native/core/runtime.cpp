@@ -13,13 +13,15 @@ namespace {
 
 bool takes_fused_path(const Device& device, Placement::Path path, ggml_type scanned) {
     const bool possible = device.fused && (device.is_cpu() || cuda_reads(scanned));
-    require(possible || path != Placement::kFused, "the fused path on ", device.name, " does not read ", type_name(scanned));
+    require(possible || path != Placement::kFused, "the fused path on ", device.name, " does not read ",
+            type_name(scanned));
     return possible && path != Placement::kGgml;
 }
 
 Matrix as_matrix(const Array& array) {
     const int cols = static_cast<int>(array.shape[1]);
-    return {array.data, array.type, static_cast<int>(array.shape[0]), cols, ggml_row_size(array.type, cols), array.tensor};
+    return {array.data,  array.type, static_cast<int>(array.shape[0]), cols, ggml_row_size(array.type, cols),
+            array.tensor};
 }
 
 // Runs `copy` on a GPU's own stream, and waits for it.
@@ -64,7 +66,8 @@ Runtime::Workspace Runtime::start() const {
     if (fused && device.cuda >= 0) return {cuda_library().kernels(device.cuda)};
     const auto traits = reinterpret_cast<CpuKernels::Traits>(cpu_symbol("ggml_get_type_traits_cpu"));
     if (fused) return {std::make_unique<CpuKernels>(n_threads, traits)};
-    return {stock_kernels(device, n_threads, traits), device.cuda >= 0 ? cuda_library().kernels(device.cuda) : nullptr};
+    return {stock_kernels(device, n_threads, traits),
+            device.cuda >= 0 ? cuda_library().kernels(device.cuda) : nullptr};
 }
 
 bool Runtime::reads(ggml_type type) const {
@@ -75,11 +78,15 @@ const Matrix* Runtime::add_matrix(std::string_view name, const Array& array, std
     expect_contiguous(array, name, Elements::kWeights, {kAny, kAny});
     require(array.shape[1] > 0, name, " has rows without elements");
     const ggml_type wanted = type.value_or(array.type), kept = reads(wanted) ? wanted : GGML_TYPE_F16;
-    if (array.size() == 0) return &weights_.emplace_back(Matrix{nullptr, kept, 0, as_matrix(array).cols}, false, nullptr, true).matrix;
+    if (array.size() == 0)
+        return &weights_.emplace_back(Matrix{nullptr, kept, 0, as_matrix(array).cols}, false, nullptr, true)
+                    .matrix;
 
-    const bool aligned = !ggml_is_quantized(kept) || device.is_cpu() || reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
-    const bool at_home = fused ? array.gpu == home() && aligned
-                               : array.tensor && array.tensor->ne[1] == array.shape[0] && array.gpu == device.cuda;
+    const bool aligned =
+        !ggml_is_quantized(kept) || device.is_cpu() || reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
+    const bool at_home =
+        fused ? array.gpu == home() && aligned
+              : array.tensor && array.tensor->ne[1] == array.shape[0] && array.gpu == device.cuda;
     if (at_home && array.owner && !array.transient && array.type == wanted && wanted == kept) {
         return &weights_.emplace_back(as_matrix(array), !fused, array.owner, true).matrix;
     }
@@ -121,7 +128,8 @@ Runtime::Weight Runtime::placed(Weight weight, Kernels& kernels) const {
     const void* from = matrix.data;
     const auto source = weight.memory;
     if (weight.for_ggml) {
-        auto storage = std::make_shared<std::pair<ggml_context_ptr, ggml_backend_buffer_ptr>>(tensor_context(1), nullptr);
+        auto storage = std::make_shared<std::pair<ggml_context_ptr, ggml_backend_buffer_ptr>>(
+            tensor_context(1), nullptr);
         matrix.tensor = ggml_new_tensor_2d(storage->first.get(), matrix.type, matrix.cols, matrix.rows);
         storage->second = allocate_tensors(storage->first.get(), device.ggml, "a head's weights");
         ggml_backend_buffer_set_usage(storage->second.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
@@ -143,7 +151,8 @@ Runtime::Weight Runtime::fetched(Weight weight) const {
     if (weight.for_ggml) {
         ggml_backend_tensor_get(weight.matrix.tensor, memory.get(), 0, weight.bytes());
     } else {
-        copy_now(workspace_->gpu(), [&] { workspace_->gpu().download(memory.get(), weight.matrix.data, weight.bytes()); });
+        copy_now(workspace_->gpu(),
+                 [&] { workspace_->gpu().download(memory.get(), weight.matrix.data, weight.bytes()); });
     }
     weight.matrix.data = memory.get();
     weight.matrix.tensor = nullptr;
@@ -162,7 +171,8 @@ void Runtime::reserve(Workspace& workspace) const {
     workspace.arena.reset();
 }
 
-Head::Head(const Placement& placement, ggml_type scanned) : runtime_(std::make_unique<Runtime>(placement, scanned)) {}
+Head::Head(const Placement& placement, ggml_type scanned)
+    : runtime_(std::make_unique<Runtime>(placement, scanned)) {}
 
 Head::~Head() = default;
 
@@ -181,7 +191,8 @@ size_t Head::screen_bytes() const {
 size_t Head::weight_bytes() const {
     const std::lock_guard lock(runtime_->mutex_);
     size_t total = 0;
-    for (const auto& weight : runtime_->weights_) total += weight.borrowed || !runtime_->workspace_ ? 0 : weight.bytes();
+    for (const auto& weight : runtime_->weights_)
+        total += weight.borrowed || !runtime_->workspace_ ? 0 : weight.bytes();
     return total;
 }
 
@@ -236,7 +247,8 @@ void Head::unpark() {
     Runtime::Workspace fresh = self.start();
     self.reserve(fresh);
     std::vector<Runtime::Weight> moved;
-    for (const auto& weight : self.weights_) moved.push_back(weight.borrowed ? weight : self.placed(weight, *fresh.kernels));
+    for (const auto& weight : self.weights_)
+        moved.push_back(weight.borrowed ? weight : self.placed(weight, *fresh.kernels));
     std::ranges::move(moved, self.weights_.begin());
     self.workspace_ = std::move(fresh);
     self.generation_++;

@@ -16,7 +16,9 @@ struct Product : Graph {
     ggml_tensor *x, *scales, *products;
 
     Product(ggml_backend_t backend, const Matrix& matrix, int rows)
-        : Graph(backend, 64), x(input(GGML_TYPE_F32, matrix.cols, rows)), scales(input(GGML_TYPE_F32, 1, rows)) {
+        : Graph(backend, 64),
+          x(input(GGML_TYPE_F32, matrix.cols, rows)),
+          scales(input(GGML_TYPE_F32, 1, rows)) {
         products = times(matrix);
     }
 
@@ -63,7 +65,8 @@ struct BestProducts : Product {
     BestProducts(ggml_backend_t backend, const TopK& args) : Product(backend, args.head, args.x.count) {
         ggml_context* g = *this;
         const int rows = args.x.count;
-        ggml_tensor* logits = ggml_clamp(g, ggml_scale(g, products, args.transform.multiplier), -kHuge, kHuge);
+        ggml_tensor* logits =
+            ggml_clamp(g, ggml_scale(g, products, args.transform.multiplier), -kHuge, kHuge);
         ids = output(ggml_top_k(g, logits, args.k + 1));
         const auto at_ids = [&](ggml_tensor* all) {
             return output(ggml_get_rows(g, ggml_reshape_3d(g, all, 1, args.vocab, rows), ids));
@@ -84,7 +87,9 @@ struct TableRows : Graph {
     ggml_tensor *ids, *rows;
 
     TableRows(ggml_backend_t backend, const Matrix& table, int count)
-        : Graph(backend, 8), ids(input(GGML_TYPE_I32, count)), rows(output(ggml_get_rows(*this, table.tensor, ids))) {
+        : Graph(backend, 8),
+          ids(input(GGML_TYPE_I32, count)),
+          rows(output(ggml_get_rows(*this, table.tensor, ids))) {
         allocate();
     }
 };
@@ -117,8 +122,12 @@ public:
     StockKernels(const Device& device, int n_threads, Traits traits)
         : CpuKernels(n_threads, traits), backend_(start_backend(device, n_threads)) {}
 
-    size_t scratch_bytes() const override { return all_.bytes() + best_.bytes() + tables_.bytes() + pairs_.bytes(); }
-    size_t cached_graphs() const override { return all_.size() + best_.size() + tables_.size() + pairs_.size(); }
+    size_t scratch_bytes() const override {
+        return all_.bytes() + best_.bytes() + tables_.bytes() + pairs_.bytes();
+    }
+    size_t cached_graphs() const override {
+        return all_.size() + best_.size() + tables_.size() + pairs_.size();
+    }
 
     void top_k(const TopK& args) override {
         if (args.lookup.table.data) gather(args.lookup);
@@ -142,23 +151,27 @@ public:
         std::vector<int32_t> ids(count);
         for (int i = 0; i < count; i++) ids[i] = inside(i) ? args.id(i) : 0;
         std::vector<float> rows(static_cast<size_t>(count) * cols);
-        const TableRows& graph = tables_.get({identity(args.table), count}, backend_.get(), args.table, count);
+        const TableRows& graph =
+            tables_.get({identity(args.table), count}, backend_.get(), args.table, count);
         graph.set(graph.ids, ids.data());
         graph.run();
         graph.get(graph.rows, rows.data());
         graph.wait();
         for (int i = 0; i < count; i++) {
             float* to = reinterpret_cast<float*>(args.out.row(i));
-            inside(i) ? std::copy_n(&rows[static_cast<size_t>(i) * cols], cols, to) : std::fill_n(to, cols, 0.0f);
+            inside(i) ? std::copy_n(&rows[static_cast<size_t>(i) * cols], cols, to)
+                      : std::fill_n(to, cols, 0.0f);
         }
     }
 
     void lattice(const Lattice& args) override {
         const int rows = args.lanes * args.positions;
         std::vector<int32_t> before(rows * args.k);
-        for (int i = 0; i < rows * args.k; i++) before[i] = std::max(0, args.previous_token(i / args.k, i % args.k));
-        const PairScores& graph = pairs_.get({identity(args.predecessor), identity(args.successor), !args.query, rows, args.k},
-                                        backend_.get(), args);
+        for (int i = 0; i < rows * args.k; i++)
+            before[i] = std::max(0, args.previous_token(i / args.k, i % args.k));
+        const PairScores& graph =
+            pairs_.get({identity(args.predecessor), identity(args.successor), !args.query, rows, args.k},
+                       backend_.get(), args);
         if (graph.before) graph.set(graph.before, before.data());
         if (graph.query) graph.set(graph.query, args.query);
         graph.set(graph.after, args.ids);
@@ -174,7 +187,11 @@ private:
         if (!args.head.data || args.base.data || args.cache.data || args.sampling.temperatures) return false;
         if (args.vocab <= args.k || args.vocab != args.head.rows) return false;
         const int rows = args.x.count, k = args.k + 1;
-        const GraphCache<BestProducts, 0>::Key key = {identity(args.head), identity(args.projection), rows, k, !args.log_sums,
+        const GraphCache<BestProducts, 0>::Key key = {identity(args.head),
+                                                      identity(args.projection),
+                                                      rows,
+                                                      k,
+                                                      !args.log_sums,
                                                       std::bit_cast<int32_t>(args.transform.multiplier)};
         BestProducts& graph = best_.get(key, backend_.get(), args);
         std::vector<int32_t> ids(rows * k);

@@ -20,7 +20,8 @@ int count_cores() {
         for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
             if (!CPU_ISSET(cpu, &allowed)) continue;
             std::string siblings = std::to_string(cpu);
-            std::ifstream("/sys/devices/system/cpu/cpu" + siblings + "/topology/thread_siblings_list") >> siblings;
+            std::ifstream("/sys/devices/system/cpu/cpu" + siblings + "/topology/thread_siblings_list") >>
+                siblings;
             distinct.insert(siblings);
         }
         cores = std::max<int>(distinct.size(), std::min(CPU_COUNT(&allowed), 2));

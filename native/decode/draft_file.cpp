@@ -15,8 +15,8 @@ DraftFile::DraftFile(const std::string& path) : path(path) {
         const int version = file.integer("pydflash.format_version", 1, INT32_MAX, 1);
         require(version <= kFormatVersion, "format version ", version, " needs a newer pydflash");
         const std::string architecture = file.text("general.architecture");
-        require(architecture == "dflash" || architecture == "arctic-speculator", "architecture '", architecture,
-                "' is not a drafter's");
+        require(architecture == "dflash" || architecture == "arctic-speculator", "architecture '",
+                architecture, "' is not a drafter's");
         architecture == "dflash" ? read_dflash(file) : read_arctic(file);
         file.refuse_rest();
     });
@@ -26,10 +26,13 @@ void DraftFile::read_dflash(GgufFile& file) {
     hidden = backbone.emplace(file).hidden;
     tokens = file.integer("pydflash.vocab_size", 1, INT32_MAX, 0);
     target_layers = file.integer("pydflash.target_block_count", 1, INT32_MAX, 0);
-    if (file.number("dflash.logit_scale", 0) != 0) selector_options.output_multiplier = file.positive("dflash.logit_scale");
-    if (file.number("dflash.final_logit_softcapping", 0) != 0) selector_options.soft_cap = file.positive("dflash.final_logit_softcapping");
+    if (file.number("dflash.logit_scale", 0) != 0)
+        selector_options.output_multiplier = file.positive("dflash.logit_scale");
+    if (file.number("dflash.final_logit_softcapping", 0) != 0)
+        selector_options.soft_cap = file.positive("dflash.final_logit_softcapping");
     selector.target_ids = markov.target_ids = file.optional_tensor("d2t", {kAny});
-    own_head = selector.target_ids ? file.tensor("output.weight", {kAny, hidden}) : file.optional_tensor("output.weight", {kAny, hidden});
+    own_head = selector.target_ids ? file.tensor("output.weight", {kAny, hidden})
+                                   : file.optional_tensor("output.weight", {kAny, hidden});
 
     kind = "dflash";
     if (const int rank = file.integer("dflash.selector_rank", 0, 1 << 16, 0)) {
@@ -37,7 +40,8 @@ void DraftFile::read_dflash(GgufFile& file) {
         selector_options.top_k = file.integer("dflash.selector_top_k", 1, kMaxTopK);
         selector.hidden_projection = file.tensor("selector_hidden.weight", {rank, hidden});
         selector.predecessor_codebook = file.tensor("selector_predecessor.weight", {kAny, rank});
-        selector.successor_codebook = file.tensor("selector_successor.weight", selector.predecessor_codebook.shape);
+        selector.successor_codebook =
+            file.tensor("selector_successor.weight", selector.predecessor_codebook.shape);
     } else if (file.has_tensor("markov_w1.weight")) {
         kind = "dspark";
         read_markov(file);
@@ -71,7 +75,8 @@ void DraftFile::read_arctic(GgufFile& file) {
     arctic_options = {method == "lstm", file.integer("pydflash.arctic.n_predict", 1, kMaxBlock),
                       file.number("pydflash.arctic.scale_input", 0) != 0};
     for (const std::string& name : file.tensor_names()) {
-        arctic[name] = name.find("ln.") == std::string::npos ? file.tensor(name, {kAny, kAny}) : file.tensor(name, {kAny});
+        arctic[name] = name.find("ln.") == std::string::npos ? file.tensor(name, {kAny, kAny})
+                                                             : file.tensor(name, {kAny});
     }
     ArcticSpeculator::check(arctic, arctic_options);
     hidden = arctic.at("proj.0.weight").shape[1];
@@ -79,53 +84,63 @@ void DraftFile::read_arctic(GgufFile& file) {
 }
 
 void DraftFile::check_fit(int64_t target_hidden, int64_t target_tokens, int layers) const {
-    const auto same = [&](const char* what, int64_t ours, int64_t theirs, int64_t fewer = 0, int64_t more = 0) {
-        require<ModelError>(ours >= theirs - fewer && ours <= theirs + more, path, " does not fit the target: its ", what,
-                            " is ", ours, ", and the target's is ", theirs);
+    const auto same = [&](const char* what, int64_t ours, int64_t theirs, int64_t more = 0) {
+        require<ModelError>(ours >= theirs && ours <= theirs + more, path, " does not fit the target: its ",
+                            what, " is ", ours, ", and the target's is ", theirs);
     };
     same("hidden size", hidden, target_hidden);
     if (tokens) same("vocabulary size", tokens, target_tokens);
     if (target_layers && layers) same("target layer count", target_layers, layers);
     if (!backbone) return;
     for (const Array* table : {&selector.predecessor_codebook, &markov.w1, &backbone->embedding}) {
-        if (*table) same("vocabulary size", table->shape[0], target_tokens, 0, kMaxPadding);
+        if (*table) same("vocabulary size", table->shape[0], target_tokens, kMaxPadding);
     }
+    if (own_head && !selector.target_ids)
+        same("vocabulary size", own_head.shape[0], target_tokens, kMaxPadding);
     const int deepest = std::ranges::max(backbone->target_layers);
-    require<ModelError>(!layers || deepest <= layers, path, " does not fit the target: it reads the output of layer ",
-                        deepest - 1, ", and the target has ", layers, " layers");
+    require<ModelError>(!layers || deepest <= layers, path,
+                        " does not fit the target: it reads the output of layer ", deepest - 1,
+                        ", and the target has ", layers, " layers");
 }
 
-std::unique_ptr<Head> DraftFile::make_head(const Array& target_head, float target_scale, bool screen, const Placement& placement) const {
+std::unique_ptr<Head> DraftFile::make_head(const Array& target_head, float target_scale, bool screen,
+                                           const Placement& placement) const {
     if (!backbone) {
         require(!screen, "an Arctic drafter has no screen");
         return std::make_unique<ArcticSpeculator>(arctic, arctic_options, placement);
     }
     const int64_t vocabulary = target_head.shape[0];
-    const auto trimmed = [&](const Array& table) { return table ? table.slice(0, 0, std::min(table.shape[0], vocabulary)) : table; };
+    const auto trimmed = [&](const Array& table) {
+        return table ? table.slice(0, 0, std::min(table.shape[0], vocabulary)) : table;
+    };
     const Array lm_head = own_head ? trimmed(own_head) : target_head;
     Selector::Options options = selector_options;
     options.screen = screen;
     if (!own_head) options.output_multiplier *= target_scale;
 
     if (kind == "dflash2") {
-        return std::make_unique<Selector>(Selector::Weights{lm_head, selector.hidden_projection, trimmed(selector.predecessor_codebook),
-                                                            trimmed(selector.successor_codebook), selector.target_ids},
-                                          options, placement);
+        return std::make_unique<Selector>(
+            Selector::Weights{lm_head, selector.hidden_projection, trimmed(selector.predecessor_codebook),
+                              trimmed(selector.successor_codebook), selector.target_ids},
+            options, placement);
     }
     if (kind == "dspark") {
-        require(own_head || target_scale == 1, "a DSpark drafter cannot share an lm_head that has a scale tensor");
+        require(own_head || target_scale == 1,
+                "a DSpark drafter cannot share an lm_head that has a scale tensor");
         MarkovChain::Weights weights = markov;
         weights.w1 = trimmed(markov.w1);
         weights.lm_head = lm_head;
         return std::make_unique<MarkovChain>(weights, MarkovChain::Options{options, {}, screen}, placement);
     }
-    return std::make_unique<PlainHead>(lm_head, Vocabulary::Options{options, vocabulary, selector.target_ids, {}, screen}, placement);
+    return std::make_unique<PlainHead>(
+        lm_head, Vocabulary::Options{options, vocabulary, selector.target_ids, {}, screen}, placement);
 }
 
-std::unique_ptr<Selector> load_selector(const std::string& target, const std::string& draft, Selector::Options options,
-                                        const Placement& placement) {
+std::unique_ptr<Selector> load_selector(const std::string& target, const std::string& draft,
+                                        Selector::Options options, const Placement& placement) {
     DraftFile file(draft);
-    require<ModelError>(file.kind == "dflash2", draft, " is a ", file.kind, " drafter, which has no selector");
+    require<ModelError>(file.kind == "dflash2", draft, " is a ", file.kind,
+                        " drafter, which has no selector");
     const Array target_head = blaming(target, [&] { return map_lm_head(target); });
     file.check_fit(target_head.shape[1], target_head.shape[0], 0);
     static_cast<LogitScale&>(options) = file.selector_options;
@@ -133,16 +148,21 @@ std::unique_ptr<Selector> load_selector(const std::string& target, const std::st
 
     Selector::Weights weights = file.selector;
     weights.lm_head = file.own_head ? file.own_head : target_head;
-    for (Array* table : {&weights.predecessor_codebook, &weights.successor_codebook}) *table = table->slice(0, 0, target_head.shape[0]);
-    if (const auto& shard = placement.shard; shard && shard->start >= 0 && shard->start <= weights.lm_head.shape[0]) {
+    for (Array* table : {&weights.predecessor_codebook, &weights.successor_codebook})
+        *table = table->slice(0, 0, target_head.shape[0]);
+    if (const auto& shard = placement.shard;
+        shard && shard->start >= 0 && shard->start <= weights.lm_head.shape[0]) {
         weights.lm_head = weights.lm_head.slice(0, shard->start, weights.lm_head.shape[0] - shard->start);
     }
     return std::make_unique<Selector>(weights, options, placement);
 }
 
-std::unique_ptr<ArcticSpeculator> load_arctic(const std::string& path, const ArcticSpeculator::Options& options, const Placement& placement) {
+std::unique_ptr<ArcticSpeculator> load_arctic(const std::string& path,
+                                              const ArcticSpeculator::Options& options,
+                                              const Placement& placement) {
     DraftFile file(path);
-    require<ModelError>(file.kind == "arctic", path, " is a ", file.kind, " drafter, not an Arctic speculator");
+    require<ModelError>(file.kind == "arctic", path, " is a ", file.kind,
+                        " drafter, not an Arctic speculator");
     file.arctic_options.head_type = options.head_type;
     file.arctic_options.always_quantized = options.always_quantized;
     return std::make_unique<ArcticSpeculator>(file.arctic, file.arctic_options, placement);

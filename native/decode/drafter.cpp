@@ -17,7 +17,8 @@ public:
         : file_(std::move(file)), device_(target.output_device()), n_threads_(n_threads) {
         file_.check_fit(target.hidden_size(), target.vocab_size(), target.layers());
         head_ = blaming(file_.path, [&] {
-            return file_.make_head(target.lm_head(), target.lm_head_scale(), screen, {device_.name, Placement::kAuto, n_threads});
+            return file_.make_head(target.lm_head(), target.lm_head_scale(), screen,
+                                   {device_.name, Placement::kAuto, n_threads});
         });
     }
 
@@ -30,9 +31,11 @@ public:
 
 protected:
     // `rows[i]` is request i's place among the batch's lanes; the others are idle.
-    std::vector<Drafted> trees(DraftBatch batch, std::span<const DraftRequest> requests, const std::vector<int>& rows) const {
+    std::vector<Drafted> trees(DraftBatch batch, std::span<const DraftRequest> requests,
+                               const std::vector<int>& rows) const {
         const size_t lanes = batch.hidden.shape[0];
-        batch.anchors.resize(lanes), batch.temperatures.resize(lanes), batch.seeds.resize(lanes), batch.anchor_positions.resize(lanes);
+        batch.anchors.resize(lanes), batch.temperatures.resize(lanes), batch.seeds.resize(lanes),
+            batch.anchor_positions.resize(lanes);
         for (size_t i = 0; i < requests.size(); i++) {
             batch.anchors[rows[i]] = requests[i].tokens.back();
             batch.temperatures[rows[i]] = requests[i].temperature;
@@ -44,7 +47,9 @@ protected:
         std::vector<Drafted> drafts;
         for (size_t i = 0; i < requests.size(); i++) {
             const TreeScores& own = scores[rows[i]];
-            drafts.push_back({build_tree(own, requests[i].tree), std::isfinite(own.scores[0] + (own.confidence.empty() ? 0 : own.confidence[0]))});
+            drafts.push_back(
+                {build_tree(own, requests[i].tree),
+                 std::isfinite(own.scores[0] + (own.confidence.empty() ? 0 : own.confidence[0]))});
         }
         return drafts;
     }
@@ -78,20 +83,27 @@ public:
 
     void start(int n_ctx, int lanes) override {
         lanes_ = lanes;
-        blaming(file_.path, [&] { backbone_.emplace(model(), embedding_, device_, Backbone::Options{n_ctx, lanes, n_threads_, true}); });
+        blaming(file_.path, [&] {
+            backbone_.emplace(model(), embedding_, device_,
+                              Backbone::Options{n_ctx, lanes, n_threads_, true});
+        });
     }
 
     void observe(int lane, std::span<const float> features) override { backbone_->append(lane, features); }
-    int reusable(int lane, int wanted, int length) override { return backbone_->reusable(lane, wanted, length); }
+    int reusable(int lane, int wanted, int length) override {
+        return backbone_->reusable(lane, wanted, length);
+    }
     void rewind(int lane, int kept, int length) override { backbone_->rewind(lane, kept, length); }
     void end_prompt(int lane) override { backbone_->checkpoint(lane); }
 
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
         int first = requests.front().lane, end = requests.back().lane + 1;
-        if (!device_.is_cpu() && end - first > 1) first = 0, end = std::min<int>(std::bit_ceil<unsigned>(end), lanes_);  // few shapes
+        if (!device_.is_cpu() && end - first > 1)
+            first = 0, end = std::min<int>(std::bit_ceil<unsigned>(end), lanes_);  // few shapes
         std::vector<int32_t> anchors(end - first, Backbone::kIdle);
         std::vector<int> rows;
-        for (const DraftRequest& request : requests) anchors[rows.emplace_back(request.lane - first)] = request.tokens.back();
+        for (const DraftRequest& request : requests)
+            anchors[rows.emplace_back(request.lane - first)] = request.tokens.back();
         const Backbone::Block block = backbone_->run(first, anchors);
         DraftBatch batch{block.hidden.slice(1, first_row(), deepest(requests)), deepest(requests)};
         batch.stream.after = block.ready;
@@ -115,7 +127,9 @@ public:
 
     Features features() const override { return {{final_layer_}, true, file_.arctic_options.n_predict}; }
     void start(int, int lanes) override { newest_.resize(lanes); }
-    void observe(int lane, std::span<const float> hidden) override { newest_[lane].assign(hidden.begin(), hidden.end()); }
+    void observe(int lane, std::span<const float> hidden) override {
+        newest_[lane].assign(hidden.begin(), hidden.end());
+    }
 
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
         std::vector<float> hidden;
@@ -124,7 +138,8 @@ public:
             rows.push_back(rows.size());
             hidden.insert(hidden.end(), newest_[request.lane].begin(), newest_[request.lane].end());
         }
-        return trees({Array::of(hidden.data(), {std::ssize(rows), 1, file_.hidden}), deepest(requests)}, requests, rows);
+        return trees({Array::of(hidden.data(), {std::ssize(rows), 1, file_.hidden}), deepest(requests)},
+                     requests, rows);
     }
 
 private:
@@ -134,7 +149,8 @@ private:
 
 class FunctionDrafter final : public Drafter {
 public:
-    FunctionDrafter(DraftFunction function, int vocab, int max_depth) : function_(std::move(function)), vocab_(vocab), max_depth_(max_depth) {}
+    FunctionDrafter(DraftFunction function, int vocab, int max_depth)
+        : function_(std::move(function)), vocab_(vocab), max_depth_(max_depth) {}
 
     Features features() const override { return {{}, false, max_depth_}; }
     void describe(GeneratorInfo& info) const override { info.draft_kind = "function"; }
@@ -154,11 +170,13 @@ public:
 
 private:
     Tree checked(const Tree& tree, const DraftRequest& request) const {
-        require(tree.size() - 1 <= request.tree.budget, "the draft has ", tree.size() - 1, " tokens, but its budget is ", request.tree.budget);
+        require(tree.size() - 1 <= request.tree.budget, "the draft has ", tree.size() - 1,
+                " tokens, but its budget is ", request.tree.budget);
         require(tree.tokens[0] == request.tokens.back(), "a draft's anchor must be the last token");
         for (int32_t token : tree.tokens) in_range("a drafted token", token, 0, vocab_ - 1);
         const int depth = request.tree.max_depth;
-        return request.branching ? tree.filtered([&](int node) { return tree.depths[node] <= depth; }) : tree.trunk(depth);
+        return request.branching ? tree.filtered([&](int node) { return tree.depths[node] <= depth; })
+                                 : tree.trunk(depth);
     }
 
     DraftFunction function_;
@@ -167,16 +185,22 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOptions& draft, const TargetOptions& options) {
-    require(!draft.path.empty() || (!draft.screen && !draft.sample_from_anchor), "draft_screen and sample_from_anchor need a drafter's file");
-    const int deepest = target.recurrent() ? 16 : kMaxTreeBudget;  // each step back costs a copy of the recurrent state
-    if (draft.function) return std::make_unique<FunctionDrafter>(draft.function, target.vocab_size(), std::clamp(options.max_tree_budget, 1, deepest));
+std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOptions& draft,
+                                      const TargetOptions& options) {
+    require(!draft.path.empty() || (!draft.screen && !draft.sample_from_anchor),
+            "draft_screen and sample_from_anchor need a drafter's file");
+    const int deepest =
+        target.recurrent() ? 16 : kMaxTreeBudget;  // each step back costs a copy of the recurrent state
+    if (draft.function)
+        return std::make_unique<FunctionDrafter>(draft.function, target.vocab_size(),
+                                                 std::clamp(options.max_tree_budget, 1, deepest));
     if (draft.path.empty()) return nullptr;
 
     DraftFile file(draft.path);
     const int n_threads = thread_count(options.n_threads);
     require(file.backbone || !draft.sample_from_anchor, "an Arctic drafter has no block layout to set");
-    if (!file.backbone) return std::make_unique<StateDrafter>(target, std::move(file), draft.screen, n_threads);
+    if (!file.backbone)
+        return std::make_unique<StateDrafter>(target, std::move(file), draft.screen, n_threads);
     if (draft.sample_from_anchor) file.backbone->sample_from_anchor = *draft.sample_from_anchor;
     return std::make_unique<BlockDrafter>(target, std::move(file), draft.screen, n_threads);
 }

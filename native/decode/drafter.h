@@ -43,6 +43,7 @@ public:
 };
 
 // Null if the options name none.
-std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOptions& draft, const TargetOptions& options);
+std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOptions& draft,
+                                      const TargetOptions& options);
 
 }  // namespace pydflash

@@ -17,19 +17,23 @@ public:
           last_used_(options.n_parallel),
           rounds_(model, target_, drafter_.get(), jobs_) {
         const Device& device = model.output_device();
-        info = {device.name, device.description, model.vocab_size(), target_.n_ctx(), options.n_parallel, options.max_tree_budget};
+        info = {device.name,     device.description, model.vocab_size(),
+                target_.n_ctx(), options.n_parallel, options.max_tree_budget};
         if (drafter_) {
             drafter_->start(target_.n_ctx(), options.n_parallel);
             drafter_->describe(info);
             info.draft_max = std::min(drafter_->features().max_depth, target_.max_depth());
         }
-        info.chain_refusal = !drafter_             ? "there is no drafter"
-                             : !model.rolls_back() ? "llama.cpp cannot roll this target's recurrent layers back"
-                             : !info.draft_max     ? "n_batch or n_ubatch is too small"
-                                                   : "";
-        info.tree_refusal = !info.chain_refusal.empty()    ? info.chain_refusal
-                            : model.recurrent()            ? "the target has recurrent layers, which keep one state a sequence"
-                            : target_.max_leaves() < 2     ? "llama.cpp's cache has no room for branches with this target and n_parallel"
+        info.chain_refusal = !drafter_ ? "there is no drafter"
+                             : !model.rolls_back()
+                                 ? "llama.cpp cannot roll this target's recurrent layers back"
+                             : !info.draft_max ? "n_batch or n_ubatch is too small"
+                                               : "";
+        info.tree_refusal = !info.chain_refusal.empty() ? info.chain_refusal
+                            : model.recurrent()
+                                ? "the target has recurrent layers, which keep one state a sequence"
+                            : target_.max_leaves() < 2
+                                ? "llama.cpp's cache has no room for branches with this target and n_parallel"
                             : options.max_tree_budget == 0 ? "max_tree_budget is 0"
                                                            : "";
     }
@@ -46,12 +50,15 @@ public:
         }
     }
 
-    int running() const { return std::ranges::count_if(jobs_, [](const auto& job) { return job != nullptr; }); }
+    int running() const {
+        return std::ranges::count_if(jobs_, [](const auto& job) { return job != nullptr; });
+    }
 
     std::vector<Event> step() {
         while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
         read_prompts(target_.prompt_piece(!ready_lanes().empty()));
-        if (const std::vector<int> ready = ready_lanes(); !ready.empty()) guarded(ready, [&] { rounds_.run(ready); });
+        if (const std::vector<int> ready = ready_lanes(); !ready.empty())
+            guarded(ready, [&] { rounds_.run(ready); });
 
         std::vector<Event> events;
         for (std::unique_ptr<Job>& job : jobs_) {
@@ -93,13 +100,18 @@ private:
         return std::ranges::mismatch(most, target_.tokens(lane)).in1 - most.begin();
     }
 
-    // The next request goes to the free lane that shares the most with it, or has rested longest.
+    // The next request goes to the free lane that shares the most with it, or else has rested longest. A
+    // prefix that is a small part of both, such as a template's first line, is not worth another chat's
+    // cache.
     void admit() {
         std::pair<int, int64_t> best{-1, 0};
         int lane = 0;
         for (int other = 0; other < std::ssize(jobs_); other++) {
             if (jobs_[other]) continue;
-            const std::pair<int, int64_t> merit{shared_prefix(other, *waiting.front()), -last_used_[other]};
+            const size_t shared = shared_prefix(other, *waiting.front());
+            const bool counts =
+                2 * shared >= std::min(target_.tokens(other).size(), waiting.front()->tokens.size());
+            const std::pair<int, int64_t> merit{counts ? shared : 0, -last_used_[other]};
             if (merit > best) best = merit, lane = other;
         }
         Job& job = *(jobs_[lane] = std::move(waiting.front()));
@@ -108,10 +120,11 @@ private:
         last_used_[lane] = job.id;
         guarded({lane}, [&] {
             const Stopwatch rewinding;
-            int kept = best.first;
+            int kept = shared_prefix(lane, job);
             for (int before = -1; before != kept;) {
                 before = kept;
-                kept = target_.reusable(lane, drafter_ ? drafter_->reusable(lane, kept, job.tokens.size()) : kept);
+                kept = target_.reusable(lane,
+                                        drafter_ ? drafter_->reusable(lane, kept, job.tokens.size()) : kept);
             }
             rewind(lane, kept, job.tokens.size());
             job.stats.cached_tokens = kept;
@@ -151,7 +164,8 @@ private:
 
     int read_piece(int lane, int limit) {
         const int rows = target_.read_prompt(lane, jobs_[lane]->tokens, limit);
-        for (int row = 0; row < rows && target_.has_features(); row++) drafter_->observe(lane, target_.features(row));
+        for (int row = 0; row < rows && target_.has_features(); row++)
+            drafter_->observe(lane, target_.features(row));
         if (drafter_ && unread(lane) == 0) drafter_->end_prompt(lane);
         return rows;
     }

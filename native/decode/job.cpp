@@ -11,14 +11,16 @@ constexpr int kUsualTreeBudget = 31;
 
 const Request& checked(const Request& request, const GeneratorInfo& info) {
     require(!request.prompt.empty(), "the prompt is empty");
-    require(std::ssize(request.prompt) < info.n_ctx, "the prompt has ", request.prompt.size(), " tokens, but the context of ",
-            info.n_ctx, " takes at most ", info.n_ctx - 1, "; raise n_ctx (-c)");
+    require(std::ssize(request.prompt) < info.n_ctx, "the prompt has ", request.prompt.size(),
+            " tokens, but the context of ", info.n_ctx, " takes at most ", info.n_ctx - 1,
+            "; raise n_ctx (-c)");
     for (int32_t token : request.prompt) in_range("a token of the prompt", token, 0, info.vocab_size - 1);
     in_range("max_tokens", request.max_tokens, -1, INT32_MAX);
     for (const std::string& stop : request.stop) require(!stop.empty(), "a stop string is empty");
     in_range("draft_p_min", request.draft_p_min, 0, 1);
     if (request.draft_max) in_range("draft_max", *request.draft_max, 0, INT32_MAX);
-    if (request.tree_budget) in_range("tree_budget (max_tree_budget is its limit)", *request.tree_budget, 1, info.max_tree_budget);
+    if (request.tree_budget)
+        in_range("tree_budget (max_tree_budget is its limit)", *request.tree_budget, 1, info.max_tree_budget);
     return request;
 }
 
@@ -30,19 +32,24 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
       tokens(given.prompt),
       model_(model),
       sampler_(model, given, given.prompt, info.n_ctx),
-      limit_(std::min<int64_t>(info.n_ctx, given.max_tokens < 0 ? INT32_MAX : std::ssize(tokens) + given.max_tokens)) {
+      limit_(std::min<int64_t>(info.n_ctx,
+                               given.max_tokens < 0 ? INT32_MAX : std::ssize(tokens) + given.max_tokens)) {
     stats.prompt_tokens = tokens.size();
     if (request.max_tokens == 0) event_.finish_reason = "length";
     if (request.speculation == Speculation::kOff) return;
 
     const bool automatic = request.speculation == Speculation::kAuto;
     require(automatic || info.chain_refusal.empty(), "no draft can be verified: ", info.chain_refusal);
-    require(request.speculation != Speculation::kTree || info.tree_refusal.empty(), "no tree can be verified: ", info.tree_refusal);
+    require(request.speculation != Speculation::kTree || info.tree_refusal.empty(),
+            "no tree can be verified: ", info.tree_refusal);
     budget_ = depth_ = std::min(request.draft_max.value_or(INT32_MAX), info.draft_max);
     if (request.speculation == Speculation::kChain || !info.tree_refusal.empty()) return;
     branching_ = true;
-    budget_ = request.tree_budget.value_or(std::min({automatic ? info.max_tree_budget : kUsualTreeBudget, info.max_tree_budget, max_rows - 1}));
-    require(automatic || budget_ < max_rows, "a tree of ", budget_, " tokens needs an n_batch (and with a sliding window, an n_ubatch) of ", budget_ + 1, ", not ", max_rows);
+    budget_ = request.tree_budget.value_or(
+        std::min({automatic ? info.max_tree_budget : kUsualTreeBudget, info.max_tree_budget, max_rows - 1}));
+    require(automatic || budget_ < max_rows, "a tree of ", budget_,
+            " tokens needs an n_batch (and with a sliding window, an n_ubatch) of ", budget_ + 1, ", not ",
+            max_rows);
     budget_ = std::min(budget_, max_rows - 1);
 }
 

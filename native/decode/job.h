@@ -8,7 +8,8 @@ namespace pydflash {
 class Job {
 public:
     // Checks the request against what the generator can do. `max_rows` is the widest pass.
-    Job(uint64_t id, const Request& request, const TargetModel& model, const GeneratorInfo& info, int max_rows);
+    Job(uint64_t id, const Request& request, const TargetModel& model, const GeneratorInfo& info,
+        int max_rows);
 
     const uint64_t id;
     const Request request;
@@ -16,14 +17,17 @@ public:
     std::vector<int32_t> tokens;  // the prompt and the text so far
 
     bool finished() const { return !event_.finish_reason.empty() || event_.error; }
-    bool started() const { return stats.tokens > 0; }  // the first token comes from the prompt alone, with no draft
+    bool started() const {
+        return stats.tokens > 0;
+    }  // the first token comes from the prompt alone, with no draft
 
     // How deep a draft may go, and how many nodes it may have; 0 where none is wanted.
     int depth() const;
     int budget() const { return budget_; }
     bool branching() const { return branching_; }
 
-    // Walks a draft whose rows' logits `logits(node)` gives. Returns the nodes that are committed, the anchor first.
+    // Walks a draft whose rows' logits `logits(node)` gives. Returns the nodes that are committed, the anchor
+    // first.
     std::vector<int> walk(const Tree& draft, const std::function<const float*(int)>& logits);
 
     // Scores a draft, verified or not, against the text that follows. The result comes from take_outcomes().

@@ -20,7 +20,8 @@ void Costs::record(int size, double seconds, int64_t round) {
     Entry& entry = entries_[size];
     // Noise only ever adds time, so a slow sample moves the estimate little.
     const double sample = entry.samples ? std::min(seconds, 1.25 * entry.seconds) : seconds;
-    entry.seconds += (sample - entry.seconds) * (entry.samples == 0 || sample < 0.75 * entry.seconds ? 1 : 0.15);
+    entry.seconds +=
+        (sample - entry.seconds) * (entry.samples == 0 || sample < 0.75 * entry.seconds ? 1 : 0.15);
     entry.samples = std::min(entry.samples + 1, kSamples);
     entry.round = round;
 }
@@ -33,7 +34,8 @@ std::optional<double> Costs::known(int size) const {
         if (above.first < size) {
             below = &above;
         } else if (below && above.first <= 3 * below->first) {
-            return std::lerp(below->second.seconds, above.second.seconds, 1.0 * (size - below->first) / (above.first - below->first));
+            return std::lerp(below->second.seconds, above.second.seconds,
+                             1.0 * (size - below->first) / (above.first - below->first));
         } else {
             break;
         }
@@ -45,7 +47,8 @@ double Costs::hopeful(int size) const {
     if (const auto seconds = known(size)) return *seconds;
     double guess = 0;
     for (const auto& [measured, entry] : entries_) {
-        if (measured < size && entry.samples >= kSamples) guess = entry.seconds * std::pow(1.0 * size / measured, 0.1);
+        if (measured < size && entry.samples >= kSamples)
+            guess = entry.seconds * std::pow(1.0 * size / measured, 0.1);
     }
     return guess;
 }
@@ -70,7 +73,8 @@ Policy::Choice Policy::choose(int lanes, int max_width) {
     const double margin = fixed_shapes_ ? 1.05 : 1.02;
     int best = 1;
     double best_rate = plain_seconds > 0 ? (width_ == 1 ? 1.06 : 1.02) / plain_seconds : 0;
-    for (int width = 2, before = 1; before < max_width; before = width, width = std::min(2 * width, max_width)) {
+    for (int width = 2, before = 1; before < max_width;
+         before = width, width = std::min(2 * width, max_width)) {
         const double seconds = draft_seconds + verifying_.hopeful(lanes * width);
         const double rate = tokens_a_round(width) * (width == width_ ? margin : 1) / std::max(seconds, 1e-9);
         if (rate <= best_rate) continue;
@@ -81,7 +85,11 @@ Policy::Choice Policy::choose(int lanes, int max_width) {
 
     if (best > 1 && width_ == 1 && drafts_ < kEvidence) return {1, true, no_cut};
     width_ = best;
-    if (best == 1) return {1, outcomes_ < kFirstDrafts || (round_ - last_draft_) * plain_seconds * kProbeShare >= draft_seconds, no_cut};
+    if (best == 1)
+        return {
+            1,
+            outcomes_ < kFirstDrafts || (round_ - last_draft_) * plain_seconds * kProbeShare >= draft_seconds,
+            no_cut};
     const auto wide = verifying_.known(lanes * best);
     if (fixed_shapes_ || !wide) return {best, true, no_cut};
     const double row_seconds = std::max(0.0, *wide - plain_seconds) / (best - 1);

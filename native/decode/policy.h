@@ -1,4 +1,5 @@
-// How wide to draft: the width that gives the most tokens a second, by what this machine and drafter have shown.
+// How wide to draft: the width that gives the most tokens a second, by what this machine and drafter have
+// shown.
 #pragma once
 
 #include <cstdint>
@@ -33,9 +34,10 @@ private:
 class Policy {
 public:
     struct Choice {
-        int width = 1;        // rows for each lane, the anchor's included
-        bool draft = false;   // at width 1, a draft is a probe: it is scored against the text, but not verified
-        float min_logprob;    // nodes less probable than this cost more than they bring
+        int width = 1;  // rows for each lane, the anchor's included
+        bool draft =
+            false;          // at width 1, a draft is a probe: it is scored against the text, but not verified
+        float min_logprob;  // nodes less probable than this cost more than they bring
     };
 
     // With `fixed_shapes`, a change of width costs several slow rounds.
@@ -56,7 +58,7 @@ private:
     const bool fixed_shapes_;
     Costs verifying_, drafting_;
     int64_t round_ = 0, last_draft_ = 0, outcomes_ = 0;
-    int width_ = 0;
+    int width_ = 0;  // the last choice; 0 during the opening rounds
     int last_rows_ = 0, row_repeats_ = 0, last_lanes_ = 0, lane_repeats_ = 0;
 
     // How often the text followed each node, and how many drafts that is of. Both fade.

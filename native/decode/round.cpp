@@ -13,8 +13,14 @@ constexpr int kEvidenceToJudge = 48, kTreeEvidence = 6, kChainEvidence = 2;
 
 }  // namespace
 
-Rounds::Rounds(const TargetModel& model, TargetContext& target, Drafter* drafter, const std::vector<std::unique_ptr<Job>>& jobs)
-    : target_(target), drafter_(drafter), jobs_(jobs), fixed_shapes_(!model.on_cpu()), recurrent_(model.recurrent()), policy_(fixed_shapes_) {}
+Rounds::Rounds(const TargetModel& model, TargetContext& target, Drafter* drafter,
+               const std::vector<std::unique_ptr<Job>>& jobs)
+    : target_(target),
+      drafter_(drafter),
+      jobs_(jobs),
+      fixed_shapes_(!model.on_cpu()),
+      recurrent_(model.recurrent()),
+      policy_(fixed_shapes_) {}
 
 void Rounds::run(const std::vector<int>& lanes) {
     const Stopwatch round;
@@ -26,12 +32,14 @@ void Rounds::run(const std::vector<int>& lanes) {
     if (recurrent_) std::ranges::stable_sort(plans, {}, &Plan::width);
     for (size_t first = 0, end = 0; first < plans.size(); first = end) {
         int rows = 0;
-        while (end < plans.size() && rows + plans[end].width <= target_.max_rows() && (!recurrent_ || plans[end].width == plans[first].width)) {
+        while (end < plans.size() && rows + plans[end].width <= target_.max_rows() &&
+               (!recurrent_ || plans[end].width == plans[first].width)) {
             rows += plans[end++].width;
         }
         // Padding stands in for lanes that have left.
         const int spare = (padded_lanes(plans.size()) - plans.size()) * plans[0].width;
-        if (end - first == plans.size() && rows + spare <= target_.max_rows()) plans.back().width += spare, rows += spare;
+        if (end - first == plans.size() && rows + spare <= target_.max_rows())
+            plans.back().width += spare, rows += spare;
         verify(std::span(plans).subspan(first, end - first));
         total += rows;
     }
@@ -58,7 +66,8 @@ std::vector<Rounds::Plan> Rounds::draft(const std::vector<int>& lanes) {
     int widest = 1;
     for (int lane : lanes) {
         const Job& job = *jobs_[lane];
-        if (job.request.speculation == Speculation::kAuto && job.budget() > 0) widest = std::max(widest, 1 + job.budget());
+        if (job.request.speculation == Speculation::kAuto && job.budget() > 0)
+            widest = std::max(widest, 1 + job.budget());
     }
     // A power of two suits a GPU's kernels, so one node more than that is not worth a width of its own.
     if (widest > 16 && std::has_single_bit(static_cast<unsigned>(widest - 1))) widest--;
@@ -72,9 +81,12 @@ std::vector<Rounds::Plan> Rounds::draft(const std::vector<int>& lanes) {
         const bool automatic = asked.speculation == Speculation::kAuto;
         const bool branching = job.branching();
         const int width = std::min(1 + job.budget(), automatic ? choice.width : INT32_MAX);
-        plans.push_back({lane, &job, width, branching && width > 2 ? std::min(width - 1, target_.max_leaves()) : 0, Tree(job.tokens.back())});
+        plans.push_back({lane, &job, width,
+                         branching && width > 2 ? std::min(width - 1, target_.max_leaves()) : 0,
+                         Tree(job.tokens.back())});
         if (job.depth() <= 0 || (automatic && !choice.draft)) continue;
-        const TreeOptions tree{branching ? job.budget() : job.depth(), !branching, 0, asked.draft_p_min, job.depth()};
+        const TreeOptions tree{branching ? job.budget() : job.depth(), !branching, 0, asked.draft_p_min,
+                               job.depth()};
         requests.push_back({lane, job.tokens, tree, branching || automatic, asked.temperature, asked.seed});
     }
 
@@ -105,7 +117,8 @@ Tree Rounds::fitted(const Tree& tree, int width, float min_logprob) const {
     int nodes = 1, leaves = 1;
     return tree.filtered([&](int node) {
         const bool forks = has_child[tree.parents[node]];
-        if (nodes == width || leaves + forks > target_.max_leaves() || tree.logprobs[node] < min_logprob) return false;
+        if (nodes == width || leaves + forks > target_.max_leaves() || tree.logprobs[node] < min_logprob)
+            return false;
         nodes++, leaves += forks;
         return static_cast<bool>(has_child[tree.parents[node]] = true);
     });
@@ -119,7 +132,9 @@ void Rounds::check_health(Job& job, const Drafted& drafted) {
 }
 
 void Rounds::judge(Job& job, bool first_token_right) {
-    if (evidence_ >= kEvidenceToJudge || warned_of_nan_ || job.request.temperature > 1 || !job.request.grammar.empty()) return;
+    if (evidence_ >= kEvidenceToJudge || warned_of_nan_) return;
+    if (job.request.temperature > 1 || !job.request.grammar.empty() || !job.request.logit_bias.empty())
+        return;
     const int weight = job.branching() ? kTreeEvidence : kChainEvidence;
     evidence_ += weight;
     hits_ += first_token_right * weight;

@@ -11,7 +11,9 @@ namespace pydflash {
 
 class Stopwatch {
 public:
-    double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+    double seconds() const {
+        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+    }
 
 private:
     std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
@@ -20,7 +22,8 @@ private:
 class Rounds {
 public:
     // `jobs` holds each lane's job, or null. The drafter may be null.
-    Rounds(const TargetModel& model, TargetContext& target, Drafter* drafter, const std::vector<std::unique_ptr<Job>>& jobs);
+    Rounds(const TargetModel& model, TargetContext& target, Drafter* drafter,
+           const std::vector<std::unique_ptr<Job>>& jobs);
 
     void run(const std::vector<int>& lanes);
 
@@ -28,7 +31,7 @@ private:
     struct Plan {
         int lane;
         Job* job;
-        int width;  // that a GPU runs, however few nodes the draft has
+        int width;   // that a GPU runs, however few nodes the draft has
         int leaves;  // that the target sets ids aside for; 0 for a chain
         Tree draft;
     };

@@ -18,7 +18,8 @@ struct NormWeights {
     const Matrix *weight = nullptr, *bias = nullptr;
 
     Norm view() const {
-        return weight ? Norm{static_cast<const float*>(weight->data), static_cast<const float*>(bias->data)} : Norm{};
+        return weight ? Norm{static_cast<const float*>(weight->data), static_cast<const float*>(bias->data)}
+                      : Norm{};
     }
 };
 
@@ -39,11 +40,14 @@ void ArcticSpeculator::check(const Weights& weights, const Options& options) {
 
     Weights left = weights;
     for (int i = 0; i < options.n_predict; i++) {
-        const auto take = [&](const char* family, const char* part, const std::vector<int64_t>& shape, bool needed) {
+        const auto take = [&](const char* family, const char* part, const std::vector<int64_t>& shape,
+                              bool needed) {
             const std::string name = concat(family, ".", i, ".", part);
             const auto found = left.extract(name);
             require(found || !needed, "tensor ", name, " is missing");
-            if (found) expect(found.mapped(), name, shape.size() == 1 ? Elements::kFloats : Elements::kWeights, shape);
+            if (found)
+                expect(found.mapped(), name, shape.size() == 1 ? Elements::kFloats : Elements::kWeights,
+                       shape);
         };
         take("head", "weight", {vocab, width}, i == 0);
         take("emb", "weight", {vocab, width}, i == 0);
@@ -54,7 +58,8 @@ void ArcticSpeculator::check(const Weights& weights, const Options& options) {
             if (options.lstm) take("cell_ln", part, {width}, i == 0);
         }
     }
-    for (const auto& [name, array] : left) require(false, "tensor ", name, " is unknown, or n_predict and the method have no place for it");
+    for (const auto& [name, array] : left)
+        require(false, "tensor ", name, " is unknown, or n_predict and the method have no place for it");
 }
 
 ArcticSpeculator::ArcticSpeculator(const Weights& weights, const Options& options, const Placement& placement)
@@ -69,7 +74,8 @@ ArcticSpeculator::ArcticSpeculator(const Weights& weights, const Options& option
             const auto found = weights.find(concat(family, ".", i, ".", part));
             if (found == weights.end()) return;
             const auto& [name, array] = *found;
-            kept = array.shape.size() == 1 ? runtime_->add_vector(name, array, width) : runtime_->add_matrix(name, array);
+            kept = array.shape.size() == 1 ? runtime_->add_vector(name, array, width)
+                                           : runtime_->add_matrix(name, array);
         };
         update("emb", "weight", step.embedding);
         update("proj", "weight", step.projection);
@@ -78,9 +84,11 @@ ArcticSpeculator::ArcticSpeculator(const Weights& weights, const Options& option
         update("cell_ln", "weight", step.cell_norm.weight);
         update("cell_ln", "bias", step.cell_norm.bias);
         if (const auto head = weights.find(concat("head.", i, ".weight")); head != weights.end()) {
-            const Array rows = shard ? head->second.slice(0, shard->start, shard->stop - shard->start) : head->second;
+            const Array rows =
+                shard ? head->second.slice(0, shard->start, shard->stop - shard->start) : head->second;
             const auto make = [&](std::optional<ggml_type> type) {
-                return std::make_shared<Vocabulary>(*runtime_, head->first, rows, Vocabulary::Options{{}, vocab, {}, type});
+                return std::make_shared<Vocabulary>(*runtime_, head->first, rows,
+                                                    Vocabulary::Options{{}, vocab, {}, type});
             };
             step.quantized_head = make(options.head_type);
             step.head = options.head_type && !options.always_quantized ? make({}) : step.quantized_head;
@@ -101,8 +109,8 @@ int ArcticSpeculator::vocab_size() const {
     return steps_[0].embedding->rows;
 }
 
-void ArcticSpeculator::walk(Call& call, const Array& hidden, const Array& last_tokens, bool quantized, const Sampling& sampling,
-                            const Array& ids, const Array& values) const {
+void ArcticSpeculator::walk(Call& call, const Array& hidden, const Array& last_tokens, bool quantized,
+                            const Sampling& sampling, const Array& ids, const Array& values) const {
     const int rows = hidden.shape[0], width = steps_[0].embedding->cols;
     const auto floats = [&](int cols) { return rows_of(call.temporary(GGML_TYPE_F32, {rows, cols})); };
     const Rows input = floats(hidden_size()), products = floats(steps_[0].projection->rows);
@@ -111,14 +119,15 @@ void ArcticSpeculator::walk(Call& call, const Array& hidden, const Array& last_t
     const float alpha = std::sqrt((1 - kept * kept) * width / 2) / kept;
 
     Ints tokens = ints_of(call.in("last_tokens", last_tokens));
-    call->activate({options_.scale_input ? Activation::kNormalize : Activation::kCopy, rows_of(call.in("hidden", hidden)), input});
+    call->activate({options_.scale_input ? Activation::kNormalize : Activation::kCopy,
+                    rows_of(call.in("hidden", hidden)), input});
     if (options_.lstm) call->activate({Activation::kCopy, {}, cell});
     for (int i = 0; i < ids.shape[0]; i++) {
         const Step& step = steps_[i];
         call->gather({*step.embedding, tokens, embedded});
         call->project(*step.projection, i ? state : input, static_cast<float*>(products.data));
-        call->activate({options_.lstm ? Activation::kLstm : Activation::kMlp, products, state, embedded, cell, nullptr, alpha,
-                        step.norm.view(), step.cell_norm.view()});
+        call->activate({options_.lstm ? Activation::kLstm : Activation::kMlp, products, state, embedded, cell,
+                        nullptr, alpha, step.norm.view(), step.cell_norm.view()});
         TopK best;
         best.x = state;
         best.k = ids.shape[2];
@@ -133,7 +142,8 @@ void ArcticSpeculator::walk(Call& call, const Array& hidden, const Array& last_t
     }
 }
 
-void ArcticSpeculator::propose(const Array& hidden, const Array& last_tokens, const Array& tokens, const Stream& stream) {
+void ArcticSpeculator::propose(const Array& hidden, const Array& last_tokens, const Array& tokens,
+                               const Stream& stream) {
     expect(hidden, "hidden", Elements::kFloats, {kAny, hidden_size()});
     const int64_t batch = hidden.shape[0];
     expect(last_tokens, "last_tokens", Elements::kIntegers, {batch});
@@ -147,7 +157,8 @@ void ArcticSpeculator::propose(const Array& hidden, const Array& last_tokens, co
         const int64_t item = ggml_type_size(by_step.type);
         by_step.shape = {n, count, 1};
         by_step.strides = {item, n * item, item};
-        walk(call, hidden.slice(0, first, count), last_tokens.slice(0, first, count), batch <= kQuantizedBatch, {}, by_step, {});
+        walk(call, hidden.slice(0, first, count), last_tokens.slice(0, first, count),
+             batch <= kQuantizedBatch, {}, by_step, {});
     });
 }
 
@@ -165,8 +176,8 @@ std::vector<TreeScores> ArcticSpeculator::draft(const DraftBatch& batch) {
             sampling.seeds = ints_of(call.in("seeds", mine(array_of(batch.seeds))));
             sampling.positions = ints_of(call.in("positions", mine(Array::of(positions.data(), {lanes, n}))));
         }
-        walk(call, mine(batch.hidden).at(1, 0), mine(array_of(batch.anchors)), lanes <= kQuantizedBatch, sampling,
-             call.out("ids", by_step.id_array().slice(1, first, count)),
+        walk(call, mine(batch.hidden).at(1, 0), mine(array_of(batch.anchors)), lanes <= kQuantizedBatch,
+             sampling, call.out("ids", by_step.id_array().slice(1, first, count)),
              call.out("logits", by_step.logit_array().slice(1, first, count)));
     });
 

@@ -14,7 +14,12 @@ struct Lattices {
     std::vector<float> logits, pairs;
 
     Lattices(int lanes, int positions, int k, bool with_pairs)
-        : lanes(lanes), positions(positions), k(k), ids(lanes * positions * k), logits(ids.size()), pairs(with_pairs ? ids.size() * k : 0) {}
+        : lanes(lanes),
+          positions(positions),
+          k(k),
+          ids(lanes * positions * k),
+          logits(ids.size()),
+          pairs(with_pairs ? ids.size() * k : 0) {}
 
     Array id_array() const { return Array::of(ids.data(), {lanes, positions, k}); }
     Array logit_array() const { return Array::of(logits.data(), {lanes, positions, k}); }
@@ -23,7 +28,8 @@ struct Lattices {
     template <class Anchor>
     std::vector<TreeScores> scores(const std::vector<Anchor>& anchors) const {
         std::vector<TreeScores> all;
-        for (int lane = 0; lane < lanes; lane++) all.emplace_back(anchors[lane], k, part(ids, lane), part(logits, lane), part(pairs, lane));
+        for (int lane = 0; lane < lanes; lane++)
+            all.emplace_back(anchors[lane], k, part(ids, lane), part(logits, lane), part(pairs, lane));
         return all;
     }
 
@@ -36,7 +42,8 @@ private:
 
 // Gives each lane's candidates the noise that its sampler will use.
 inline std::vector<TreeScores> with_noise(std::vector<TreeScores> all, const DraftBatch& batch) {
-    for (size_t i = 0; i < all.size(); i++) all[i].add_noise(batch.seeds[i], batch.temperatures[i], batch.anchor_positions[i]);
+    for (size_t i = 0; i < all.size(); i++)
+        all[i].add_noise(batch.seeds[i], batch.temperatures[i], batch.anchor_positions[i]);
     return all;
 }
 

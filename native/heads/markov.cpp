@@ -15,10 +15,12 @@ MarkovChain::MarkovChain(const Weights& weights, const Options& options, const P
     const int64_t rank = weights.w1.shape[1];
     expect(weights.w2, "w2", Elements::kWeights, {kAny, rank});
     w1_ = runtime_->add_matrix("w1", weights.w1);
-    w2_ = std::make_unique<Vocabulary>(*runtime_, "w2", weights.w2,
-                                       Vocabulary::Options{options, weights.w1.shape[0], weights.target_ids, options.w2_type});
+    w2_ = std::make_unique<Vocabulary>(
+        *runtime_, "w2", weights.w2,
+        Vocabulary::Options{options, weights.w1.shape[0], weights.target_ids, options.w2_type});
 
-    require(!(weights.gate_weight && weights.joint_weight), "a head has gate_weight or joint_weight, not both");
+    require(!(weights.gate_weight && weights.joint_weight),
+            "a head has gate_weight or joint_weight, not both");
     require(weights.gate_weight || !weights.gate_bias, "gate_bias needs gate_weight");
     require(weights.joint_weight || !weights.joint_bias, "joint_bias needs joint_weight");
     rnn_ = static_cast<bool>(weights.joint_weight);
@@ -26,10 +28,12 @@ MarkovChain::MarkovChain(const Weights& weights, const Options& options, const P
         const std::string name = rnn_ ? "joint" : "gate";
         const int64_t gates = rnn_ ? 3 * rank : rank, own = rnn_ ? 2 * rank : rank;
         expect(mix, name + "_weight", Elements::kWeights, {gates, kAny});
-        require(mix.shape[1] > own, name, "_weight has ", mix.shape[1], " columns; expected ", own, " and the hidden size");
+        require(mix.shape[1] > own, name, "_weight has ", mix.shape[1], " columns; expected ", own,
+                " and the hidden size");
         hidden_size_ = mix.shape[1] - own;
         mix_ = runtime_->add_matrix(name + "_weight", mix);
-        if (const Array& bias = rnn_ ? weights.joint_bias : weights.gate_bias) mix_bias_ = runtime_->add_vector(name + "_bias", bias, gates);
+        if (const Array& bias = rnn_ ? weights.joint_bias : weights.gate_bias)
+            mix_bias_ = runtime_->add_vector(name + "_bias", bias, gates);
     }
     if (weights.lm_head) {
         expect(weights.lm_head, "lm_head", Elements::kWeights, {kAny, mix_ ? hidden_size_ : kAny});
@@ -53,18 +57,23 @@ int MarkovChain::rank() const {
 void MarkovChain::set_confidence(const Weights& weights) {
     require(lm_head_ != nullptr, "confidence_weight needs lm_head");
     const bool with_token = weights.confidence_weight.shape.back() != hidden_size_;
-    expect(weights.confidence_weight, "confidence_weight", Elements::kWeights, {1, hidden_size_ + with_token * rank()});
+    expect(weights.confidence_weight, "confidence_weight", Elements::kWeights,
+           {1, hidden_size_ + with_token * rank()});
     expect(weights.confidence_bias, "confidence_bias", Elements::kFloats, {1});
-    const Array weight = convert(runtime_->to_host("confidence_weight", weights.confidence_weight), GGML_TYPE_F32);
-    confidence_of_hidden_ = runtime_->add_matrix("confidence_weight", Array::of(weight.as<float>(), {1, hidden_size_}));
+    const Array weight =
+        convert(runtime_->to_host("confidence_weight", weights.confidence_weight), GGML_TYPE_F32);
+    confidence_of_hidden_ =
+        runtime_->add_matrix("confidence_weight", Array::of(weight.as<float>(), {1, hidden_size_}));
 
-    const Array w1 = runtime_->to_host("w1", weights.w1), bias = runtime_->to_host("confidence_bias", weights.confidence_bias);
+    const Array w1 = runtime_->to_host("w1", weights.w1),
+                bias = runtime_->to_host("confidence_bias", weights.confidence_bias);
     std::vector<float> row(rank());
     read_floats(bias.data, bias.type, 1, row.data());
     confidence_of_token_.assign(w1_->rows, row[0]);
     for (int token = 0; token < w1_->rows && with_token; token++) {
         read_floats(w1.as<uint8_t>() + token * w1.strides[0], w1.type, rank(), row.data());
-        confidence_of_token_[token] += std::inner_product(row.begin(), row.end(), weight.as<float>() + hidden_size_, 0.0f);
+        confidence_of_token_[token] +=
+            std::inner_product(row.begin(), row.end(), weight.as<float>() + hidden_size_, 0.0f);
     }
 }
 
@@ -79,7 +88,8 @@ void MarkovChain::check(Call& call, const Inputs& inputs) const {
     require(!inputs.top_k || !runtime_->shard, "top_k cannot be used with a shard");
 
     check_sampling(inputs.temperatures, inputs.seeds, inputs.sample_pos, kAny);
-    if (inputs.sample_pos) expect_contiguous(inputs.sample_pos, "sample_pos", Elements::kIntegers, {rows, steps});
+    if (inputs.sample_pos)
+        expect_contiguous(inputs.sample_pos, "sample_pos", Elements::kIntegers, {rows, steps});
     int64_t slots = inputs.temperatures ? inputs.temperatures.shape[0] : kAny;
     if (inputs.logits_cache) {
         expect(inputs.logits_cache, "logits_cache", Elements::kFloats, {slots, kAny, kAny});
@@ -107,7 +117,8 @@ void MarkovChain::run(const Inputs& inputs, const Steps& out, const Stream& stre
     check(call, inputs);
     const int64_t rows = inputs.base_logits.shape[0], steps = inputs.base_logits.shape[1];
     expect_contiguous(out.tokens, "out.tokens", Elements::kIntegers, {rows, steps});
-    if (out.embeddings) expect_contiguous(out.embeddings, "out.embeddings", Elements::kFloat32, {rows, steps, rank()});
+    if (out.embeddings)
+        expect_contiguous(out.embeddings, "out.embeddings", Elements::kFloat32, {rows, steps, rank()});
     call.in_batches(rows, kMaxRows / steps, [&](int64_t first, int count) {
         Walk walk(*this, call, inputs, first, count, out);
         inputs.top_k ? walk.over_best(inputs.top_k) : walk.over_all_tokens();
@@ -125,30 +136,39 @@ std::vector<TreeScores> MarkovChain::score_candidates(const Inputs& inputs, cons
 // With top_k 0, each lattice is the chain alone. `confidence` [rows, steps, 1] gets the hidden states' share.
 std::vector<TreeScores> MarkovChain::score(Call& call, const Inputs& inputs, const Array& confidence) {
     const std::vector<int64_t> anchors = call.peek("prev", inputs.prev).value();
-    const int steps = (inputs.base_logits ? inputs.base_logits : inputs.hidden).shape[1], k = std::max(1, inputs.top_k);
+    const int steps = (inputs.base_logits ? inputs.base_logits : inputs.hidden).shape[1],
+              k = std::max(1, inputs.top_k);
     const int batch = (inputs.top_k ? kMaxRows : kMaxBlock) / steps;  // a chain holds its full base logits
     Lattices found(anchors.size(), steps, k, true);
-    std::vector<float> first_logits(found.lanes);  // a chain needs none, but they show whether its numbers are finite
+    std::vector<float> first_logits(
+        found.lanes);  // a chain needs none, but they show whether its numbers are finite
     call.in_batches(found.lanes, batch, [&](int64_t first, int count) {
         const auto mine = [&](const Array& array) { return array.slice(0, first, count); };
-        Walk walk(*this, call, inputs, first, count, {inputs.top_k ? Array() : Array::of(found.ids.data(), {found.lanes, steps})});
-        inputs.top_k ? walk.over_best(k, {mine(found.id_array()), mine(found.logit_array()), mine(found.pair_array())})
-                     : walk.over_all_tokens(mine(array_of(first_logits)));
-        if (confidence) call->project(*confidence_of_hidden_, rows_of(walk.hidden()), call.out("confidence", mine(confidence)).as<float>());
+        Walk walk(*this, call, inputs, first, count,
+                  {inputs.top_k ? Array() : Array::of(found.ids.data(), {found.lanes, steps})});
+        inputs.top_k
+            ? walk.over_best(k, {mine(found.id_array()), mine(found.logit_array()), mine(found.pair_array())})
+            : walk.over_all_tokens(mine(array_of(first_logits)));
+        if (confidence)
+            call->project(*confidence_of_hidden_, rows_of(walk.hidden()),
+                          call.out("confidence", mine(confidence)).as<float>());
     });
-    for (int lane = 0; lane < found.lanes && !inputs.top_k; lane++) found.logits[lane * steps] = first_logits[lane];
+    for (int lane = 0; lane < found.lanes && !inputs.top_k; lane++)
+        found.logits[lane * steps] = first_logits[lane];
     if (!inputs.top_k) return found.scores(anchors);
 
     Lattices scored(found.lanes, steps, k, true);
     const Transform transform = w2_->transform();
     for (int row = 0; row < found.lanes * steps; row++) {
-        const int lane = row / steps, first = lane / batch * batch, count = std::min(batch, found.lanes - first);
+        const int lane = row / steps, first = lane / batch * batch,
+                  count = std::min(batch, found.lanes - first);
         const int from = mix_ ? first * steps + row % steps * count + lane - first : row;
         for (int c = 0; c < k; c++) {
             scored.ids[row * k + c] = w2_->token_of(found.ids[from * k + c]);
             for (int p = 0; p < k; p++) {
                 const float pair = found.pairs[(from * k + (mix_ ? 0 : p)) * k + c];
-                scored.pairs[(row * k + p) * k + c] = transform.capped(found.logits[from * k + c] + transform.multiplier * pair);
+                scored.pairs[(row * k + p) * k + c] =
+                    transform.capped(found.logits[from * k + c] + transform.multiplier * pair);
             }
         }
     }
@@ -169,7 +189,8 @@ std::vector<TreeScores> MarkovChain::draft(const DraftBatch& batch) {
 
     std::vector<float> shares(confidence_of_hidden_ ? lanes * n : 0);
     Call call(*runtime_, batch.stream);
-    std::vector<TreeScores> all = score(call, inputs, shares.empty() ? Array() : Array::of(shares.data(), {lanes, n, 1}));
+    std::vector<TreeScores> all =
+        score(call, inputs, shares.empty() ? Array() : Array::of(shares.data(), {lanes, n, 1}));
     for (size_t i = 0; i < shares.size(); i++) {
         TreeScores& scores = all[i / n];
         for (int p = 0; p < scores.k; p++) {

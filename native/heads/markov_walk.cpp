@@ -2,8 +2,12 @@
 
 namespace pydflash {
 
-MarkovChain::Walk::Walk(const MarkovChain& head, Call& call, const Inputs& all, int64_t first, int rows, const Steps& out)
-    : head_(head), call_(call), rows_(rows), steps_((all.base_logits ? all.base_logits : all.hidden).shape[1]) {
+MarkovChain::Walk::Walk(const MarkovChain& head, Call& call, const Inputs& all, int64_t first, int rows,
+                        const Steps& out)
+    : head_(head),
+      call_(call),
+      rows_(rows),
+      steps_((all.base_logits ? all.base_logits : all.hidden).shape[1]) {
     const auto mine = [&](const Array& array) { return array.slice(0, first, rows); };
     const auto by_slot = [&](const Array& array) { return all.idx_map ? array : mine(array); };
     const int rank = head.rank();
@@ -13,18 +17,21 @@ MarkovChain::Walk::Walk(const MarkovChain& head, Call& call, const Inputs& all, 
     tokens_ = call.out_or_temporary("out.tokens", mine(out.tokens), GGML_TYPE_I32, {rows, steps_});
     wants_embeddings_ = static_cast<bool>(out.embeddings);
     wants_tokens_ = static_cast<bool>(out.tokens);
-    embeddings_ = call.out_or_temporary("out.embeddings", mine(out.embeddings), GGML_TYPE_F32, {rows, steps_, rank});
+    embeddings_ =
+        call.out_or_temporary("out.embeddings", mine(out.embeddings), GGML_TYPE_F32, {rows, steps_, rank});
 
     sampling_.temperatures = call.in("temperatures", by_slot(all.temperatures)).as<float>();
     sampling_.seeds = ints_of(call.in("seeds", by_slot(all.seeds)));
     sampling_.positions = ints_of(call.in("sample_pos", mine(all.sample_pos)));
     sampling_.slots = ints_of(call.in("idx_map", mine(all.idx_map)));
     sampling_.rows_per_slot = steps_;
-    if (all.temperatures || cache_) sampling_.slot_count = (all.temperatures ? all.temperatures : cache_).shape[0];
+    if (all.temperatures || cache_)
+        sampling_.slot_count = (all.temperatures ? all.temperatures : cache_).shape[0];
 
     anchors_ = ints_of(call.in("prev", all.prev_indices ? all.prev : mine(all.prev)));
     if (all.prev_indices) {
-        const Take take{anchors_, static_cast<int>(all.prev.shape[0]), ints_of(call.in("prev_indices", mine(all.prev_indices))),
+        const Take take{anchors_, static_cast<int>(all.prev.shape[0]),
+                        ints_of(call.in("prev_indices", mine(all.prev_indices))),
                         ints_of(call.temporary(GGML_TYPE_I64, {rows})), rows};
         call->take(take);
         anchors_ = take.out;
@@ -59,9 +66,11 @@ Rows MarkovChain::Walk::mixed(int step) {
     call_->gather(e);
     if (head_.rnn_ && step == 0) call_->activate({Activation::kCopy, {}, state});
     call_->activate({Activation::kCopy, e.out, rows_of(joined_.slice(1, head_.rnn_ ? rank : width, rank))});
-    call_->activate({Activation::kCopy, rows_of(hidden_.at(1, step)), rows_of(joined_.slice(1, head_.rnn_ ? 2 * rank : 0, width))});
+    call_->activate({Activation::kCopy, rows_of(hidden_.at(1, step)),
+                     rows_of(joined_.slice(1, head_.rnn_ ? 2 * rank : 0, width))});
     call_->project(*head_.mix_, rows_of(joined_), products_.as<float>());
-    call_->activate({head_.rnn_ ? Activation::kRnn : Activation::kGated, rows_of(products_), rows_of(mixed_), e.out, state,
+    call_->activate({head_.rnn_ ? Activation::kRnn : Activation::kGated, rows_of(products_), rows_of(mixed_),
+                     e.out, state,
                      head_.mix_bias_ ? static_cast<const float*>(head_.mix_bias_->data) : nullptr});
     return rows_of(mixed_);
 }
@@ -110,8 +119,18 @@ void MarkovChain::Walk::over_best(int k, const Candidates& out) {
     best.values = call_.out_or_temporary("logits", out.logits, GGML_TYPE_F32, ids.shape).as<float>();
     base_ ? call_->top_k(best) : head_.lm_head_->top_k(call_, best);
 
-    Lattice all{rows_, steps_, k, *head_.w1_, *head_.w2_->matrix(), nullptr, anchors_, ids.as<int32_t>(), best.values,
-                head_.w2_->transform(), head_.w2_->id_map(), sampling_};
+    Lattice all{rows_,
+                steps_,
+                k,
+                *head_.w1_,
+                *head_.w2_->matrix(),
+                nullptr,
+                anchors_,
+                ids.as<int32_t>(),
+                best.values,
+                head_.w2_->transform(),
+                head_.w2_->id_map(),
+                sampling_};
     all.pairs = call_.out_or_temporary("pairs", out.pairs, GGML_TYPE_F32, {rows_, steps_, k, k}).as<float>();
     if (!head_.mix_) {
         if (wants_tokens_) all.tokens = ints_of(tokens_);

@@ -8,8 +8,9 @@ namespace pydflash {
 
 class MarkovChain::Walk {
 public:
-    // Where each step's candidates and their scores go, if wanted: [rows, steps, k], and pairs with one more axis.
-    // A gated or rnn head swaps the first two axes, and fills only the first row of each table of pairs.
+    // Where each step's candidates and their scores go, if wanted: [rows, steps, k], and pairs with one more
+    // axis. A gated or rnn head swaps the first two axes, and fills only the first row of each table of
+    // pairs.
     struct Candidates {
         Array ids, logits, pairs;
     };

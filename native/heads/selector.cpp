@@ -9,27 +9,35 @@ namespace {
 
 Selector::Inputs lanes_of(const Selector::Inputs& all, int64_t first, int count) {
     const auto part = [&](const Array& array) { return array.slice(0, first, count); };
-    return {part(all.hidden), part(all.last_tokens), part(all.logits), part(all.temperatures), part(all.seeds), part(all.positions)};
+    return {part(all.hidden),       part(all.last_tokens), part(all.logits),
+            part(all.temperatures), part(all.seeds),       part(all.positions)};
 }
 
 }  // namespace
 
 Selector::Selector(const Weights& weights, const Options& options, const Placement& placement)
-    : Head(placement, options.head_type.value_or(weights.lm_head.type)), k_(in_range("top_k", options.top_k, 1, kMaxTopK)) {
+    : Head(placement, options.head_type.value_or(weights.lm_head.type)),
+      k_(in_range("top_k", options.top_k, 1, kMaxTopK)) {
     expect(weights.hidden_projection, "hidden_projection", Elements::kWeights, {kAny, kAny});
     const int64_t rank = weights.hidden_projection.shape[0], hidden = weights.hidden_projection.shape[1];
     if (weights.lm_head) expect(weights.lm_head, "lm_head", Elements::kWeights, {kAny, hidden});
     expect(weights.predecessor_codebook, "predecessor_codebook", Elements::kWeights, {kAny, rank});
-    expect(weights.successor_codebook, "successor_codebook", Elements::kWeights, weights.predecessor_codebook.shape);
-    require(weights.lm_head || !(options.screen || options.head_type), "screen and head_type need an lm_head");
+    expect(weights.successor_codebook, "successor_codebook", Elements::kWeights,
+           weights.predecessor_codebook.shape);
+    require(weights.lm_head || !(options.screen || options.head_type),
+            "screen and head_type need an lm_head");
 
     vocabulary_ = std::make_unique<Vocabulary>(
         *runtime_, "lm_head", weights.lm_head,
-        Vocabulary::Options{options, weights.predecessor_codebook.shape[0], weights.target_ids, options.head_type, options.screen});
-    require(k_ <= vocabulary_->choices(), "top_k is ", k_, ", but there are only ", vocabulary_->choices(), " tokens");
+        Vocabulary::Options{options, weights.predecessor_codebook.shape[0], weights.target_ids,
+                            options.head_type, options.screen});
+    require(k_ <= vocabulary_->choices(), "top_k is ", k_, ", but there are only ", vocabulary_->choices(),
+            " tokens");
     projection_ = runtime_->add_matrix("hidden_projection", weights.hidden_projection);
-    predecessor_ = runtime_->add_matrix("predecessor_codebook", weights.predecessor_codebook, options.codebook_type);
-    successor_ = runtime_->add_matrix("successor_codebook", weights.successor_codebook, options.codebook_type);
+    predecessor_ =
+        runtime_->add_matrix("predecessor_codebook", weights.predecessor_codebook, options.codebook_type);
+    successor_ =
+        runtime_->add_matrix("successor_codebook", weights.successor_codebook, options.codebook_type);
     runtime_->reserve(hidden, k_, kMaxRows * (rank + k_ * (k_ + 3) + 1) * sizeof(float));
 }
 
@@ -72,7 +80,8 @@ Selector::Inputs Selector::checked(const Inputs& given) const {
     return inputs;
 }
 
-Lattice Selector::find_candidates(Call& call, const Inputs& inputs, float temperature, const Candidates& out) {
+Lattice Selector::find_candidates(Call& call, const Inputs& inputs, float temperature,
+                                  const Candidates& out) {
     const int lanes = inputs.hidden.shape[0], n = inputs.hidden.shape[1];
     const Array ids = call.out_or_temporary("ids", out.ids, GGML_TYPE_I32, {lanes, n, k_});
 
@@ -102,7 +111,8 @@ void Selector::select_chains(const Inputs& given, const Chains& out, const Strea
     const int64_t lanes = all.hidden.shape[0], n = all.hidden.shape[1];
     expect_contiguous(out.tokens, "out", Elements::kIntegers, {lanes, n + 1});
     if (out.ids) expect_contiguous(out.ids, "out.ids", Elements::kInt32, {lanes, n, k_});
-    if (out.probabilities) expect_contiguous(out.probabilities, "out.probabilities", Elements::kFloat32, {lanes, n, k_});
+    if (out.probabilities)
+        expect_contiguous(out.probabilities, "out.probabilities", Elements::kFloat32, {lanes, n, k_});
 
     Call call(*runtime_, stream);
     call.check_range("last_tokens", all.last_tokens, 0, vocab_size() - 1);
@@ -119,12 +129,14 @@ void Selector::select_chains(const Inputs& given, const Chains& out, const Strea
         lattice.sampling = sampling;
         lattice.tokens = ints_of(call.out("out", out.tokens.slice(0, first, count)));
         lattice.with_anchor = true;
-        lattice.probabilities = call.out("out.probabilities", out.probabilities.slice(0, first, count)).as<float>();
+        lattice.probabilities =
+            call.out("out.probabilities", out.probabilities.slice(0, first, count)).as<float>();
         call->lattice(lattice);
     });
 }
 
-void Selector::score_candidates(const Inputs& given, float temperature, const Candidates& out, const Stream& stream) {
+void Selector::score_candidates(const Inputs& given, float temperature, const Candidates& out,
+                                const Stream& stream) {
     const Inputs all = checked(given);
     const int64_t lanes = all.hidden.shape[0], n = all.hidden.shape[1];
     require(temperature > 0 && std::isfinite(temperature) && std::isfinite(1 / temperature),
@@ -142,7 +154,8 @@ void Selector::score(const Inputs& all, float temperature, const Candidates& out
     call.check_range("last_tokens", all.last_tokens, 0, vocab_size() - 1);
     call.in_batches(all.hidden.shape[0], kMaxRows / all.hidden.shape[1], [&](int64_t first, int count) {
         const auto part = [&](const Array& array) { return array.slice(0, first, count); };
-        const Candidates parts{part(out.ids), part(out.logits), part(out.pairs), part(out.log_sums), part(out.hproj)};
+        const Candidates parts{part(out.ids), part(out.logits), part(out.pairs), part(out.log_sums),
+                               part(out.hproj)};
         call->lattice(find_candidates(call, lanes_of(all, first, count), temperature, parts));
     });
 }
@@ -152,7 +165,8 @@ void Selector::read_codebook(bool successor, const Array& ids, const Array& out,
     expect_contiguous(out, "out", Elements::kFloat32, {ids.shape[0], rank()});
     Call call(*runtime_, stream);
     call.in_batches(ids.shape[0], kMaxRows, [&](int64_t first, int count) {
-        call->gather({successor ? *successor_ : *predecessor_, ints_of(call.in("ids", ids.slice(0, first, count))),
+        call->gather({successor ? *successor_ : *predecessor_,
+                      ints_of(call.in("ids", ids.slice(0, first, count))),
                       rows_of(call.out("out", out.slice(0, first, count)))});
     });
 }

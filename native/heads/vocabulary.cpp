@@ -13,7 +13,8 @@ Transform checked(const LogitScale& scale) {
         require(value > 0 && std::isfinite(value), name, " must be a finite number above 0, not ", value);
         return value;
     };
-    return {positive("output_multiplier", scale.output_multiplier), scale.soft_cap ? positive("soft_cap", *scale.soft_cap) : 0};
+    return {positive("output_multiplier", scale.output_multiplier),
+            scale.soft_cap ? positive("soft_cap", *scale.soft_cap) : 0};
 }
 
 }  // namespace
@@ -34,12 +35,13 @@ Vocabulary::Vocabulary(Runtime& runtime, std::string_view name, const Array& mat
         expect(options.target_ids, "target_ids", Elements::kIntegers, {kAny});
         rows_ = in_range("the length of target_ids", options.target_ids.shape[0], 1, given);
         const Array ids = runtime.to_host("target_ids", options.target_ids);
-        for (int i = 0; i < rows_; i++) target_ids_.push_back(in_range("target_ids", ints_of(ids)[i], 0, tokens_ - 1));
+        for (int i = 0; i < rows_; i++)
+            target_ids_.push_back(in_range("target_ids", ints_of(ids)[i], 0, tokens_ - 1));
         const Matrix table{target_ids_.data(), GGML_TYPE_I32, 1, rows_, rows_ * sizeof(int32_t)};
         id_table_ = runtime.add_bytes(table, nullptr);
     } else {
-        require(given > 0 && std::abs(given - tokens_) <= kMaxPadding, name, " has ", given, " rows, but the vocabulary has ",
-                tokens_, " tokens");
+        require(given > 0 && std::abs(given - tokens_) <= kMaxPadding, name, " has ", given,
+                " rows, but the vocabulary has ", tokens_, " tokens");
         tokens_ = rows_ = std::min<int64_t>(given, tokens_);
     }
     if (!matrix) return;
@@ -50,20 +52,23 @@ Vocabulary::Vocabulary(Runtime& runtime, std::string_view name, const Array& mat
             type_name(matrix_->type), " here");
     if (!options.screen || rows_ <= kShortlist) return;
     const Array host = runtime.to_host(name, used);
-    const Screen screen = make_screen({host.data, host.type, rows_, matrix_->cols, static_cast<size_t>(host.strides[0])},
-                                      runtime.n_threads);
+    const Screen screen =
+        make_screen({host.data, host.type, rows_, matrix_->cols, static_cast<size_t>(host.strides[0])},
+                    runtime.n_threads);
     screen_ = runtime.add_bytes(screen.matrix, screen.memory);
     mean_ = runtime.add_vector("the mean row", Array::of(screen.mean.data(), {matrix_->cols}), matrix_->cols);
     runtime.screen_bytes += rows_ * screen.matrix.stride;
 }
 
 IdMap Vocabulary::id_map() const {
-    return {id_table_ ? static_cast<const int32_t*>(id_table_->data) : nullptr, runtime_.shard ? runtime_.shard->start : 0};
+    return {id_table_ ? static_cast<const int32_t*>(id_table_->data) : nullptr,
+            runtime_.shard ? runtime_.shard->start : 0};
 }
 
 void Vocabulary::check_width(std::string_view name, const Array& logits) const {
     const int64_t width = logits.shape.back();
-    require(width >= rows_ && width <= rows_ + kMaxPadding, name, " has ", width, " columns; expected ", rows_);
+    require(width >= rows_ && width <= rows_ + kMaxPadding, name, " has ", width, " columns; expected ",
+            rows_);
 }
 
 void Vocabulary::top_k(Call& call, TopK args) const {
@@ -82,7 +87,8 @@ void Vocabulary::top_k_of_base(Call& call, TopK args) const {
 
     const int rows = std::max(args.x.count, args.base.count);
     const Array ids = call.temporary(GGML_TYPE_I32, {rows, args.k});
-    const Array values = args.values ? Array(args.values, GGML_TYPE_F32, ids.shape, ids.gpu) : call.temporary(GGML_TYPE_F32, ids.shape);
+    const Array values = args.values ? Array(args.values, GGML_TYPE_F32, ids.shape, ids.gpu)
+                                     : call.temporary(GGML_TYPE_F32, ids.shape);
     const Ints result = std::exchange(args.ids, ints_of(ids));
     args.values = values.as<float>();
     if (rows_ > 0) {
@@ -91,7 +97,8 @@ void Vocabulary::top_k_of_base(Call& call, TopK args) const {
         if (args.lookup.table.data) call->gather(args.lookup);
         if (args.projection.data) call->project(args.projection, args.x, args.projected);
     }
-    runtime_.shard->exchange(ids, values, args.log_sums ? Array(args.log_sums, GGML_TYPE_F32, {rows}, ids.gpu) : Array());
+    runtime_.shard->exchange(ids, values,
+                             args.log_sums ? Array(args.log_sums, GGML_TYPE_F32, {rows}, ids.gpu) : Array());
 
     // Whatever the exchange wrote will index a table, so it is checked first where that costs no wait.
     if (ids.gpu == Array::kHost) call.check_range("an id from the exchange", ids, 0, tokens_ - 1);

@@ -1,4 +1,5 @@
-// The element-wise steps between the products of the Markov and Arctic heads. Every device compiles these lines.
+// The element-wise steps between the products of the Markov and Arctic heads. Every device compiles these
+// lines.
 #pragma once
 
 #include <cmath>
@@ -12,7 +13,8 @@ struct Norm {
     const float* bias = nullptr;
 };
 
-// All rows are float32 and `out.cols` wide, except `in`: a copy reads any type, and the others one product a gate.
+// All rows are float32 and `out.cols` wide, except `in`: a copy reads any type, and the others one product a
+// gate.
 struct Activation {
     enum Kind {
         kCopy,       // out = in
@@ -79,7 +81,8 @@ struct Activation {
             each([&](int i) { y[i] = gate(3, i); });
             const float cell_scale = inverse_rms(y);
             each([&](int i) {
-                s[i] = sigmoid(gate(0, i)) * s[i] + sigmoid(gate(1, i)) * normed_gelu(y[i] * cell_scale, cell_norm, i);
+                s[i] = sigmoid(gate(0, i)) * s[i] +
+                       sigmoid(gate(1, i)) * normed_gelu(y[i] * cell_scale, cell_norm, i);
             });
             const float scale = inverse_rms(s);
             each([&](int i) { y[i] = sigmoid(gate(2, i)) * normed_gelu(s[i] * scale, norm, i); });

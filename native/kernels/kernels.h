@@ -11,9 +11,9 @@
 namespace pydflash {
 
 constexpr int kMaxTopK = 64;
-constexpr int kMaxBlock = 64;     // rows in a block, the anchor's included
-constexpr int kMaxRows = 448;     // rows in one call; callers split larger batches, which bounds the scratch
-constexpr int kShortlist = 256;   // tokens that a screened head scores exactly
+constexpr int kMaxBlock = 64;    // rows in a block, the anchor's included
+constexpr int kMaxRows = 448;    // rows in one call; callers split larger batches, which bounds the scratch
+constexpr int kShortlist = 256;  // tokens that a screened head scores exactly
 constexpr int kMaxTreeNodes = 4096;
 
 // The rows ids[0..out.count) of a table, as float32. An id outside it gives zeros.
@@ -53,20 +53,20 @@ struct TopK {
     IdMap id_map;
     bool backwards = false;  // reads the head from its end, where the last pass over it left the cache warm
 
-    Gather lookup;                 // if set, it runs first, and its output is x
-    Matrix screen;                 // if set, only its shortlist is scored with the head
-    const float* mean = nullptr;   // the head's mean row, which the screen leaves out
-    Sampling sampling;             // with temperatures, rows are ranked by their draws, and values are ranks
-    Rows cache;                    // if set, row r's logits go to row sampling.slot(r) of it
-    Matrix projection;             // if set, a small second matrix for the same x ...
-    float* projected = nullptr;    // ... and its product, [rows, projection.rows]
+    Gather lookup;                // if set, it runs first, and its output is x
+    Matrix screen;                // if set, only its shortlist is scored with the head
+    const float* mean = nullptr;  // the head's mean row, which the screen leaves out
+    Sampling sampling;            // with temperatures, rows are ranked by their draws, and values are ranks
+    Rows cache;                   // if set, row r's logits go to row sampling.slot(r) of it
+    Matrix projection;            // if set, a small second matrix for the same x ...
+    float* projected = nullptr;   // ... and its product, [rows, projection.rows]
 
-    Ints previous;                 // [rows], if set: a row whose token here is outside 0..previous_limit gets ids of -1
+    Ints previous;  // [rows], if set: a row whose token here is outside 0..previous_limit gets ids of -1
     int previous_limit = 0;
 
-    Ints ids;                      // [rows, k], best first
-    float* values = nullptr;       // [rows, k]
-    float* log_sums = nullptr;     // [rows], if wanted: the log-sum-exp of logits / temperature
+    Ints ids;                   // [rows, k], best first
+    float* values = nullptr;    // [rows, k]
+    float* log_sums = nullptr;  // [rows], if wanted: the log-sum-exp of logits / temperature
     float temperature = 1;
 
     PYDFLASH_INLINE int rows() const { return head.data ? x.count : base.count; }
@@ -96,16 +96,17 @@ struct Lattice {
     const float* values = nullptr;  // [lanes, positions, k]
     Transform transform;
     IdMap id_map;
-    Sampling sampling;              // a row is a lane's position
+    Sampling sampling;  // a row is a lane's position
 
-    float* pairs = nullptr;         // [lanes, positions, k, k]; with tokens, only the rows walked are sure to be set
-    Ints tokens;                    // [lanes, with_anchor + positions], if wanted
+    float* pairs = nullptr;  // [lanes, positions, k, k]; with tokens, only the rows walked are sure to be set
+    Ints tokens;             // [lanes, with_anchor + positions], if wanted
     bool with_anchor = false;
     float* probabilities = nullptr;  // [lanes, positions, k], if wanted: what each pick was drawn from
 
-    PYDFLASH_INLINE float score(int row, int c, float pair) const {
-        return transform.capped(values[row * k + c] + transform.multiplier * pair);
+    PYDFLASH_INLINE float score(float value, float pair) const {
+        return transform.capped(value + transform.multiplier * pair);
     }
+    PYDFLASH_INLINE float score(int row, int c, float pair) const { return score(values[row * k + c], pair); }
 
     // The token before `row` if candidate p was picked there, or -1.
     PYDFLASH_INLINE int previous_token(int row, int p) const {
@@ -122,7 +123,8 @@ struct Lattice {
         if (with_anchor && row % positions == 0) tokens.set(place - 1, anchor);
         if (!probabilities) return;
 
-        const volatile float* pair = pairs + (static_cast<size_t>(row) * k + p) * k;  // another block wrote it
+        const volatile float* pair =
+            pairs + (static_cast<size_t>(row) * k + p) * k;  // another block wrote it
         const float temperature = sampling.draw(row).temperature;
         ExpSum total;
         for (int c = 0; c < k && temperature > 0; c++) total.add(score(row, c, pair[c]) / temperature);
@@ -140,7 +142,7 @@ struct TreeIndices {
     Ints lengths;                   // [trees]
     int trees = 0;
     int nodes = 0;
-    int64_t* positions = nullptr;   // all four [trees, nodes]
+    int64_t* positions = nullptr;  // all four [trees, nodes]
     int64_t* index = nullptr;
     int64_t* next_token = nullptr;
     int64_t* next_sibling = nullptr;
@@ -180,8 +182,9 @@ public:
 
 // The weight types that the CUDA kernels read.
 constexpr bool cuda_reads(ggml_type type) {
-    return type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 || type == GGML_TYPE_Q8_0 ||
-           type == GGML_TYPE_Q6_K || type == GGML_TYPE_Q5_K || type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q4_0;
+    return type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 ||
+           type == GGML_TYPE_Q8_0 || type == GGML_TYPE_Q6_K || type == GGML_TYPE_Q5_K ||
+           type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q4_0;
 }
 
 // What the CUDA kernels' library offers. Its functions throw, with CUDA's reason.

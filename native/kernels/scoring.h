@@ -66,7 +66,8 @@ struct ExpSum {
 
 // MurmurHash3_x86_32 of (seed, position, token), turned into Gumbel noise.
 PYDFLASH_INLINE float gumbel(uint64_t seed, uint32_t position, uint32_t token) {
-    const uint32_t words[4] = {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32), position, token};
+    const uint32_t words[4] = {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32), position,
+                               token};
     uint32_t h = 0;
     for (uint32_t word : words) {
         word *= 0xcc9e2d51u;

@@ -38,8 +38,9 @@ struct Rows {
     size_t group_stride = 0;
     size_t stride = 0;  // inside a group
 
-    PYDFLASH_INLINE uint8_t* row(int64_t i) const {
-        return static_cast<uint8_t*>(data) + i / group * group_stride + i % group * stride;
+    PYDFLASH_INLINE uint8_t* row(unsigned i) const {
+        const unsigned outer = group == 1 ? i : i / group;
+        return static_cast<uint8_t*>(data) + outer * group_stride + (i - outer * group) * stride;
     }
 
     static Rows floats(float* data, int count, int cols) {

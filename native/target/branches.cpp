@@ -15,10 +15,13 @@ constexpr int kRejected = LLAMA_MAX_SEQ - 1;
 
 Branches::Branches(llama_memory_i* memory, int lanes)
     : memory_(memory), lanes_(lanes), max_leaves_((kRejected - lanes) / lanes), shared_(lanes) {
-    const auto add = [&](const llama_kv_cache* cache) { caches_.push_back(const_cast<llama_kv_cells*>(&cache->get_cells(0))); };
+    const auto add = [&](const llama_kv_cache* cache) {
+        caches_.push_back(const_cast<llama_kv_cells*>(&cache->get_cells(0)));
+    };
     if (max_leaves_ < 2) return;
     if (const auto* cache = dynamic_cast<llama_kv_cache*>(memory)) add(cache);
-    if (const auto* both = dynamic_cast<llama_kv_cache_iswa*>(memory)) add(both->get_base()), add(both->get_swa());
+    if (const auto* both = dynamic_cast<llama_kv_cache_iswa*>(memory))
+        add(both->get_base()), add(both->get_swa());
 }
 
 // Makes the lane's first `leaves` ids, and no others, stand wherever its own does.
@@ -27,7 +30,7 @@ void Branches::share(int lane, int leaves) {
     for (llama_kv_cells* cells : caches_) {
         for (uint32_t i = 0, end = cells->used_max_p1(); i < end && most; i++) {
             const bool mine = cells->seq_has(i, lane);
-            if (mine == cells->seq_has(i, leaf(lane, 0)) && (!mine || leaves == shared_[lane])) continue;
+            if (leaves == shared_[lane] && mine == cells->seq_has(i, leaf(lane, 0))) continue;
             for (int j = 0; j < most; j++) {
                 const bool wanted = mine && j < leaves, held = cells->seq_has(i, leaf(lane, j));
                 if (wanted && !held) cells->seq_add(i, leaf(lane, j));
@@ -51,12 +54,14 @@ std::vector<std::vector<int32_t>> Branches::label(int lane, const Tree& tree, in
     return ids;
 }
 
-void Branches::keep(int lane, int position, const Tree& tree, const std::vector<std::vector<int32_t>>& ids, std::span<const int> path) {
+void Branches::keep(int lane, int position, const Tree& tree, const std::vector<std::vector<int32_t>>& ids,
+                    std::span<const int> path) {
     for (llama_kv_cells* cells : caches_) {
         for (uint32_t i = 0, end = cells->used_max_p1(); i < end; i++) {
             if (cells->is_empty(i) || cells->pos_get(i) < position) continue;
             for (int node = 0; node < tree.size(); node++) {
-                if (position + tree.depths[node] != cells->pos_get(i) || !cells->seq_has(i, ids[node][0])) continue;
+                if (position + tree.depths[node] != cells->pos_get(i) || !cells->seq_has(i, ids[node][0]))
+                    continue;
                 // With only the lane's id left, the next share() finds the cell.
                 const int owner = std::ranges::count(path, node) ? lane : kRejected;
                 if (!cells->seq_has(i, owner)) cells->seq_add(i, owner);

@@ -1,8 +1,8 @@
 // Trees in llama.cpp's attention cache.
 //
-// Each leaf of a tree gets a sequence id. A node carries the ids of the leaves below it, so it sees its ancestors
-// and no other node, and every committed cell carries all of its lane's ids. llama.cpp's own seq_cp and seq_rm
-// scan the whole cache for each id; here one scan serves them all.
+// Each leaf of a tree gets a sequence id. A node carries the ids of the leaves below it, so it sees its
+// ancestors and no other node, and every committed cell carries all of its lane's ids. llama.cpp's own seq_cp
+// and seq_rm scan the whole cache for each id; here one scan serves them all.
 #pragma once
 
 #include <span>
@@ -27,7 +27,8 @@ public:
     std::vector<std::vector<int32_t>> label(int lane, const Tree& tree, int leaves);
 
     // Gives `path` to the lane, and marks the other nodes for sweep(). The anchor stands at `position`.
-    void keep(int lane, int position, const Tree& tree, const std::vector<std::vector<int32_t>>& ids, std::span<const int> path);
+    void keep(int lane, int position, const Tree& tree, const std::vector<std::vector<int32_t>>& ids,
+              std::span<const int> path);
     void sweep();
 
     // Takes the lane's leaf ids off every cell.

@@ -14,13 +14,15 @@ namespace {
 
 constexpr int kMaxContext = 1 << 24;
 
-// A chat's next prompt may differ in the last tokens of this one, so the checkpoint lies a little before them.
+// A chat's next prompt may differ in the last tokens of this one, so the checkpoint lies a little before
+// them.
 constexpr int kCheckpointMargin = 8;
 
 ggml_type cache_type(const char* name, std::optional<ggml_type> asked, bool exact) {
     const ggml_type type = asked.value_or(exact ? GGML_TYPE_F32 : GGML_TYPE_F16);
-    constexpr ggml_type kAllowed[] = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16, GGML_TYPE_Q8_0,  GGML_TYPE_Q4_0,
-                                      GGML_TYPE_Q4_1, GGML_TYPE_Q5_0, GGML_TYPE_Q5_1, GGML_TYPE_IQ4_NL};
+    constexpr ggml_type kAllowed[] = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16,
+                                      GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_Q4_1,
+                                      GGML_TYPE_Q5_0, GGML_TYPE_Q5_1, GGML_TYPE_IQ4_NL};
     require(std::ranges::count(kAllowed, type), name, " cannot be ", type_name(type));
     return type;
 }
@@ -32,7 +34,8 @@ struct TargetContext::Batch {
     int32_t sequences = 0;
 
     void add(int32_t token, int position, const std::vector<int32_t>& ids, bool output) {
-        rows.push_back({.id = token, .output = output, .seq_ids = {ids.begin(), ids.end()}, .pos = {position}});
+        rows.push_back(
+            {.id = token, .output = output, .seq_ids = {ids.begin(), ids.end()}, .pos = {position}});
         sequences = std::max(sequences, std::ranges::max(ids) + 1);
     }
 };
@@ -43,34 +46,42 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
       wants_final_hidden_(std::ranges::count(features.layers, model.layers())),
       n_ctx_(in_range("n_ctx", options.n_ctx ? options.n_ctx : model.trained_context(), 2, kMaxContext)),
       lanes_(in_range("n_parallel", options.n_parallel, 1, kMaxLanes)) {
+    n_ctx_ = std::min(n_ctx_, model.longest_context());
     const int lanes = options.n_parallel;
-    const int width = 1 + std::max(features.max_depth, in_range("max_tree_budget", options.max_tree_budget, 0, kMaxTreeBudget));
+    const int width = 1 + std::max(features.max_depth,
+                                   in_range("max_tree_budget", options.max_tree_budget, 0, kMaxTreeBudget));
     const int64_t cells = int64_t{n_ctx_ + width} * lanes;
-    require(cells <= kMaxContext * 2, "n_ctx times n_parallel must be at most ", kMaxContext);
+    require(cells <= kMaxContext * 2, "n_ctx times n_parallel must be below ", 2 * kMaxContext);
     const bool exact = model.on_cpu() && model.all_float32();
 
     llama_context_params params = llama_context_default_params();
     params.n_ctx = cells;
     params.n_batch = std::min<int64_t>(in_range("n_batch", options.n_batch, 1, 1 << 20), cells);
-    require(options.n_batch >= lanes, "n_batch (", options.n_batch, ") must be at least n_parallel (", lanes, ")");
+    require(options.n_batch >= lanes, "n_batch (", options.n_batch, ") must be at least n_parallel (", lanes,
+            ")");
     params.n_ubatch = std::min<int>(in_range("n_ubatch", options.n_ubatch, 1, 1 << 20), params.n_batch);
     params.n_seq_max = lanes;
     params.kv_unified = true;
     params.swa_full = true;  // llama.cpp never evicts a cell that has several ids
 
-    // Recurrent layers roll back only their last micro-batch. A sliding window would drop keys for one micro-batch's
-    // drafts that are needed again when those are rejected.
-    max_rows_ = std::min<int>(model.recurrent() || llama_model_n_swa(model.get()) > 0 ? params.n_ubatch : params.n_batch, lanes * width);
-    max_depth_ = model.recurrent() ? std::clamp<int>(params.n_ubatch - 2, 0, features.max_depth) : max_rows_ - 1;
+    // Recurrent layers roll back only their last micro-batch. A sliding window would drop keys for one
+    // micro-batch's drafts that are needed again when those are rejected.
+    max_rows_ = std::min<int>(
+        model.recurrent() || llama_model_n_swa(model.get()) > 0 ? params.n_ubatch : params.n_batch,
+        lanes * width);
+    max_depth_ =
+        model.recurrent() ? std::clamp<int>(params.n_ubatch - 2, 0, features.max_depth) : max_rows_ - 1;
     if (!model.rolls_back()) max_depth_ = 0;
     params.n_rs_seq = model.recurrent() ? max_depth_ : 0;
-    params.n_outputs_max = std::min<int>(params.n_batch, std::max({max_rows_, lanes, wants_final_hidden_ ? 128 : 1}));
+    params.n_outputs_max =
+        std::min<int>(params.n_batch, std::max({max_rows_, lanes, wants_final_hidden_ ? 128 : 1}));
     max_outputs_ = params.n_outputs_max;
 
     params.n_threads = params.n_threads_batch = thread_count(options.n_threads);
     params.type_k = cache_type("cache_type_k", options.cache_type_k, exact);
     params.type_v = cache_type("cache_type_v", options.cache_type_v, exact);
-    params.flash_attn_type = options.flash_attn                           ? (*options.flash_attn ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED)
+    params.flash_attn_type = options.flash_attn ? (*options.flash_attn ? LLAMA_FLASH_ATTN_TYPE_ENABLED
+                                                                       : LLAMA_FLASH_ATTN_TYPE_DISABLED)
                              : exact && !ggml_is_quantized(params.type_v) ? LLAMA_FLASH_ATTN_TYPE_DISABLED
                                                                           : LLAMA_FLASH_ATTN_TYPE_AUTO;
     params.pooling_type = LLAMA_POOLING_TYPE_NONE;
@@ -79,11 +90,14 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
     llama_context* context = llama_init_from_model(model.get(), params);
     if (!context) {
         const std::string reason = take_logged_errors();
-        require<OutOfMemory>(reason.find("alloc") == std::string::npos, "there is no memory for n_ctx ", n_ctx_, " x n_parallel ", lanes, ": ", reason);
-        throw std::invalid_argument(concat("llama.cpp cannot run ", model.path(), " with these options: ", reason));
+        require<OutOfMemory>(reason.find("alloc") == std::string::npos, "there is no memory for n_ctx ",
+                             n_ctx_, " x n_parallel ", lanes, ": ", reason);
+        throw std::invalid_argument(
+            concat("llama.cpp cannot run ", model.path(), " with these options: ", reason));
     }
     context_.reset(context, llama_free);
-    require<ModelError>(llama_get_memory(context), model.path(), " is not a model that writes text a token at a time");
+    require<ModelError>(llama_get_memory(context), model.path(),
+                        " is not a model that writes text a token at a time");
     branches_.emplace(llama_get_memory(context), lanes);
     enable_features();
 }
@@ -96,8 +110,9 @@ void TargetContext::enable_features() {
         const ggml_tensor* source = layer == model_.layers() ? graph.get_embd() : graph.get_layer_inp(layer);
         char architecture[64] = "";
         llama_model_meta_val_str(model_.get(), "general.architecture", architecture, sizeof(architecture));
-        require<ModelError>(source && source->ne[0] == model_.hidden_size(), "llama.cpp gives no features for the architecture ",
-                            architecture, " of ", model_.path(), ", so it cannot have this drafter");
+        require<ModelError>(source && source->ne[0] == model_.hidden_size(),
+                            "llama.cpp gives no features for the architecture ", architecture, " of ",
+                            model_.path(), ", so it cannot have this drafter");
     }
     for (int layer : features_.layers) {
         if (layer < model_.layers()) llama_set_embeddings_layer_inp(context_.get(), layer, true);
@@ -113,7 +128,8 @@ int TargetContext::prompt_piece(bool others_wait) const {
 bool TargetContext::rewinds_freely(int lane, int kept) const {
     if (kept == 0 || kept == std::ssize(lanes_[lane].tokens)) return true;
     if (model_.recurrent()) return false;
-    return llama_memory_seq_pos_min(llama_get_memory(context_.get()), lane) <= std::max(0, kept - llama_model_n_swa(model_.get()));
+    return llama_memory_seq_pos_min(llama_get_memory(context_.get()), lane) <=
+           std::max(0, kept - llama_model_n_swa(model_.get()));
 }
 
 int TargetContext::reusable(int lane, int wanted) const {
@@ -126,8 +142,9 @@ void TargetContext::rewind(int index, int kept) {
     llama_memory_t memory = llama_get_memory(context_.get());
     const bool restore = !rewinds_freely(index, kept), whole = kept > 0 && kept == std::ssize(lane.tokens);
     if (restore || kept == 0) branches_->release(index);
-    bool done = !restore || llama_state_seq_set_data_ext(context_.get(), lane.checkpoint.data(), lane.checkpoint.size(), index,
-                                                         LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    bool done = !restore ||
+                llama_state_seq_set_data_ext(context_.get(), lane.checkpoint.data(), lane.checkpoint.size(),
+                                             index, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
     done = done && (whole || llama_memory_seq_rm(memory, index, kept, -1));
     branches_->refresh(index);
     lane.tokens.resize(kept);
@@ -136,16 +153,20 @@ void TargetContext::rewind(int index, int kept) {
 }
 
 void TargetContext::decode(Batch& batch, bool with_final_hidden) {
-    if (with_final_hidden != has_final_hidden_) llama_set_embeddings(context_.get(), has_final_hidden_ = with_final_hidden);
+    if (with_final_hidden != has_final_hidden_)
+        llama_set_embeddings(context_.get(), has_final_hidden_ = with_final_hidden);
     take_logged_errors();
     // The batch states its own count of sequences. As the context's, the leaf ids would each reserve memory.
     const llama_batch_ext usual(context_.get());
-    llama_batch_ext own(usual.n_tokens_max, usual.n_embd_inp, usual.n_embd_inp_enc, std::max(batch.sequences, usual.n_seq_max), usual.mem,
-                        usual.n_vocab, usual.n_pos_per_embd);
+    llama_batch_ext own(usual.n_tokens_max, usual.n_embd_inp, usual.n_embd_inp_enc,
+                        std::max(batch.sequences, usual.n_seq_max), usual.mem, usual.n_vocab,
+                        usual.n_pos_per_embd);
     own.tokens = std::move(batch.rows);
     const int status = llama_process(context_.get(), LLAMA_PROCESS_TYPE_DECODE, &own);
     llama_synchronize(context_.get());
-    if (status != 0) throw std::runtime_error(concat("llama.cpp failed to decode (status ", status, "): ", take_logged_errors()));
+    if (status != 0)
+        throw std::runtime_error(
+            concat("llama.cpp failed to decode (status ", status, "): ", take_logged_errors()));
 }
 
 int TargetContext::read_prompt(int index, std::span<const int32_t> prompt, int limit) {
@@ -168,7 +189,8 @@ int TargetContext::read_prompt(int index, std::span<const int32_t> prompt, int l
     if (end == checkpoint) {
         constexpr auto kFlags = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
         lane.checkpoint.resize(llama_state_seq_get_size_ext(context_.get(), index, kFlags));
-        const bool saved = llama_state_seq_get_data_ext(context_.get(), lane.checkpoint.data(), lane.checkpoint.size(), index, kFlags);
+        const bool saved = llama_state_seq_get_data_ext(context_.get(), lane.checkpoint.data(),
+                                                        lane.checkpoint.size(), index, kFlags);
         lane.checkpoint_length = saved ? end : 0;
     }
     return end - begin;
@@ -185,7 +207,8 @@ void TargetContext::verify(std::vector<Draft> drafts) {
     for (size_t i = 0; i < drafts_.size(); i++) {
         const Tree& tree = drafts_[i].tree;
         const int position = lanes_[drafts_[i].lane].tokens.size();
-        for (int node = 0; node < tree.size(); node++) batch.add(tree.tokens[node], position + tree.depths[node], ids_[i][node], true);
+        for (int node = 0; node < tree.size(); node++)
+            batch.add(tree.tokens[node], position + tree.depths[node], ids_[i][node], true);
     }
     decode(batch, wants_final_hidden_);
 }
@@ -197,8 +220,9 @@ void TargetContext::commit(const std::vector<std::vector<int>>& paths) {
         if (draft.leaves) branches_->keep(draft.lane, tokens.size(), draft.tree, ids_[i], paths[i]);
         for (int node : paths[i]) tokens.push_back(draft.tree.tokens[node]);
         if (draft.leaves || std::ssize(paths[i]) == draft.tree.size()) continue;
-        require<std::runtime_error>(llama_memory_seq_rm(llama_get_memory(context_.get()), draft.lane, tokens.size(), -1),
-                                    "llama.cpp could not take rejected tokens out of its cache");
+        require<std::runtime_error>(
+            llama_memory_seq_rm(llama_get_memory(context_.get()), draft.lane, tokens.size(), -1),
+            "llama.cpp could not take rejected tokens out of its cache");
     }
     branches_->sweep();
 }
@@ -216,7 +240,9 @@ std::span<const float> TargetContext::features(int row) {
     float* to = row_.data();
     for (int layer : features_.layers) {
         // The context has been waited for, which llama.cpp's C functions would do again for each row.
-        const float* from = layer == model_.layers() ? context_->get_embeddings_ith(row) : context_->get_embeddings_layer_inp(layer) + row * width;
+        const float* from = layer == model_.layers()
+                                ? context_->get_embeddings_ith(row)
+                                : context_->get_embeddings_layer_inp(layer) + row * width;
         to = std::copy_n(from, width, to);
     }
     return row_;
@@ -228,7 +254,8 @@ void check_target(const std::string& path, const std::vector<int>& feature_layer
     try {
         for (int layer : feature_layers) in_range("a feature layer", layer, 0, model.layers());
         const TargetContext context(model, options, {feature_layers});
-        model.detokenize(model.tokenize("Any text,\n 12 \xc3\xa9\xe4\xb8\xad\xf0\x9f\x99\x82", true, true), true);
+        model.detokenize(model.tokenize("Any text,\n 12 \xc3\xa9\xe4\xb8\xad\xf0\x9f\x99\x82", true, true),
+                         true);
     } catch (const ModelError&) {
         throw;
     } catch (const std::exception& error) {

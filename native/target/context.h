@@ -8,8 +8,8 @@ struct llama_context;
 
 namespace pydflash {
 
-// What a drafter wants of each committed token: the inputs of these layers, side by side. The number after the
-// last layer stands for the hidden state after the final norm.
+// What a drafter wants of each committed token: the inputs of these layers, side by side. The number after
+// the last layer stands for the hidden state after the final norm.
 struct Features {
     std::vector<int> layers;
     bool newest_only = false;
@@ -22,7 +22,8 @@ public:
     struct Draft {
         int lane;
         Tree tree;
-        int leaves;  // 0 for a chain; else at least the tree's, and the same from round to round if graphs are to be reused
+        int leaves;  // 0 for a chain; else at least the tree's, and the same from round to round if graphs
+                     // are to be reused
     };
 
     TargetContext(const TargetModel& model, const TargetOptions& options, const Features& features);
@@ -40,11 +41,13 @@ public:
     int reusable(int lane, int wanted) const;
     void rewind(int lane, int kept);
 
-    // Reads on in `prompt` from the lane's length, at most `limit` tokens, and returns how many. The last token is
-    // left for verify(): llama.cpp keeps a second CUDA graph for passes without logits, so that of the rounds survives.
+    // Reads on in `prompt` from the lane's length, at most `limit` tokens, and returns how many. The last
+    // token is left for verify(): llama.cpp keeps a second CUDA graph for passes without logits, so that of
+    // the rounds survives.
     int read_prompt(int lane, std::span<const int32_t> prompt, int limit);
 
-    // Runs all nodes, whose rows follow each other. commit() then keeps a path from each anchor, and no other node.
+    // Runs all nodes, whose rows follow each other. commit() then keeps a path from each anchor, and no other
+    // node.
     void verify(std::vector<Draft> drafts);
     void commit(const std::vector<std::vector<int>>& paths);
 

@@ -2,8 +2,6 @@
 #include <common.h>
 #include <json-schema-to-grammar.h>
 
-#include <cstdarg>
-#include <cstring>
 #include <ranges>
 
 #include "core/checks.h"
@@ -27,16 +25,6 @@ std::string string_repeat(const std::string& text, size_t count) {
     std::string repeated;
     while (count--) repeated += text;
     return repeated;
-}
-
-// It prints a warning where it would leave part of a schema out. The build sends that call here.
-extern "C" int refuse_schema(FILE*, const char* format, ...) {
-    char reason[400];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(reason, sizeof(reason), format, arguments);
-    va_end(arguments);
-    throw std::invalid_argument(std::string(reason, std::strcspn(reason, "\n")));
 }
 
 __attribute__((visibility("default"))) std::string pydflash::json_schema_grammar(const std::string& schema) {

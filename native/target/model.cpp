@@ -26,17 +26,23 @@ std::vector<ggml_backend_dev_t> gpus_for(const TargetOptions& options) {
     require(!options.device.empty(), "the device's name is empty");
     for (std::string name; std::getline(names, name, ',');) {
         const Device& device = find_device(name);
-        if (!device.ggml) throw std::invalid_argument(concat("a target cannot run on ", device.name, ": ", *gpu_problem()));
-        if (!device.is_cpu() && options.n_gpu_layers != 0 && !std::ranges::count(gpus, device.ggml)) gpus.push_back(device.ggml);
+        if (!device.ggml)
+            throw std::invalid_argument(concat("a target cannot run on ", device.name, ": ",
+                                               gpu_problem().value_or("ggml does not know it")));
+        if (!device.is_cpu() && options.n_gpu_layers != 0 && !std::ranges::count(gpus, device.ggml))
+            gpus.push_back(device.ggml);
     }
     gpus.push_back(nullptr);
     return gpus;
 }
 
 llama_split_mode split_mode(const std::string& name) {
-    require(name == "none" || name == "layer" || name == "row", "split_mode must be none, layer or row, not '", name, "'",
+    require(name == "none" || name == "layer" || name == "row",
+            "split_mode must be none, layer or row, not '", name, "'",
             name == "tensor" ? ": a drafter needs lm_head and the features whole" : "");
-    return name == "none" ? LLAMA_SPLIT_MODE_NONE : name == "layer" ? LLAMA_SPLIT_MODE_LAYER : LLAMA_SPLIT_MODE_ROW;
+    return name == "none"    ? LLAMA_SPLIT_MODE_NONE
+           : name == "layer" ? LLAMA_SPLIT_MODE_LAYER
+                             : LLAMA_SPLIT_MODE_ROW;
 }
 
 template <class T, class Fill>
@@ -61,7 +67,8 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     std::call_once(started, [] { llama_log_set(capture_log, nullptr), llama_backend_init(); });
 
     std::vector<float> split = options.tensor_split;
-    require(split.size() < gpus.size() || split.empty(), "tensor_split has ", split.size(), " shares for ", gpus.size() - 1, " GPUs");
+    require(split.size() < gpus.size() || split.empty(), "tensor_split has ", split.size(), " shares for ",
+            gpus.size() - 1, " GPUs");
     for (float share : split) in_range("a share of tensor_split", share, 0, 1e9);
     split.resize(llama_max_devices());
 
@@ -79,15 +86,18 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     llama_model* model = llama_model_load_from_file(path.c_str(), params);
     if (!model) {
         const std::string reason = take_logged_errors();
-        require<OutOfMemory>(reason.find("alloc") == std::string::npos || trial, "there is no memory for ", path, ": ", reason);
+        require<OutOfMemory>(reason.find("alloc") == std::string::npos || trial, "there is no memory for ",
+                             path, ": ", reason);
         throw ModelError(concat(path, ": llama.cpp cannot load it: ", reason));
     }
     model_.reset(model, llama_model_free);
     vocab_ = llama_model_get_vocab(model);
-    require<ModelError>(model->output && model->tok_embd && llama_model_has_decoder(model) && !llama_model_has_encoder(model) &&
-                            !llama_model_is_diffusion(model) && model->hparams.causal_attn,
+    require<ModelError>(model->output && model->tok_embd && llama_model_has_decoder(model) &&
+                            !llama_model_has_encoder(model) && !llama_model_is_diffusion(model) &&
+                            model->hparams.causal_attn,
                         path, " is not a model that writes text a token at a time");
-    require<ModelError>(llama_vocab_type(vocab_) != LLAMA_VOCAB_TYPE_NONE && vocab_size() > 0, path, " has no tokenizer");
+    require<ModelError>(llama_vocab_type(vocab_) != LLAMA_VOCAB_TYPE_NONE && vocab_size() > 0, path,
+                        " has no tokenizer");
 }
 
 int TargetModel::vocab_size() const {
@@ -106,8 +116,13 @@ int TargetModel::trained_context() const {
     return llama_model_n_ctx_train(get());
 }
 
+int TargetModel::longest_context() const {
+    return model_->pos_embd ? model_->pos_embd->ne[1] : INT32_MAX;
+}
+
 bool TargetModel::all_float32() const {
-    return std::ranges::all_of(model_->tensors_by_name, [](const auto& named) { return named.second->type == GGML_TYPE_F32; });
+    return std::ranges::all_of(model_->tensors_by_name,
+                               [](const auto& named) { return named.second->type == GGML_TYPE_F32; });
 }
 
 bool TargetModel::recurrent() const {
@@ -130,7 +145,8 @@ const Device& TargetModel::output_device() const {
 
 Array TargetModel::embedding() const {
     const ggml_tensor* table = model_->tok_embd;
-    require<ModelError>(ggml_backend_buffer_is_host(table->buffer), "the target's token embeddings are not on the host");
+    require<ModelError>(ggml_backend_buffer_is_host(table->buffer),
+                        "the target's token embeddings are not on the host");
     Array array(table->data, table->type, {table->ne[1], table->ne[0]});
     array.owner = model_;
     return array;
@@ -140,7 +156,8 @@ Array TargetModel::lm_head() const {
     ggml_tensor* head = model_->output;
     const Device& device = output_device();
     const bool plain = device.is_cpu() ? ggml_backend_buffer_is_host(head->buffer)
-                                       : ggml_backend_buffer_get_type(head->buffer) == ggml_backend_dev_buffer_type(device.ggml);
+                                       : ggml_backend_buffer_get_type(head->buffer) ==
+                                             ggml_backend_dev_buffer_type(device.ggml);
     if (!plain) return map_lm_head(path_);  // repacked for the CPU, or split among GPUs
     Array array(head->data, head->type, {head->ne[1], head->ne[0]}, device.cuda);
     array.owner = model_;
@@ -151,13 +168,15 @@ Array TargetModel::lm_head() const {
 float TargetModel::lm_head_scale() const {
     float scale = 1;
     if (const ggml_tensor* tensor = model_->output_s) {
-        require<ModelError>(tensor->type == GGML_TYPE_F32 && ggml_nelements(tensor) == 1, "lm_head's scale is not one float32");
+        require<ModelError>(tensor->type == GGML_TYPE_F32 && ggml_nelements(tensor) == 1,
+                            "lm_head's scale is not one float32");
         ggml_backend_tensor_get(tensor, &scale, 0, sizeof(scale));
     }
     return scale;
 }
 
-std::vector<int32_t> TargetModel::tokenize(std::string_view text, bool add_special, bool parse_special) const {
+std::vector<int32_t> TargetModel::tokenize(std::string_view text, bool add_special,
+                                           bool parse_special) const {
     in_range("the text's length", text.size(), 0, INT32_MAX / 2);
     return filled<std::vector<int32_t>>(text.size() + 2, [&](int32_t* out, int size) {
         return llama_tokenize(vocab_, text.data(), text.size(), out, size, add_special, parse_special);
@@ -172,13 +191,15 @@ std::string TargetModel::detokenize(std::span<const int32_t> tokens, bool specia
 
 std::string TargetModel::piece(int32_t token, bool special) const {
     in_range("a token id", token, 0, vocab_size() - 1);
-    return filled<std::string>(15, [&](char* out, int size) { return llama_token_to_piece(vocab_, token, out, size, 0, special); });
+    return filled<std::string>(
+        15, [&](char* out, int size) { return llama_token_to_piece(vocab_, token, out, size, 0, special); });
 }
 
 std::vector<int32_t> TargetModel::special_tokens() const {
     std::vector<int32_t> tokens;
     for (int32_t token = 0; token < vocab_size(); token++) {
-        if (llama_vocab_get_attr(vocab_, token) & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) tokens.push_back(token);
+        if (llama_vocab_get_attr(vocab_, token) & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN))
+            tokens.push_back(token);
     }
     return tokens;
 }

@@ -21,6 +21,7 @@ public:
     int hidden_size() const;
     int layers() const;
     int trained_context() const;
+    int longest_context() const;  // a table of positions has an end
     bool all_float32() const;
     bool recurrent() const;
     bool rolls_back() const;  // whether rejected tokens can be taken out again

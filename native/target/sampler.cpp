@@ -25,7 +25,9 @@ Best best_logits(const float* logits, int vocab, int k, bool with_sum) {
     Best best(std::min(k, vocab));
     for (int first = 0; first < vocab; first += kTile) {
         const int count = std::min(kTile, vocab - first);
-        if (!with_sum && count == kTile && best.keys.back() && !best_tiles().above(logits + first, key_value(best.keys.back()))) continue;
+        if (!with_sum && count == kTile && best.keys.back() &&
+            !best_tiles().above(logits + first, key_value(best.keys.back())))
+            continue;
         float tile[kTile];
         std::copy_n(logits + first, count, tile);
         best.fold(best_tiles(), args, 0, tile, first, count);
@@ -43,7 +45,7 @@ void check_nesting(const std::string& grammar) {
         const char c = grammar[i];
         if (closing) {
             i += c == '\\' && closing != '\n';
-            if (c == closing) closing = 0;
+            if (c == closing || (closing == '\n' && c == '\r')) closing = 0;
         } else {
             closing = c == '"' ? '"' : c == '[' ? ']' : c == '#' ? '\n' : 0;
             depth = std::max(0, depth + (c == '(') - (c == ')'));
@@ -61,16 +63,19 @@ void check_syntax(const std::string& grammar, const llama_vocab* vocab) {
         while (*rest) rest = parser.parse_rule(rest);
     } catch (const std::exception& error) {
         const std::string reason = error.what();
-        throw std::invalid_argument("the grammar is not valid GBNF: " + reason.substr(0, std::min<size_t>(reason.find('\n'), 200)));
+        throw std::invalid_argument("the grammar is not valid GBNF: " +
+                                    reason.substr(0, std::min<size_t>(reason.find('\n'), 200)));
     }
     for (const auto& [name, id] : parser.symbol_ids) {
-        require(id < parser.rules.size() && !parser.rules[id].empty(), "the grammar has no rule called ", name);
+        require(id < parser.rules.size() && !parser.rules[id].empty(), "the grammar has no rule called ",
+                name);
     }
 }
 
 }  // namespace
 
-Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::span<const int32_t> prompt, int n_ctx)
+Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::span<const int32_t> prompt,
+                 int n_ctx)
     : options_(options), vocab_(model.vocab_size()), bias_(options.logit_bias) {
     in_range("temperature", options.temperature, 0, 1e6);
     in_range("top_k", options.top_k, 0, INT32_MAX);
@@ -98,7 +103,8 @@ Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::
     const auto add = [&](llama_sampler* filter) { llama_sampler_chain_add(filters_.get(), filter); };
     if (options.repeat_penalty != 1 || options.presence_penalty != 0 || options.frequency_penalty != 0) {
         remembered_ = options.repeat_last_n < 0 ? n_ctx : std::min(options.repeat_last_n, n_ctx);
-        add(llama_sampler_init_penalties(vocab_, remembered_, options.repeat_penalty, options.frequency_penalty, options.presence_penalty));
+        add(llama_sampler_init_penalties(vocab_, remembered_, options.repeat_penalty,
+                                         options.frequency_penalty, options.presence_penalty));
     }
     if (options.temperature > 0) {
         add(llama_sampler_init_top_k(options.top_k));
@@ -111,7 +117,8 @@ Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::
     check_nesting(options.grammar);
     check_syntax(options.grammar, model.vocab());
     take_logged_errors();
-    grammar_.reset(llama_sampler_init_grammar(model.vocab(), options.grammar.c_str(), "root"), llama_sampler_free);
+    grammar_.reset(llama_sampler_init_grammar(model.vocab(), options.grammar.c_str(), "root"),
+                   llama_sampler_free);
     if (!grammar_) throw std::invalid_argument("the grammar is not valid GBNF: " + take_logged_errors());
 }
 
@@ -144,7 +151,8 @@ void Sampler::find_candidates(const float* logits, bool constrained) {
     if (!constrained) return;
     llama_token_data_array all{candidates_.data(), candidates_.size(), -1, false};
     llama_sampler_apply(grammar_.get(), &all);
-    std::erase_if(candidates_, [](const llama_token_data& candidate) { return candidate.logit == -INFINITY; });
+    std::erase_if(candidates_,
+                  [](const llama_token_data& candidate) { return candidate.logit == -INFINITY; });
 }
 
 int32_t Sampler::pick(const float* logits, int position, bool constrained) {
@@ -154,7 +162,8 @@ int32_t Sampler::pick(const float* logits, int position, bool constrained) {
     llama_sampler_apply(filters_.get(), &left);
     const Draw draw{options_.seed, options_.temperature, static_cast<uint32_t>(position)};
     float top = -INFINITY;
-    for (const llama_token_data& candidate : std::span(left.data, left.size)) top = std::max(top, candidate.logit);
+    for (const llama_token_data& candidate : std::span(left.data, left.size))
+        top = std::max(top, candidate.logit);
     Key best = 0;
     for (const llama_token_data& candidate : std::span(left.data, left.size)) {
         best = std::max(best, make_key(draw.rank(candidate.logit - top, candidate.id), candidate.id));

@@ -11,7 +11,8 @@ namespace pydflash {
 class Sampler {
 public:
     // Checks the options.
-    Sampler(const TargetModel& model, const SamplingOptions& options, std::span<const int32_t> prompt, int n_ctx);
+    Sampler(const TargetModel& model, const SamplingOptions& options, std::span<const int32_t> prompt,
+            int n_ctx);
     ~Sampler();
 
     // Picks the token at `position`, and takes it into the penalties and the grammar.

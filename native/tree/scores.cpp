@@ -6,13 +6,16 @@
 
 namespace pydflash {
 
-TreeScores::TreeScores(int32_t anchor, int k, std::span<const int32_t> ids, std::span<const float> logits, std::span<const float> pairs)
+TreeScores::TreeScores(int32_t anchor, int k, std::span<const int32_t> ids, std::span<const float> logits,
+                       std::span<const float> pairs)
     : anchor(anchor), k(k), ids(ids.begin(), ids.end()) {
-    require(k > 0 && ids.size() % k == 0 && logits.size() == ids.size() && (pairs.empty() || pairs.size() == ids.size() * k),
+    require(k > 0 && ids.size() % k == 0 && logits.size() == ids.size() &&
+                (pairs.empty() || pairs.size() == ids.size() * k),
             "ids and logits must be [positions, k], and pairs [positions, k, k]");
     positions = ids.size() / k;
     scores.resize(ids.size() * k);
-    for (size_t i = 0; i < scores.size(); i++) scores[i] = logits[i / (k * k) * k + i % k] + (pairs.empty() ? 0 : pairs[i]);
+    for (size_t i = 0; i < scores.size(); i++)
+        scores[i] = logits[i / (k * k) * k + i % k] + (pairs.empty() ? 0 : pairs[i]);
 }
 
 void TreeScores::add_noise(uint64_t seed, float temperature, int64_t position) {
@@ -37,7 +40,8 @@ std::vector<TreeScores::Child> TreeScores::children(int position, int previous) 
     for (Child& child : ranked) child.logprob = child.logprob - total.max - std::log(total.sum);
     if (!confidence.empty()) {
         const float best = bounded(std::log(confidence[position * k + previous]));
-        for (Child& child : ranked) child.logprob = &child == &ranked[0] ? best : std::min(child.logprob, best);
+        for (Child& child : ranked)
+            child.logprob = &child == &ranked[0] ? best : std::min(child.logprob, best);
     }
     return ranked;
 }
@@ -49,7 +53,8 @@ std::vector<TreeScores::Child> TreeScores::topk(std::span<const int32_t> prefix,
     if (position == 0) return children(0, 0);
     const auto before = std::span(ids).subspan((position - 1) * k, k);
     const auto found = std::ranges::find(before, prefix.back());
-    require(found != before.end(), "the prefix's last token ", prefix.back(), " is no candidate at depth ", position);
+    require(found != before.end(), "the prefix's last token ", prefix.back(), " is no candidate at depth ",
+            position);
     return children(position, found - before.begin());
 }
 

@@ -63,13 +63,16 @@ Tree build_tree(const TreeScores& scores, const TreeOptions& options) {
         float weight;
         int parent, rank;
 
-        bool operator<(const Offer& other) const { return weight != other.weight ? weight < other.weight : parent > other.parent; }
+        bool operator<(const Offer& other) const {
+            return weight != other.weight ? weight < other.weight : parent > other.parent;
+        }
     };
     Tree tree(scores.anchor);
     std::vector<std::vector<TreeScores::Child>> children;
     std::priority_queue<Offer> offers;
     const auto offer = [&](int parent, int rank) {
-        if (rank < std::ssize(children[parent])) offers.push({tree.logprobs[parent] + children[parent][rank].logprob, parent, rank});
+        if (rank < std::ssize(children[parent]))
+            offers.push({tree.logprobs[parent] + children[parent][rank].logprob, parent, rank});
     };
     const auto open = [&](int node, int candidate) {
         auto& own = children.emplace_back();
@@ -83,7 +86,8 @@ Tree build_tree(const TreeScores& scores, const TreeOptions& options) {
     };
 
     open(0, 0);
-    while (options.chain_seed && tree.size() <= options.budget && !children.back().empty()) take(tree.size() - 1, 0);
+    while (options.chain_seed && tree.size() <= options.budget && !children.back().empty())
+        take(tree.size() - 1, 0);
     offer(tree.size() - 1, 0);
     while (tree.size() <= options.budget && !offers.empty() && offers.top().weight >= floor) {
         const Offer best = offers.top();

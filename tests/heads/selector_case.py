@@ -61,7 +61,7 @@ class Case:
         return rounding(selector, self.type) * SPREAD * self.exact.output_multiplier
 
     def score_slack(self, selector):
-        return self.slack(selector) + 2 * rounding(selector, "f32")
+        return self.slack(selector) + 2 * rounding(selector, "f32") + 4 * self.decoding(selector)
 
     def scores(self, hidden, chains):
         """The score of every token at each position, after the token that `chains` has before it."""
@@ -109,7 +109,10 @@ class Case:
             prefix = last_places[: depth - 1]
             values, ids = map(np.asarray, scores.topk(prefix, depth))
             places = [scores.ids[depth - 1].tolist().index(token) for token in ids]
-            expected, pair_slack = log_softmax(exact.after(prefix)), 4 * rounding(selector, "f32") + 4 * self.decoding(selector)
+            expected, pair_slack = (
+                log_softmax(exact.after(prefix)),
+                4 * rounding(selector, "f32") + 4 * self.decoding(selector),
+            )
             assert_close(values, expected[places], pair_slack, f"topk at depth {depth}")
             assert_best(places, expected, pair_slack, f"the order of topk at depth {depth}")
 

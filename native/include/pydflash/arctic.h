@@ -14,8 +14,9 @@ class ArcticSpeculator final : public Head {
 public:
     static constexpr int kQuantizedBatch = 32;
 
-    // emb.I.weight, proj.I.weight, ln.I.{weight,bias} and head.I.weight, and for the LSTM cell_ln.I.{weight,bias}
-    // and the forget, input, output and cell gates stacked in proj. A family's last member serves the later steps.
+    // emb.I.weight, proj.I.weight, ln.I.{weight,bias} and head.I.weight, and for the LSTM
+    // cell_ln.I.{weight,bias} and the forget, input, output and cell gates stacked in proj. A family's last
+    // member serves the later steps.
     using Weights = std::map<std::string, Array>;
 
     struct Options {
@@ -37,7 +38,8 @@ public:
     int vocab_size() const;
 
     // hidden [batch, H] and last_tokens [batch] give tokens [batch, n].
-    void propose(const Array& hidden, const Array& last_tokens, const Array& tokens, const Stream& stream = {});
+    void propose(const Array& hidden, const Array& last_tokens, const Array& tokens,
+                 const Stream& stream = {});
 
     std::vector<TreeScores> draft(const DraftBatch& batch) override;
 
@@ -45,8 +47,8 @@ private:
     struct Step;
 
     // Writes each step's k best ids, and their logits if `values` is given, [n, batch, k]; the best go on.
-    void walk(Call& call, const Array& hidden, const Array& last_tokens, bool quantized, const Sampling& sampling,
-              const Array& ids, const Array& values) const;
+    void walk(Call& call, const Array& hidden, const Array& last_tokens, bool quantized,
+              const Sampling& sampling, const Array& ids, const Array& values) const;
 
     Options options_;
     std::vector<Step> steps_;

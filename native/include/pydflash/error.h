@@ -1,4 +1,5 @@
-// What the library throws besides std::invalid_argument (a bad value) and std::runtime_error (a failed device).
+// What the library throws besides std::invalid_argument (a bad value) and std::runtime_error (a failed
+// device).
 #pragma once
 
 #include <stdexcept>

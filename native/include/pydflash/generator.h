@@ -13,11 +13,11 @@ constexpr int kMaxLanes = 128;
 constexpr int kMaxTreeBudget = 255;
 constexpr int kMaxLogprobs = 100;
 
-// How llama.cpp runs the target. What is left unset is float32 without flash attention for an F32 target on the
-// CPU, so that every mode gives exactly the same tokens, and llama.cpp's own default elsewhere.
+// How llama.cpp runs the target. What is left unset is float32 without flash attention for an F32 target on
+// the CPU, so that every mode gives exactly the same tokens, and llama.cpp's own default elsewhere.
 struct TargetOptions {
     std::string device = "auto";  // or several GPUs, with commas between them
-    int n_ctx = 4096;             // for each lane; 0: the model's own
+    int n_ctx = 4096;  // for each lane; 0: the model's own, which also caps it if positions are learned
     int n_parallel = 1;
     int max_tree_budget = 64;
     int n_threads = 0;  // 0: one for each core
@@ -113,7 +113,8 @@ struct GeneratorInfo {
 class Tokenizer {
 public:
     virtual ~Tokenizer() = default;
-    virtual std::vector<int32_t> tokenize(std::string_view text, bool add_special, bool parse_special) const = 0;
+    virtual std::vector<int32_t> tokenize(std::string_view text, bool add_special,
+                                          bool parse_special) const = 0;
     virtual std::string detokenize(std::span<const int32_t> tokens, bool special) const = 0;
     virtual std::string piece(int32_t token, bool special) const = 0;
     virtual std::vector<int32_t> special_tokens() const = 0;
@@ -123,10 +124,12 @@ public:
     virtual std::string chat_template() const = 0;  // empty: none
 };
 
-// Requests wait in order for a lane, and those that have one advance together. One thread may use it at a time.
+// Requests wait in order for a lane, and those that have one advance together. One thread may use it at a
+// time.
 class Generator {
 public:
-    explicit Generator(const std::string& target, const DraftOptions& draft = {}, const TargetOptions& options = {});
+    explicit Generator(const std::string& target, const DraftOptions& draft = {},
+                       const TargetOptions& options = {});
     ~Generator();
 
     const GeneratorInfo& info() const;

@@ -20,7 +20,8 @@ struct Shard {
     int start = 0;
     int stop = 0;
 
-    // Replaces this slice's best ids and values [rows, k], and its log-sum-exps [rows] if given, by those of all.
+    // Replaces this slice's best ids and values [rows, k], and its log-sum-exps [rows] if given, by those of
+    // all.
     std::function<void(const Array& ids, const Array& values, const Array& log_sums)> exchange;
 };
 

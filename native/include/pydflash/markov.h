@@ -11,11 +11,11 @@ class Vocabulary;
 class MarkovChain final : public Head {
 public:
     struct Weights {
-        Array w1, w2;                    // [V, R]; w2 has a row for each draft token
-        Array gate_weight, gate_bias;    // [R, H + R], [R]: the gated head
-        Array joint_weight, joint_bias;  // [3R, 2R + H], [3R]: the rnn head
-        Array target_ids;                // [rows of w2], for a reduced vocabulary
-        Array lm_head;                   // [rows of w2, H], to draft from hidden states alone
+        Array w1, w2;                              // [V, R]; w2 has a row for each draft token
+        Array gate_weight, gate_bias;              // [R, H + R], [R]: the gated head
+        Array joint_weight, joint_bias;            // [3R, 2R + H], [3R]: the rnn head
+        Array target_ids;                          // [rows of w2], for a reduced vocabulary
+        Array lm_head;                             // [rows of w2, H], to draft from hidden states alone
         Array confidence_weight, confidence_bias;  // [1, H + R] or [1, H], and [1]; they need lm_head
     };
 
@@ -25,12 +25,12 @@ public:
     };
 
     struct Inputs {
-        Array base_logits;          // [rows, steps, V]
-        Array prev;                 // [rows], or any length with prev_indices
-        Array prev_indices;         // [rows]
-        Array hidden;               // [rows, steps, H], for the gated and rnn heads
-        Array idx_map;              // [rows, steps]: each pick's slot, or -1 for padding; else row r is slot r
-        Array sample_pos;           // [rows, steps]
+        Array base_logits;   // [rows, steps, V]
+        Array prev;          // [rows], or any length with prev_indices
+        Array prev_indices;  // [rows]
+        Array hidden;        // [rows, steps, H], for the gated and rnn heads
+        Array idx_map;       // [rows, steps]: each pick's slot, or -1 for padding; else row r is slot r
+        Array sample_pos;    // [rows, steps]
         Array seeds, temperatures;  // [slots]
         Array logits_cache;         // [slots, steps, V]: gets the logits before temperature
         int top_k = 0;              // score only the best base logits; 0: all

@@ -56,7 +56,8 @@ public:
     std::optional<ggml_type> head_type() const;
 
     void select_chains(const Inputs& inputs, const Chains& out, const Stream& stream = {});
-    void score_candidates(const Inputs& inputs, float temperature, const Candidates& out, const Stream& stream = {});
+    void score_candidates(const Inputs& inputs, float temperature, const Candidates& out,
+                          const Stream& stream = {});
 
     // out[i] is the row of the successor or the predecessor codebook for ids[i].
     void read_codebook(bool successor, const Array& ids, const Array& out, const Stream& stream = {});

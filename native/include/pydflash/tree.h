@@ -19,9 +19,10 @@ struct TreeScores {
     int32_t anchor = 0;
     int positions = 0;
     int k = 0;
-    std::vector<int32_t> ids;       // [positions, k]
-    std::vector<float> scores;      // [positions, previous, k]; at position 0, previous 0 is the anchor
-    std::vector<float> confidence;  // [positions, previous], if the drafter knows the chance that its best is right
+    std::vector<int32_t> ids;   // [positions, k]
+    std::vector<float> scores;  // [positions, previous, k]; at position 0, previous 0 is the anchor
+    std::vector<float>
+        confidence;  // [positions, previous], if the drafter knows the chance that its best is right
 
     TreeScores() = default;
 
@@ -79,7 +80,7 @@ struct TreeLinks {
 };
 
 // SGLang's contract, for a mask [trees, nodes, nodes]. On a GPU it runs on `stream`, and does not wait.
-void reconstruct_indices_from_tree_mask(const Array& mask, const Array& verified_seq_len, const TreeLinks& out,
-                                        void* stream = nullptr);
+void reconstruct_indices_from_tree_mask(const Array& mask, const Array& verified_seq_len,
+                                        const TreeLinks& out, void* stream = nullptr);
 
 }  // namespace pydflash

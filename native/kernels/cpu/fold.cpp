@@ -22,7 +22,8 @@ void Best::merge(const Best& other) {
 void Best::fold(const Tiles& tiles, const TopK& args, int row, float* logits, int first, int count) {
     float other[kTile];
     if (args.base.data) {
-        tiles.widen(args.base.row(row) + first * ggml_type_size(args.base.type), args.base.type, count, other);
+        tiles.widen(args.base.row(row) + first * ggml_type_size(args.base.type), args.base.type, count,
+                    other);
         for (int i = 0; i < count; i++) logits[i] += other[i];
     }
     for (int i = 0; i < count; i++) logits[i] *= args.transform.multiplier;
@@ -34,7 +35,8 @@ void Best::fold(const Tiles& tiles, const TopK& args, int row, float* logits, in
         capped = other;
     }
     if (const int slot = args.cache.data ? args.sampling.slot(row) : -1; slot >= 0) {
-        write_floats(capped, count, args.cache.type, args.cache.row(slot) + first * ggml_type_size(args.cache.type));
+        write_floats(capped, count, args.cache.type,
+                     args.cache.row(slot) + first * ggml_type_size(args.cache.type));
     }
     if (args.log_sums) tiles.add_exponentials(capped, 1 / args.temperature, &sum.max, &sum.sum);
     if (args.sampling.temperatures) {
@@ -51,9 +53,11 @@ void Best::fold(const Tiles& tiles, const TopK& args, int row, float* logits, in
 
 Scored score_token(const TopK& args, int row, int token, float product) {
     float base = 0;
-    if (args.base.data) read_floats(args.base.row(row) + token * ggml_type_size(args.base.type), args.base.type, 1, &base);
+    if (args.base.data)
+        read_floats(args.base.row(row) + token * ggml_type_size(args.base.type), args.base.type, 1, &base);
     const float scaled = (product + base) * args.transform.multiplier, logit = args.transform.capped(scaled);
-    const float rank = args.sampling.temperatures ? args.sampling.draw(row).rank(logit, args.id_map(token)) : scaled;
+    const float rank =
+        args.sampling.temperatures ? args.sampling.draw(row).rank(logit, args.id_map(token)) : scaled;
     return {logit, make_key(rank, token)};
 }
 

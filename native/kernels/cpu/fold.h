@@ -41,7 +41,8 @@ void walk(const Lattice& args, int lane, Fill fill) {
         const float* pairs = args.pairs + (static_cast<size_t>(row) * args.k + p) * args.k;
         Key best = 0;
         for (int c = 0; c < args.k; c++) {
-            const float rank = draw.rank(args.score(row, c, pairs[c]), args.id_map(args.ids[row * args.k + c]));
+            const float rank =
+                draw.rank(args.score(row, c, pairs[c]), args.id_map(args.ids[row * args.k + c]));
             best = std::max(best, make_key(rank, c));
         }
         args.write_pick(row, p, key_id(best));

@@ -23,7 +23,8 @@ std::vector<Best> scan(const TopK& args, int k, int threads, Fill fill) {
 #pragma omp parallel for num_threads(threads)
     for (int part = 0; part < threads; part++) {
         std::vector<float> products(tile_floats(rows)), scratch;
-        for (int64_t tile = int64_t{tiles} * part / threads; tile < int64_t{tiles} * (part + 1) / threads; tile++) {
+        for (int64_t tile = int64_t{tiles} * part / threads; tile < int64_t{tiles} * (part + 1) / threads;
+             tile++) {
             const int first = tile * kTile, count = std::min(kTile, args.vocab - first);
             fill(first, count, scratch, products.data());
             for (int row = 0; row < rows; row++) {
@@ -44,7 +45,8 @@ Best rescored(const TopK& args, const Products& products, int row, const Best& r
     std::vector<float> scratch;
     for (Key key : rough.keys) {
         if (!key) break;
-        const Scored scored = score_token(args, row, key_id(key), products.exact_product(args.head, key_id(key), row, scratch));
+        const Scored scored =
+            score_token(args, row, key_id(key), products.exact_product(args.head, key_id(key), row, scratch));
         exact.offer(scored.key);
         if (!args.log_sums) continue;
         exact.sum.remove(args.final_value(key) / args.temperature);
@@ -86,15 +88,16 @@ void CpuKernels::top_k(const TopK& args) {
     if (args.projection.data) project(args.projection, args.x, args.projected);
     if (!args.head.data) return select(args, nullptr, 0);
 
-    const bool screened = args.screen.data, rounded = !screened && !args.cache.data && ggml_is_quantized(args.head.type);
+    const bool screened = args.screen.data,
+               rounded = !screened && !args.cache.data && ggml_is_quantized(args.head.type);
     const ggml_type_traits_cpu* traits = rounded ? traits_(args.head.type) : nullptr;
     const Products products(screened ? args.screen : args.head, args.x, traits,
                             traits ? traits_(traits->vec_dot_type) : nullptr, args.mean);
     const int k = products.exact() ? args.k : screened ? kShortlist : args.k + kMargin;
     const int threads = threads_for(1.0 * args.vocab * args.x.cols * args.x.count);
-    const std::vector<Best> best = scan(args, k, threads, [&](int first, int count, auto& scratch, float* out) {
-        products.tile(first, count, scratch, out);
-    });
+    const std::vector<Best> best = scan(
+        args, k, threads,
+        [&](int first, int count, auto& scratch, float* out) { products.tile(first, count, scratch, out); });
 #pragma omp parallel for num_threads(products.exact() ? 1 : threads)
     for (int row = 0; row < args.x.count; row++) {
         (products.exact() ? best[row] : rescored(args, products, row, best[row])).write(args, row);
@@ -105,7 +108,8 @@ void CpuKernels::select(const TopK& args, const float* products, size_t stride) 
     const int rows = args.rows(), threads = threads_for(16.0 * args.vocab * rows);
     const std::vector<Best> best = scan(args, args.k, threads, [&](int first, int count, auto&, float* out) {
         for (int row = 0; row < rows; row++, out += kTile) {
-            products ? std::copy_n(products + row * stride + first, count, out) : std::fill_n(out, count, 0.0f);
+            products ? std::copy_n(products + row * stride + first, count, out)
+                     : std::fill_n(out, count, 0.0f);
         }
     });
     for (int row = 0; row < rows; row++) best[row].write(args, row);
@@ -135,7 +139,8 @@ void CpuKernels::lattice(const Lattice& args) {
         std::vector<float> before(rank), after(static_cast<size_t>(k) * rank);
         const auto fill = [&](int row, int p) {
             for (int c = 0; c < k && (args.tokens || p == 0); c++) {
-                tiles.widen(args.successor.row(args.ids[row * k + c]), args.successor.type, rank, &after[c * rank]);
+                tiles.widen(args.successor.row(args.ids[row * k + c]), args.successor.type, rank,
+                            &after[c * rank]);
             }
             if (args.predecessor.data) {
                 const int token = std::max(0, args.previous_token(row, p));
@@ -143,8 +148,10 @@ void CpuKernels::lattice(const Lattice& args) {
             } else {
                 std::ranges::fill(before, 1.0f);
             }
-            for (int r = 0; r < rank && args.query; r++) before[r] *= args.query[static_cast<size_t>(row) * rank + r];
-            tiles.floats(after.data(), rank, k, before.data(), 1, rank, args.pairs + (static_cast<size_t>(row) * k + p) * k);
+            for (int r = 0; r < rank && args.query; r++)
+                before[r] *= args.query[static_cast<size_t>(row) * rank + r];
+            tiles.floats(after.data(), rank, k, before.data(), 1, rank,
+                         args.pairs + (static_cast<size_t>(row) * k + p) * k);
         };
         if (args.tokens) {
             walk(args, lane, fill);

@@ -13,8 +13,11 @@ const Tiles& best_tiles() {
 #ifdef __x86_64__
     static const Tiles& best = []() -> const Tiles& {
         const std::string_view limit = getenv("PYDFLASH_CPU_KERNELS") ? getenv("PYDFLASH_CPU_KERNELS") : "";
-        if (limit == "base" || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return tiles_base;
-        return limit != "avx2" && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") ? tiles_avx512 : tiles_avx2;
+        if (limit == "base" || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+            return tiles_base;
+        return limit != "avx2" && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl")
+                   ? tiles_avx512
+                   : tiles_avx2;
     }();
     return best;
 #else
@@ -24,7 +27,10 @@ const Tiles& best_tiles() {
 
 Products::Products(const Matrix& matrix, const Rows& x, const ggml_type_traits_cpu* traits,
                    const ggml_type_traits_cpu* operand_traits, const float* mean)
-    : matrix_(matrix), rows_(x.count), blocks_((x.cols + 31) / 32), x_(static_cast<size_t>(x.count) * x.cols) {
+    : matrix_(matrix),
+      rows_(x.count),
+      blocks_((x.cols + 31) / 32),
+      x_(static_cast<size_t>(x.count) * x.cols) {
     for (int row = 0; row < rows_; row++) {
         float* values = &x_[static_cast<size_t>(row) * x.cols];
         tiles_.widen(x.row(row), x.type, x.cols, values);
@@ -82,7 +88,8 @@ void Products::tile(int first, int count, std::vector<float>& scratch, float* ou
     if (!bytes_.empty()) {
         const auto multiply = matrix_.type == kScreenType ? tiles_.screen : tiles_.q8_0;
         for (int row = 0; row < rows_; row += kGroup) {
-            multiply(matrix_.row(first), matrix_.stride, count, &bytes_[row / kGroup * blocks_], blocks_, out + row * kTile);
+            multiply(matrix_.row(first), matrix_.stride, count, &bytes_[row / kGroup * blocks_], blocks_,
+                     out + row * kTile);
         }
     } else if (dot_) {
         const size_t size = operands_.size() / rows_;
@@ -92,7 +99,8 @@ void Products::tile(int first, int count, std::vector<float>& scratch, float* ou
             }
         }
     } else if (matrix_.type == GGML_TYPE_F32) {
-        tiles_.floats(reinterpret_cast<const float*>(matrix_.row(first)), cols, count, x_.data(), rows_, cols, out);
+        tiles_.floats(reinterpret_cast<const float*>(matrix_.row(first)), cols, count, x_.data(), rows_, cols,
+                      out);
     } else {
         scratch.resize(4 * cols);
         for (int i = 0; i < count; i += 4) {
@@ -114,7 +122,8 @@ float Products::exact_product(const Matrix& matrix, int token, int row, std::vec
     float product;
     scratch.resize(matrix.cols);
     tiles_.widen(matrix.row(token), matrix.type, matrix.cols, scratch.data());
-    tiles_.floats(scratch.data(), 0, 1, &x_[static_cast<size_t>(row) * matrix.cols], 1, matrix.cols, &product);
+    tiles_.floats(scratch.data(), 0, 1, &x_[static_cast<size_t>(row) * matrix.cols], 1, matrix.cols,
+                  &product);
     return product;
 }
 

@@ -14,7 +14,8 @@ const Tiles& best_tiles();
 
 class Products {
 public:
-    // With `traits`, quantised weights meet x rounded to bytes, which is faster and not exact. `mean` is a screen's.
+    // With ggml's `traits` for the matrix's type and for the type that it is multiplied by, quantised weights
+    // meet x rounded to bytes, which is faster and not exact. `mean` is a screen's.
     Products(const Matrix& matrix, const Rows& x, const ggml_type_traits_cpu* traits = nullptr,
              const ggml_type_traits_cpu* operand_traits = nullptr, const float* mean = nullptr);
 

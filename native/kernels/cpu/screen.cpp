@@ -56,7 +56,8 @@ Screen make_screen(const Matrix& head, int n_threads) {
             best_tiles().widen(head.row(i), head.type, head.cols, row.data());
             for (int j = 0; j < head.cols; j++) row[j] -= mean[j];
             ScreenBlock* out = static_cast<ScreenBlock*>(memory.get()) + static_cast<size_t>(i) * blocks;
-            for (int b = 0; b < 2 * blocks; b++) out[b / 2].scales[b % 2] = encode(&row[32 * b], out[b / 2].codes + b % 2 * 2);
+            for (int b = 0; b < 2 * blocks; b++)
+                out[b / 2].scales[b % 2] = encode(&row[32 * b], out[b / 2].codes + b % 2 * 2);
         }
     }
     return {{memory.get(), kScreenType, head.rows, head.cols, stride}, memory, mean};

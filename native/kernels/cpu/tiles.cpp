@@ -1,4 +1,5 @@
-// Uses no inline function from another file: the linker could give this copy of it to a CPU that cannot run it.
+// Uses no inline function from another file: the linker could give this copy of it to a CPU that cannot run
+// it.
 #include "kernels/cpu/tiles.h"
 
 #ifdef __AVX2__
@@ -38,7 +39,8 @@ void widen(const void* row, ggml_type type, int count, float* out) {
     if (type == GGML_TYPE_F32) {
         __builtin_memcpy(out, row, count * sizeof(float));
     } else if (type == GGML_TYPE_BF16) {
-        for (int i = 0; i < count; i++) out[i] = __builtin_bit_cast(float, static_cast<uint32_t>(halves[i]) << 16);
+        for (int i = 0; i < count; i++)
+            out[i] = __builtin_bit_cast(float, static_cast<uint32_t>(halves[i]) << 16);
 #ifdef __AVX2__
     } else if (type == GGML_TYPE_F16) {
         int i = 0;
@@ -80,7 +82,8 @@ template <int kTokens>
 void multiply_rows(const float* weights, size_t stride, const float* x, int rows, int cols, float* out) {
     constexpr int kRows = kLanes == 16 ? 4 : 2;
     int r = 0;
-    for (; r + kRows <= rows; r += kRows) multiply<kTokens, kRows>(weights, stride, x + r * cols, cols, out + r * kTile);
+    for (; r + kRows <= rows; r += kRows)
+        multiply<kTokens, kRows>(weights, stride, x + r * cols, cols, out + r * kTile);
     for (; r + 3 <= rows; r += 3) multiply<kTokens, 3>(weights, stride, x + r * cols, cols, out + r * kTile);
     for (; r < rows; r++) multiply<kTokens, 1>(weights, stride, x + r * cols, cols, out + r * kTile);
 }
@@ -109,7 +112,8 @@ Floats exponential(Floats x) {
     x = x > -87 ? x : -87;
     const Floats rounded = x * 1.44269504f + 12582912.0f, n = rounded - 12582912.0f;
     const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    const Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    const Floats series =
+        1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
     return series * __builtin_bit_cast(Floats, ((__builtin_bit_cast(Words, rounded) + 127) & 0xff) << 23);
 }
 
@@ -153,11 +157,14 @@ struct Q8_0 {
 
 struct Screen {
     static __m256i bytes(const uint8_t* row, int b) {
-        const __m256i words = _mm256_set1_epi64x(load<int64_t>(row + sizeof(ScreenBlock) * (b / 2) + 4 + 8 * (b % 2)));
+        const __m256i words =
+            _mm256_set1_epi64x(load<int64_t>(row + sizeof(ScreenBlock) * (b / 2) + 4 + 8 * (b % 2)));
         const __m256i fields = _mm256_srlv_epi32(words, _mm256_setr_epi32(0, 0, 2, 2, 4, 4, 6, 6));
         return _mm256_and_si256(fields, _mm256_set1_epi8(3));
     }
-    static uint16_t scale(const uint8_t* row, int b) { return load<uint16_t>(row + sizeof(ScreenBlock) * (b / 2) + 2 * (b % 2)); }
+    static uint16_t scale(const uint8_t* row, int b) {
+        return load<uint16_t>(row + sizeof(ScreenBlock) * (b / 2) + 2 * (b % 2));
+    }
 };
 
 template <class Type>
@@ -165,7 +172,8 @@ void bytes(const uint8_t* weights, size_t stride, int tokens, const ByteBlock* x
     constexpr int kTokens = 4;
     for (int first = 0; first < tokens; first += kTokens) {
         const uint8_t* rows[kTokens];
-        for (int t = 0; t < kTokens; t++) rows[t] = weights + (first + t < tokens ? first + t : first) * stride;
+        for (int t = 0; t < kTokens; t++)
+            rows[t] = weights + (first + t < tokens ? first + t : first) * stride;
         __m256 totals[kTokens] = {};
         for (int b = 0; b < blocks; b++) {
             // Broadcasts from memory are loads, and leave the vector units to the products.
@@ -180,11 +188,13 @@ void bytes(const uint8_t* weights, size_t stride, int tokens, const ByteBlock* x
             }
             _mm_store_ps(scales, _mm_cvtph_ps(_mm_cvtsi64_si128(halves)));
             asm("" : "+m"(words), "+m"(scales));
-            for (int line = 0; line < 3; line++) __builtin_prefetch(rows[0] + 2 * kTokens * stride + b * 136 + 64 * line);
+            for (int line = 0; line < 3; line++)
+                __builtin_prefetch(rows[0] + 2 * kTokens * stride + b * 136 + 64 * line);
 #pragma GCC unroll 8
             for (int i = 0; i < 8; i++) {
                 const __m256i values = load<__m256i>(x[b].values[i]);
-                for (int t = 0; t < kTokens; t++) sums[t] = add_products(sums[t], _mm256_set1_epi32(words[t][i]), values);
+                for (int t = 0; t < kTokens; t++)
+                    sums[t] = add_products(sums[t], _mm256_set1_epi32(words[t][i]), values);
             }
             for (int t = 0; t < kTokens; t++) {
                 totals[t] += _mm256_cvtepi32_ps(sums[t]) * (load<__m256>(x[b].scales) * scales[t]);

@@ -18,14 +18,16 @@ struct alignas(32) ByteBlock {
 
 // Products go to out[row * kTile + token].
 struct Tiles {
-    using Bytes = void (*)(const uint8_t* weights, size_t stride, int tokens, const ByteBlock* x, int blocks, float* out);
+    using Bytes = void (*)(const uint8_t* weights, size_t stride, int tokens, const ByteBlock* x, int blocks,
+                           float* out);
 
     int byte_limit;  // the largest value in a ByteBlock; 0 where there is no code for them
     Bytes q8_0;
     Bytes screen;
 
     void (*widen)(const void* row, ggml_type type, int count, float* out);
-    void (*floats)(const float* weights, size_t stride, int tokens, const float* x, int rows, int cols, float* out);
+    void (*floats)(const float* weights, size_t stride, int tokens, const float* x, int rows, int cols,
+                   float* out);
 
     // Bit i is set unless logits[i] <= bar.
     uint64_t (*above)(const float* logits, float bar);

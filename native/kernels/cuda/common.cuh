@@ -15,6 +15,12 @@ namespace pydflash::cuda {
 
 constexpr unsigned kAllLanes = 0xffffffffu;
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHopper = true;  // or newer
+#else
+constexpr bool kHopper = false;
+#endif
+
 inline void check(cudaError_t error, const std::string_view what) {
     if (error == cudaSuccess) return;
     cudaGetLastError();
@@ -51,7 +57,7 @@ struct Queue {
 };
 
 // From Hopper on, a kernel may start while the one before it still runs. Until it has waited, it may touch
-// only weights. Every kernel waits before it lets the next one start, so the order is transitive.
+// only weights. Every kernel waits before it ends, so the order is transitive.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -67,6 +73,18 @@ __device__ __forceinline__ void start_next_kernel() {
 __device__ __forceinline__ void take_turn() {
     wait_for_previous_kernel();
     start_next_kernel();
+}
+
+// A short kernel spends most of its time missing the instruction cache. So while it waits for its turn, it
+// runs `work(true)`, which must write no results, and follow no index that it reads.
+template <class Work>
+__device__ __forceinline__ void rehearse_then_run(Work work) {
+#pragma unroll 1
+    for (int rehearsal = kHopper; rehearsal >= 0; rehearsal--) {
+        if (!rehearsal) take_turn();
+        work(rehearsal != 0);
+        __syncthreads();
+    }
 }
 
 __device__ __forceinline__ void prefetch(const void* address) {
@@ -133,7 +151,8 @@ __device__ __forceinline__ void store_float(uint8_t* row, ggml_type type, int i,
 }
 
 // Elements first..first + 8 of a row, with zeros past its end. `first` is a multiple of 8.
-__device__ __forceinline__ void load_run(const uint8_t* row, ggml_type type, int first, int cols, float* out) {
+__device__ __forceinline__ void load_run(const uint8_t* row, ggml_type type, int first, int cols,
+                                         float* out) {
     if (first + 8 > cols || reinterpret_cast<uintptr_t>(row) % 16) {
 #pragma unroll
         for (int i = 0; i < 8; i++) out[i] = first + i < cols ? load_float(row, type, first + i) : 0;

@@ -1,9 +1,9 @@
 // One small decoder for each weight type, over ggml's own layout.
 //
-// A row is cut into slabs of 64 weights, and four threads share a slab. Thread t decodes two runs of 8 weights
-// into eight pairs of 16-bit floats, which is exactly its share of four tensor-core fragments. A dot product
-// does not care in which order it is summed, so a decoder takes whichever weights lie together in memory, and
-// says which those are; the other operand is laid out to match.
+// A row is cut into slabs of 64 weights, and four threads share a slab. Thread t decodes two runs of 8
+// weights into eight pairs of 16-bit floats, which is exactly its share of four tensor-core fragments. A dot
+// product does not care in which order it is summed, so a decoder takes whichever weights lie together in
+// memory, and says which those are; the other operand is laid out to match.
 //
 //   kBlockSlabs, kBlockBytes   the smallest unit that holds whole slabs
 //   kAlign                     what a row's address must be a multiple of
@@ -113,7 +113,9 @@ struct Q4_0 {
     static constexpr int kBlockSlabs = 1, kBlockBytes = 36, kAlign = 2;
     static constexpr bool kSwapped = true;
 
-    __device__ static int run(int slab, int t, int r) { return kSlab * slab + 32 * (t / 2) + 8 * (t % 2) + 16 * r; }
+    __device__ static int run(int slab, int t, int r) {
+        return kSlab * slab + 32 * (t / 2) + 8 * (t % 2) + 16 * r;
+    }
 
     __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
         const uint8_t* p = block + 18 * (t / 2);
@@ -121,7 +123,8 @@ struct Q4_0 {
         uint32_t q[2];
         load_words(p + 2 + 8 * (t % 2), kBlockBytes * slab, q);
 #pragma unroll
-        for (int i = 0; i < 8; i++) w[i] = scaled(field_pair(q[i % 4 / 2] >> 8 * (i % 2), 4 * (i / 4), 4, 8), d);
+        for (int i = 0; i < 8; i++)
+            w[i] = scaled(field_pair(q[i % 4 / 2] >> 8 * (i % 2), 4 * (i / 4), 4, 8), d);
     }
 };
 
@@ -188,7 +191,9 @@ struct Q6_K {
     static constexpr int kBlockSlabs = 4, kBlockBytes = 210, kAlign = 2;
     static constexpr bool kSwapped = false;
 
-    __device__ static int run(int slab, int t, int r) { return 128 * (slab / 2) + 32 * (slab % 2) + 8 * t + 64 * r; }
+    __device__ static int run(int slab, int t, int r) {
+        return 128 * (slab / 2) + 32 * (slab % 2) + 8 * t + 64 * r;
+    }
 
     __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
         uint32_t low[2], high[2];
@@ -225,7 +230,8 @@ struct Screen : Contiguous {
 };
 
 template <class D>
-constexpr bool kIsDense = D::kType == GGML_TYPE_F32 || D::kType == GGML_TYPE_F16 || D::kType == GGML_TYPE_BF16;
+constexpr bool kIsDense =
+    D::kType == GGML_TYPE_F32 || D::kType == GGML_TYPE_F16 || D::kType == GGML_TYPE_BF16;
 
 // Where weight i of a run is found among its decoded values, and the other way round.
 template <class D>

@@ -9,8 +9,8 @@ namespace pydflash::cuda {
 // sums[input * kRows + row]. x is float32, aligned, and padded with zeros to whole slabs. Rows past either
 // end repeat the last one.
 template <class D, int kRows, int kInputs>
-__device__ __forceinline__ void add_products(const Matrix& matrix, int row, const Rows& x, int input, int first,
-                                             int step, float (&sums)[kRows * kInputs]) {
+__device__ __forceinline__ void add_products(const Matrix& matrix, int row, const Rows& x, int input,
+                                             int first, int step, float (&sums)[kRows * kInputs]) {
     constexpr int kUnroll = kRows * kInputs == 1 ? 4 : 1;
 #pragma unroll kUnroll
     for (int piece = first; piece < piece_count(matrix.cols); piece += step) {
@@ -21,7 +21,8 @@ __device__ __forceinline__ void add_products(const Matrix& matrix, int row, cons
         }
 #pragma unroll
         for (int j = 0; j < kInputs; j++) {
-            const uint8_t* from = static_cast<uint8_t*>(x.data) + min(input + j, x.count - 1) * x.group_stride;
+            const uint8_t* from =
+                static_cast<uint8_t*>(x.data) + min(input + j, x.count - 1) * x.group_stride;
 #pragma unroll
             for (int quarter = 0; quarter < 4; quarter++) {
                 const int r = quarter / 2, at = quarter % 2 * 4;

@@ -36,7 +36,8 @@ public:
             if (k_ <= 32 && __popc(passing) > 5) {
                 insert_all(best);
             } else {
-                for (; passing; passing &= passing - 1) insert(__shfl_sync(kAllLanes, best, __ffs(passing) - 1));
+                for (; passing; passing &= passing - 1)
+                    insert(__shfl_sync(kAllLanes, best, __ffs(passing) - 1));
             }
 #pragma unroll
             for (int i = 0; i < N; i++) keys[i] = keys[i] == best ? 0 : keys[i];
@@ -53,7 +54,8 @@ private:
         low_ = max(low_, lane_id() ? min(key, above) : key);
     }
 
-    // A bitonic sort puts every lane's key in rising order, and a bitonic merge joins them to the falling list.
+    // A bitonic sort puts every lane's key in rising order, and a bitonic merge joins them to the falling
+    // list.
     __device__ void insert_all(Key key) {
         const auto trade = [](Key mine, int step, bool rising) {
             const Key other = __shfl_xor_sync(kAllLanes, mine, step);
@@ -90,8 +92,8 @@ struct TileTokens {
 
 // Does all that is asked of N raw logits from each lane. Unless none reaches `bar`, it makes their keys too.
 template <int N>
-__device__ __forceinline__ bool rank(const Pass& pass, int row, float (&logits)[N], LaneTokens tokens, float bar,
-                                     ExpSum& sum, Key (&keys)[N]) {
+__device__ __forceinline__ bool rank(const Pass& pass, int row, float (&logits)[N], LaneTokens tokens,
+                                     float bar, ExpSum& sum, Key (&keys)[N]) {
     const TopK& args = pass.args;
     const auto valid = [&](int i) { return tokens[i] < args.vocab; };
     float ranks[N];
@@ -125,7 +127,8 @@ __device__ __forceinline__ bool rank(const Pass& pass, int row, float (&logits)[
                 if (valid(i)) mine.max = fmaxf(mine.max, bounded(logits[i] * inverse));
             }
 #pragma unroll
-            for (int i = 0; i < N; i++) mine.sum += valid(i) ? __expf(bounded(logits[i] * inverse) - mine.max) : 0;
+            for (int i = 0; i < N; i++)
+                mine.sum += valid(i) ? __expf(bounded(logits[i] * inverse) - mine.max) : 0;
             sum.add(warp_sum(mine));
         }
     }
@@ -142,9 +145,9 @@ __device__ __forceinline__ bool rank(const Pass& pass, int row, float (&logits)[
 // A block's lists and sums, kept in shared memory while it works through tiles of kTokens tokens. A tile's
 // products pass through shared memory kBatch rows at a time, and a warp folds each row.
 //
-// Blocks help each other to skip logits. Block b raises a row's mark b % k to its own best, so the marks are the
-// values of k different tokens, and nothing below the lowest of them is among the best k. Marks may be read at
-// any time: an old one only lets more through.
+// Blocks help each other to skip logits. Block b raises a row's mark b % k to its own best, so the marks are
+// the values of k different tokens, and nothing below the lowest of them is among the best k. Marks may be
+// read at any time: an old one only lets more through.
 template <int kTokens, int kBatch>
 class BlockLists {
 public:
@@ -160,7 +163,8 @@ public:
           states_(reinterpret_cast<State*>(tile_ + kBatch * kStride)),
           lists_(reinterpret_cast<Key*>(states_ + pass.width)) {
         for (int row = threadIdx.x; row < pass.width; row += blockDim.x) {
-            states_[row] = row < pass.count ? State{pass.info[row].scale, pass.info[row].bias, -INFINITY} : State{0, 0, INFINITY};
+            states_[row] = row < pass.count ? State{pass.info[row].scale, pass.info[row].bias, -INFINITY}
+                                            : State{0, 0, INFINITY};
         }
         for (int i = threadIdx.x; i < pass.count * pass.k; i += blockDim.x) lists_[i] = 0;
     }
@@ -173,15 +177,18 @@ public:
         const Rows& base = pass_.args.base;
         __syncthreads();
 #pragma unroll 1
-        for (int row = first_row + warp_id(); row < min(first_row + kBatch, pass_.count); row += blockDim.x / 32) {
+        for (int row = first_row + warp_id(); row < min(first_row + kBatch, pass_.count);
+             row += blockDim.x / 32) {
             State state = states_[row];
             float logits[kEach];
 #pragma unroll
-            for (int i = 0; i < kEach; i++) logits[i] = product(row - first_row, lane_id() + 32 * i) * state.scale + state.bias;
+            for (int i = 0; i < kEach; i++)
+                logits[i] = product(row - first_row, lane_id() + 32 * i) * state.scale + state.bias;
             if (base.data) {
                 const uint8_t* added = base.row(pass_.first + row);
 #pragma unroll
-                for (int i = 0; i < kEach; i++) logits[i] += load_float(added, base.type, min(tokens[i], pass_.args.vocab - 1));
+                for (int i = 0; i < kEach; i++)
+                    logits[i] += load_float(added, base.type, min(tokens[i], pass_.args.vocab - 1));
             }
             Key keys[kEach];
             __syncwarp();
@@ -204,7 +211,8 @@ public:
         }
         // Groups of blocks start at different batches, so that even in the first tile most find marks.
 #pragma unroll 1
-        for (int done = 0, batch = blockIdx.x / pass_.k % batches; done < batches; done++, batch = batch + 1 < batches ? batch + 1 : 0) {
+        for (int done = 0, batch = blockIdx.x / pass_.k % batches; done < batches;
+             done++, batch = batch + 1 < batches ? batch + 1 : 0) {
             if (tile.opening && done) read_marks(batch * kBatch, kBatch);
 #pragma unroll
             for (int b = 0; b < ceil_div(8 * kFragments, kBatch); b++) {
@@ -267,7 +275,8 @@ private:
         constexpr int kRoom = kBatch * kStride * sizeof(float) / sizeof(Passed) - 1;
         constexpr bool kTakesBase = kFragments <= 4;
         const TopK& args = pass_.args;
-        if (args.log_sums || args.cache.data || args.sampling.temperatures || (args.base.data && !kTakesBase)) return false;
+        if (args.log_sums || args.cache.data || args.sampling.temperatures || (args.base.data && !kTakesBase))
+            return false;
         int* count = reinterpret_cast<int*>(tile_);
         Passed* queue = reinterpret_cast<Passed*>(tile_) + 1;
         if (threadIdx.x == 0) *count = 0;
@@ -290,14 +299,17 @@ private:
                 if (kTakesBase) logit += added[i];
                 logit *= args.transform.multiplier;
                 if (logit < state.bar) continue;
-                if (const int at = atomicAdd(count, 1); at < kRoom) queue[at] = {logit, token + i % 4 / 2 * 8, row_of(i)};
+                if (const int at = atomicAdd(count, 1); at < kRoom)
+                    queue[at] = {logit, token + i % 4 / 2 * 8, row_of(i)};
             }
         }
         __syncthreads();
         const int passed = *count;
         for (int first = 0; first < passed && passed < kRoom; first += 32) {
-            const Passed one = first + lane_id() < passed ? queue[first + lane_id()] : Passed{0, 0, pass_.count};
-            const bool mine = one.row < pass_.count && one.token < args.vocab && one.row % (kTokens / 16) == warp_id();
+            const Passed one =
+                first + lane_id() < passed ? queue[first + lane_id()] : Passed{0, 0, pass_.count};
+            const bool mine =
+                one.row < pass_.count && one.token < args.vocab && one.row % (kTokens / 16) == warp_id();
             for (unsigned left = __ballot_sync(kAllLanes, mine); left;) {
                 const int row = __shfl_sync(kAllLanes, one.row, __ffs(left) - 1);
                 Key keys[1] = {mine && one.row == row ? make_key(one.logit, one.token) : 0};

@@ -99,7 +99,8 @@ public:
         capturing_ = status != cudaStreamCaptureStatusNone;
         queue_.stream = chosen;
         // The scratch may still be in use by the call before this one, on another stream.
-        if (!capturing_ && pending_) check(cudaStreamWaitEvent(chosen, last_call_.get()), "order two streams");
+        if (!capturing_ && pending_)
+            check(cudaStreamWaitEvent(chosen, last_call_.get()), "order two streams");
         if (event) check(cudaStreamWaitEvent(chosen, static_cast<cudaEvent_t>(event)), "order two streams");
         waited_ = false;
     }
@@ -194,13 +195,26 @@ private:
     // The scan for `rows` more rows, and how many it takes. None: there is no matrix.
     std::pair<Scan, int> choose_scan(const Matrix& matrix, int rows, int k) const {
         if (!matrix.data) return {nullptr, std::min(rows, kMaxWidth)};
-        if (const int width = rows > 32 ? wgmma_width(queue_, matrix, rows, k) : 0) return {scan_wgmma, width};
+        if (const int width = rows > 32 ? wgmma_width(queue_, matrix, rows, k) : 0)
+            return {scan_wgmma, width};
         if (const int width = mma_width(queue_, matrix, rows, k)) return {scan_mma, width};
         return {scan_float, std::min(ceil_div(rows, 8) * 8, 32)};
     }
 
     Pass start_pass(const TopK& args, int first, int count) const {
-        return {args, first, count, count, args.k, 0, padded(args.x.cols), x_, operand_, info_, args.screen.data || args.k == 1 ? nullptr : marks_, lists_, sums_};
+        return {args,
+                first,
+                count,
+                count,
+                args.k,
+                0,
+                padded(args.x.cols),
+                x_,
+                operand_,
+                info_,
+                args.screen.data || args.k == 1 ? nullptr : marks_,
+                lists_,
+                sums_};
     }
 
     const Queue& busy() {
@@ -250,7 +264,8 @@ int device_count() {
 std::string describe(int device) {
     cudaDeviceProp properties;
     check(cudaGetDeviceProperties(&properties, device), "describe the GPU");
-    return std::string(properties.name) + " (sm_" + std::to_string(10 * properties.major + properties.minor) + ")";
+    return std::string(properties.name) + " (sm_" + std::to_string(10 * properties.major + properties.minor) +
+           ")";
 }
 
 bool has_code_for(int device) {
@@ -283,6 +298,7 @@ void link_trees(int device, const TreeIndices& args, void* stream) {
 
 const pydflash::CudaLibrary* pydflash_cuda_library() {
     using namespace pydflash::cuda;
-    static const pydflash::CudaLibrary library{device_count, describe, has_code_for, memory, kernels, link_trees};
+    static const pydflash::CudaLibrary library{device_count, describe, has_code_for,
+                                               memory,       kernels,  link_trees};
     return &library;
 }

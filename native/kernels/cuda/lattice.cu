@@ -17,8 +17,10 @@ __host__ __device__ constexpr int staged_floats(int k) {
 }
 
 // Writes one piece of a table's row to `to`, times `factors` if there are any. Columns from `cols` on become
-// zeros; without a table, the others are ones. `to` holds the columns first..first + span, and others are dropped.
-__device__ void stage_piece(const Matrix& table, int token, int cols, int piece, const float* factors, int first, int span, float* to) {
+// zeros; without a table, the others are ones. `to` holds the columns first..first + span, and others are
+// dropped.
+__device__ void stage_piece(const Matrix& table, int token, int cols, int piece, const float* factors,
+                            int first, int span, float* to) {
     float w[2][8];
     int runs[2];
     with_decoder(table.type, [&](auto decoder) {
@@ -39,19 +41,24 @@ __device__ void stage_piece(const Matrix& table, int token, int cols, int piece,
 }
 
 // Fills scores[k * k] with the pair terms of a row. The codebook rows pass through `staged`.
-__device__ void score_pairs(const Lattice& args, int row, float* staged, float* scores) {
+__device__ __forceinline__ void score_pairs(const Lattice& args, int row, float* staged, float* scores,
+                                            bool rehearsal) {
     const int k = args.k, rank = args.successor.cols;
     const int span = span_for(k), stride = span + 4;
     const int pieces = max(span, 128) / 16;  // Q6_K mixes the columns of two slabs
-    const float* query = args.query ? args.query + static_cast<size_t>(row) * rank : nullptr;
+    const float* query = args.query && !rehearsal ? args.query + static_cast<size_t>(row) * rank : nullptr;
     float* before = staged;
     float* after = staged + k * stride;
     for (int first = 0; first < rank; first += span) {
         for (int i = threadIdx.x; i < 2 * k * pieces; i += kThreads) {
             const int c = i / pieces % k, piece = first / 128 * 8 + i % pieces;
             const bool first_half = i < k * pieces;
-            stage_piece(first_half ? args.predecessor : args.successor, first_half ? args.previous_token(row, c) : args.ids[row * k + c], rank, piece,
-                        first_half ? query : nullptr, first, span, (first_half ? before : after) + c * stride);
+            stage_piece(first_half ? args.predecessor : args.successor,
+                        rehearsal    ? 0
+                        : first_half ? args.previous_token(row, c)
+                                     : args.ids[row * k + c],
+                        rank, piece, first_half ? query : nullptr, first, span,
+                        (first_half ? before : after) + c * stride);
         }
         __syncthreads();
         const int quads = ceil_div(min(span, rank - first), 4);
@@ -62,40 +69,45 @@ __device__ void score_pairs(const Lattice& args, int row, float* staged, float* 
             float4 sum = {};
 #pragma unroll 8
             for (int i = 0; i < quads; i++) {
-                sum = {sum.x + a[i].x * b[i].x, sum.y + a[i].y * b[i].y, sum.z + a[i].z * b[i].z, sum.w + a[i].w * b[i].w};
+                sum = {sum.x + a[i].x * b[i].x, sum.y + a[i].y * b[i].y, sum.z + a[i].z * b[i].z,
+                       sum.w + a[i].w * b[i].w};
             }
             scores[pair] = (first ? scores[pair] : 0) + ((sum.x + sum.y) + (sum.z + sum.w));
-            if (first + span >= rank) args.pairs[static_cast<size_t>(row) * k * k + pair] = scores[pair];
+            if (first + span >= rank && !rehearsal)
+                args.pairs[static_cast<size_t>(row) * k * k + pair] = scores[pair];
         }
         __syncthreads();
     }
 }
 
-// A block for each position of each lane. It notes the best candidate after each possible predecessor, and the
-// lane's last block to finish follows those notes from the anchor.
+// A block for each position of each lane. It notes the best candidate after each possible predecessor, and
+// the lane's last block to finish follows those notes from the anchor.
 __global__ void __launch_bounds__(kThreads)
     score_and_walk(const __grid_constant__ Lattice args, const WalkScratch scratch) {
     extern __shared__ __align__(128) float staged[];
     __shared__ uint8_t next[kMaxBlock * kMaxTopK], picks[kMaxBlock + 1];
+    __shared__ float values[kMaxTopK];
+    __shared__ int tokens[kMaxTopK];
     __shared__ bool last;
-    take_turn();
     const int row = blockIdx.x, k = args.k, n = args.positions, lane = row / n;
-    if (threadIdx.x < k) prefetch(args.values + row * k + threadIdx.x);
     float* scores = staged + staged_floats(k);
-    score_pairs(args, row, staged, scores);
-    if (!args.tokens) return;
-
-    const Draw draw = args.sampling.draw(row);
-    for (int p = warp_id(); p < k; p += kThreads / 32) {
-        Key best = 0;
-        for (int c = lane_id(); c < k; c += 32) {
-            const float score = args.score(row, c, scores[p * k + c]);
-            best = max(best, make_key(draw.rank(score, args.id_map(args.ids[row * k + c])), c));
+    rehearse_then_run([&](bool rehearsal) {
+        if (const int c = kThreads - 1 - threadIdx.x; c < k) {
+            values[c] = rehearsal ? 0 : args.values[row * k + c];
+            tokens[c] = rehearsal ? 0 : args.id_map(args.ids[row * k + c]);
         }
-        best = warp_max(best);
-        if (lane_id() == 0) scratch.next[row * k + p] = key_id(best);
-    }
-    __syncthreads();
+        const Draw draw = rehearsal ? Draw{} : args.sampling.draw(row);
+        score_pairs(args, row, staged, scores, rehearsal);
+        for (int p = warp_id(); p < k && args.tokens; p += kThreads / 32) {
+            Key best = 0;
+            for (int c = lane_id(); c < k; c += 32) {
+                best = max(best, make_key(draw.rank(args.score(values[c], scores[p * k + c]), tokens[c]), c));
+            }
+            best = warp_max(best);
+            if (lane_id() == 0 && !rehearsal) scratch.next[row * k + p] = key_id(best);
+        }
+    });
+    if (!args.tokens) return;
     if (threadIdx.x == 0) {
         __threadfence();
         last = atomicInc(reinterpret_cast<unsigned*>(scratch.finished) + lane, n - 1) == n - 1;

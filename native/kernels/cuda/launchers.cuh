@@ -1,7 +1,7 @@
 // What each .cu file offers the others.
 //
-// A top-k is three steps. `prepare` lays the rows out. A `scan` reads the head once; each of its parts keeps a
-// sorted list of its best k for every row. `merge` makes one list of them.
+// A top-k is three steps. `prepare` lays the rows out. A `scan` reads the head once; each of its parts keeps
+// a sorted list of its best k for every row. `merge` makes one list of them.
 #pragma once
 
 #include "kernels/cuda/common.cuh"
@@ -31,12 +31,13 @@ struct Pass {
     int k;      // the length of the parts' lists
     int parts;
     int padded_cols;
-    float* x;           // [count, padded_cols]
-    uint32_t* operand;  // x in 16 bits, as [slab][row / 8][pair][row % 8][thread], which tensor cores load whole
-    RowInfo* info;      // [count]
-    uint32_t* marks;    // [count, kMaxTopK], if the parts may skip what is not among the best k of them all
-    Key* lists;         // [count, parts, k]
-    ExpSum* sums;       // [count, parts]
+    float* x;  // [count, padded_cols]
+    uint32_t*
+        operand;    // x in 16 bits, as [slab][row / 8][pair][row % 8][thread], which tensor cores load whole
+    RowInfo* info;  // [count]
+    uint32_t* marks;  // [count, kMaxTopK], if the parts may skip what is not among the best k of them all
+    Key* lists;       // [count, parts, k]
+    ExpSum* sums;     // [count, parts]
 };
 
 // `operand_type` is the matrix type to lay the operand out for; float32 for none.

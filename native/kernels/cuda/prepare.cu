@@ -16,15 +16,18 @@ __global__ void __launch_bounds__(1024, 1) lay_out(const __grid_constant__ Pass 
     const uint8_t* x = args.x.row(real ? pass.first + row : 0);
 
     if (real && args.lookup.table.data) gather_row(args.lookup, pass.first + row);
-    if (real && pass.marks && threadIdx.x < kMaxTopK) pass.marks[row * kMaxTopK + threadIdx.x] = threadIdx.x < pass.k ? 0 : UINT32_MAX;
+    if (real && pass.marks && threadIdx.x < kMaxTopK)
+        pass.marks[row * kMaxTopK + threadIdx.x] = threadIdx.x < pass.k ? 0 : UINT32_MAX;
     __syncthreads();
 
     float bias = 0, largest = 0, run[8];
     for (int i = threadIdx.x; i < runs && real; i += blockDim.x) {
         float mean[8] = {};
         load_run(x, args.x.type, 8 * i, cols, run);
-        if (args.mean) load_run(reinterpret_cast<const uint8_t*>(args.mean), GGML_TYPE_F32, 8 * i, cols, mean);
-        float4* widened = reinterpret_cast<float4*>(pass.x + static_cast<size_t>(row) * pass.padded_cols) + 2 * i;
+        if (args.mean)
+            load_run(reinterpret_cast<const uint8_t*>(args.mean), GGML_TYPE_F32, 8 * i, cols, mean);
+        float4* widened =
+            reinterpret_cast<float4*>(pass.x + static_cast<size_t>(row) * pass.padded_cols) + 2 * i;
         widened[0] = {run[0], run[1], run[2], run[3]};
         widened[1] = {run[4], run[5], run[6], run[7]};
 #pragma unroll
@@ -48,10 +51,12 @@ __global__ void __launch_bounds__(1024, 1) lay_out(const __grid_constant__ Pass 
         for (int i = threadIdx.x; i < runs; i += blockDim.x) {
             const int slab = i / 8, t = i % 4, r = i % 8 / 4;
             load_run(x, args.x.type, piece_run<D>(4 * slab + t, r), cols, run);
-            uint32_t* to = pass.operand + (slab * (pass.width / 8) + row / 8) * 256 + r * 128 + row % 8 * 4 + t;
+            uint32_t* to =
+                pass.operand + (slab * (pass.width / 8) + row / 8) * 256 + r * 128 + row % 8 * 4 + t;
 #pragma unroll
             for (int j = 0; j < 4; j++) {
-                const float a = run[place_in_run<D>(2 * j)] * scale, b = run[place_in_run<D>(2 * j + 1)] * scale;
+                const float a = run[place_in_run<D>(2 * j)] * scale,
+                            b = run[place_in_run<D>(2 * j + 1)] * scale;
                 to[32 * j] = kHalf ? bits_as<uint32_t>(__floats2half2_rn(a, b))
                                    : bits_as<uint32_t>(__floats2bfloat162_rn(a, b));
             }

@@ -19,7 +19,8 @@ __device__ void end(bool beside) {
 
 // A block splits the columns among its threads, so that even a small matrix has many loads in flight.
 template <class D, int kRows, int kInputs>
-__global__ void __launch_bounds__(32 * kWarps) multiply(const Matrix matrix, const Rows x, float* out, const bool beside) {
+__global__ void __launch_bounds__(32 * kWarps)
+    multiply(const Matrix matrix, const Rows x, float* out, const bool beside) {
     __shared__ float partial[kWarps][32];
     begin(beside);
     const int row = blockIdx.x * kRows, input = blockIdx.y * kInputs;
@@ -42,17 +43,21 @@ __device__ __forceinline__ void add_tf32(float* c, const float (&a)[4], float b0
     const auto high = [](float v) { return __uint_as_float(__float_as_uint(v) & 0xffffe000u); };
 #pragma unroll
     for (int part = 0; part < 2; part++) {
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "
+            "%9}, {%0, %1, %2, %3};"
             : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-            : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
-              "r"(__float_as_uint(part ? b0 - high(b0) : high(b0))), "r"(__float_as_uint(part ? b1 - high(b1) : high(b1))));
+            : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+              "r"(__float_as_uint(a[3])), "r"(__float_as_uint(part ? b0 - high(b0) : high(b0))),
+              "r"(__float_as_uint(part ? b1 - high(b1) : high(b1))));
     }
 #endif
 }
 
-// The same for many inputs, on tensor cores: a block has 16 rows and 16 inputs, and its warps split the slabs.
+// The same for many inputs, on tensor cores: a block has 16 rows and 16 inputs, and its warps split the
+// slabs.
 template <class D>
-__global__ void __launch_bounds__(32 * kWarps) multiply_many(const Matrix matrix, const Rows x, float* out, const bool beside) {
+__global__ void __launch_bounds__(32 * kWarps)
+    multiply_many(const Matrix matrix, const Rows x, float* out, const bool beside) {
     __shared__ float partial[kWarps][8][32];
     begin(beside);
     const int row = blockIdx.x * 16 + lane_id() / 4, input = blockIdx.y * 16 + lane_id() / 4;
@@ -63,7 +68,8 @@ __global__ void __launch_bounds__(32 * kWarps) multiply_many(const Matrix matrix
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             read_piece<D>(matrix.row(min(row + 8 * i, matrix.rows - 1)), matrix.cols, piece, w[i]);
-            const uint8_t* from = static_cast<uint8_t*>(x.data) + min(input + 8 * i, x.count - 1) * x.group_stride;
+            const uint8_t* from =
+                static_cast<uint8_t*>(x.data) + min(input + 8 * i, x.count - 1) * x.group_stride;
 #pragma unroll
             for (int q = 0; q < 4; q++) {
                 const float4 four = load<float4>(from + 4 * (piece_run<D>(piece, q / 2) + q % 2 * 4));
@@ -73,13 +79,15 @@ __global__ void __launch_bounds__(32 * kWarps) multiply_many(const Matrix matrix
 #pragma unroll
         for (int j = 0; j < 16; j++) {
             const int at = j / 2, i = j % 2;
-            add_tf32(sums + 4 * i, {w[0][0][at], w[1][0][at], w[0][1][at], w[1][1][at]}, v[i][0][at], v[i][1][at]);
+            add_tf32(sums + 4 * i, {w[0][0][at], w[1][0][at], w[0][1][at], w[1][1][at]}, v[i][0][at],
+                     v[i][1][at]);
         }
     }
 #pragma unroll
     for (int i = 0; i < 8; i++) partial[warp_id()][i][lane_id()] = sums[i];
     __syncthreads();
-    const int mine = warp_id(), i = row + mine % 4 / 2 * 8, j = blockIdx.y * 16 + mine / 4 * 8 + lane_id() % 4 * 2 + mine % 2;
+    const int mine = warp_id(), i = row + mine % 4 / 2 * 8,
+              j = blockIdx.y * 16 + mine / 4 * 8 + lane_id() % 4 * 2 + mine % 2;
     float total = 0;
     for (int warp = 0; warp < kWarps; warp++) total += partial[warp][mine][lane_id()];
     if (i < matrix.rows && j < x.count) out[static_cast<size_t>(j) * matrix.rows + i] = total;
@@ -92,10 +100,14 @@ void project(const Queue& queue, const Matrix& matrix, const Rows& x, float* out
     with_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
         const auto launch = [&](auto kernel, int rows, int inputs) {
-            queue.launch(kernel, dim3(ceil_div(matrix.rows, rows), ceil_div(x.count, inputs)), 32 * kWarps, 0, matrix, x, out, beside);
+            queue.launch(kernel, dim3(ceil_div(matrix.rows, rows), ceil_div(x.count, inputs)), 32 * kWarps, 0,
+                         matrix, x, out, beside);
         };
-        const bool many = x.count > (matrix.rows > 2048 ? 1 : 16) && queue.arch >= 80 && matrix.type != GGML_TYPE_F32;
-        many ? launch(multiply_many<D>, 16, 16) : x.count == 1 ? launch(multiply<D, 4, 1>, 4, 1) : launch(multiply<D, 2, 8>, 2, 8);
+        const bool many =
+            x.count > (matrix.rows > 2048 ? 1 : 16) && queue.arch >= 80 && matrix.type != GGML_TYPE_F32;
+        many           ? launch(multiply_many<D>, 16, 16)
+        : x.count == 1 ? launch(multiply<D, 4, 1>, 4, 1)
+                       : launch(multiply<D, 2, 8>, 2, 8);
     });
 }
 

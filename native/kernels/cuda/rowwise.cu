@@ -9,7 +9,9 @@ struct BlockTeam {
     int first, step;
 
     __device__ float sum(float x) const { return block_sum_and_max(x, 0).x; }
-    __device__ float load(const uint8_t* row, ggml_type type, int i) const { return load_float(row, type, i); }
+    __device__ float load(const uint8_t* row, ggml_type type, int i) const {
+        return load_float(row, type, i);
+    }
 };
 
 __global__ void __launch_bounds__(1024) activate_rows(const __grid_constant__ Activation args) {

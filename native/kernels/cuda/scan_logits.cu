@@ -5,7 +5,7 @@ namespace pydflash::cuda {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kEach = 8;   // logits that a lane takes at once
+constexpr int kEach = 8;  // logits that a lane takes at once
 constexpr int kSpan = 32 * kEach;
 
 __global__ void __launch_bounds__(32 * kWarps, 8) scan(const __grid_constant__ Pass pass) {
@@ -35,7 +35,8 @@ __global__ void __launch_bounds__(32 * kWarps, 8) scan(const __grid_constant__ P
 }  // namespace
 
 int scan_logits(const Queue& queue, Pass pass) {
-    const int wanted = std::min({ceil_div(pass.args.vocab, kSpan), ceil_div(20 * queue.sms, pass.count), kMaxParts});
+    const int wanted =
+        std::min({ceil_div(pass.args.vocab, kSpan), ceil_div(20 * queue.sms, pass.count), kMaxParts});
     pass.parts = ceil_div(wanted, kWarps) * kWarps;
     queue.launch(scan, dim3(pass.parts / kWarps, pass.count), 32 * kWarps, 0, pass);
     return pass.parts;

@@ -7,17 +7,17 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kTokens = 16 * kWarps;
 constexpr int kChunkBytes = 272;
-constexpr int kArrivalBytes = kWarps * kMaxStages * sizeof(Arrival);
 
 using Lists = BlockLists<kTokens, 8>;
 
 template <bool kBfloat>
 __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-#define PYDFLASH_MMA(type)                                                                                      \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, " \
-        "%9}, {%0, %1, %2, %3};"                                                                                \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                        \
+#define PYDFLASH_MMA(type)                                     \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "       \
+        "%9}, {%0, %1, %2, %3};"                               \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])       \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (kBfloat) {
         PYDFLASH_MMA("bf16");
@@ -27,7 +27,8 @@ __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b
 #else
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, "
+            "%3};"
             : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
             : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
     }
@@ -41,88 +42,61 @@ __device__ __forceinline__ void load_operand(const uint8_t* from, uint32_t (&b)[
                  : "r"(shared_address(from + 16 * lane_id())));
 }
 
-template <class C>
-__host__ __device__ constexpr int stage_bytes(int width) {
-    return kWarps * C::kWarpBytes + C::kSlabs * width * kSlab * 2;
-}
-
 template <class D, int kFragments>
 __global__ void __launch_bounds__(32 * kWarps, 2)
     scan(const __grid_constant__ Source source, const __grid_constant__ Pass pass, const int stages) {
     using C = Chunks<D, kChunkBytes>;
-    constexpr int kStageBytes = stage_bytes<C>(8 * kFragments);
-    constexpr int kWeightBytes = kWarps * C::kWarpBytes, kOperandBytes = kStageBytes - kWeightBytes;
+    using Weights = Feed<C, kWarps>;
+    using Operand = OperandFeed<C::kSlabs * kFragments * 1024, kWarps>;
     extern __shared__ __align__(128) uint8_t shared[];
-    const Matrix& matrix = source.matrix;
-    const Deal<kWarps> deal(matrix, pass);
-    const int chunks = C::count(matrix), tiles = deal.tiles, warp = uniform_warp_id();
-    Arrival* arrivals = reinterpret_cast<Arrival*>(shared + stages * kStageBytes) + warp * kMaxStages;
-    if (lane_id() < stages) arrivals[lane_id()].init();
-    __syncwarp();
+    const Deal<kWarps> deal(source.matrix, pass);
+    const int chunks = C::count(source.matrix);
 
-    const auto fetch_weights = [&](const Cursor& at) {
-        if (at.tile >= tiles) return;
-        uint8_t* to = shared + at.stage * kStageBytes + warp * C::kWarpBytes;
-        C::fetch(to, arrivals[at.stage], source, deal.first_row(at.tile, warp), at.chunk);
-    };
-    const auto fetch_operand = [&](const Cursor& at) {
-        uint8_t* to = shared + at.stage * kStageBytes + kWeightBytes;
-        const uint8_t* from = reinterpret_cast<const uint8_t*>(pass.operand) + at.chunk * kOperandBytes;
-#pragma unroll
-        for (int round = 0; round < ceil_div(kOperandBytes, 16 * 32 * kWarps); round++) {
-            const int i = 16 * (32 * kWarps * round + threadIdx.x);
-            if (i < kOperandBytes && at.tile < tiles) copy_async(to + i, from + i, 16);
-        }
-        commit_copies();
-    };
-
-    Cursor ahead;
-    for (Cursor early; early.stage < stages - 1; early.advance(chunks, stages)) fetch_weights(early);
+    Weights weights(source, deal, shared, stages);
     take_turn();
-    for (; ahead.stage < stages - 1; ahead.advance(chunks, stages)) fetch_operand(ahead);
-    Lists lists(pass, shared + stages * kStageBytes + kArrivalBytes);
+    Operand operand(pass, shared + Weights::bytes(stages), stages, chunks, deal.tiles);
+    Lists lists(pass, shared + Weights::bytes(stages) + Operand::bytes(stages));
+    __syncthreads();
 
-    float products[4 * kFragments] = {};
-    for (Cursor at; at.tile < tiles; at.advance(chunks, stages)) {
-        wait_for_copies(stages - 2);
-        __syncthreads();
-        fetch_weights(ahead);
-        fetch_operand(ahead);
-        ahead.advance(chunks, stages);
-        if (stages == 1) {
-            wait_for_copies(0);
-            __syncthreads();
-        }
-
-        const uint8_t* stage = shared + at.stage * kStageBytes;
-        const auto rows = C::mine(stage + warp * C::kWarpBytes, source, at.chunk);
-        if (at.chunk == 0) lists.prefetch_base(deal.tokens(at.tile));
-        arrivals[at.stage].wait(at.lap);
-        const bool dealt = deal.first_row(at.tile, warp) < matrix.rows;
+    for (int tile = 0; tile < deal.tiles; tile++) {
+        const bool dealt = __any_sync(kAllLanes, deal.first_row(tile, warp_id()) < source.matrix.rows);
+        lists.prefetch_base(deal.tokens(tile));
+        float products[4 * kFragments] = {};
+#pragma unroll 1
+        for (int chunk = 0; chunk < chunks; chunk++) {
+            const auto rows = weights.wait(chunk);
+            const uint8_t* x = operand.wait(weights.stage(), weights.lap());
 #pragma unroll
-        for (int slab = 0; slab < C::kSlabs && dealt; slab++) {
-            uint32_t a[4][4], b[4];
-            C::decode(rows, slab, a);
+            for (int slab = 0; slab < C::kSlabs && dealt; slab++) {
+                uint32_t a[4][4], b[4];
+                C::decode(rows, slab, a);
 #pragma unroll
-            for (int i = 0; i < 2 * kFragments; i++) {
-                const int half = i / kFragments, fragment = i % kFragments;
-                load_operand(stage + kWeightBytes + (slab * kFragments + fragment) * 1024 + half * 512, b);
-                mma<D::kType == GGML_TYPE_BF16>(products + 4 * fragment, a[2 * half], b[0], b[1]);
-                mma<D::kType == GGML_TYPE_BF16>(products + 4 * fragment, a[2 * half + 1], b[2], b[3]);
+                for (int i = 0; i < 2 * kFragments; i++) {
+                    const int half = i / kFragments, fragment = i % kFragments;
+                    load_operand(x + (slab * kFragments + fragment) * 1024 + half * 512, b);
+                    mma<D::kType == GGML_TYPE_BF16>(products + 4 * fragment, a[2 * half], b[0], b[1]);
+                    mma<D::kType == GGML_TYPE_BF16>(products + 4 * fragment, a[2 * half + 1], b[2], b[3]);
+                }
             }
+            operand.refill(weights.stage());
+            weights.refill();
         }
-        if (at.chunk == chunks - 1) {
-            lists.fold_fragments<kFragments>(products, deal.tokens(at.tile));
-#pragma unroll
-            for (float& product : products) product = 0;
-        }
+        lists.fold_fragments<kFragments>(products, deal.tokens(tile));
     }
     lists.publish(blockIdx.x);
 }
 
 template <class C>
+int shared_bytes(int stages, int width, int k) {
+    return Feed<C, kWarps>::bytes(stages) + OperandFeed<C::kSlabs * 1024, kWarps>::bytes(stages * width / 8) +
+           Lists::bytes(width, k);
+}
+
+template <class C>
 int stages_within(int bytes, int width, int k) {
-    return std::min(kMaxStages, (bytes - kArrivalBytes - Lists::bytes(width, k)) / stage_bytes<C>(width));
+    int stages = kMaxStages;
+    while (stages > 0 && shared_bytes<C>(stages, width, k) > bytes) stages--;
+    return stages;
 }
 
 }  // namespace
@@ -133,9 +107,11 @@ int mma_width(const Queue& queue, const Matrix& matrix, int rows, int k) {
     with_tensor_decoder(matrix.type, [&](auto decoder) {
         using C = Chunks<decltype(decoder), kChunkBytes>;
         if (!C::readable(matrix)) return;
-        const int needed = queue.arch >= 80 ? 2 : 1;  // without asynchronous copies, a second stage buys nothing
+        const int needed =
+            queue.arch >= 80 ? 2 : 1;  // without asynchronous copies, a second stage buys nothing
         width = 8;
-        while (width < std::min(rows, 64) && stages_within<C>(queue.shared_per_block, 2 * width, k) >= needed) {
+        while (width < std::min(rows, 64) &&
+               stages_within<C>(queue.shared_per_block, 2 * width, k) >= needed) {
             width *= 2;
         }
     });
@@ -146,16 +122,18 @@ int scan_mma(const Queue& queue, const Matrix& matrix, Pass pass) {
     with_tensor_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
         using C = Chunks<D, kChunkBytes>;
-        // Two blocks on a multiprocessor cover each other's barriers and folds, where both can still prefetch.
+        // Two blocks on a multiprocessor cover each other's barriers and folds, where both can still
+        // prefetch.
         const int paired_stages = stages_within<C>(queue.shared_per_sm / 2 - 1024, pass.width, pass.k);
         const bool paired = paired_stages >= 2;
-        const int stages = paired ? paired_stages : stages_within<C>(queue.shared_per_block, pass.width, pass.k);
+        const int stages =
+            paired ? paired_stages : stages_within<C>(queue.shared_per_block, pass.width, pass.k);
         pass.parts = std::min({ceil_div(matrix.rows, 64), queue.sms * (paired ? 2 : 1), kMaxParts});
         const auto kernel = pass.width == 8    ? scan<D, 1>
                             : pass.width == 16 ? scan<D, 2>
                             : pass.width == 32 ? scan<D, 4>
                                                : scan<D, 8>;
-        const int shared = stages * stage_bytes<C>(pass.width) + kArrivalBytes + Lists::bytes(pass.width, pass.k);
+        const int shared = shared_bytes<C>(stages, pass.width, pass.k);
         queue.launch(kernel, pass.parts, 32 * kWarps, shared, C::source(queue, matrix), pass, stages);
     });
     return pass.parts;

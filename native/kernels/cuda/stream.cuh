@@ -9,8 +9,8 @@
 
 namespace pydflash::cuda {
 
-// A matrix as a scan fetches it. The copy engine needs rows that are a multiple of 16 bytes apart, so it takes
-// every 2^phase_bits-th row at once.
+// A matrix as a scan fetches it. The copy engine needs rows that are a multiple of 16 bytes apart, so it
+// takes every 2^phase_bits-th row at once.
 struct Source {
     CUtensorMap map;
     Matrix matrix;
@@ -28,11 +28,17 @@ struct Chunks {
     static constexpr int kCopies = ceil_div(kBytes + 16 - D::kAlign, 16);
     static constexpr int kStride = 16 * (kCopies | 1);  // an odd count spreads 8 rows over all banks
 
+    static constexpr int kSkewMask = 16 - D::kAlign;
+
     // The copy engine writes to multiples of 128 bytes.
-    __host__ __device__ static constexpr int phase_bytes(int bits) { return ((16 >> bits) * kStride + 127) & ~127; }
+    __host__ __device__ static constexpr int phase_bytes(int bits) {
+        return ((16 >> bits) * kStride + 127) & ~127;
+    }
     static constexpr int kWarpBytes = 16 / D::kAlign * phase_bytes(std::countr_zero(16u / D::kAlign));
 
-    __host__ __device__ static int count(const Matrix& matrix) { return ceil_div(matrix.cols, kSlab * kSlabs); }
+    __host__ __device__ static int count(const Matrix& matrix) {
+        return ceil_div(matrix.cols, kSlab * kSlabs);
+    }
 
     static bool readable(const Matrix& matrix) {
         return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 && matrix.stride % D::kAlign == 0;
@@ -44,8 +50,9 @@ struct Chunks {
         const cuuint64_t stride = matrix.stride << bits, rows = matrix.rows >> bits;
         const cuuint32_t box[3] = {kStride / 4, 1, 16u >> bits};
         // Where chunks are an axis of their own, the padding lies outside the array, and is not read.
-        return {D::kAlign == 16 ? tensor_map(matrix.data, {kBytes / 4, stride / kBytes, rows}, {kBytes, stride}, box)
-                                : tensor_map(matrix.data, {stride / 4, 1, rows}, {stride, stride}, box),
+        return {D::kAlign == 16
+                    ? tensor_map(matrix.data, {kBytes / 4, stride / kBytes, rows}, {kBytes, stride}, box)
+                    : tensor_map(matrix.data, {stride / 4, 1, rows}, {stride, stride}, box),
                 matrix, bits};
     }
 
@@ -54,50 +61,44 @@ struct Chunks {
         return (row & ((1 << bits) - 1)) * phase_bytes(bits) + (row >> bits) * kStride;
     }
 
-    // What lies past the end of a row, or of the matrix, becomes zeros, which decode to zeros.
-    __device__ __forceinline__ static void fetch(uint8_t* to, Arrival& arrival, const Source& source, int first_row, int chunk) {
-        const unsigned stride = source.matrix.stride, begin = chunk * kBytes;
-        const int rows = source.matrix.rows - first_row;
-        const bool inside = rows > 16 && begin + kBytes <= stride;
-        const auto copy = [&](unsigned i, bool at_edge) {
-            const unsigned row = i / kCopies, column = 16 * (i % kCopies);
-            const unsigned offset = (row * stride + column + begin) & (D::kAlign < 16 ? ~15u : ~0u);
-            const int left = row < rows ? static_cast<int>((row + 1) * stride - offset) : 0;
-            const int bytes = at_edge ? max(0, min(16, left)) : 16;
-            copy_async(to + place(source, row) + column, source.matrix.row(first_row) + (bytes ? offset : 0), bytes);
-        };
+    // The whole of a chunk that lies inside the matrix.
+    __device__ __forceinline__ static void fetch(uint8_t* to, Arrival& arrival, const Source& source,
+                                                 int first_row, int chunk) {
 #if __CUDA_ARCH__ >= 900
-        if (lane_id() == 0) {
-            const int bits = phase_bits(source);
-            arrival.expect(inside ? 16 * kStride : 0);
+        if (!elected()) return;
+        const int bits = phase_bits(source);
+        arrival.expect(16 * kStride);
+        if constexpr (D::kAlign == 16) {
+            arrival.copy(to, source.map, 0, chunk, first_row);
+        } else {
 #pragma unroll 1
-            for (int phase = 0; inside && phase < 1 << bits; phase++) {
-                const int x = D::kAlign == 16 ? 0 : (phase * stride + begin) / 16 * 4;
-                arrival.copy(to + phase * phase_bytes(bits), source.map, x, D::kAlign == 16 ? chunk : 0, first_row >> bits);
+            for (unsigned phase = 0, at = chunk * kBytes; phase < 1u << bits;
+                 phase++, at += source.matrix.stride) {
+                arrival.copy(to + phase * phase_bytes(bits), source.map, at / 16 * 4, 0, first_row >> bits);
             }
         }
 #else
 #pragma unroll
-        for (int round = 0; round < ceil_div(16 * kCopies, 32) && inside; round++) {
-            if (32 * round + 32 <= 16 * kCopies || lane_id() < 16) copy(32 * round + lane_id(), false);
+        for (int round = 0; round < ceil_div(16 * kCopies, 32); round++) {
+            if (32 * round + 32 <= 16 * kCopies || lane_id() < 16)
+                copy(to, source, first_row, chunk, 32 * round + lane_id(), false);
         }
 #endif
-        if (inside || rows <= 0) return;
+    }
+
+    // What lies past the end of a row, or of the matrix, becomes zeros, which decode to zeros.
+    __device__ __forceinline__ static void fetch_edge(uint8_t* to, Arrival& arrival, const Source& source,
+                                                      int first_row, int chunk) {
+        if (lane_id() == 0) arrival.expect(0);
 #pragma unroll 1
-        for (int i = lane_id(); i < 16 * kCopies; i += 32) copy(i, true);
+        for (int i = lane_id(); i < 16 * kCopies && first_row < source.matrix.rows; i += 32)
+            copy(to, source, first_row, chunk, i, true);
     }
 
     // Where this thread's two rows start. They have the same skew.
     struct Mine {
         const uint8_t *upper, *lower;
     };
-
-    __device__ __forceinline__ static Mine mine(const uint8_t* stage, const Source& source, int chunk) {
-        const int row = lane_id() / 4;
-        const int skew = (row * static_cast<int>(source.matrix.stride) + chunk * kBytes) & (16 - D::kAlign);
-        const uint8_t* upper = stage + place(source, row) + skew;
-        return {upper, upper + (8 >> phase_bits(source)) * (kStride / 16) * 16};
-    }
 
     // A slab as the A operands of four 16 x 16 products.
     __device__ __forceinline__ static void decode(Mine rows, int slab, uint32_t (&a)[4][4]) {
@@ -108,7 +109,17 @@ struct Chunks {
         for (int i = 0; i < 16; i++) a[i / 4][i % 4] = i % 2 ? lower[i / 2] : upper[i / 2];
     }
 
-private:
+    __device__ __forceinline__ static void copy(uint8_t* to, const Source& source, int first_row, int chunk,
+                                                unsigned i, bool at_edge) {
+        const unsigned stride = source.matrix.stride, row = i / kCopies, column = 16 * (i % kCopies);
+        const unsigned offset = (row * stride + column + chunk * kBytes) & (D::kAlign < 16 ? ~15u : ~0u);
+        const int left =
+            first_row + row < source.matrix.rows ? static_cast<int>((row + 1) * stride - offset) : 0;
+        const int bytes = at_edge ? max(0, min(16, left)) : 16;
+        copy_async(to + place(source, row) + column, source.matrix.row(first_row) + (bytes ? offset : 0),
+                   bytes);
+    }
+
     __device__ __forceinline__ static int phase_bits(const Source& source) {
 #if __CUDA_ARCH__ >= 900
         if (D::kAlign < 16) return source.phase_bits;
@@ -117,8 +128,8 @@ private:
     }
 };
 
-// The matrix is dealt out 16 rows at a time, to each block in turn. So all blocks end together, and a stretch of
-// likely tokens is spread over all their lists. A block's tile is one such hand for each of its warps.
+// The matrix is dealt out 16 rows at a time, to each block in turn. So all blocks end together, and a stretch
+// of likely tokens is spread over all their lists. A block's tile is one such hand for each of its warps.
 template <int kWarps>
 struct Deal {
     int tiles;
@@ -131,22 +142,136 @@ struct Deal {
         return (((backwards ? tiles - 1 - tile : tile) * kWarps + warp) * gridDim.x + blockIdx.x) * 16;
     }
 
-    __device__ TileTokens tokens(int tile) const { return {first_row(tile, 0), 16 * static_cast<int>(gridDim.x), tile == 0}; }
-};
-
-// Goes through a block's tiles, a chunk at a time, and around a ring of stages.
-struct Cursor {
-    int tile = 0, chunk = 0, stage = 0, lap = 0;
-
-    __device__ void advance(int chunks, int stages) {
-        if (++stage == stages) stage = 0, lap ^= 1;
-        if (++chunk == chunks) chunk = 0, tile++;
+    __device__ TileTokens tokens(int tile) const {
+        return {first_row(tile, 0), 16 * static_cast<int>(gridDim.x), tile == 0};
     }
 };
 
-// The same in every lane, and known to be: what follows from it can live in uniform registers.
-__device__ __forceinline__ int uniform_warp_id() {
-    return __shfl_sync(kAllLanes, warp_id(), 0);
-}
+// One warp's ring of stages, which runs ahead through its rows. Warps do not wait for each other here.
+template <class C, int kWarps>
+class Feed {
+public:
+    __host__ __device__ static constexpr int bytes(int stages) {
+        return kWarps * (stages * C::kWarpBytes + kMaxStages * sizeof(Arrival));  // a multiple of 128
+    }
+
+    // Weights do not depend on the kernel before, so this starts to fetch at once.
+    __device__ __forceinline__ Feed(const Source& source, const Deal<kWarps>& deal, uint8_t* shared,
+                                    int stages)
+        : source_(source),
+          stages_(stages),
+          chunks_(C::count(source.matrix)),
+          whole_chunks_(source.matrix.stride / C::kBytes) {
+        const int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // tells the compiler that all lanes agree
+        ring_ = shared + warp * stages * C::kWarpBytes;
+        arrivals_ = reinterpret_cast<Arrival*>(shared + kWarps * stages * C::kWarpBytes) + warp * kMaxStages;
+        row_ = deal.first_row(0, warp);
+        row_step_ = deal.first_row(1, warp) - row_;
+        left_ = deal.tiles * chunks_;
+        if (lane_id() < stages) arrivals_[lane_id()].init();
+        __syncwarp();
+#pragma unroll 1
+        for (int i = 0; i < stages; i++) refill();
+        lap_ = 0;
+    }
+
+    __device__ int stage() const { return stage_; }
+    __device__ int lap() const { return lap_; }
+
+    __device__ __forceinline__ typename C::Mine wait(int chunk) const {
+        if (edges_ || !kHopper) wait_for_copies(stages_ - 1);
+        arrivals_[stage_].wait(lap_);
+        __syncwarp();
+        const int row = lane_id() / 4;
+        const int skew = (row * static_cast<int>(source_.matrix.stride) + chunk * C::kBytes) & C::kSkewMask;
+        const uint8_t* upper = ring_ + stage_ * C::kWarpBytes + C::place(source_, row) + skew;
+        return {upper, upper + (8 >> C::phase_bits(source_)) * (C::kStride / 16) * 16};
+    }
+
+    // Gives the stage that has been read to the next chunk, and moves on.
+    __device__ __forceinline__ void refill() {
+        uint8_t* to = ring_ + stage_ * C::kWarpBytes;
+        __syncwarp();
+        if (left_ > 0 && row_ + 16 < source_.matrix.rows && chunk_ < whole_chunks_) [[likely]] {
+            C::fetch(to, arrivals_[stage_], source_, row_, chunk_);
+        } else if (left_ > 0) {
+            C::fetch_edge(to, arrivals_[stage_], source_, row_, chunk_);
+            edges_ = true;
+        }
+        commit_copies();
+        left_--;
+        if (++chunk_ == chunks_) chunk_ = 0, row_ += row_step_;
+        if (++stage_ == stages_) stage_ = 0, lap_ ^= 1;
+    }
+
+private:
+    const Source& source_;
+    const int stages_, chunks_, whole_chunks_;
+    uint8_t* ring_;
+    Arrival* arrivals_;
+    int row_, row_step_, left_, chunk_ = 0;  // of the next fetch
+    int stage_ = 0, lap_ = 0;
+    bool edges_ = false;
+};
+
+// The operand's ring of slots, which all of a block's warps read. The last to be done with a slot refills it.
+template <int kBytes, int kWarps>
+class OperandFeed {
+public:
+    __host__ __device__ static constexpr int bytes(int slots) { return slots * kBytes + 128; }
+
+    // `pieces` slots' worth make one pass over the operand. The block must meet before the first wait().
+    __device__ __forceinline__ OperandFeed(const Pass& pass, uint8_t* shared, int slots, int pieces,
+                                           int tiles)
+        : operand_(reinterpret_cast<const uint8_t*>(pass.operand)),
+          shared_(shared),
+          pieces_(pieces),
+          left_(pieces * tiles) {
+        if (threadIdx.x < slots) state().readers[threadIdx.x] = 0, state().arrivals[threadIdx.x].init();
+        __syncwarp();
+#pragma unroll 1
+        for (int slot = 0; slot < slots; slot++) fetch(slot, threadIdx.x == 0);
+        commit_copies();
+        if (!kHopper) wait_for_copies(0);
+    }
+
+    // Without a copy engine, the weights' wait has covered this thread's share too.
+    __device__ __forceinline__ const uint8_t* wait(int slot, int lap) const {
+        kHopper ? state().arrivals[slot].wait(lap) : __syncthreads();
+        return shared_ + 128 + slot * kBytes;
+    }
+
+    __device__ __forceinline__ void refill(int slot) {
+        kHopper ? __syncwarp() : __syncthreads();
+        fetch(slot, kHopper && lane_id() == 0 && atomicInc(&state().readers[slot], kWarps - 1) == kWarps - 1);
+    }
+
+private:
+    struct State {
+        Arrival arrivals[kMaxStages];
+        unsigned readers[kMaxStages];
+    };
+
+    __device__ State& state() const { return *reinterpret_cast<State*>(shared_); }
+
+    __device__ __forceinline__ void fetch(int slot, bool my_turn) {
+        uint8_t* to = shared_ + 128 + slot * kBytes;
+        const uint8_t* from = operand_ + piece_ * kBytes;
+#if __CUDA_ARCH__ >= 900
+        if (my_turn && left_ > 0)
+            state().arrivals[slot].expect(kBytes), state().arrivals[slot].copy(to, from, kBytes);
+#else
+        for (int i = 16 * threadIdx.x; i < kBytes && left_ > 0; i += 16 * 32 * kWarps)
+            copy_async(to + i, from + i, 16);
+#endif
+        left_--;
+        if (++piece_ == pieces_) piece_ = 0;
+    }
+
+    const uint8_t* operand_;
+    uint8_t* shared_;
+    const int pieces_;
+    int left_, piece_ = 0;
+};
 
 }  // namespace pydflash::cuda

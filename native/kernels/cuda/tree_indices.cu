@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kThreads) read_nodes(const TreeIndices args) {
 }
 
 __global__ void __launch_bounds__(kThreads) link_nodes(const TreeIndices args) {
-    __shared__ int16_t links[kMaxTreeNodes], first_child[kMaxTreeNodes];  // a link is a parent, then a sibling
+    __shared__ int16_t links[kMaxTreeNodes],
+        first_child[kMaxTreeNodes];  // a link is a parent, then a sibling
     take_turn();
     const int64_t first = static_cast<int64_t>(blockIdx.x) * args.nodes;
     if (args.nodes <= kNodesAtOnce) {

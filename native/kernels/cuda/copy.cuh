@@ -1,0 +1,125 @@
+// Copies from global to shared memory that run while a thread works on.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/common.cuh"
+
+namespace pydflash::cuda {
+
+__device__ __forceinline__ uint32_t shared_address(const void* p) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(p));
+}
+
+// Copies the first `bytes` of 16, and fills the rest with zeros.
+__device__ __forceinline__ void copy_async(uint8_t* to, const uint8_t* from, int bytes) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes)
+                 : "memory");
+#else
+    *reinterpret_cast<uint4*>(to) = bytes == 16 ? *reinterpret_cast<const uint4*>(from) : uint4{};
+    for (int i = 0; i < bytes % 16; i++) to[i] = from[i];
+#endif
+}
+
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+constexpr int kMaxStages = 4;
+
+// Waits until at most `groups` of this thread's committed groups are under way.
+template <int kMost = kMaxStages - 1>
+__device__ __forceinline__ void wait_for_copies(int groups) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (kMost > 0) {
+        if (groups < kMost) return wait_for_copies<kMost - 1>(groups);
+    }
+    asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 900
+// True in one lane of the warp.
+__device__ __forceinline__ bool elected() {
+    uint32_t chosen;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+    return chosen;
+}
+#endif
+
+// Tells when copies by Hopper's copy engine have landed. They take no load instructions, which would queue in
+// front of the decoders' own. One thread calls expect() and then makes the copies.
+struct Arrival {
+    uint64_t state;
+
+#if __CUDA_ARCH__ >= 900
+    __device__ void init() {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                         shared_address(this))
+                     : "memory");
+    }
+
+    __device__ void expect(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(bytes)
+                     : "memory");
+    }
+
+    __device__ void copy(uint8_t* to, const uint8_t* from, int bytes) {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(
+                shared_address(this)),
+            "r"(shared_address(to)), "l"(from), "r"(bytes)
+            : "memory");
+    }
+
+    __device__ void copy(uint8_t* to, const CUtensorMap& map, int x, int y, int z) {
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2, {%3, %4, "
+            "%5}], [%0];" ::"r"(shared_address(this)),
+            "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z)
+            : "memory");
+    }
+
+    __device__ void wait(int parity) {
+        uint32_t done;
+        do {
+            asm volatile(
+                "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; "
+                "}"
+                : "=r"(done)
+                : "r"(shared_address(this)), "r"(parity)
+                : "memory");
+        } while (!done);
+    }
+#else
+    __device__ void init() {}
+    __device__ void expect(int) {}
+    __device__ void wait(int) {}
+#endif
+};
+
+// Describes an array of 4-byte words with three axes, and the box of it that one copy takes.
+inline CUtensorMap tensor_map(const void* data, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
+                              const cuuint32_t (&box)[3]) {
+    static const auto encode = [] {
+        void* function;
+        check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+              "find its copy engine");
+        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+    }();
+    CUtensorMap map;
+    const cuuint32_t steps[3] = {1, 1, 1};
+    const CUresult result =
+        encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, const_cast<void*>(data), sizes, strides, box, steps,
+               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    check(static_cast<cudaError_t>(result), "describe a matrix to its copy engine");
+    return map;
+}
+
+}  // namespace pydflash::cuda
