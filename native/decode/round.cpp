@@ -138,7 +138,7 @@ void Rounds::judge(Job& job, bool first_token_right) {
     const int weight = job.branching() ? kTreeEvidence : kChainEvidence;
     evidence_ += weight;
     hits_ += first_token_right * weight;
-    if (evidence_ >= kEvidenceToJudge && hits_ * 16 < evidence_ && !drafter_->features().layers.empty()) {
+    if (evidence_ >= kEvidenceToJudge && hits_ * 8 <= evidence_ && !drafter_->features().layers.empty()) {
         job.warn("the drafter is almost never right; it was probably trained for another target");
     }
 }
