@@ -4,7 +4,7 @@ project(pydflash LANGUAGES C CXX)
 if(NOT CMAKE_BUILD_TYPE)
     set(CMAKE_BUILD_TYPE Release)
 endif()
-option(PYDFLASH_PYTHON "Build the Python extension" ${SKBUILD})
+option(PYDFLASH_PYTHON "Build the Python extension" OFF)
 option(PYDFLASH_SANITIZE "Build our host code with AddressSanitizer and UBSan" OFF)
 
 include(ggml/parts.cmake)

@@ -38,6 +38,7 @@ function(download_pin destination)
         message(FATAL_ERROR "${name}.tar.gz has the SHA-256 ${found}; expected ${pin_sha256}")
     endif()
     file(ARCHIVE_EXTRACT INPUT "${work}/${name}.tar.gz" DESTINATION "${work}" PATTERNS "${name}/vendor/llama.cpp")
+    file(REMOVE "${work}/${name}/vendor/llama.cpp/.git")  # it points outside the archive
     file(RENAME "${work}/${name}/vendor/llama.cpp" "${destination}")
     file(REMOVE_RECURSE "${work}")
 endfunction()

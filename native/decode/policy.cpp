@@ -70,7 +70,7 @@ Policy::Choice Policy::choose(int lanes, int max_width) {
 
     // Where plain decoding has not run with this many lanes, fewer lanes give a floor for its cost.
     const double plain_seconds = verifying_.hopeful(lanes), draft_seconds = drafting_.hopeful(lanes);
-    const double margin = fixed_shapes_ ? 1.05 : 1.02;
+    const double margin = fixed_shapes_ ? 1.08 : 1.02;
     int best = 1;
     double best_rate = plain_seconds > 0 ? (width_ == 1 ? 1.06 : 1.02) / plain_seconds : 0;
     for (int width = 2, before = 1; before < max_width;

@@ -52,7 +52,7 @@ void Rounds::run(const std::vector<int>& lanes) {
         if (stats.rounds) stats.draft_seconds += draft_seconds;
         for (const std::vector<int>& followed : plan.job->take_outcomes()) {
             if (plan.job->request.speculation == Speculation::kAuto) policy_.record_outcome(followed);
-            judge(*plan.job, !followed.empty());
+            judge(*plan.job, followed);
         }
     }
 }
@@ -131,14 +131,14 @@ void Rounds::check_health(Job& job, const Drafted& drafted) {
     }
 }
 
-void Rounds::judge(Job& job, bool first_token_right) {
+void Rounds::judge(Job& job, const std::vector<int>& followed) {
     if (evidence_ >= kEvidenceToJudge || warned_of_nan_) return;
     if (job.request.temperature > 1 || !job.request.grammar.empty() || !job.request.logit_bias.empty())
         return;
     const int weight = job.branching() ? kTreeEvidence : kChainEvidence;
     evidence_ += weight;
-    hits_ += first_token_right * weight;
-    if (evidence_ >= kEvidenceToJudge && hits_ * 8 <= evidence_ && !drafter_->features().layers.empty()) {
+    if (!followed.empty()) hits_ += followed[0] == 1 ? weight : weight / 2;  // node 1 is its best guess
+    if (evidence_ >= kEvidenceToJudge && hits_ * 8 < evidence_ && !drafter_->features().layers.empty()) {
         job.warn("the drafter is almost never right; it was probably trained for another target");
     }
 }

@@ -41,7 +41,7 @@ private:
     void verify(std::span<const Plan> plans);
     Tree fitted(const Tree& tree, int width, float min_logprob) const;
     void check_health(Job& job, const Drafted& drafted);
-    void judge(Job& job, bool first_token_right);
+    void judge(Job& job, const std::vector<int>& followed);
 
     TargetContext& target_;
     Drafter* drafter_;

@@ -8,6 +8,8 @@
 namespace pydflash {
 namespace {
 
+constexpr int kMaxScreenedRows = 64;  // with more, arithmetic is the limit, and a screen saves none
+
 Transform checked(const LogitScale& scale) {
     const auto positive = [](const char* name, float value) {
         require(value > 0 && std::isfinite(value), name, " must be a finite number above 0, not ", value);
@@ -73,7 +75,7 @@ void Vocabulary::check_width(std::string_view name, const Array& logits) const {
 
 void Vocabulary::top_k(Call& call, TopK args) const {
     args.head = *matrix_;
-    if (screen_ && !args.cache.data) {
+    if (screen_ && !args.cache.data && args.x.count <= kMaxScreenedRows) {
         args.screen = *screen_;
         args.mean = static_cast<const float*>(mean_->data);
     }

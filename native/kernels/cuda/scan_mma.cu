@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kTokens = 16 * kWarps;
-constexpr int kChunkBytes = 272;
+constexpr int kChunkBytes = 272, kLongChunkBytes = 512;
 
 using Lists = BlockLists<kTokens, 8>;
 
@@ -42,10 +42,10 @@ __device__ __forceinline__ void load_operand(const uint8_t* from, uint32_t (&b)[
                  : "r"(shared_address(from + 16 * lane_id())));
 }
 
-template <class D, int kFragments>
+template <class D, int kFragments, int kAimBytes = kChunkBytes>
 __global__ void __launch_bounds__(32 * kWarps, 2)
     scan(const __grid_constant__ Source source, const __grid_constant__ Pass pass, const int stages) {
-    using C = Chunks<D, kChunkBytes>;
+    using C = Chunks<D, kAimBytes>;
     using Weights = Feed<C, kWarps>;
     using Operand = OperandFeed<C::kSlabs * kFragments * 1024, kWarps>;
     extern __shared__ __align__(128) uint8_t shared[];
@@ -122,6 +122,16 @@ int scan_mma(const Queue& queue, const Matrix& matrix, Pass pass) {
     with_tensor_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
         using C = Chunks<D, kChunkBytes>;
+        // Dense weights need no decoding, so one block is enough, and memory prefers its fewer and longer runs.
+        if constexpr (kIsDense<D>) {
+            using Long = Chunks<D, kLongChunkBytes>;
+            const int stages = stages_within<Long>(queue.shared_per_block, pass.width, pass.k);
+            if (pass.width == 8 && stages >= 3 && Long::count(matrix) >= 4 && !getenv("SHORT")) {  // TUNE
+                pass.parts = std::min(ceil_div(matrix.rows, 64), queue.sms);
+                return queue.launch(scan<D, 1, kLongChunkBytes>, pass.parts, 32 * kWarps,
+                                    shared_bytes<Long>(stages, pass.width, pass.k), Long::source(queue, matrix), pass, stages);
+            }
+        }
         // Two blocks on a multiprocessor cover each other's barriers and folds, where both can still
         // prefetch.
         const int paired_stages = stages_within<C>(queue.shared_per_sm / 2 - 1024, pass.width, pass.k);
