@@ -10,8 +10,9 @@ namespace {
 constexpr int kSamples = 2;              // timings that make a size known
 constexpr int64_t kCostLifetime = 4000;  // rounds
 constexpr double kEvidence = 3;          // drafts that it takes to start drafting again
-constexpr int kFirstDrafts = 8;          // that are made even if the very first look useless
-constexpr double kProbeShare = 0.015;    // of the time, while not drafting
+constexpr double kLeastGain = 1.1;  // tokens a round; below it, only noise in the timings could favour drafts
+constexpr int kFirstDrafts = 8;     // that are made even if the very first look useless
+constexpr double kProbeShare = 0.015;  // of the time, while not drafting
 
 }  // namespace
 
@@ -77,7 +78,7 @@ Policy::Choice Policy::choose(int lanes, int max_width) {
          before = width, width = std::min(2 * width, max_width)) {
         const double seconds = draft_seconds + verifying_.hopeful(lanes * width);
         const double rate = tokens_a_round(width) * (width == width_ ? margin : 1) / std::max(seconds, 1e-9);
-        if (rate <= best_rate) continue;
+        if (rate <= best_rate || tokens_a_round(width) < kLeastGain) continue;
         // An unmeasured width is tried before any wider one.
         if (best > 1 && !verifying_.known(lanes * best) && !fixed_shapes_) break;
         best = width, best_rate = rate;

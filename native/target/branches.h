@@ -37,8 +37,8 @@ public:
     // Takes them off the cells that the lane has left.
     void refresh(int lane) { share(lane, shared_[lane]); }
 
-    // Attention reads up to the last cell in use, and a new length costs a GPU its CUDA graph. So a post, a cell
-    // that no lane sees, keeps that length the same for long. `rows` are about to be added.
+    // Attention reads up to the last cell in use, and a new length costs a GPU its CUDA graph. So a post, a
+    // cell that no lane sees, keeps that length the same for long. `rows` are about to be added.
     void hold_span(int rows);
 
 private:

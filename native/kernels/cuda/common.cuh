@@ -75,18 +75,6 @@ __device__ __forceinline__ void take_turn() {
     start_next_kernel();
 }
 
-// A short kernel spends most of its time missing the instruction cache. So while it waits for its turn, it
-// runs `work(true)`, which must write no results, and follow no index that it reads.
-template <class Work>
-__device__ __forceinline__ void rehearse_then_run(Work work) {
-#pragma unroll 1
-    for (int rehearsal = kHopper; rehearsal >= 0; rehearsal--) {
-        if (!rehearsal) take_turn();
-        work(rehearsal != 0);
-        __syncthreads();
-    }
-}
-
 __device__ __forceinline__ void prefetch(const void* address) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

@@ -11,15 +11,20 @@ __device__ __forceinline__ uint32_t shared_address(const void* p) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(p));
 }
 
-// Copies the first `bytes` of 16, and fills the rest with zeros.
+// Both copy the first `bytes` of 16, and fill the rest with zeros. This one touches no other byte of `from`.
+__device__ __forceinline__ void copy_now(uint8_t* to, const uint8_t* from, int bytes) {
+    *reinterpret_cast<uint4*>(to) = bytes == 16 ? *reinterpret_cast<const uint4*>(from) : uint4{};
+#pragma unroll 1
+    for (int i = 0; i < bytes % 16; i++) to[i] = from[i];
+}
+
 __device__ __forceinline__ void copy_async(uint8_t* to, const uint8_t* from, int bytes) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(from), "r"(bytes)
                  : "memory");
 #else
-    *reinterpret_cast<uint4*>(to) = bytes == 16 ? *reinterpret_cast<const uint4*>(from) : uint4{};
-    for (int i = 0; i < bytes % 16; i++) to[i] = from[i];
+    copy_now(to, from, bytes);
 #endif
 }
 
@@ -57,10 +62,15 @@ struct Arrival {
     uint64_t state;
 
 #if __CUDA_ARCH__ >= 900
-    __device__ void init() {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-                         shared_address(this))
+    __device__ void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(
+                         shared_address(this)),
+                     "r"(arrivals)
                      : "memory");
+    }
+
+    __device__ void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
     __device__ void expect(int bytes) {
@@ -97,7 +107,8 @@ struct Arrival {
         } while (!done);
     }
 #else
-    __device__ void init() {}
+    __device__ void init(int) {}
+    __device__ void arrive() {}
     __device__ void expect(int) {}
     __device__ void wait(int) {}
 #endif

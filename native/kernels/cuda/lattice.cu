@@ -41,12 +41,11 @@ __device__ void stage_piece(const Matrix& table, int token, int cols, int piece,
 }
 
 // Fills scores[k * k] with the pair terms of a row. The codebook rows pass through `staged`.
-__device__ __forceinline__ void score_pairs(const Lattice& args, int row, float* staged, float* scores,
-                                            bool rehearsal) {
+__device__ __forceinline__ void score_pairs(const Lattice& args, int row, float* staged, float* scores) {
     const int k = args.k, rank = args.successor.cols;
     const int span = span_for(k), stride = span + 4;
     const int pieces = max(span, 128) / 16;  // Q6_K mixes the columns of two slabs
-    const float* query = args.query && !rehearsal ? args.query + static_cast<size_t>(row) * rank : nullptr;
+    const float* query = args.query ? args.query + static_cast<size_t>(row) * rank : nullptr;
     float* before = staged;
     float* after = staged + k * stride;
     for (int first = 0; first < rank; first += span) {
@@ -54,10 +53,8 @@ __device__ __forceinline__ void score_pairs(const Lattice& args, int row, float*
             const int c = i / pieces % k, piece = first / 128 * 8 + i % pieces;
             const bool first_half = i < k * pieces;
             stage_piece(first_half ? args.predecessor : args.successor,
-                        rehearsal    ? 0
-                        : first_half ? args.previous_token(row, c)
-                                     : args.ids[row * k + c],
-                        rank, piece, first_half ? query : nullptr, first, span,
+                        first_half ? args.previous_token(row, c) : args.ids[row * k + c], rank, piece,
+                        first_half ? query : nullptr, first, span,
                         (first_half ? before : after) + c * stride);
         }
         __syncthreads();
@@ -73,8 +70,7 @@ __device__ __forceinline__ void score_pairs(const Lattice& args, int row, float*
                        sum.w + a[i].w * b[i].w};
             }
             scores[pair] = (first ? scores[pair] : 0) + ((sum.x + sum.y) + (sum.z + sum.w));
-            if (first + span >= rank && !rehearsal)
-                args.pairs[static_cast<size_t>(row) * k * k + pair] = scores[pair];
+            if (first + span >= rank) args.pairs[static_cast<size_t>(row) * k * k + pair] = scores[pair];
         }
         __syncthreads();
     }
@@ -91,23 +87,24 @@ __global__ void __launch_bounds__(kThreads)
     __shared__ bool last;
     const int row = blockIdx.x, k = args.k, n = args.positions, lane = row / n;
     float* scores = staged + staged_floats(k);
-    rehearse_then_run([&](bool rehearsal) {
-        if (const int c = kThreads - 1 - threadIdx.x; c < k) {
-            values[c] = rehearsal ? 0 : args.values[row * k + c];
-            tokens[c] = rehearsal ? 0 : args.id_map(args.ids[row * k + c]);
-        }
-        const Draw draw = rehearsal ? Draw{} : args.sampling.draw(row);
-        score_pairs(args, row, staged, scores, rehearsal);
-        for (int p = warp_id(); p < k && args.tokens; p += kThreads / 32) {
-            Key best = 0;
-            for (int c = lane_id(); c < k; c += 32) {
-                best = max(best, make_key(draw.rank(args.score(values[c], scores[p * k + c]), tokens[c]), c));
-            }
-            best = warp_max(best);
-            if (lane_id() == 0 && !rehearsal) scratch.next[row * k + p] = key_id(best);
-        }
-    });
+    take_turn();
+    if (const int c = kThreads - 1 - threadIdx.x; c < k) {
+        values[c] = args.values[row * k + c];
+        tokens[c] = args.id_map(args.ids[row * k + c]);
+    }
+    const Draw draw = args.sampling.draw(row);
+    score_pairs(args, row, staged, scores);
     if (!args.tokens) return;
+
+    for (int p = warp_id(); p < k; p += kThreads / 32) {
+        Key best = 0;
+        for (int c = lane_id(); c < k; c += 32) {
+            best = max(best, make_key(draw.rank(args.score(values[c], scores[p * k + c]), tokens[c]), c));
+        }
+        best = warp_max(best);
+        if (lane_id() == 0) scratch.next[row * k + p] = key_id(best);
+    }
+    __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence();
         last = atomicInc(reinterpret_cast<unsigned*>(scratch.finished) + lane, n - 1) == n - 1;

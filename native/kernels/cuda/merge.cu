@@ -16,14 +16,12 @@ __device__ __forceinline__ int count_above(const Key* keys, int count, Key key) 
 
 // Puts the best k keys of `parts` sorted lists, `stride` keys apart, in order. Only the k lists with the best
 // heads can hold them, the i-th of those has at most k - i, and none is below the k-th head.
-__device__ __forceinline__ void merge_lists(const Key* lists, int parts, int stride, int k, Key* best,
-                                            bool rehearsal) {
-    const auto read = [&](int i) { return !rehearsal ? lists[i] : i < 2 * k * stride ? make_key(-i, 0) : 0; };
+__device__ __forceinline__ void merge_lists(const Key* lists, int parts, int stride, int k, Key* best) {
     __shared__ Key keys[kMaxTopK * (kMaxTopK + 1) / 2];
     __shared__ int chosen[kMaxTopK], count;
     __shared__ Key leaders[kMaxTopK], bar;
     const int me = threadIdx.x;
-    const Key head = me < parts ? read(me * stride) : 0;
+    const Key head = me < parts ? lists[me * stride] : 0;
     if (me < k) chosen[me] = -1, best[me] = 0;
     if (me == 0) count = 0, bar = 1;
 
@@ -55,7 +53,7 @@ __device__ __forceinline__ void merge_lists(const Key* lists, int parts, int str
     for (int i = me; i < k * k; i += kThreads) {
         const int rank = i / k, place = i % k;
         if (rank + place >= k || chosen[rank] < 0) continue;
-        const Key key = read(chosen[rank] * stride + place);
+        const Key key = lists[chosen[rank] * stride + place];
         if (key >= bar) keys[atomicAdd(&count, 1)] = key;
     }
     __syncthreads();
@@ -78,17 +76,15 @@ __global__ void __launch_bounds__(kThreads) merge_row(const __grid_constant__ Pa
     __shared__ Key best[kMaxTopK];
     const TopK& args = pass.args;
     const int row = blockIdx.x, out = pass.first + row;
-    start_next_kernel();  // early, so that the lattice has time to rehearse; no kernel runs beside this one
-    rehearse_then_run([&](bool rehearsal) {
-        if (args.log_sums && warp_id() == kThreads / 32 - 1 && !rehearsal) {
-            const ExpSum total = merge_sums(pass.sums + row * pass.parts, pass.parts, 1);
-            if (lane_id() == 0) args.log_sums[out] = total.log();
-        }
-        merge_lists(pass.lists + row * pass.parts * pass.k, pass.parts, pass.k, pass.k, best, rehearsal);
-        if (threadIdx.x >= args.k || rehearsal) return;
-        args.ids.set(out * args.k + threadIdx.x, args.final_id(out, best[threadIdx.x]));
-        if (args.values) args.values[out * args.k + threadIdx.x] = args.final_value(best[threadIdx.x]);
-    });
+    take_turn();
+    if (args.log_sums && warp_id() == kThreads / 32 - 1) {
+        const ExpSum total = merge_sums(pass.sums + row * pass.parts, pass.parts, 1);
+        if (lane_id() == 0) args.log_sums[out] = total.log();
+    }
+    merge_lists(pass.lists + row * pass.parts * pass.k, pass.parts, pass.k, pass.k, best);
+    if (threadIdx.x >= args.k) return;
+    args.ids.set(out * args.k + threadIdx.x, args.final_id(out, best[threadIdx.x]));
+    if (args.values) args.values[out * args.k + threadIdx.x] = args.final_value(best[threadIdx.x]);
 }
 
 // A block takes the best of every gridDim.x-th part, and a warp scores each of them with the true head.
@@ -99,15 +95,15 @@ __global__ void __launch_bounds__(kThreads)
     const TopK& args = pass.args;
     const int group = blockIdx.x, groups = gridDim.x, row = blockIdx.y, k = pass.k;
     const int first = row * pass.parts + group, parts = ceil_div(pass.parts - group, groups);
-    rehearse_then_run([&](bool rehearsal) {
-        merge_lists(pass.lists + first * k, parts, groups * k, k, rough, rehearsal);
-        for (int i = warp_id(); i < k; i += kThreads / 32) {
-            float product[1] = {};
-            if (rough[i]) add_products<D, 1, 1>(args.head, key_id(rough[i]), x, row, lane_id(), 32, product);
-            const float logit = warp_totals(product) * args.transform.multiplier;
-            if (lane_id() == 0) exact[i] = rough[i] ? make_key(logit, key_id(rough[i])) : 0;
-        }
-    });
+    take_turn();
+    merge_lists(pass.lists + first * k, parts, groups * k, k, rough);
+    for (int i = warp_id(); i < k; i += kThreads / 32) {
+        float product[1] = {};
+        if (rough[i]) add_products<D, 1, 1>(args.head, key_id(rough[i]), x, row, lane_id(), 32, product);
+        const float logit = warp_totals(product) * args.transform.multiplier;
+        if (lane_id() == 0) exact[i] = rough[i] ? make_key(logit, key_id(rough[i])) : 0;
+    }
+    __syncthreads();
     const int out = row * groups + group, me = threadIdx.x;
     if (me < k) lists[out * k + (exact[me] ? count_above(exact, k, exact[me]) : me)] = exact[me];
     if (args.log_sums && warp_id() == 2) {

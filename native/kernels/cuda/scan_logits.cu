@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(32 * kWarps, 8) scan(const __grid_constant__ P
 
 int scan_logits(const Queue& queue, Pass pass) {
     // A few rows leave room for the kernels that follow to start beside this one.
-    const int wanted =
-        std::min({ceil_div(pass.args.vocab, kSpan), ceil_div((pass.count <= 16 ? 12 : 24) * queue.sms, pass.count), kMaxParts});
+    const int wanted = std::min({ceil_div(pass.args.vocab, kSpan),
+                                 ceil_div((pass.count <= 16 ? 12 : 24) * queue.sms, pass.count), kMaxParts});
     pass.parts = ceil_div(wanted, kWarps) * kWarps;
     queue.launch(scan, dim3(pass.parts / kWarps, pass.count), 32 * kWarps, 0, pass);
     return pass.parts;

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
                     mma<D::kType == GGML_TYPE_BF16>(products + 4 * fragment, a[2 * half + 1], b[2], b[3]);
                 }
             }
-            operand.refill(weights.stage());
+            operand.refill(weights.stage(), weights.lap());
             weights.refill();
         }
         lists.fold_fragments<kFragments>(products, deal.tokens(tile));
@@ -122,14 +122,16 @@ int scan_mma(const Queue& queue, const Matrix& matrix, Pass pass) {
     with_tensor_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
         using C = Chunks<D, kChunkBytes>;
-        // Dense weights need no decoding, so one block is enough, and memory prefers its fewer and longer runs.
+        // Dense weights need no decoding, so one block is enough, and memory prefers its fewer and longer
+        // runs.
         if constexpr (kIsDense<D>) {
             using Long = Chunks<D, kLongChunkBytes>;
             const int stages = stages_within<Long>(queue.shared_per_block, pass.width, pass.k);
-            if (pass.width == 8 && stages >= 3 && Long::count(matrix) >= 4 && !getenv("SHORT")) {  // TUNE
+            if (pass.width == 8 && stages >= 3 && Long::count(matrix) >= 4) {
                 pass.parts = std::min(ceil_div(matrix.rows, 64), queue.sms);
                 return queue.launch(scan<D, 1, kLongChunkBytes>, pass.parts, 32 * kWarps,
-                                    shared_bytes<Long>(stages, pass.width, pass.k), Long::source(queue, matrix), pass, stages);
+                                    shared_bytes<Long>(stages, pass.width, pass.k),
+                                    Long::source(queue, matrix), pass, stages);
             }
         }
         // Two blocks on a multiprocessor cover each other's barriers and folds, where both can still

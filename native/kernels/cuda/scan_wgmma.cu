@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
                 for (int i = 0; i < 4; i++)
                     wgmma<kWidth, D::kType == GGML_TYPE_BF16>(products, a[i], x + 256 * i);
                 finish_products(products);
-                operand.refill(step % kSlots);
+                operand.refill(step % kSlots, step / kSlots % 2);
             }
             weights.refill();
         }

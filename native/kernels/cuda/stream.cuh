@@ -116,8 +116,10 @@ struct Chunks {
         const int left =
             first_row + row < source.matrix.rows ? static_cast<int>((row + 1) * stride - offset) : 0;
         const int bytes = at_edge ? max(0, min(16, left)) : 16;
-        copy_async(to + place(source, row) + column, source.matrix.row(first_row) + (bytes ? offset : 0),
-                   bytes);
+        const uint8_t* from = source.matrix.row(first_row) + (bytes ? offset : 0);
+        to += place(source, row) + column;
+        at_edge&& from + 16 > source.matrix.row(source.matrix.rows) ? copy_now(to, from, bytes)
+                                                                    : copy_async(to, from, bytes);
     }
 
     __device__ __forceinline__ static int phase_bits(const Source& source) {
@@ -168,7 +170,8 @@ public:
         row_ = deal.first_row(0, warp);
         row_step_ = deal.first_row(1, warp) - row_;
         left_ = deal.tiles * chunks_;
-        if (lane_id() < stages) arrivals_[lane_id()].init();
+#pragma unroll 1
+        for (int i = 0; i < stages && lane_id() == 0; i++) arrivals_[i].init(1);
         __syncwarp();
 #pragma unroll 1
         for (int i = 0; i < stages; i++) refill();
@@ -227,7 +230,12 @@ public:
           shared_(shared),
           pieces_(pieces),
           left_(pieces * tiles) {
-        if (threadIdx.x < slots) state().readers[threadIdx.x] = 0, state().arrivals[threadIdx.x].init();
+#pragma unroll 1
+        for (int slot = 0; slot < slots && threadIdx.x == 0; slot++) {
+            state().readers[slot] = 0;
+            state().arrivals[slot].init(1);
+            state().departures[slot].init(kWarps);
+        }
         __syncwarp();
 #pragma unroll 1
         for (int slot = 0; slot < slots; slot++) fetch(slot, threadIdx.x == 0);
@@ -241,14 +249,22 @@ public:
         return shared_ + 128 + slot * kBytes;
     }
 
-    __device__ __forceinline__ void refill(int slot) {
+    // The count only picks who refills, so that nobody waits. The barrier orders the others' reads before
+    // that.
+    __device__ __forceinline__ void refill(int slot, int lap) {
         kHopper ? __syncwarp() : __syncthreads();
-        fetch(slot, kHopper && lane_id() == 0 && atomicInc(&state().readers[slot], kWarps - 1) == kWarps - 1);
+        bool last = false;
+        if (kHopper && lane_id() == 0) {
+            state().departures[slot].arrive();
+            last = atomicInc(&state().readers[slot], kWarps - 1) == kWarps - 1;
+            if (last) state().departures[slot].wait(lap);
+        }
+        fetch(slot, last);
     }
 
 private:
     struct State {
-        Arrival arrivals[kMaxStages];
+        Arrival arrivals[kMaxStages], departures[kMaxStages];
         unsigned readers[kMaxStages];
     };
 
@@ -258,8 +274,10 @@ private:
         uint8_t* to = shared_ + 128 + slot * kBytes;
         const uint8_t* from = operand_ + piece_ * kBytes;
 #if __CUDA_ARCH__ >= 900
-        if (my_turn && left_ > 0)
-            state().arrivals[slot].expect(kBytes), state().arrivals[slot].copy(to, from, kBytes);
+        if (my_turn && left_ > 0) {
+            state().arrivals[slot].expect(kBytes);
+            state().arrivals[slot].copy(to, from, kBytes);
+        }
 #else
         for (int i = 16 * threadIdx.x; i < kBytes && left_ > 0; i += 16 * 32 * kWarps)
             copy_async(to + i, from + i, 16);
