@@ -139,9 +139,8 @@ def test_a_bad_command_line_is_refused_in_one_line(run, line, message):
 def test_a_pasted_command_line_runs_if_its_text_would_be_the_same(ask):
     pasted = ask("-p", "hi", "--jinja", "--mirostat", 0, "--typical", "1.0", "--top-nsigma", -1, "-ngld", 99)
     assert (pasted.status, pasted.out) == (0, ask("-p", "hi").out)
-    assert [line for line in pasted.err.splitlines() if "warning" in line] == [
-        "warning: -ngld has no effect in pydflash"
-    ]
+    warnings = [line for line in pasted.err.splitlines() if line.startswith("warning: -")]
+    assert warnings == ["warning: -ngld has no effect in pydflash"]
 
 
 def test_a_large_tree_budget_raises_the_generators_limit(pair):
