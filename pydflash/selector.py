@@ -206,7 +206,7 @@ class SelectorScores(TreeScores):
         self, selector: Selector, anchor: int, ids: Array, logprobs: Array, pairs: Array, hproj: Array
     ) -> None:
         super().__init__(
-            anchor, ids, lambda: _native.TreeScores(anchor, self.top_k, *map(_flat, (ids, logprobs, pairs)))
+            anchor, ids, lambda: _native.TreeScores(anchor, ids.shape[1], *map(_flat, (ids, logprobs, pairs)))
         )
         self._selector = selector
         self.rank = selector.rank
