@@ -150,18 +150,27 @@ void GgufFile::refuse_rest() const {
     }
 }
 
-Array map_lm_head(const std::string& path) {
+MappedHead map_lm_head(const std::string& path) {
     const int parts = GgufFile(path).integer("split.count", 0, 99999, 1);
-    for (const char* name : {"output.weight", "token_embd.weight"}) {
+    const auto find = [&](const char* name, const std::vector<int64_t>& shape) {
         for (int part = 1; part <= std::max(1, parts); part++) {
             std::string own = path;
             if (const size_t at = path.rfind("-00001-of-"); parts > 1 && at != std::string::npos) {
                 own.replace(at + 1, 5, std::to_string(100000 + part).substr(1));
             }
-            if (GgufFile file(own); file.has_tensor(name)) return file.tensor(name, {kAny, kAny});
+            if (GgufFile file(own); file.has_tensor(name)) return file.tensor(name, shape);
         }
-    }
-    throw ModelError("the target has neither output.weight nor token_embd.weight");
+        return Array();
+    };
+    Array weights = find("output.weight", {kAny, kAny});
+    if (!weights) weights = find("token_embd.weight", {kAny, kAny});
+    require<ModelError>(static_cast<bool>(weights),
+                        "the target has neither output.weight nor token_embd.weight");
+
+    // llama.cpp reads a scale for this type alone.
+    const Array scale = weights.type == GGML_TYPE_NVFP4 ? find("output.scale", {1}) : Array();
+    require<ModelError>(!scale || scale.type == GGML_TYPE_F32, "lm_head's scale is not one float32");
+    return {weights, scale ? *scale.as<float>() : 1};
 }
 
 }  // namespace pydflash

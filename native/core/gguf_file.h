@@ -40,7 +40,12 @@ private:
     std::set<std::string> taken_;
 };
 
+struct MappedHead {
+    Array weights;
+    float scale;  // logits are this times the products
+};
+
 // A target's lm_head as its file holds it, or as one of its later parts does.
-Array map_lm_head(const std::string& path);
+MappedHead map_lm_head(const std::string& path);
 
 }  // namespace pydflash

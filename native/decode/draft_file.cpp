@@ -7,6 +7,11 @@ namespace {
 
 constexpr int kFormatVersion = 1;
 
+// A table without the rows that only pad it past the target's vocabulary.
+Array trimmed(const Array& table, const Array& target_head) {
+    return table ? table.slice(0, 0, std::min(table.shape[0], target_head.shape[0])) : table;
+}
+
 }  // namespace
 
 DraftFile::DraftFile(const std::string& path) : path(path) {
@@ -103,37 +108,37 @@ void DraftFile::check_fit(int64_t target_hidden, int64_t target_tokens, int laye
                         ", and the target has ", layers, " layers");
 }
 
+std::pair<Selector::Weights, Selector::Options> DraftFile::fitted(const Array& target_head,
+                                                                  float target_scale) const {
+    Selector::Weights weights = selector;
+    weights.lm_head = own_head ? own_head : target_head;
+    for (Array* table : {&weights.lm_head, &weights.predecessor_codebook, &weights.successor_codebook})
+        *table = trimmed(*table, target_head);
+    Selector::Options options = selector_options;
+    if (!own_head) options.output_multiplier *= target_scale;
+    return {weights, options};
+}
+
 std::unique_ptr<Head> DraftFile::make_head(const Array& target_head, float target_scale, bool screen,
                                            const Placement& placement) const {
     if (!backbone) {
         require(!screen, "an Arctic drafter has no screen");
         return std::make_unique<ArcticSpeculator>(arctic, arctic_options, placement);
     }
-    const int64_t vocabulary = target_head.shape[0];
-    const auto trimmed = [&](const Array& table) {
-        return table ? table.slice(0, 0, std::min(table.shape[0], vocabulary)) : table;
-    };
-    const Array lm_head = own_head ? trimmed(own_head) : target_head;
-    Selector::Options options = selector_options;
+    auto [shared, options] = fitted(target_head, target_scale);
     options.screen = screen;
-    if (!own_head) options.output_multiplier *= target_scale;
-
-    if (kind == "dflash2") {
-        return std::make_unique<Selector>(
-            Selector::Weights{lm_head, selector.hidden_projection, trimmed(selector.predecessor_codebook),
-                              trimmed(selector.successor_codebook), selector.target_ids},
-            options, placement);
-    }
+    if (kind == "dflash2") return std::make_unique<Selector>(shared, options, placement);
     if (kind == "dspark") {
         require(own_head || target_scale == 1,
                 "a DSpark drafter cannot share an lm_head that has a scale tensor");
         MarkovChain::Weights weights = markov;
-        weights.w1 = trimmed(markov.w1);
-        weights.lm_head = lm_head;
+        weights.w1 = trimmed(markov.w1, target_head);
+        weights.lm_head = shared.lm_head;
         return std::make_unique<MarkovChain>(weights, MarkovChain::Options{options, {}, screen}, placement);
     }
     return std::make_unique<PlainHead>(
-        lm_head, Vocabulary::Options{options, vocabulary, selector.target_ids, {}, screen}, placement);
+        shared.lm_head, Vocabulary::Options{options, target_head.shape[0], selector.target_ids, {}, screen},
+        placement);
 }
 
 std::unique_ptr<Selector> load_selector(const std::string& target, const std::string& draft,
@@ -141,15 +146,11 @@ std::unique_ptr<Selector> load_selector(const std::string& target, const std::st
     DraftFile file(draft);
     require<ModelError>(file.kind == "dflash2", draft, " is a ", file.kind,
                         " drafter, which has no selector");
-    const Array target_head = blaming(target, [&] { return map_lm_head(target); });
-    file.check_fit(target_head.shape[1], target_head.shape[0], 0);
-    static_cast<LogitScale&>(options) = file.selector_options;
-    if (!options.top_k) options.top_k = file.selector_options.top_k;
-
-    Selector::Weights weights = file.selector;
-    weights.lm_head = file.own_head ? file.own_head : target_head;
-    for (Array* table : {&weights.predecessor_codebook, &weights.successor_codebook})
-        *table = table->slice(0, 0, target_head.shape[0]);
+    const MappedHead head = blaming(target, [&] { return map_lm_head(target); });
+    file.check_fit(head.weights.shape[1], head.weights.shape[0], 0);
+    auto [weights, own] = file.fitted(head.weights, head.scale);
+    static_cast<LogitScale&>(options) = own;
+    if (!options.top_k) options.top_k = own.top_k;
     if (const auto& shard = placement.shard;
         shard && shard->start >= 0 && shard->start <= weights.lm_head.shape[0]) {
         weights.lm_head = weights.lm_head.slice(0, shard->start, weights.lm_head.shape[0] - shard->start);

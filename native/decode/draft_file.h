@@ -25,6 +25,8 @@ struct DraftFile {
     void check_fit(int64_t target_hidden, int64_t target_tokens, int target_layers) const;
 
     // `target_head` is used unless the drafter has its own; its logits are `target_scale` times its products.
+    std::pair<Selector::Weights, Selector::Options> fitted(const Array& target_head,
+                                                           float target_scale) const;
     std::unique_ptr<Head> make_head(const Array& target_head, float target_scale, bool screen,
                                     const Placement& placement) const;
 

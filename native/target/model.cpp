@@ -158,7 +158,7 @@ Array TargetModel::lm_head() const {
     const bool plain = device.is_cpu() ? ggml_backend_buffer_is_host(head->buffer)
                                        : ggml_backend_buffer_get_type(head->buffer) ==
                                              ggml_backend_dev_buffer_type(device.ggml);
-    if (!plain) return map_lm_head(path_);  // repacked for the CPU, or split among GPUs
+    if (!plain) return map_lm_head(path_).weights;  // repacked for the CPU, or split among GPUs
     Array array(head->data, head->type, {head->ne[1], head->ne[0]}, device.cuda);
     array.owner = model_;
     array.tensor = head;

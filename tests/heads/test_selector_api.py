@@ -8,6 +8,7 @@ from tests.heads.checks import FUSED_TYPES, UNFUSED_TYPES, stored
 from tests.heads.selector_case import random_case
 from tests.support import drafters, targets
 from tests.support.reference import selector as reference
+from tests.support.reference.layers import log_softmax
 from tests.support.weights import RandomWeights
 
 pytestmark = pytest.mark.usefixtures("private_cache")
@@ -37,6 +38,17 @@ def test_load_takes_the_right_head(tied, options, device, tmp_path):
     assert np.array_equal(selector.select_chain(hidden, 40), exact.select_chain(hidden, 40))
     sampled = selector.sample_chains(hidden[None], [40], [0.9], [5], [20]).tokens[0]
     assert np.array_equal(sampled, exact.select_chain(hidden, 40, 0.9, 5, position=21))
+
+
+def test_load_applies_the_scale_of_an_nvfp4_head(tmp_path):
+    target, draft = targets.tiny(tied=False), drafters.dflash2().save(tmp_path / "d")
+    head = pydflash.quantize(8 * target.head, "nvfp4")
+    target.tensors |= {"output.weight": head, "output.scale": np.float32([1 / 8])}
+    selector = pydflash.Selector.load(target.save(tmp_path / "t.gguf"), draft, device="cpu")
+    hidden = RandomWeights(1).normal(8, 128)
+    scores = selector.score_candidates(hidden, 40)
+    expected = log_softmax(hidden[1:] @ head.dequantize().T / 8)
+    np.testing.assert_allclose(scores.logprobs, np.take_along_axis(expected, scores.ids, -1), atol=0.1)
 
 
 def test_load_takes_options_and_refuses_what_does_not_fit(tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
+import pydflash
 from tests.support import tokenizer
 from tests.support.checkpoint import Checkpoint
 from tests.support.weights import RandomWeights
@@ -43,7 +44,9 @@ class Target:
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
         for name, tensor in self.tensors.items():
-            if matrix_type != "F32" and tensor.ndim == 2:
+            if isinstance(tensor, pydflash.Quantized):
+                writer.add_tensor(name, tensor.data, raw_dtype=gguf.GGMLQuantizationType[tensor.type.upper()])
+            elif matrix_type != "F32" and tensor.ndim == 2:
                 kind = gguf.GGMLQuantizationType[matrix_type]
                 writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
             else:
