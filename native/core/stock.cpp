@@ -11,6 +11,17 @@ int64_t identity(const Matrix& matrix) {
     return reinterpret_cast<intptr_t>(matrix.tensor);
 }
 
+// NaN if there is one. Magnitudes order as their bits do, and integers vectorise.
+float largest_magnitude(std::span<const float> values) {
+    int32_t largest = 0;
+#pragma omp simd reduction(max : largest)
+    for (size_t i = 0; i < values.size(); i++) {
+        const int32_t magnitude = std::bit_cast<int32_t>(values[i]) & INT32_MAX;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    return std::bit_cast<float>(largest);
+}
+
 // matrix * x. ggml may round x to float16, so each row comes scaled by a power of two, which `scales` undoes.
 struct Product : Graph {
     ggml_tensor *x, *scales, *products;
@@ -34,12 +45,13 @@ struct Product : Graph {
         for (int i = 0; i < rows.count; i++) {
             const std::span<float> row(&values_[static_cast<size_t>(i) * rows.cols], rows.cols);
             read_floats(rows.row(i), rows.type, rows.cols, row.data());
-            float largest = 0;
-            for (float value : row) largest = std::max(largest, std::abs(value));
-            const bool finite = std::ranges::all_of(row, [](float value) { return std::isfinite(value); });
+            const float largest = largest_magnitude(row);
+            const bool finite = std::isfinite(largest);
             const int exponent = largest > 0 && finite ? std::max(std::ilogb(largest) - 4, -100) : 0;
             const float shrink = std::ldexp(1.0f, -exponent);
-            for (float& value : row) value = finite ? value * shrink : 0;
+#pragma omp simd
+            for (int j = 0; j < rows.cols; j++) row[j] *= shrink;
+            if (!finite) std::ranges::fill(row, 0.0f);
             scales_[i] = finite ? std::ldexp(1.0f, exponent) : NAN;
         }
         set(x, values_.data());
