@@ -166,7 +166,7 @@ void Runtime::reserve(int cols, int k, size_t bytes) {
 }
 
 void Runtime::reserve(Workspace& workspace) const {
-    workspace.kernels->reserve(max_cols_, max_k_);
+    workspace.kernels->reserve(max_cols_, max_k_, screened_tokens);
     workspace.arena.take(*workspace.kernels, temporary_bytes_);
     workspace.arena.reset();
 }

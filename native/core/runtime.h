@@ -40,6 +40,7 @@ public:
     const int n_threads;
     const std::optional<Shard> shard;
     size_t screen_bytes = 0;
+    int screened_tokens = 0;
 
 private:
     friend class Head;

@@ -8,8 +8,6 @@
 namespace pydflash {
 namespace {
 
-constexpr int kMaxScreenedRows = 64;  // with more, arithmetic is the limit, and a screen saves none
-
 Transform checked(const LogitScale& scale) {
     const auto positive = [](const char* name, float value) {
         require(value > 0 && std::isfinite(value), name, " must be a finite number above 0, not ", value);
@@ -60,6 +58,7 @@ Vocabulary::Vocabulary(Runtime& runtime, std::string_view name, const Array& mat
     screen_ = runtime.add_bytes(screen.matrix, screen.memory);
     mean_ = runtime.add_vector("the mean row", Array::of(screen.mean.data(), {matrix_->cols}), matrix_->cols);
     runtime.screen_bytes += rows_ * screen.matrix.stride;
+    runtime.screened_tokens = std::max(runtime.screened_tokens, rows_);
 }
 
 IdMap Vocabulary::id_map() const {

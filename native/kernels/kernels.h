@@ -14,6 +14,7 @@ constexpr int kMaxTopK = 64;
 constexpr int kMaxBlock = 64;    // rows in a block, the anchor's included
 constexpr int kMaxRows = 448;    // rows in one call; callers split larger batches, which bounds the scratch
 constexpr int kShortlist = 256;  // tokens that a screened head scores exactly
+constexpr int kMaxScreenedRows = 64;  // with more, arithmetic is the limit, and a screen saves none
 constexpr int kMaxTreeNodes = 4096;
 
 // The rows ids[0..out.count) of a table, as float32. An id outside it gives zeros.
@@ -155,8 +156,9 @@ class Kernels {
 public:
     virtual ~Kernels() = default;
 
-    // Sets aside all the scratch that rows of up to `cols` and lists of up to `k` can need.
-    virtual void reserve(int cols, int k) = 0;
+    // Sets aside all the scratch that rows of up to `cols`, lists of up to `k` and a screen of `screened`
+    // tokens can need.
+    virtual void reserve(int cols, int k, int screened) = 0;
     virtual size_t scratch_bytes() const = 0;
     virtual size_t cached_graphs() const { return 0; }
 

@@ -13,7 +13,7 @@ public:
 
     CpuKernels(int n_threads, Traits traits) : n_threads_(n_threads), traits_(traits) {}
 
-    void reserve(int, int) override {}
+    void reserve(int, int, int) override {}
     size_t scratch_bytes() const override { return 0; }
     Memory allocate(size_t bytes) override;
 

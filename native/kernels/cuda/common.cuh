@@ -98,9 +98,36 @@ __device__ __forceinline__ T warp_max(T x) {
     return x;
 }
 
+#if __CUDA_ARCH__ >= 800
+__device__ __forceinline__ uint32_t warp_max(uint32_t x) {
+    return __reduce_max_sync(kAllLanes, x);
+}
+
+__device__ __forceinline__ Key warp_max(Key key) {
+    const uint32_t high = warp_max(static_cast<uint32_t>(key >> 32));
+    return static_cast<Key>(high) << 32 | warp_max(static_cast<uint32_t>(key >> 32 == high ? key : 0));
+}
+#endif
+
 __device__ __forceinline__ ExpSum warp_sum(ExpSum x) {
     const float top = warp_max(x.max);
     return {top, warp_sum(x.sum * __expf(x.max - top))};
+}
+
+// Barriers for a block's first kThreads threads, which leave its others to their own work.
+template <int kThreads>
+__device__ __forceinline__ void meet_first() {
+    asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ bool all_of_first(bool mine) {
+    uint32_t all;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.and.pred p, 1, %2, p; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(all)
+                 : "r"(static_cast<uint32_t>(mine)), "n"(kThreads)
+                 : "memory");
+    return all;
 }
 
 // The sum and the largest of the block's values, in every thread.
@@ -138,28 +165,41 @@ __device__ __forceinline__ void store_float(uint8_t* row, ggml_type type, int i,
     }
 }
 
-// Elements first..first + 8 of a row, with zeros past its end. `first` is a multiple of 8.
+// Elements first..first + N of a row that starts on 16 bytes and has them all. Both are multiples of 8.
+template <int N>
+__device__ __forceinline__ void load_whole_run(const uint8_t* row, ggml_type type, int first, float* out) {
+    if (type == GGML_TYPE_F32) {
+#pragma unroll
+        for (int i = 0; i < N; i += 4) {
+            const float4 four = reinterpret_cast<const float4*>(row)[first / 4 + i / 4];
+            memcpy(out + i, &four, sizeof(four));
+        }
+        return;
+    }
+    uint32_t pairs[N / 2];
+#pragma unroll
+    for (int i = 0; i < N; i += 8) {
+        const uint4 eight = reinterpret_cast<const uint4*>(row)[first / 8 + i / 8];
+        memcpy(pairs + i / 2, &eight, sizeof(eight));
+    }
+#pragma unroll
+    for (int i = 0; i < N / 2; i++) {
+        const float2 pair = type == GGML_TYPE_F16 ? __half22float2(bits_as<half2>(pairs[i]))
+                                                  : float2{__uint_as_float(pairs[i] << 16),
+                                                           __uint_as_float(pairs[i] & 0xffff0000u)};
+        out[2 * i] = pair.x;
+        out[2 * i + 1] = pair.y;
+    }
+}
+
+// The same for any row, with zeros past its end.
+template <int N = 8>
 __device__ __forceinline__ void load_run(const uint8_t* row, ggml_type type, int first, int cols,
                                          float* out) {
-    if (first + 8 > cols || reinterpret_cast<uintptr_t>(row) % 16) {
+    if (first + N <= cols && reinterpret_cast<uintptr_t>(row) % 16 == 0) [[likely]]
+        return load_whole_run<N>(row, type, first, out);
 #pragma unroll
-        for (int i = 0; i < 8; i++) out[i] = first + i < cols ? load_float(row, type, first + i) : 0;
-    } else if (type == GGML_TYPE_F32) {
-        const float4* from = reinterpret_cast<const float4*>(row) + first / 4;
-        const float4 both[2] = {from[0], from[1]};
-        memcpy(out, both, sizeof(both));
-    } else {
-        const uint4 packed = reinterpret_cast<const uint4*>(row)[first / 8];
-        const uint32_t pairs[4] = {packed.x, packed.y, packed.z, packed.w};
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const float2 pair = type == GGML_TYPE_F16 ? __half22float2(bits_as<half2>(pairs[i]))
-                                                      : float2{__uint_as_float(pairs[i] << 16),
-                                                               __uint_as_float(pairs[i] & 0xffff0000u)};
-            out[2 * i] = pair.x;
-            out[2 * i + 1] = pair.y;
-        }
-    }
+    for (int i = 0; i < N; i++) out[i] = first + i < cols ? load_float(row, type, first + i) : 0;
 }
 
 }  // namespace pydflash::cuda

@@ -57,7 +57,7 @@ __device__ __forceinline__ bool elected() {
 #endif
 
 // Tells when copies by Hopper's copy engine have landed. They take no load instructions, which would queue in
-// front of the decoders' own. One thread calls expect() and then makes the copies.
+// front of the decoders' own. Whoever copies calls expect() first, and arrive() last.
 struct Arrival {
     uint64_t state;
 
@@ -74,9 +74,13 @@ struct Arrival {
     }
 
     __device__ void expect(int bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                     "r"(bytes)
+        asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                      : "memory");
+    }
+
+    // Those that this thread has started with copy_async().
+    __device__ void expect_own_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
     __device__ void copy(uint8_t* to, const uint8_t* from, int bytes) {
@@ -109,7 +113,7 @@ struct Arrival {
 #else
     __device__ void init(int) {}
     __device__ void arrive() {}
-    __device__ void expect(int) {}
+    __device__ void expect_own_copies() {}
     __device__ void wait(int) {}
 #endif
 };

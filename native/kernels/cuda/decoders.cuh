@@ -233,6 +233,14 @@ template <class D>
 constexpr bool kIsDense =
     D::kType == GGML_TYPE_F32 || D::kType == GGML_TYPE_F16 || D::kType == GGML_TYPE_BF16;
 
+// Any slab of a row. Where a block is one slab, its decoder does the counting, and so finds a row's skew
+// once.
+template <class D>
+__device__ __forceinline__ void decode_slab(const uint8_t* row, int slab, int t, Pairs& w) {
+    if constexpr (D::kBlockSlabs == 1) return D::decode(row, slab, t, w);
+    D::decode(row + slab / D::kBlockSlabs * D::kBlockBytes, slab % D::kBlockSlabs, t, w);
+}
+
 // Where weight i of a run is found among its decoded values, and the other way round.
 template <class D>
 __device__ constexpr int place_in_run(int i) {
@@ -275,18 +283,25 @@ __device__ __forceinline__ int piece_run(int piece, int r) {
     return kSlab * (slab - inner) + D::run(inner, piece % 4, r);
 }
 
-// out[r] is the 8 weights from column piece_run(piece, r) on, with zeros past the row's end.
+// Whether every piece can be read unchecked. A check is a branch, and the loads after a branch start only
+// when those before it have come.
 template <class D>
+__host__ __device__ bool has_whole_pieces(const Matrix& matrix) {
+    return matrix.cols % kSlab == 0 &&
+           (!kIsDense<D> || (reinterpret_cast<uintptr_t>(matrix.data) | matrix.stride) % 16 == 0);
+}
+
+// out[r] is the 8 weights from column piece_run(piece, r) on, with zeros past the row's end.
+template <class D, bool kWhole = false>
 __device__ __forceinline__ void read_piece(const uint8_t* row, int cols, int piece, float (&out)[2][8]) {
     if constexpr (kIsDense<D>) {
-        load_run(row, D::kType, piece_run<D>(piece, 0), cols, out[0]);
-        load_run(row, D::kType, piece_run<D>(piece, 1), cols, out[1]);
+        float both[16];
+        kWhole ? load_whole_run<16>(row, D::kType, 16 * piece, both)
+               : load_run<16>(row, D::kType, 16 * piece, cols, both);
+        memcpy(out, both, sizeof(both));
     } else {
-        const int slab = piece / 4;
         Pairs w = {};
-        if (piece_run<D>(piece, 0) < cols) {
-            D::decode(row + slab / D::kBlockSlabs * D::kBlockBytes, slab % D::kBlockSlabs, piece % 4, w);
-        }
+        if (kWhole || piece_run<D>(piece, 0) < cols) decode_slab<D>(row, piece / 4, piece % 4, w);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const float2 pair = __half22float2(bits_as<half2>(w[i]));

@@ -5,36 +5,47 @@
 
 namespace pydflash::cuda {
 
+template <class D, bool kWhole, int kRows, int kInputs>
+__device__ __forceinline__ void add_piece(const Matrix& matrix, int row, const Rows& x, int input, int piece,
+                                          float (&sums)[kRows * kInputs]) {
+    float w[kRows][2][8];
+#pragma unroll
+    for (int i = 0; i < kRows; i++) {
+        read_piece<D, kWhole>(matrix.row(min(row + i, matrix.rows - 1)), matrix.cols, piece, w[i]);
+    }
+#pragma unroll
+    for (int j = 0; j < kInputs; j++) {
+        const uint8_t* from = static_cast<uint8_t*>(x.data) + min(input + j, x.count - 1) * x.group_stride;
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) {
+            const int r = quarter / 2, at = quarter % 2 * 4;
+            const float4 v = load<float4>(from + 4 * (piece_run<D>(piece, r) + at));
+#pragma unroll
+            for (int i = 0; i < kRows; i++) {
+                const float* u = w[i][r] + at;
+                float& sum = sums[j * kRows + i];
+                sum = fmaf(u[3], v.w, fmaf(u[2], v.z, fmaf(u[1], v.y, fmaf(u[0], v.x, sum))));
+            }
+        }
+    }
+}
+
 // Adds this thread's pieces (first, first + step, ...) of kRows matrix rows times kInputs rows of x to
 // sums[input * kRows + row]. x is float32, aligned, and padded with zeros to whole slabs. Rows past either
 // end repeat the last one.
 template <class D, int kRows, int kInputs>
 __device__ __forceinline__ void add_products(const Matrix& matrix, int row, const Rows& x, int input,
                                              int first, int step, float (&sums)[kRows * kInputs]) {
-    constexpr int kUnroll = kRows * kInputs == 1 ? 4 : 1;
+    constexpr int kUnroll = kRows * kInputs == 1 ? 5 : 1;
+    const int pieces = piece_count(matrix.cols);
+    if (has_whole_pieces<D>(matrix)) {
 #pragma unroll kUnroll
-    for (int piece = first; piece < piece_count(matrix.cols); piece += step) {
-        float w[kRows][2][8];
-#pragma unroll
-        for (int i = 0; i < kRows; i++) {
-            read_piece<D>(matrix.row(min(row + i, matrix.rows - 1)), matrix.cols, piece, w[i]);
-        }
-#pragma unroll
-        for (int j = 0; j < kInputs; j++) {
-            const uint8_t* from =
-                static_cast<uint8_t*>(x.data) + min(input + j, x.count - 1) * x.group_stride;
-#pragma unroll
-            for (int quarter = 0; quarter < 4; quarter++) {
-                const int r = quarter / 2, at = quarter % 2 * 4;
-                const float4 v = load<float4>(from + 4 * (piece_run<D>(piece, r) + at));
-#pragma unroll
-                for (int i = 0; i < kRows; i++) {
-                    const float* u = w[i][r] + at;
-                    float& sum = sums[j * kRows + i];
-                    sum = fmaf(u[3], v.w, fmaf(u[2], v.z, fmaf(u[1], v.y, fmaf(u[0], v.x, sum))));
-                }
-            }
-        }
+        for (int piece = first; piece < pieces; piece += step)
+            add_piece<D, true, kRows, kInputs>(matrix, row, x, input, piece, sums);
+    } else {
+#pragma unroll 1
+        for (int piece = first; piece < pieces; piece += step)
+            add_piece<D, false, kRows, kInputs>(matrix, row, x, input, piece, sums);
     }
 }
 

@@ -63,7 +63,7 @@ public:
         queue_.wgmma = has_wgmma;
     }
 
-    void reserve(int cols, int k) override {
+    void reserve(int cols, int k, int screened) override {
         const size_t floats = static_cast<size_t>(kMaxWidth) * padded(cols), list = std::max(k, kScreenList);
         x_ = scratch<float>(floats);
         operand_ = scratch<uint32_t>(floats / 2);
@@ -71,11 +71,17 @@ public:
         marks_ = scratch<uint32_t>(kMaxWidth * kMaxTopK);
         lists_ = scratch<Key>(kMaxLists * list);
         sums_ = scratch<ExpSum>(kMaxLists);
-        rescored_lists_ = scratch<Key>(kMaxWidth * kScreenGroups * list);
-        rescored_sums_ = scratch<ExpSum>(kMaxWidth * kScreenGroups);
-        walk_ = {scratch<uint8_t>(kMaxRows * kMaxTopK), scratch<int>(kMaxRows)};
+        const size_t rough_row = padded(screened) * sizeof(nv_bfloat16);
+        if (screened)
+            rough_ = {scratch<uint8_t>(kMaxScreenedRows * rough_row),
+                      GGML_TYPE_BF16,
+                      kMaxScreenedRows,
+                      screened,
+                      1,
+                      rough_row};
+        notes_ = scratch<uint8_t>(kMaxRows * kMaxTopK);
         const OnDevice on(device_);
-        check(cudaMemsetAsync(walk_.finished, 0, kMaxRows * sizeof(int), queue_.stream), "clear memory");
+        check(cudaMemsetAsync(notes_, 0, kMaxRows * kMaxTopK, queue_.stream), "clear memory");
         wait();
     }
 
@@ -141,12 +147,11 @@ public:
     void top_k(const TopK& args) override {
         const Queue& queue = busy();
         const Matrix& matrix = args.screen.data ? args.screen : args.head;
-        const int k = args.screen.data ? std::max(args.k, kScreenList) : args.k;
         for (int first = 0; first < args.rows();) {
             const int left = args.rows() - first;
-            const auto [scan, width] = choose_scan(matrix, left, k);
+            const auto [scan, width] = choose_scan(matrix, left, list_length(args));
             Pass pass = start_pass(args, first, std::min(left, width));
-            pass.width = width, pass.k = k;
+            pass.width = width;
             const bool tensor_cores = scan == scan_mma || scan == scan_wgmma;
             if (args.x.data) prepare(queue, pass, tensor_cores ? matrix.type : GGML_TYPE_F32);
             pass.parts = scan ? scan(queue, matrix, pass) : scan_logits(queue, pass);
@@ -154,7 +159,8 @@ public:
                 cuda::project(queue, args.projection, Rows::floats(x_, pass.count, pass.padded_cols),
                               args.projected + static_cast<size_t>(first) * args.projection.rows, true);
             }
-            merge(queue, args.screen.data ? rescore(queue, pass, rescored_lists_, rescored_sums_) : pass);
+            if (args.screen.data) pass.parts = rescore(queue, pass);
+            merge(queue, pass);
             first += pass.count;
         }
     }
@@ -173,14 +179,14 @@ public:
         }
     }
 
-    void lattice(const Lattice& args) override { cuda::lattice(busy(), args, walk_); }
+    void lattice(const Lattice& args) override { cuda::lattice(busy(), args, notes_); }
     void gather(const Gather& args) override { cuda::gather(busy(), args); }
     void take(const Take& args) override { cuda::take(busy(), args); }
     void activate(const Activation& args) override { cuda::activate(busy(), args); }
 
 private:
     static constexpr size_t kPinnedBytes = 2 << 20;
-    static constexpr int kScreenList = kShortlist / kScreenGroups;
+    static constexpr int kScreenList = kShortlist / kScreenParts;
 
     struct Download {
         void* to;
@@ -192,6 +198,8 @@ private:
 
     static int padded(int cols) { return ceil_div(cols, kColumnPad) * kColumnPad; }
 
+    static int list_length(const TopK& args) { return std::max(args.k, args.screen.data ? kScreenList : 1); }
+
     // The scan for `rows` more rows, and how many it takes. None: there is no matrix.
     std::pair<Scan, int> choose_scan(const Matrix& matrix, int rows, int k) const {
         if (!matrix.data) return {nullptr, std::min(rows, kMaxWidth)};
@@ -202,19 +210,20 @@ private:
     }
 
     Pass start_pass(const TopK& args, int first, int count) const {
-        return {args,
-                first,
-                count,
-                count,
-                args.k,
-                0,
-                padded(args.x.cols),
-                x_,
-                operand_,
-                info_,
-                args.screen.data || args.k == 1 ? nullptr : marks_,
-                lists_,
-                sums_};
+        const int k = list_length(args);
+        return {.args = args,
+                .first = first,
+                .count = count,
+                .width = count,
+                .k = k,
+                .padded_cols = padded(args.x.cols),
+                .x = x_,
+                .operand = operand_,
+                .info = info_,
+                .marks = k > 1 ? marks_ : nullptr,
+                .lists = lists_,
+                .sums = sums_,
+                .rough = rough_};
     }
 
     const Queue& busy() {
@@ -250,9 +259,10 @@ private:
     float* x_ = nullptr;
     uint32_t *operand_ = nullptr, *marks_ = nullptr;
     RowInfo* info_ = nullptr;
-    Key *lists_ = nullptr, *rescored_lists_ = nullptr;
-    ExpSum *sums_ = nullptr, *rescored_sums_ = nullptr;
-    WalkScratch walk_{};
+    Key* lists_ = nullptr;
+    ExpSum* sums_ = nullptr;
+    Rows rough_;
+    uint8_t* notes_ = nullptr;
 };
 
 int device_count() {

@@ -1,5 +1,5 @@
 // The scores of neighbouring candidates, and the walk through them.
-#include "kernels/cuda/decoders.cuh"
+#include "kernels/cuda/dot.cuh"
 #include "kernels/cuda/launchers.cuh"
 
 namespace pydflash::cuda {
@@ -12,16 +12,21 @@ __host__ __device__ constexpr int span_for(int k) {
     return k <= 16 ? 256 : 64;
 }
 
+// The rows there are the k predecessors, the k successors and the query.
 __host__ __device__ constexpr int staged_floats(int k) {
-    return 2 * k * (span_for(k) + 4);
+    return (2 * k + 1) * span_for(k);
 }
 
-// Writes one piece of a table's row to `to`, times `factors` if there are any. Columns from `cols` on become
-// zeros; without a table, the others are ones. `to` holds the columns first..first + span, and others are
-// dropped.
-__device__ void stage_piece(const Matrix& table, int token, int cols, int piece, const float* factors,
-                            int first, int span, float* to) {
-    float w[2][8];
+// Neighbouring threads have columns 16 apart, so those are put side by side, four at a time.
+__device__ __forceinline__ int staged_place(unsigned column, unsigned span) {
+    return column / 4 % 4 * (span / 4) + column / 16 * 4 + column % 4;
+}
+
+// Writes one piece of a table's row to `to`. Columns from `cols` on become zeros; without a table, all are
+// ones. `to` holds the columns first..first + span, and others are dropped.
+__device__ __forceinline__ void stage_piece(const Matrix& table, int token, int cols, int piece, int first,
+                                            int span, float* to) {
+    float w[2][8] = {{1, 1, 1, 1, 1, 1, 1, 1}, {1, 1, 1, 1, 1, 1, 1, 1}};
     int runs[2];
     with_decoder(table.type, [&](auto decoder) {
         using D = decltype(decoder);
@@ -31,103 +36,130 @@ __device__ void stage_piece(const Matrix& table, int token, int cols, int piece,
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         if (runs[r] < first || runs[r] >= first + span) continue;
-        float scale[8], *u = w[r];
-        if (factors) load_run(reinterpret_cast<const uint8_t*>(factors), GGML_TYPE_F32, runs[r], cols, scale);
-#pragma unroll
-        for (int i = 0; i < 8; i++) u[i] = (table.data ? u[i] : 1) * (factors ? scale[i] : 1);
-        *reinterpret_cast<float4*>(to + runs[r] - first) = {u[0], u[1], u[2], u[3]};
-        *reinterpret_cast<float4*>(to + runs[r] - first + 4) = {u[4], u[5], u[6], u[7]};
+        float4* out = reinterpret_cast<float4*>(to + staged_place(runs[r] - first, span));
+        out[0] = {w[r][0], w[r][1], w[r][2], w[r][3]};
+        out[span / 16] = {w[r][4], w[r][5], w[r][6], w[r][7]};
     }
+}
+
+// The warp's total for predecessor p + lane / 4 % 4 and successor c + lane % 4. Its lanes split the columns.
+__device__ __forceinline__ float score_square(const float* staged, int k, int p, int c) {
+    const int span = span_for(k);
+    float sums[16] = {};
+#pragma unroll 1
+    for (int column = 4 * lane_id(); column < span; column += 128) {
+        const auto read = [&](int row) {
+            return *reinterpret_cast<const float4*>(staged + row * span + column);
+        };
+        const float4 q = read(2 * k);
+        float4 after[4];
+#pragma unroll
+        for (int j = 0; j < 4; j++) after[j] = read(k + min(c + j, k - 1));
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            float4 a = read(min(p + i, k - 1));
+            a = {a.x * q.x, a.y * q.y, a.z * q.z, a.w * q.w};
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                const float4 b = after[j];
+                float& sum = sums[4 * i + j];
+                sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+            }
+        }
+    }
+    return warp_totals(sums);
 }
 
 // Fills scores[k * k] with the pair terms of a row. The codebook rows pass through `staged`.
 __device__ __forceinline__ void score_pairs(const Lattice& args, int row, float* staged, float* scores) {
-    const int k = args.k, rank = args.successor.cols;
-    const int span = span_for(k), stride = span + 4;
-    const int pieces = max(span, 128) / 16;  // Q6_K mixes the columns of two slabs
-    const float* query = args.query ? args.query + static_cast<size_t>(row) * rank : nullptr;
-    float* before = staged;
-    float* after = staged + k * stride;
-    for (int first = 0; first < rank; first += span) {
-        for (int i = threadIdx.x; i < 2 * k * pieces; i += kThreads) {
-            const int c = i / pieces % k, piece = first / 128 * 8 + i % pieces;
-            const bool first_half = i < k * pieces;
-            stage_piece(first_half ? args.predecessor : args.successor,
-                        first_half ? args.previous_token(row, c) : args.ids[row * k + c], rank, piece,
-                        first_half ? query : nullptr, first, span,
-                        (first_half ? before : after) + c * stride);
-        }
-        __syncthreads();
-        const int quads = ceil_div(min(span, rank - first), 4);
+    const int k = args.k, rank = args.successor.cols, span = span_for(k), squares = ceil_div(k, 4);
+    const int piece_bits = span > 128 ? 4 : 3;  // at least two slabs, whose columns Q6_K mixes
 #pragma unroll 1
-        for (int pair = threadIdx.x; pair < k * k; pair += kThreads) {
-            const float4* a = reinterpret_cast<const float4*>(before + pair / k * stride);
-            const float4* b = reinterpret_cast<const float4*>(after + pair % k * stride);
-            float4 sum = {};
-#pragma unroll 8
-            for (int i = 0; i < quads; i++) {
-                sum = {sum.x + a[i].x * b[i].x, sum.y + a[i].y * b[i].y, sum.z + a[i].z * b[i].z,
-                       sum.w + a[i].w * b[i].w};
-            }
-            scores[pair] = (first ? scores[pair] : 0) + ((sum.x + sum.y) + (sum.z + sum.w));
-            if (first + span >= rank) args.pairs[static_cast<size_t>(row) * k * k + pair] = scores[pair];
+    for (int first = 0; first < rank; first += span) {
+        const int column = first + threadIdx.x;
+        const bool has_factor = args.query && threadIdx.x < span && column < rank;
+        const float factor = has_factor ? args.query[static_cast<size_t>(row) * rank + column] : 1;
+#pragma unroll 1
+        for (int i = threadIdx.x; i < 2 * k << piece_bits; i += kThreads) {
+            const int c = i >> piece_bits, piece = first / 128 * 8 + i - (c << piece_bits);
+            stage_piece(c < k ? args.predecessor : args.successor,
+                        c < k ? args.previous_token(row, c) : args.ids[row * k + c - k], rank, piece, first,
+                        span, staged + c * span);
+        }
+        if (threadIdx.x < span) staged[2 * k * span + staged_place(threadIdx.x, span)] = factor;
+        __syncthreads();
+#pragma unroll 1
+        for (int square = warp_id(); square < squares * squares; square += kThreads / 32) {
+            int p = square / squares * 4, c = square % squares * 4;
+            float sum = score_square(staged, k, p, c);
+            p += lane_id() / 4, c += lane_id() % 4;
+            if (lane_id() >= 16 || p >= k || c >= k) continue;
+            if (first) sum += scores[p * k + c];
+            scores[p * k + c] = sum;
+            if (first + span >= rank) args.pairs[(static_cast<size_t>(row) * k + p) * k + c] = sum;
         }
         __syncthreads();
     }
 }
 
-// A block for each position of each lane. It notes the best candidate after each possible predecessor, and
-// the lane's last block to finish follows those notes from the anchor.
-__global__ void __launch_bounds__(kThreads)
-    score_and_walk(const __grid_constant__ Lattice args, const WalkScratch scratch) {
+// Follows a lane's notes from its anchor, and clears them. They come from blocks that started no later than
+// this one, and that wait for nothing.
+__device__ __forceinline__ void walk(const Lattice& args, int lane, volatile uint8_t* notes) {
+    __shared__ uint8_t next[kMaxBlock * kMaxTopK];
+    const int k = args.k, n = args.positions, position = threadIdx.x;
+    if (position < n) prefetch(args.ids + (lane * n + position) * k);
+    for (int i = threadIdx.x; i < n * k; i += kThreads) {
+        uint8_t note;
+        while (!(note = notes[i])) continue;
+        next[i] = note - 1;
+        notes[i] = 0;
+    }
+    if (args.probabilities) __threadfence();
+    __syncthreads();
+    if (position >= n) return;
+    int before = 0;
+#pragma unroll 1
+    for (int i = 0; i < position; i++) before = next[i * k + before];
+    args.write_pick(lane * n + position, before, next[position * k + before]);
+}
+
+// A block for each position of each lane. It notes the best candidate after each possible predecessor,
+// counted from 1, and the lane's last block walks.
+__global__ void __launch_bounds__(kThreads, 2)
+    score_and_walk(const __grid_constant__ Lattice args, volatile uint8_t* notes) {
     extern __shared__ __align__(128) float staged[];
-    __shared__ uint8_t next[kMaxBlock * kMaxTopK], picks[kMaxBlock + 1];
-    __shared__ float values[kMaxTopK];
-    __shared__ int tokens[kMaxTopK];
-    __shared__ bool last;
     const int row = blockIdx.x, k = args.k, n = args.positions, lane = row / n;
     float* scores = staged + staged_floats(k);
     take_turn();
-    if (const int c = kThreads - 1 - threadIdx.x; c < k) {
-        values[c] = args.values[row * k + c];
-        tokens[c] = args.id_map(args.ids[row * k + c]);
-    }
+    const float values[2] = {args.values[row * k + min(lane_id(), k - 1)],
+                             args.values[row * k + min(lane_id() + 32, k - 1)]};
     const Draw draw = args.sampling.draw(row);
     score_pairs(args, row, staged, scores);
     if (!args.tokens) return;
+    if (args.probabilities) __threadfence();  // they are made from the pairs
 
+#pragma unroll 1
     for (int p = warp_id(); p < k; p += kThreads / 32) {
         Key best = 0;
+#pragma unroll 1
         for (int c = lane_id(); c < k; c += 32) {
-            best = max(best, make_key(draw.rank(args.score(values[c], scores[p * k + c]), tokens[c]), c));
+            float rank = args.score(c < 32 ? values[0] : values[1], scores[p * k + c]);
+            if (draw.temperature > 0) rank = draw.rank(rank, args.id_map(args.ids[row * k + c]));
+            best = max(best, make_key(rank, c));
         }
         best = warp_max(best);
-        if (lane_id() == 0) scratch.next[row * k + p] = key_id(best);
+        if (lane_id() == 0) notes[row * k + p] = key_id(best) + 1;
     }
+    if (row + 1 < (lane + 1) * n) return;
     __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicInc(reinterpret_cast<unsigned*>(scratch.finished) + lane, n - 1) == n - 1;
-        __threadfence();
-    }
-    __syncthreads();
-    if (!last) return;
-
-    for (int i = threadIdx.x; i < n * k; i += kThreads) next[i] = __ldcg(scratch.next + lane * n * k + i);
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        picks[0] = 0;
-        for (int i = 0; i < n; i++) picks[i + 1] = next[i * k + picks[i]];
-    }
-    __syncthreads();
-    if (const int i = threadIdx.x; i < n) args.write_pick(lane * n + i, picks[i], picks[i + 1]);
+    walk(args, lane, notes + lane * n * k);
 }
 
 }  // namespace
 
-void lattice(const Queue& queue, const Lattice& args, WalkScratch scratch) {
+void lattice(const Queue& queue, const Lattice& args, uint8_t* notes) {
     const size_t shared = (staged_floats(args.k) + args.k * args.k) * sizeof(float);
-    queue.launch(score_and_walk, args.lanes * args.positions, kThreads, shared, args, scratch);
+    queue.launch(score_and_walk, args.lanes * args.positions, kThreads, shared, args, notes);
 }
 
 }  // namespace pydflash::cuda

@@ -1,7 +1,8 @@
 // What each .cu file offers the others.
 //
 // A top-k is three steps. `prepare` lays the rows out. A `scan` reads the head once; each of its parts keeps
-// a sorted list of its best k for every row. `merge` makes one list of them.
+// a sorted list of its best k for every row. `merge` makes one list of them. The scan of a screen keeps no
+// lists: it writes rough logits, from which `rescore` makes them.
 #pragma once
 
 #include "kernels/cuda/common.cuh"
@@ -12,7 +13,7 @@ constexpr int kMaxParts = 512;    // lists for one row
 constexpr int kMaxWidth = 224;    // rows in one scan
 constexpr int kMaxLists = 32768;  // rows times parts
 constexpr int kColumnPad = 512;   // prepared rows are padded with zeros to a multiple of this
-constexpr int kScreenGroups = 16;
+constexpr int kScreenParts = 16;
 
 // What a scan knows of a row.
 struct RowInfo {
@@ -35,9 +36,10 @@ struct Pass {
     uint32_t*
         operand;    // x in 16 bits, as [slab][row / 8][pair][row % 8][thread], which tensor cores load whole
     RowInfo* info;  // [count]
-    uint32_t* marks;  // [count, kMaxTopK], if the parts may skip what is not among the best k of them all
+    uint32_t* marks;  // [count, kMaxTopK]; none for k = 1
     Key* lists;       // [count, parts, k]
     ExpSum* sums;     // [count, parts]
+    Rows rough;       // [count, vocab]: the screen's products
 };
 
 // `operand_type` is the matrix type to lay the operand out for; float32 for none.
@@ -52,20 +54,15 @@ int scan_mma(const Queue& queue, const Matrix& matrix, Pass pass);
 int scan_wgmma(const Queue& queue, const Matrix& matrix, Pass pass);
 int scan_float(const Queue& queue, const Matrix& matrix, Pass pass);
 int scan_logits(const Queue& queue, Pass pass);
+int rescore(const Queue& queue, Pass pass);
 
-// Scores the screen's lists with the true head, into kScreenGroups or fewer new lists. Returns their pass.
-Pass rescore(const Queue& queue, const Pass& pass, Key* lists, ExpSum* sums);
 void merge(const Queue& queue, const Pass& pass);
 
 // out[count, matrix.rows] from float32 rows. With `beside`, it runs while the kernel before it does.
 void project(const Queue& queue, const Matrix& matrix, const Rows& x, float* out, bool beside);
 
-struct WalkScratch {
-    uint8_t* next;  // [rows, k]
-    int* finished;  // [lanes], zero between calls
-};
-
-void lattice(const Queue& queue, const Lattice& args, WalkScratch scratch);
+// `notes` is scratch of [rows, k], which is zero between calls.
+void lattice(const Queue& queue, const Lattice& args, uint8_t* notes);
 void gather(const Queue& queue, const Gather& args);
 void take(const Queue& queue, const Take& args);
 void activate(const Queue& queue, const Activation& args);

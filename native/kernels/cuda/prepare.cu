@@ -1,6 +1,6 @@
 // Lays the rows of a pass out for its scan.
 #include "kernels/cuda/decoders.cuh"
-#include "kernels/cuda/launchers.cuh"
+#include "kernels/cuda/marks.cuh"
 
 namespace pydflash::cuda {
 namespace {
@@ -16,8 +16,7 @@ __global__ void __launch_bounds__(1024, 1) lay_out(const __grid_constant__ Pass 
     const uint8_t* x = args.x.row(real ? pass.first + row : 0);
 
     if (real && args.lookup.table.data) gather_row(args.lookup, pass.first + row);
-    if (real && pass.marks && threadIdx.x < kMaxTopK)
-        pass.marks[row * kMaxTopK + threadIdx.x] = threadIdx.x < pass.k ? 0 : UINT32_MAX;
+    if (real && pass.marks) Marks(pass, row).clear(pass.k);
     __syncthreads();
 
     float bias = 0, largest = 0, run[8];

@@ -19,7 +19,7 @@ __device__ void end(bool beside) {
 
 // A block splits the columns among its threads, so that even a small matrix has many loads in flight.
 template <class D, int kRows, int kInputs>
-__global__ void __launch_bounds__(32 * kWarps)
+__global__ void __launch_bounds__(32 * kWarps, 2)
     multiply(const Matrix matrix, const Rows x, float* out, const bool beside) {
     __shared__ float partial[kWarps][32];
     begin(beside);
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(32 * kWarps)
         float w[2][2][8], v[2][2][8];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            read_piece<D>(matrix.row(min(row + 8 * i, matrix.rows - 1)), matrix.cols, piece, w[i]);
+            read_piece<D, true>(matrix.row(min(row + 8 * i, matrix.rows - 1)), matrix.cols, piece, w[i]);
             const uint8_t* from =
                 static_cast<uint8_t*>(x.data) + min(input + 8 * i, x.count - 1) * x.group_stride;
 #pragma unroll
@@ -103,11 +103,11 @@ void project(const Queue& queue, const Matrix& matrix, const Rows& x, float* out
             queue.launch(kernel, dim3(ceil_div(matrix.rows, rows), ceil_div(x.count, inputs)), 32 * kWarps, 0,
                          matrix, x, out, beside);
         };
-        const bool many =
-            x.count > (matrix.rows > 2048 ? 1 : 16) && queue.arch >= 80 && matrix.type != GGML_TYPE_F32;
+        const bool many = x.count > (matrix.rows > 2048 ? 1 : 16) && queue.arch >= 80 &&
+                          matrix.type != GGML_TYPE_F32 && has_whole_pieces<D>(matrix);
         many           ? launch(multiply_many<D>, 16, 16)
         : x.count == 1 ? launch(multiply<D, 4, 1>, 4, 1)
-                       : launch(multiply<D, 2, 8>, 2, 8);
+                       : launch(multiply<D, 4, 4>, 4, 4);
     });
 }
 

@@ -8,23 +8,23 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kTokens = 4 * kWarps;
 
-using Lists = BlockLists<kTokens, 8>;
+using Lists = BlockLists<kWarps, kTokens, 8>;
 
 template <class D>
 __global__ void __launch_bounds__(32 * kWarps)
     scan(const Matrix matrix, const Rows x, const __grid_constant__ Pass pass) {
     extern __shared__ __align__(128) uint8_t shared[];
     take_turn();
-    Lists lists(pass, shared);
+    Lists lists(pass, shared, pass.width);
     for (int first = blockIdx.x * kTokens; first < matrix.rows; first += gridDim.x * kTokens) {
         for (int row = 0; row < pass.count; row += 8) {
             float sums[32] = {};
             add_products<D, 4, 8>(matrix, first + 4 * warp_id(), x, row, lane_id(), 32, sums);
-            lists.product(lane_id() / 4, 4 * warp_id() + lane_id() % 4) = warp_totals(sums);
-            lists.fold_batch(row, {first + lane_id(), 0});
+            lists.logit_at(lane_id() / 4, 4 * warp_id() + lane_id() % 4) = warp_totals(sums);
+            lists.fold_batch(row, {first + lane_id(), 0}, false);
         }
     }
-    lists.publish(blockIdx.x);
+    lists.publish();
 }
 
 }  // namespace

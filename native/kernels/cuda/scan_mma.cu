@@ -1,14 +1,14 @@
 // The scan for a few rows, on any tensor cores. It is bound by memory, so its job is to keep loads in flight.
-#include "kernels/cuda/stream.cuh"
+#include "kernels/cuda/feed.cuh"
 
 namespace pydflash::cuda {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kTokens = 16 * kWarps;
 constexpr int kChunkBytes = 272, kLongChunkBytes = 512;
 
-using Lists = BlockLists<kTokens, 8>;
+template <class D>
+using Lists = ListsFor<D, kWarps, 8>;
 
 template <bool kBfloat>
 __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
     Weights weights(source, deal, shared, stages);
     take_turn();
     Operand operand(pass, shared + Weights::bytes(stages), stages, chunks, deal.tiles);
-    Lists lists(pass, shared + Weights::bytes(stages) + Operand::bytes(stages));
+    Lists<D> lists(pass, shared + Weights::bytes(stages) + Operand::bytes(stages), 8 * kFragments);
     __syncthreads();
 
     for (int tile = 0; tile < deal.tiles; tile++) {
@@ -81,15 +81,15 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
             operand.refill(weights.stage(), weights.lap());
             weights.refill();
         }
-        lists.fold_fragments<kFragments>(products, deal.tokens(tile));
+        lists.fold_fragments(products, deal.tokens(tile));
     }
-    lists.publish(blockIdx.x);
+    lists.publish();
 }
 
 template <class C>
 int shared_bytes(int stages, int width, int k) {
     return Feed<C, kWarps>::bytes(stages) + OperandFeed<C::kSlabs * 1024, kWarps>::bytes(stages * width / 8) +
-           Lists::bytes(width, k);
+           Lists<typename C::Decoder>::bytes(width, k);
 }
 
 template <class C>

@@ -1,104 +1,209 @@
-// The scan for many rows on Hopper, where arithmetic is the limit. Weights are decoded into registers as in
-// scan_mma.cu, and three warpgroups take turns on the tensor cores: they meet only at the end of a tile.
+// The scan for many rows on Hopper, where arithmetic is the limit. Three warpgroups decode weights into
+// registers and take turns on the tensor cores. A fourth only fetches, since any other work would leave those
+// idle.
 #include "kernels/cuda/stream.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
 namespace pydflash::cuda {
 namespace {
 
-constexpr int kWarps = 12;
+constexpr int kGroups = 3, kWarps = 4 * kGroups, kThreads = 32 * kWarps + 128;
 constexpr int kTokens = 16 * kWarps;
-constexpr int kChunkBytes = 144;
+constexpr int kMostStages = 8;
 
-using Lists = BlockLists<kTokens, 16>;
+// Memory prefers longer runs, but the widest operand leaves no room for them.
+template <class D, int kWidth>
+using ChunksOf = Chunks<D, kWidth <= 128 ? 288 : 144>;
 
-__host__ __device__ constexpr int operand_slots(int width) {
-    return width > 128 ? 3 : 4;
+template <class D>
+using Lists = ListsFor<D, kWarps, 16>;
+
+// How deep the rings are: the weights' in chunks, and the operand's in slabs.
+struct Depths {
+    int weights, operand;
+};
+
+// The barriers between the warp that fills a ring and those that read it.
+struct Ring {
+    Arrival filled[kMostStages], emptied[kMostStages];
+};
+
+struct Turn {
+    int stage = 0, lap = 0;
+
+    __device__ static Turn after(int steps, int stages) { return {steps % stages, steps / stages % 2}; }
+
+    __device__ void advance(int stages) {
+        if (++stage == stages) stage = 0, lap ^= 1;
+    }
+};
+
+// Shared memory holds a Ring for each warpgroup's weights and one for the operand, the lists, and then the
+// stages.
+template <class C>
+struct Layout {
+    int width, k;
+    Depths depths;
+
+    __host__ __device__ int slab_bytes() const { return width * kSlab * 2; }
+    __host__ __device__ int lists() const { return (kGroups + 1) * sizeof(Ring); }
+    __host__ __device__ int operand(int stage) const {
+        return ceil_div(lists() + Lists<typename C::Decoder>::bytes(width, k), 128) * 128 +
+               stage * slab_bytes();
+    }
+    __host__ __device__ int weights(int stage, int warp) const {
+        return operand(depths.operand) + (stage * kWarps + warp) * C::kWarpBytes;
+    }
+    int bytes() const { return weights(depths.weights, 0); }
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+extern __shared__ __align__(128) uint8_t shared[];
+
+__device__ __forceinline__ Ring& ring(int i) {
+    return reinterpret_cast<Ring*>(shared)[i];
 }
 
-template <class D, int kWidth>
-__global__ void __launch_bounds__(32 * kWarps, 1)
-    scan(const __grid_constant__ Source source, const __grid_constant__ Pass pass, const int stages) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    using C = Chunks<D, kChunkBytes>;
-    using Weights = Feed<C, kWarps>;
-    using Operand = OperandFeed<kWidth * kSlab * 2, kWarps>;
-    constexpr int kSlots = operand_slots(kWidth);
-    extern __shared__ __align__(128) uint8_t shared[];
+// Weights do not depend on the kernel before, so this starts at once.
+template <class C>
+__device__ __forceinline__ void fetch_weights(const Source& source, const Pass& pass, Layout<C> layout,
+                                              int group) {
     const Deal<kWarps> deal(source.matrix, pass);
-    const int chunks = C::count(source.matrix);
-
-    Weights weights(source, deal, shared + Operand::bytes(kSlots), stages);
-    take_turn();
-    Operand operand(pass, shared, kSlots, chunks * C::kSlabs, deal.tiles);
-    Lists lists(pass, shared + Operand::bytes(kSlots) + Weights::bytes(stages));
-    __syncthreads();
-
-    unsigned step = 0;
+    Turn turn;
     for (int tile = 0; tile < deal.tiles; tile++) {
-        float products[kWidth / 2] = {};
+        for (int chunk = 0; chunk < C::count(source.matrix); chunk++, turn.advance(layout.depths.weights)) {
+            Arrival& filled = ring(group).filled[turn.stage];
+            ring(group).emptied[turn.stage].wait(turn.lap ^ 1);
 #pragma unroll 1
-        for (int chunk = 0; chunk < chunks; chunk++) {
-            const auto rows = weights.wait(chunk);
+            for (int warp = 4 * group; warp < 4 * group + 4; warp++)
+                C::fetch(shared + layout.weights(turn.stage, warp), filled, source,
+                         deal.first_row(tile, warp), chunk);
+            __syncwarp();
+            filled.arrive();
+        }
+    }
+}
+
+template <class C>
+__device__ __forceinline__ void fetch_operand(const Source& source, const Pass& pass, Layout<C> layout) {
+    const int slabs = C::count(source.matrix) * C::kSlabs, bytes = layout.slab_bytes();
+    const uint8_t* from = reinterpret_cast<const uint8_t*>(pass.operand);
+    wait_for_previous_kernel();
+    if (!elected()) return;
+    Turn turn;
+    for (int tiles = Deal<kWarps>(source.matrix, pass).tiles; tiles > 0; tiles--) {
+        for (int slab = 0; slab < slabs; slab++, turn.advance(layout.depths.operand)) {
+            Arrival& filled = ring(kGroups).filled[turn.stage];
+            ring(kGroups).emptied[turn.stage].wait(turn.lap ^ 1);
+            filled.expect(bytes);
+            filled.copy(shared + layout.operand(turn.stage), from + slab * bytes, bytes);
+            filled.arrive();
+        }
+    }
+}
+
+template <class D, int kWidth, class C>
+__device__ __forceinline__ void multiply(const Source& source, const Pass& pass, Layout<C> layout, int warp) {
+    const Deal<kWarps> deal(source.matrix, pass);
+    take_turn();
+    Lists<D> lists(pass, shared + layout.lists(), kWidth);
+    for (int tile = 0; tile < deal.tiles; tile++) {
+        if (kWidth <= 64) lists.prefetch_base(deal.tokens(tile));
+        float products[kWidth / 2] = {};
+        // Found anew for each tile, since whatever lives through a fold is spilled.
+        Turn weights = Turn::after(tile * C::count(source.matrix), layout.depths.weights);
+        Turn operand = Turn::after(tile * C::count(source.matrix) * C::kSlabs, layout.depths.operand);
+#pragma unroll 1
+        for (int chunk = 0; chunk < C::count(source.matrix);
+             chunk++, weights.advance(layout.depths.weights)) {
+            const auto rows = C::mine(shared + layout.weights(weights.stage, warp), source, chunk);
+            ring(warp / 4).filled[weights.stage].wait(weights.lap);
 #pragma unroll
-            for (int slab = 0; slab < C::kSlabs; slab++, step++) {
+            for (int slab = 0; slab < C::kSlabs; slab++, operand.advance(layout.depths.operand)) {
                 uint32_t a[4][4];
                 C::decode(rows, slab, a);
-                const uint8_t* x = operand.wait(step % kSlots, step / kSlots % 2);
+                ring(kGroups).filled[operand.stage].wait(operand.lap);
                 __syncwarp();
                 begin_products(products, a);
 #pragma unroll
                 for (int i = 0; i < 4; i++)
-                    wgmma<kWidth, D::kType == GGML_TYPE_BF16>(products, a[i], x + 256 * i);
+                    wgmma<kWidth, D::kType == GGML_TYPE_BF16>(products, a[i],
+                                                              shared + layout.operand(operand.stage), i);
+                if (slab + 1 == C::kSlabs) ring(warp / 4).emptied[weights.stage].arrive();
                 finish_products(products);
-                operand.refill(step % kSlots, step / kSlots % 2);
+                if (lane_id() == 0) ring(kGroups).emptied[operand.stage].arrive();
             }
-            weights.refill();
         }
-        lists.fold_fragments<kWidth / 8>(products, deal.tokens(tile));
+        lists.fold_fragments(products, deal.tokens(tile));
     }
-    lists.publish(blockIdx.x);
+    lists.publish();
+}
+#endif
+
+template <class D, int kWidth>
+__global__ void __launch_bounds__(kThreads, 1)
+    scan(const __grid_constant__ Source source, const __grid_constant__ Pass pass, const Depths depths) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    const Layout<ChunksOf<D, kWidth>> layout{kWidth, pass.k, depths};
+    const int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // tells the compiler that all lanes agree
+#pragma unroll 1
+    for (int i = 0; i < (kGroups + 1) * kMostStages && threadIdx.x == 0; i++) {
+        const int which = i / kMostStages;
+        ring(which).filled[i % kMostStages].init(which < kGroups ? 32 : 1);
+        ring(which).emptied[i % kMostStages].init(which < kGroups ? 128 : kWarps);
+    }
+    __syncthreads();
+    if (warp < kWarps) {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
+        multiply<D, kWidth>(source, pass, layout, warp);
+    } else {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+        warp < kWarps + kGroups ? fetch_weights(source, pass, layout, warp - kWarps)
+                                : fetch_operand(source, pass, layout);
+    }
 #endif
 }
 
+// Weights come from further away than the operand, so they get what room is left. 0 stages: too little is.
 template <class C>
-int shared_bytes(int stages, int width, int k) {
-    return OperandFeed<kSlab * 2, kWarps>::bytes(operand_slots(width) * width) +
-           Feed<C, kWarps>::bytes(stages) + Lists::bytes(width, k);
+Layout<C> layout_for(const Queue& queue, int width, int k) {
+    Layout<C> layout{width, k, {kMostStages, width > 128 ? 3 : width > 64 ? 4 : 6}};
+    while (layout.depths.weights > 0 && layout.bytes() > queue.shared_per_block) layout.depths.weights--;
+    return layout;
 }
 
-template <class C>
-int stages_for(const Queue& queue, int width, int k) {
-    int stages = kMaxStages;
-    while (stages > 0 && shared_bytes<C>(stages, width, k) > queue.shared_per_block) stages--;
-    return stages;
+// Calls f with the kernel and the layout for each width, from the narrowest.
+template <class F>
+void for_each_width(const Queue& queue, ggml_type type, int k, F f) {
+    with_tensor_decoder(type, [&](auto decoder) {
+        using D = decltype(decoder);
+        f(scan<D, 64>, layout_for<ChunksOf<D, 64>>(queue, 64, k));
+        if constexpr (D::kType != kScreenType) {
+            f(scan<D, 128>, layout_for<ChunksOf<D, 128>>(queue, 128, k));
+            f(scan<D, 224>, layout_for<ChunksOf<D, 224>>(queue, 224, k));
+        }
+    });
 }
 
 }  // namespace
 
 int wgmma_width(const Queue& queue, const Matrix& matrix, int rows, int k) {
+    if (!queue.wgmma) return 0;
     int chosen = 0;
-    with_tensor_decoder(matrix.type, [&](auto decoder) {
-        using C = Chunks<decltype(decoder), kChunkBytes>;
-        if (!queue.wgmma || !C::readable(matrix)) return;
-        for (int width : {64, 128, 224}) {
-            if (chosen < rows && width * queue.sms <= kMaxLists && stages_for<C>(queue, width, k) >= 2) {
-                chosen = width;
-            }
-        }
+    for_each_width(queue, matrix.type, k, [&]<class C>(auto, Layout<C> layout) {
+        if (chosen < rows && C::readable(matrix) && layout.width * queue.sms <= kMaxLists &&
+            layout.depths.weights >= 2)
+            chosen = layout.width;
     });
     return chosen;
 }
 
 int scan_wgmma(const Queue& queue, const Matrix& matrix, Pass pass) {
     pass.parts = std::min(ceil_div(matrix.rows, kTokens), queue.sms);
-    with_tensor_decoder(matrix.type, [&](auto decoder) {
-        using D = decltype(decoder);
-        using C = Chunks<D, kChunkBytes>;
-        const int stages = stages_for<C>(queue, pass.width, pass.k);
-        const auto kernel = pass.width == 64 ? scan<D, 64> : pass.width == 128 ? scan<D, 128> : scan<D, 224>;
-        const int shared = shared_bytes<C>(stages, pass.width, pass.k);
-        queue.launch(kernel, pass.parts, 32 * kWarps, shared, C::source(queue, matrix), pass, stages);
+    for_each_width(queue, matrix.type, pass.k, [&]<class C>(auto kernel, Layout<C> layout) {
+        if (layout.width == pass.width)
+            queue.launch(kernel, pass.parts, kThreads, layout.bytes(), C::source(queue, matrix), pass,
+                         layout.depths);
     });
     return pass.parts;
 }

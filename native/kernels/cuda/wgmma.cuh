@@ -9,18 +9,15 @@ namespace pydflash::cuda {
 #define PYDFLASH_SUMS_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define PYDFLASH_SUMS_16(i) PYDFLASH_SUMS_4(i), PYDFLASH_SUMS_4(i + 4), PYDFLASH_SUMS_4(i + 8), PYDFLASH_SUMS_4(i + 12)
 #define PYDFLASH_SUMS_64 PYDFLASH_SUMS_16(0), PYDFLASH_SUMS_16(16)
-#define PYDFLASH_SUMS_128 PYDFLASH_SUMS_64, PYDFLASH_SUMS_16(32), PYDFLASH_SUMS_16(48)
-#define PYDFLASH_SUMS_224 PYDFLASH_SUMS_128, PYDFLASH_SUMS_16(64), PYDFLASH_SUMS_16(80), PYDFLASH_SUMS_16(96)
+#define PYDFLASH_SUMS_112 PYDFLASH_SUMS_64, PYDFLASH_SUMS_16(32), PYDFLASH_SUMS_4(48), PYDFLASH_SUMS_4(52)
+#define PYDFLASH_SUMS_128 PYDFLASH_SUMS_112, PYDFLASH_SUMS_4(56), PYDFLASH_SUMS_4(60)
 #define PYDFLASH_NAMES_64 \
     "%5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20" \
     ", %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36"
-#define PYDFLASH_NAMES_128 PYDFLASH_NAMES_64 \
+#define PYDFLASH_NAMES_112 PYDFLASH_NAMES_64 \
     ", %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52" \
-    ", %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68"
-#define PYDFLASH_NAMES_224 PYDFLASH_NAMES_128 \
-    ", %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84" \
-    ", %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100" \
-    ", %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116"
+    ", %53, %54, %55, %56, %57, %58, %59, %60"
+#define PYDFLASH_NAMES_128 PYDFLASH_NAMES_112 ", %61, %62, %63, %64, %65, %66, %67, %68"
 
 // The inputs are listed as outputs too, which gives them the same numbers at every width.
 #define PYDFLASH_WGMMA(width, type)                                                          \
@@ -29,16 +26,23 @@ namespace pydflash::cuda {
                  : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), PYDFLASH_SUMS_##width)
 // clang-format on
 
-// c[64 x kWidth] += a[64 x 16] * b. `operand` holds 8 x 8 pieces, 128 bytes apart along k and 1024 along n.
+// c[64 x kWidth] += a[64 x 16] * the given quarter of `slab`, which holds 8 x 8 pieces, 128 bytes apart along
+// k and 1024 along n.
 template <int kWidth, bool kBfloat>
-__device__ __forceinline__ void wgmma(float (&c)[kWidth / 2], uint32_t (&a)[4], const uint8_t* operand) {
-    uint64_t b = (shared_address(operand) & 0x3ffff) >> 4 | (128ull >> 4) << 16 | (1024ull >> 4) << 32;
+__device__ __forceinline__ void wgmma(float* c, uint32_t (&a)[4], const uint8_t* slab, int quarter) {
+    const uint32_t first = (shared_address(slab) & 0x3ffff) >> 4 | (128 >> 4) << 16;
+    uint64_t b = (first + (256 >> 4) * quarter) | (1024ull >> 4) << 32;
     if constexpr (kWidth == 64 && kBfloat) PYDFLASH_WGMMA(64, "bf16");
     if constexpr (kWidth == 64 && !kBfloat) PYDFLASH_WGMMA(64, "f16");
     if constexpr (kWidth == 128 && kBfloat) PYDFLASH_WGMMA(128, "bf16");
     if constexpr (kWidth == 128 && !kBfloat) PYDFLASH_WGMMA(128, "f16");
-    if constexpr (kWidth == 224 && kBfloat) PYDFLASH_WGMMA(224, "bf16");
-    if constexpr (kWidth == 224 && !kBfloat) PYDFLASH_WGMMA(224, "f16");
+    if constexpr (kWidth == 224) {  // one instruction may not name more registers than a thread starts with
+#pragma unroll
+        for (int half = 0; half < 2; half++, c += 56, b += 14 * (1024 >> 4)) {
+            if constexpr (kBfloat) PYDFLASH_WGMMA(112, "bf16");
+            if constexpr (!kBfloat) PYDFLASH_WGMMA(112, "f16");
+        }
+    }
 }
 
 // The empty statements keep the compiler from moving work on a register across the fence or the wait.
