@@ -2,7 +2,7 @@
 
 #include "core/graph.h"
 #include "kernels/cpu/fold.h"
-#include "kernels/cpu/rows.h"
+#include "kernels/cpu/products.h"
 
 namespace pydflash {
 namespace {
@@ -35,7 +35,8 @@ struct Product : Graph {
 
     ggml_tensor* times(const Matrix& matrix) {
         ggml_tensor* product = ggml_mul_mat(*this, matrix.tensor, x);
-        ggml_prec_set_acc(product, GGML_PREC_F32);
+        // bfloat16 is summed in float32 anyway, and asking for it has CUDA widen the whole matrix first.
+        if (matrix.type != GGML_TYPE_BF16) ggml_prec_set_acc(product, GGML_PREC_F32);
         return ggml_mul(*this, product, scales);
     }
 
@@ -44,7 +45,7 @@ struct Product : Graph {
         scales_.resize(rows.count);
         for (int i = 0; i < rows.count; i++) {
             const std::span<float> row(&values_[static_cast<size_t>(i) * rows.cols], rows.cols);
-            read_floats(rows.row(i), rows.type, rows.cols, row.data());
+            best_tiles().widen(rows.row(i), rows.type, rows.cols, row.data());
             const float largest = largest_magnitude(row);
             const bool finite = std::isfinite(largest);
             const int exponent = largest > 0 && finite ? std::max(std::ilogb(largest) - 4, -100) : 0;

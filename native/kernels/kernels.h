@@ -109,18 +109,21 @@ struct Lattice {
     }
     PYDFLASH_INLINE float score(int row, int c, float pair) const { return score(values[row * k + c], pair); }
 
+    PYDFLASH_INLINE int anchor_of(int lane) const {
+        const int64_t anchor = anchors[lane];
+        return anchor >= 0 && anchor < predecessor.rows ? static_cast<int>(anchor) : -1;
+    }
+
     // The token before `row` if candidate p was picked there, or -1.
     PYDFLASH_INLINE int previous_token(int row, int p) const {
-        if (row % positions > 0) return id_map(ids[(row - 1) * k + p]);
-        const int64_t anchor = anchors[row / positions];
-        return anchor >= 0 && anchor < predecessor.rows ? static_cast<int>(anchor) : -1;
+        return row % positions ? id_map(ids[(row - 1) * k + p]) : anchor_of(row / positions);
     }
 
     // Writes all that is wanted of the pick at `row`, which followed candidate p and was candidate `picked`.
     PYDFLASH_INLINE void write_pick(int row, int p, int picked) const {
-        const int lane = row / positions, anchor = previous_token(lane * positions, 0);
+        const int lane = row / positions, id = ids[row * k + picked], anchor = anchor_of(lane);
         const int place = row + (with_anchor ? lane + 1 : 0);
-        tokens.set(place, anchor < 0 ? -1 : id_map(ids[row * k + picked]));
+        tokens.set(place, anchor < 0 ? -1 : id_map(id));
         if (with_anchor && row % positions == 0) tokens.set(place - 1, anchor);
         if (!probabilities) return;
 

@@ -10,27 +10,25 @@ namespace pydflash::cuda {
 
 // A block's lists and sums, kept in shared memory while its first kWarps warps work through tiles of kTokens
 // tokens. There are two ways into a list:
-//   fold_batch  does all that can be asked. Products pass through shared memory, and a warp takes each row.
-//   sift        only keeps the best k. The few logits that reach their row's bar go in straight from
-//   registers.
-template <int kWarps, int kTokens, int kBatch>
+//   fold_batch  does all that can be asked. Logits pass through shared memory, and a warp takes each row.
+//   sift        only keeps the best k. The few logits that reach their bar go in straight from registers.
+template <int kWarps, int kTokens>
 class BlockLists {
 public:
-    static constexpr int kStride = kTokens + 4;  // a fragment's 32 values land in 32 banks
+    static constexpr int kBatch = 8;  // rows
 
     __host__ __device__ static constexpr int bytes(int width, int k) {
-        return kBatch * kStride * sizeof(float) + width * (sizeof(State) + k * sizeof(Key));
+        return tile_floats(width) * sizeof(float) + width * (sizeof(State) + k * sizeof(Key));
     }
 
     __device__ BlockLists(const Pass& pass, uint8_t* shared, int width)
         : pass_(pass),
           tile_(reinterpret_cast<float*>(shared)),
-          states_(reinterpret_cast<State*>(tile_ + kBatch * kStride)),
+          states_(reinterpret_cast<State*>(tile_ + tile_floats(width))),
           lists_(reinterpret_cast<Key*>(states_ + width)) {
         for (int row = threadIdx.x; row < width; row += kThreads) {
-            states_[row] = row < pass.count ? State{pass.info[row].scale, pass.info[row].bias, -INFINITY,
-                                                    static_cast<int>(blockIdx.x) % pass.k, 0}
-                                            : State{0, 0, INFINITY, 0, ~Key{0}};
+            states_[row] =
+                row < pass.count ? State{pass.info[row].scale, -INFINITY, 0} : State{0, INFINITY, ~Key{0}};
             if (pass.args.base.data)
                 states_[row].base = pass.args.base.row(pass.first + min(row, pass.count - 1));
         }
@@ -70,7 +68,7 @@ public:
             const Key last = list.last();
             if (lane_id() == 0) {
                 states_[row].lift(last);
-                if (pass_.marks) Marks(pass_, row).raise(state.mark, list.best_in_first_lane());
+                if (pass_.marks) Marks(pass_, row).raise(list.best_in_first_lane());
             }
         }
         meet();
@@ -82,7 +80,7 @@ public:
         const TopK& args = pass_.args;
         if constexpr (has_room(N)) {
 #pragma unroll
-            for (int i = 0; i < N; i++) products[i] = states_[row_of(i)].logit(products[i]);
+            for (int i = 0; i < N; i++) products[i] *= states_[row_of(i)].scale;
             add_base(
                 products, [&](int i) { return states_[row_of(i)].base; },
                 [&](int i) { return tile.at(place_of(i)); });
@@ -116,16 +114,19 @@ public:
 
 private:
     static constexpr int kThreads = 32 * kWarps;
+    static constexpr int kStride = kTokens + 4;  // a fragment's 32 values land in 32 banks
 
-    struct alignas(16) State {
-        float scale, bias;
-        float bar;  // the value of `beaten`
-        int mark;
+    // Room for a batch of logits, or for each warp's best of every row.
+    __host__ __device__ static constexpr int tile_floats(int width) {
+        return std::max(kBatch * kStride, kWarps * width);
+    }
+
+    struct State {
+        float scale;
+        float bar;   // the value of `beaten`
         Key beaten;  // only a key above this can be among the best
         const uint8_t* base;
         ExpSum sum;
-
-        __device__ float logit(float product) const { return fmaf(product, scale, bias); }
 
         __device__ void lift(Key key) {
             if (key > beaten) beaten = key, bar = key_value(key);
@@ -140,7 +141,7 @@ private:
 
     template <int N>
     __device__ float logit(int row, float product) const {
-        return has_room(N) ? product : states_[row].logit(product);
+        return has_room(N) ? product : product * states_[row].scale;
     }
 
     template <int N>
@@ -168,11 +169,8 @@ private:
 #pragma unroll 1
         for (int batch = 0; batch * kBatch < pass_.count; batch++) {
 #pragma unroll
-            for (int b = 0; b < ceil_div(2 * N, kBatch); b++) {
-                if (b != batch) continue;
-#pragma unroll
-                for (int i = b * kBatch / 2; i < min(N, (b + 1) * kBatch / 2); i++)
-                    logit_at(row_of(i) - b * kBatch, place_of(i)) = logit<N>(row_of(i), products[i]);
+            for (int i = 0; i < N; i++) {
+                if (i / 4 == batch) logit_at(row_of(i % 4), place_of(i)) = logit<N>(row_of(i), products[i]);
             }
             fold_batch(batch * kBatch, {tile.at(lane_id()), 2 * tile.step}, has_room(N));
         }
@@ -181,7 +179,7 @@ private:
     // A thread for each row takes the bar up to the marks, and to the end of the list.
     __device__ __forceinline__ void lift_bars() {
         const int row = threadIdx.x, k = pass_.k;
-        const Key lowest = row < pass_.count && pass_.marks ? Marks(pass_, row).lowest(k) : 0;
+        const Key lowest = row < pass_.count && pass_.marks ? Marks(pass_, row).lowest() : 0;
         meet();
         if (row < pass_.count) states_[row].lift(max(lowest, lists_[row * k + k - 1]));
         meet();
@@ -192,7 +190,6 @@ private:
     template <int N>
     __device__ __forceinline__ bool set_first_bars(const float (&products)[N], TileTokens tile) {
         constexpr int kRows = 2 * N, kPatience = 100'000;  // cycles
-        static_assert(kWarps * kRows <= kBatch * kStride);
         const auto real = [&](int i) { return tile.at(place_of(i)) < pass_.args.vocab ? products[i] : NAN; };
 #pragma unroll
         for (int j = 0; j < N / 2; j++) {
@@ -210,10 +207,10 @@ private:
             lowest = make_key(rank_of<N>(row, top), -1);  // enough for k = 1, which has no marks
             if (pass_.marks) {
                 const Marks marks(pass_, row);
-                marks.raise(states_[row].mark, lowest);
+                marks.raise(lowest);
                 const long long start = clock64();
                 do {
-                    lowest = marks.lowest(pass_.k);
+                    lowest = marks.lowest();
                 } while (!lowest && clock64() - start < kPatience);
             }
             states_[row].lift(lowest);
@@ -231,7 +228,7 @@ private:
             const int row = row_of(i), token = tile.at(place_of(i));
             const Key key = make_key(rank_of<N>(row, product), token);
             if (token >= pass_.args.vocab || key <= states_[row].beaten) return;
-            if (pass_.marks) Marks(pass_, row).raise(states_[row].mark, key);
+            if (pass_.marks) Marks(pass_, row).raise(key);
             insert(lists_ + row * pass_.k, key);
         });
     }

@@ -79,9 +79,9 @@ public:
                       screened,
                       1,
                       rough_row};
-        notes_ = scratch<uint8_t>(kMaxRows * kMaxTopK);
+        walk_ = {scratch<uint8_t>(kMaxRows * kMaxTopK), scratch<unsigned>(kMaxRows)};
         const OnDevice on(device_);
-        check(cudaMemsetAsync(notes_, 0, kMaxRows * kMaxTopK, queue_.stream), "clear memory");
+        check(cudaMemsetAsync(walk_.finished, 0, kMaxRows * sizeof(unsigned), queue_.stream), "clear memory");
         wait();
     }
 
@@ -179,7 +179,7 @@ public:
         }
     }
 
-    void lattice(const Lattice& args) override { cuda::lattice(busy(), args, notes_); }
+    void lattice(const Lattice& args) override { cuda::lattice(busy(), args, walk_); }
     void gather(const Gather& args) override { cuda::gather(busy(), args); }
     void take(const Take& args) override { cuda::take(busy(), args); }
     void activate(const Activation& args) override { cuda::activate(busy(), args); }
@@ -262,7 +262,7 @@ private:
     Key* lists_ = nullptr;
     ExpSum* sums_ = nullptr;
     Rows rough_;
-    uint8_t* notes_ = nullptr;
+    WalkScratch walk_{};
 };
 
 int device_count() {

@@ -102,19 +102,26 @@ __device__ __forceinline__ void score_pairs(const Lattice& args, int row, float*
     }
 }
 
-// Follows a lane's notes from its anchor, and clears them. They come from blocks that started no later than
-// this one, and that wait for nothing.
-__device__ __forceinline__ void walk(const Lattice& args, int lane, volatile uint8_t* notes) {
+// Counts this block among the `blocks` that share a counter, and tells whether it is the last. That one sees
+// what the others have written.
+__device__ __forceinline__ bool is_last(unsigned* counter, int blocks) {
+    unsigned before = 0;
+    __syncthreads();
+    if (threadIdx.x == 0)
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                     : "=r"(before)
+                     : "l"(counter), "r"(blocks - 1)
+                     : "memory");
+    return __syncthreads_or(threadIdx.x == 0 && before == blocks - 1);
+}
+
+// Follows a lane's notes from its anchor. A thread goes as far as its own position.
+__device__ __forceinline__ void walk(const Lattice& args, int lane, const uint8_t* notes) {
     __shared__ uint8_t next[kMaxBlock * kMaxTopK];
     const int k = args.k, n = args.positions, position = threadIdx.x;
     if (position < n) prefetch(args.ids + (lane * n + position) * k);
-    for (int i = threadIdx.x; i < n * k; i += kThreads) {
-        uint8_t note;
-        while (!(note = notes[i])) continue;
-        next[i] = note - 1;
-        notes[i] = 0;
-    }
-    if (args.probabilities) __threadfence();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < n * k; i += kThreads) next[i] = __ldcg(notes + i);
     __syncthreads();
     if (position >= n) return;
     int before = 0;
@@ -123,10 +130,10 @@ __device__ __forceinline__ void walk(const Lattice& args, int lane, volatile uin
     args.write_pick(lane * n + position, before, next[position * k + before]);
 }
 
-// A block for each position of each lane. It notes the best candidate after each possible predecessor,
-// counted from 1, and the lane's last block walks.
+// A block for each position of each lane. It notes the best candidate after each possible predecessor, and
+// the lane's last block to finish walks.
 __global__ void __launch_bounds__(kThreads, 2)
-    score_and_walk(const __grid_constant__ Lattice args, volatile uint8_t* notes) {
+    score_and_walk(const __grid_constant__ Lattice args, const WalkScratch scratch) {
     extern __shared__ __align__(128) float staged[];
     const int row = blockIdx.x, k = args.k, n = args.positions, lane = row / n;
     float* scores = staged + staged_floats(k);
@@ -136,7 +143,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     const Draw draw = args.sampling.draw(row);
     score_pairs(args, row, staged, scores);
     if (!args.tokens) return;
-    if (args.probabilities) __threadfence();  // they are made from the pairs
 
 #pragma unroll 1
     for (int p = warp_id(); p < k; p += kThreads / 32) {
@@ -148,18 +154,16 @@ __global__ void __launch_bounds__(kThreads, 2)
             best = max(best, make_key(rank, c));
         }
         best = warp_max(best);
-        if (lane_id() == 0) notes[row * k + p] = key_id(best) + 1;
+        if (lane_id() == 0) scratch.notes[row * k + p] = key_id(best);
     }
-    if (row + 1 < (lane + 1) * n) return;
-    __syncthreads();
-    walk(args, lane, notes + lane * n * k);
+    if (is_last(scratch.finished + lane, n)) walk(args, lane, scratch.notes + lane * n * k);
 }
 
 }  // namespace
 
-void lattice(const Queue& queue, const Lattice& args, uint8_t* notes) {
+void lattice(const Queue& queue, const Lattice& args, WalkScratch scratch) {
     const size_t shared = (staged_floats(args.k) + args.k * args.k) * sizeof(float);
-    queue.launch(score_and_walk, args.lanes * args.positions, kThreads, shared, args, notes);
+    queue.launch(score_and_walk, args.lanes * args.positions, kThreads, shared, args, scratch);
 }
 
 }  // namespace pydflash::cuda

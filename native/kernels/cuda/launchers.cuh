@@ -18,7 +18,7 @@ constexpr int kScreenParts = 16;
 // What a scan knows of a row.
 struct RowInfo {
     float scale;  // logit = product * scale + bias, before the multiplier
-    float bias;
+    float bias;   // 0 but for a screen
     Draw draw;
     int slot;
 };
@@ -33,9 +33,9 @@ struct Pass {
     int parts;
     int padded_cols;
     float* x;  // [count, padded_cols]
-    uint32_t*
-        operand;    // x in 16 bits, as [slab][row / 8][pair][row % 8][thread], which tensor cores load whole
-    RowInfo* info;  // [count]
+    // x in 16 bits, as [slab][row / 8][pair][row % 8][thread], which tensor cores load whole.
+    uint32_t* operand;
+    RowInfo* info;    // [count]
     uint32_t* marks;  // [count, kMaxTopK]; none for k = 1
     Key* lists;       // [count, parts, k]
     ExpSum* sums;     // [count, parts]
@@ -61,8 +61,12 @@ void merge(const Queue& queue, const Pass& pass);
 // out[count, matrix.rows] from float32 rows. With `beside`, it runs while the kernel before it does.
 void project(const Queue& queue, const Matrix& matrix, const Rows& x, float* out, bool beside);
 
-// `notes` is scratch of [rows, k], which is zero between calls.
-void lattice(const Queue& queue, const Lattice& args, uint8_t* notes);
+struct WalkScratch {
+    uint8_t* notes;      // [rows, k]
+    unsigned* finished;  // [lanes], zero between calls
+};
+
+void lattice(const Queue& queue, const Lattice& args, WalkScratch scratch);
 void gather(const Queue& queue, const Gather& args);
 void take(const Queue& queue, const Take& args);
 void activate(const Queue& queue, const Activation& args);

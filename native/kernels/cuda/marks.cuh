@@ -10,20 +10,20 @@ namespace pydflash::cuda {
 // one only lets more through.
 class Marks {
 public:
-    __device__ Marks(const Pass& pass, int row) : marks_(pass.marks + row * kMaxTopK) {}
+    __device__ Marks(const Pass& pass, int row) : marks_(pass.marks + row * kMaxTopK), k_(pass.k) {}
 
     // By a whole block, before the scan.
-    __device__ void clear(int k) const {
-        if (threadIdx.x < kMaxTopK) marks_[threadIdx.x] = threadIdx.x < k ? 0 : UINT32_MAX;
+    __device__ void clear() const {
+        if (threadIdx.x < kMaxTopK) marks_[threadIdx.x] = threadIdx.x < k_ ? 0 : UINT32_MAX;
     }
 
-    __device__ void raise(int own, Key key) const { atomicMax(marks_ + own, key >> 32); }
+    __device__ void raise(Key key) const { atomicMax(marks_ + blockIdx.x % k_, key >> 32); }
 
     // Below every key that has the lowest mark's value. 0 until all are set.
-    __device__ __forceinline__ Key lowest(int k) const {
+    __device__ __forceinline__ Key lowest() const {
         uint32_t lowest = UINT32_MAX;
 #pragma unroll 1
-        for (int first = 0; first < k; first += 16) {
+        for (int first = 0; first < k_; first += 16) {
 #pragma unroll
             for (int i = 0; i < 16; i += 4) {
                 uint4 four;
@@ -38,6 +38,7 @@ public:
 
 private:
     uint32_t* marks_;
+    int k_;
 };
 
 }  // namespace pydflash::cuda

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(1024, 1) lay_out(const __grid_constant__ Pass 
     const uint8_t* x = args.x.row(real ? pass.first + row : 0);
 
     if (real && args.lookup.table.data) gather_row(args.lookup, pass.first + row);
-    if (real && pass.marks) Marks(pass, row).clear(pass.k);
+    if (real && pass.marks) Marks(pass, row).clear();
     __syncthreads();
 
     float bias = 0, largest = 0, run[8];

@@ -8,7 +8,7 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kTokens = 4 * kWarps;
 
-using Lists = BlockLists<kWarps, kTokens, 8>;
+using Lists = BlockLists<kWarps, kTokens>;
 
 template <class D>
 __global__ void __launch_bounds__(32 * kWarps)
@@ -17,9 +17,9 @@ __global__ void __launch_bounds__(32 * kWarps)
     take_turn();
     Lists lists(pass, shared, pass.width);
     for (int first = blockIdx.x * kTokens; first < matrix.rows; first += gridDim.x * kTokens) {
-        for (int row = 0; row < pass.count; row += 8) {
-            float sums[32] = {};
-            add_products<D, 4, 8>(matrix, first + 4 * warp_id(), x, row, lane_id(), 32, sums);
+        for (int row = 0; row < pass.count; row += Lists::kBatch) {
+            float sums[4 * Lists::kBatch] = {};
+            add_products<D, 4, Lists::kBatch>(matrix, first + 4 * warp_id(), x, row, lane_id(), 32, sums);
             lists.logit_at(lane_id() / 4, 4 * warp_id() + lane_id() % 4) = warp_totals(sums);
             lists.fold_batch(row, {first + lane_id(), 0}, false);
         }

@@ -5,10 +5,7 @@ namespace pydflash::cuda {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kChunkBytes = 272, kLongChunkBytes = 512;
-
-template <class D>
-using Lists = ListsFor<D, kWarps, 8>;
+constexpr int kChunkBytes = 272, kLongChunkBytes = 544;
 
 template <bool kBfloat>
 __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -42,7 +39,7 @@ __device__ __forceinline__ void load_operand(const uint8_t* from, uint32_t (&b)[
                  : "r"(shared_address(from + 16 * lane_id())));
 }
 
-template <class D, int kFragments, int kAimBytes = kChunkBytes>
+template <class D, int kFragments, int kAimBytes>
 __global__ void __launch_bounds__(32 * kWarps, 2)
     scan(const __grid_constant__ Source source, const __grid_constant__ Pass pass, const int stages) {
     using C = Chunks<D, kAimBytes>;
@@ -55,7 +52,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
     Weights weights(source, deal, shared, stages);
     take_turn();
     Operand operand(pass, shared + Weights::bytes(stages), stages, chunks, deal.tiles);
-    Lists<D> lists(pass, shared + Weights::bytes(stages) + Operand::bytes(stages), 8 * kFragments);
+    ListsFor<D, kWarps> lists(pass, shared + Weights::bytes(stages) + Operand::bytes(stages), 8 * kFragments);
     __syncthreads();
 
     for (int tile = 0; tile < deal.tiles; tile++) {
@@ -89,7 +86,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
 template <class C>
 int shared_bytes(int stages, int width, int k) {
     return Feed<C, kWarps>::bytes(stages) + OperandFeed<C::kSlabs * 1024, kWarps>::bytes(stages * width / 8) +
-           Lists<typename C::Decoder>::bytes(width, k);
+           ListsFor<typename C::Decoder, kWarps>::bytes(width, k);
 }
 
 template <class C>
@@ -97,6 +94,32 @@ int stages_within(int bytes, int width, int k) {
     int stages = kMaxStages;
     while (stages > 0 && shared_bytes<C>(stages, width, k) > bytes) stages--;
     return stages;
+}
+
+template <class D, int kFragments, int kAimBytes>
+void launch_blocks(const Queue& queue, const Matrix& matrix, Pass& pass, int blocks_per_sm, int stages) {
+    using C = Chunks<D, kAimBytes>;
+    pass.parts = std::min({ceil_div(matrix.rows, 64), queue.sms * blocks_per_sm, kMaxParts});
+    queue.launch(scan<D, kFragments, kAimBytes>, pass.parts, 32 * kWarps,
+                 shared_bytes<C>(stages, pass.width, pass.k), C::source(queue, matrix), pass, stages);
+}
+
+template <class D, int kFragments>
+void launch_scan(const Queue& queue, const Matrix& matrix, Pass& pass) {
+    // With little to do for each byte, one block keeps up, and memory prefers its fewer and longer runs.
+    constexpr int kBitsPerWeight = 8 * D::kBlockBytes / (D::kBlockSlabs * kSlab);
+    if constexpr (kFragments <= (kIsDense<D> ? 4 : kBitsPerWeight >= 6 ? 2 : 0)) {
+        using Long = Chunks<D, kLongChunkBytes>;
+        const bool little_waste = matrix.stride % Long::kBytes == 0 || Long::count(matrix) >= 4;
+        if (queue.arch >= 90 && little_waste &&
+            stages_within<Long>(queue.shared_per_block, pass.width, pass.k) >= 2)
+            return launch_blocks<D, kFragments, kLongChunkBytes>(queue, matrix, pass, 1, 2);
+    }
+    // Two blocks on a multiprocessor cover each other's barriers and folds, where both can still prefetch.
+    using C = Chunks<D, kChunkBytes>;
+    const int paired = stages_within<C>(queue.shared_per_sm / 2 - 1024, pass.width, pass.k);
+    const int stages = paired >= 2 ? paired : stages_within<C>(queue.shared_per_block, pass.width, pass.k);
+    launch_blocks<D, kFragments, kChunkBytes>(queue, matrix, pass, paired >= 2 ? 2 : 1, stages);
 }
 
 }  // namespace
@@ -121,32 +144,11 @@ int mma_width(const Queue& queue, const Matrix& matrix, int rows, int k) {
 int scan_mma(const Queue& queue, const Matrix& matrix, Pass pass) {
     with_tensor_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
-        using C = Chunks<D, kChunkBytes>;
-        // Dense weights need no decoding, so one block is enough, and memory prefers its fewer and longer
-        // runs.
-        if constexpr (kIsDense<D>) {
-            using Long = Chunks<D, kLongChunkBytes>;
-            const int stages = stages_within<Long>(queue.shared_per_block, pass.width, pass.k);
-            if (pass.width == 8 && stages >= 3 && Long::count(matrix) >= 4) {
-                pass.parts = std::min(ceil_div(matrix.rows, 64), queue.sms);
-                return queue.launch(scan<D, 1, kLongChunkBytes>, pass.parts, 32 * kWarps,
-                                    shared_bytes<Long>(stages, pass.width, pass.k),
-                                    Long::source(queue, matrix), pass, stages);
-            }
-        }
-        // Two blocks on a multiprocessor cover each other's barriers and folds, where both can still
-        // prefetch.
-        const int paired_stages = stages_within<C>(queue.shared_per_sm / 2 - 1024, pass.width, pass.k);
-        const bool paired = paired_stages >= 2;
-        const int stages =
-            paired ? paired_stages : stages_within<C>(queue.shared_per_block, pass.width, pass.k);
-        pass.parts = std::min({ceil_div(matrix.rows, 64), queue.sms * (paired ? 2 : 1), kMaxParts});
-        const auto kernel = pass.width == 8    ? scan<D, 1>
-                            : pass.width == 16 ? scan<D, 2>
-                            : pass.width == 32 ? scan<D, 4>
-                                               : scan<D, 8>;
-        const int shared = shared_bytes<C>(stages, pass.width, pass.k);
-        queue.launch(kernel, pass.parts, 32 * kWarps, shared, C::source(queue, matrix), pass, stages);
+        const auto launch = pass.width == 8    ? launch_scan<D, 1>
+                            : pass.width == 16 ? launch_scan<D, 2>
+                            : pass.width == 32 ? launch_scan<D, 4>
+                                               : launch_scan<D, 8>;
+        launch(queue, matrix, pass);
     });
     return pass.parts;
 }

@@ -15,9 +15,6 @@ constexpr int kMostStages = 8;
 template <class D, int kWidth>
 using ChunksOf = Chunks<D, kWidth <= 128 ? 288 : 144>;
 
-template <class D>
-using Lists = ListsFor<D, kWarps, 16>;
-
 // How deep the rings are: the weights' in chunks, and the operand's in slabs.
 struct Depths {
     int weights, operand;
@@ -48,7 +45,7 @@ struct Layout {
     __host__ __device__ int slab_bytes() const { return width * kSlab * 2; }
     __host__ __device__ int lists() const { return (kGroups + 1) * sizeof(Ring); }
     __host__ __device__ int operand(int stage) const {
-        return ceil_div(lists() + Lists<typename C::Decoder>::bytes(width, k), 128) * 128 +
+        return ceil_div(lists() + ListsFor<typename C::Decoder, kWarps>::bytes(width, k), 128) * 128 +
                stage * slab_bytes();
     }
     __host__ __device__ int weights(int stage, int warp) const {
@@ -106,7 +103,7 @@ template <class D, int kWidth, class C>
 __device__ __forceinline__ void multiply(const Source& source, const Pass& pass, Layout<C> layout, int warp) {
     const Deal<kWarps> deal(source.matrix, pass);
     take_turn();
-    Lists<D> lists(pass, shared + layout.lists(), kWidth);
+    ListsFor<D, kWarps> lists(pass, shared + layout.lists(), kWidth);
     for (int tile = 0; tile < deal.tiles; tile++) {
         if (kWidth <= 64) lists.prefetch_base(deal.tokens(tile));
         float products[kWidth / 2] = {};
@@ -199,7 +196,10 @@ int wgmma_width(const Queue& queue, const Matrix& matrix, int rows, int k) {
 }
 
 int scan_wgmma(const Queue& queue, const Matrix& matrix, Pass pass) {
-    pass.parts = std::min(ceil_div(matrix.rows, kTokens), queue.sms);
+    // A tile takes as long whether or not it is full, so multiprocessors that save none are left to the
+    // projection.
+    const int tiles = ceil_div(matrix.rows, kTokens * queue.sms);
+    pass.parts = ceil_div(matrix.rows, kTokens * tiles);
     for_each_width(queue, matrix.type, pass.k, [&]<class C>(auto kernel, Layout<C> layout) {
         if (layout.width == pass.width)
             queue.launch(kernel, pass.parts, kThreads, layout.bytes(), C::source(queue, matrix), pass,

@@ -10,9 +10,8 @@
 namespace pydflash::cuda {
 
 // What becomes of the products of a scan with this decoder.
-template <class D, int kWarps, int kBatch>
-using ListsFor =
-    std::conditional_t<D::kType == kScreenType, RoughLogits, BlockLists<kWarps, 16 * kWarps, kBatch>>;
+template <class D, int kWarps>
+using ListsFor = std::conditional_t<D::kType == kScreenType, RoughLogits, BlockLists<kWarps, 16 * kWarps>>;
 
 // A matrix as a scan fetches it. The copy engine needs rows that are a multiple of 16 bytes apart, so it
 // takes every 2^phase_bits-th row at once.
