@@ -23,6 +23,8 @@ Call = Callable[[], Iterable[Any]]
 Timing = tuple[float, list[np.ndarray]]
 
 _CALLS_A_GRAPH = 5
+# A GPU at its power limit slows down for a while, and the next contender should not pay for that.
+_REST_SECONDS = 0.2
 # What is read to measure bandwidth; far more than a cache holds.
 HOST_BALLAST_BYTES, GPU_BALLAST_BYTES = 1 << 29, 1 << 31
 
@@ -129,6 +131,7 @@ class TorchMachine(Machine):
             graph = self._capture(step)
             for part in answer:  # What is checked must come from a replay, not from the warm-up.
                 part.fill_(-2)
+            time.sleep(_REST_SECONDS)
             seconds = self._replay(graph)
             if self.cold:
                 seconds -= self._replay(self._eviction_graph)

@@ -18,19 +18,22 @@ public:
     static constexpr int kBatch = 8;  // rows
 
     __host__ __device__ static constexpr int bytes(int width, int k) {
-        return tile_floats(width) * sizeof(float) + width * (sizeof(State) + k * sizeof(Key));
+        return kTileFloats * sizeof(float) +
+               width * (sizeof(State) + k * sizeof(Key) + has_room(width / 2) * sizeof(void*));
     }
 
     __device__ BlockLists(const Pass& pass, uint8_t* shared, int width)
         : pass_(pass),
           tile_(reinterpret_cast<float*>(shared)),
-          states_(reinterpret_cast<State*>(tile_ + tile_floats(width))),
-          lists_(reinterpret_cast<Key*>(states_ + width)) {
+          states_(reinterpret_cast<State*>(tile_ + kTileFloats)),
+          lists_(reinterpret_cast<Key*>(states_ + width)),
+          bases_(reinterpret_cast<const uint8_t**>(lists_ + width * pass.k)) {
         for (int row = threadIdx.x; row < width; row += kThreads) {
             states_[row] =
                 row < pass.count ? State{pass.info[row].scale, -INFINITY, 0} : State{0, INFINITY, ~Key{0}};
-            if (pass.args.base.data)
-                states_[row].base = pass.args.base.row(pass.first + min(row, pass.count - 1));
+            tops()[row] = 0;
+            if (pass.args.base.data && has_room(width / 2))
+                bases_[row] = pass.args.base.row(pass.first + min(row, pass.count - 1));
         }
         for (int i = threadIdx.x; i < pass.count * pass.k; i += kThreads) lists_[i] = 0;
         meet();
@@ -50,7 +53,9 @@ public:
 #pragma unroll
             for (int i = 0; i < kEach; i++) logits[i] = logit_at(row - first_row, lane_id() + 32 * i);
             if (!has_base)
-                add_base(logits, [&](int) { return state.base; }, [&](int i) { return tokens[i]; });
+                add_base(
+                    logits, [&](int) { return args.base.row(pass_.first + row); },
+                    [&](int i) { return tokens[i]; });
             __syncwarp();
             const float top = rank(pass_, row, logits, tokens, state.sum, ranks);
             if (lane_id() == 0) states_[row].sum = state.sum;
@@ -82,7 +87,7 @@ public:
 #pragma unroll
             for (int i = 0; i < N; i++) products[i] *= states_[row_of(i)].scale;
             add_base(
-                products, [&](int i) { return states_[row_of(i)].base; },
+                products, [&](int i) { return bases_[row_of(i)]; },
                 [&](int i) { return tile.at(place_of(i)); });
         }
         // Bars rise ever more slowly, and to read the marks is to queue behind all the weights on their way.
@@ -101,7 +106,7 @@ public:
         if (!base.data) return;
         const int token = min(tile.at(16 * warp_id()), pass_.args.vocab - 1);
         for (int row = lane_id(); row < pass_.count; row += 32)
-            prefetch(states_[row].base + token * (base.type == GGML_TYPE_F32 ? 4 : 2));
+            prefetch(bases_[row] + token * (base.type == GGML_TYPE_F32 ? 4 : 2));
     }
 
     __device__ void publish() const {
@@ -116,22 +121,21 @@ private:
     static constexpr int kThreads = 32 * kWarps;
     static constexpr int kStride = kTokens + 4;  // a fragment's 32 values land in 32 banks
 
-    // Room for a batch of logits, or for each warp's best of every row.
-    __host__ __device__ static constexpr int tile_floats(int width) {
-        return std::max(kBatch * kStride, kWarps * width);
-    }
+    static constexpr int kTileFloats = kBatch * kStride;
 
     struct State {
         float scale;
         float bar;   // the value of `beaten`
         Key beaten;  // only a key above this can be among the best
-        const uint8_t* base;
         ExpSum sum;
 
         __device__ void lift(Key key) {
             if (key > beaten) beaten = key, bar = key_value(key);
         }
     };
+
+    // Until the first fold, the tile holds the high half of each row's best key.
+    __device__ uint32_t* tops() const { return reinterpret_cast<uint32_t*>(tile_); }
 
     __device__ static void meet() { meet_first<kThreads>(); }
 
@@ -189,21 +193,19 @@ private:
     // each other. It fails if the marks do not come.
     template <int N>
     __device__ __forceinline__ bool set_first_bars(const float (&products)[N], TileTokens tile) {
-        constexpr int kRows = 2 * N, kPatience = 100'000;  // cycles
+        constexpr int kPatience = 100'000;  // cycles
         const auto real = [&](int i) { return tile.at(place_of(i)) < pass_.args.vocab ? products[i] : NAN; };
 #pragma unroll
         for (int j = 0; j < N / 2; j++) {
             const int i = j / 2 * 4 + j % 2;
             float top = fmaxf(real(i), real(i + 2));
             for (int step = 4; step < 32; step *= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
-            if (lane_id() < 4) tile_[warp_id() * kRows + row_of(i)] = top;
+            if (lane_id() < 4) atomicMax(tops() + row_of(i), make_key(top, 0) >> 32);
         }
         meet();
         Key lowest = 1;
         if (const int row = threadIdx.x; row < pass_.count) {
-            float top = NAN;
-#pragma unroll
-            for (int warp = 0; warp < kWarps; warp++) top = fmaxf(top, tile_[warp * kRows + row]);
+            const float top = key_value(static_cast<Key>(tops()[row]) << 32);
             lowest = make_key(rank_of<N>(row, top), -1);  // enough for k = 1, which has no marks
             if (pass_.marks) {
                 const Marks marks(pass_, row);
@@ -249,6 +251,7 @@ private:
     float* tile_;
     State* states_;
     Key* lists_;
+    const uint8_t** bases_;  // the rows of base logits, where has_room()
 };
 
 }  // namespace pydflash::cuda

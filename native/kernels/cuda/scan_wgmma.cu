@@ -1,6 +1,8 @@
 // The scan for many rows on Hopper, where arithmetic is the limit. Three warpgroups decode weights into
 // registers and take turns on the tensor cores. A fourth only fetches, since any other work would leave those
 // idle.
+#include <optional>
+
 #include "kernels/cuda/stream.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
@@ -10,10 +12,7 @@ namespace {
 constexpr int kGroups = 3, kWarps = 4 * kGroups, kThreads = 32 * kWarps + 128;
 constexpr int kTokens = 16 * kWarps;
 constexpr int kMostStages = 8;
-
-// Memory prefers longer runs, but the widest operand leaves no room for them.
-template <class D, int kWidth>
-using ChunksOf = Chunks<D, kWidth <= 128 ? 288 : 144>;
+constexpr int kChunkBytes = 144, kLongChunkBytes = 288;
 
 // How deep the rings are: the weights' in chunks, and the operand's in slabs.
 struct Depths {
@@ -23,16 +22,6 @@ struct Depths {
 // The barriers between the warp that fills a ring and those that read it.
 struct Ring {
     Arrival filled[kMostStages], emptied[kMostStages];
-};
-
-struct Turn {
-    int stage = 0, lap = 0;
-
-    __device__ static Turn after(int steps, int stages) { return {steps % stages, steps / stages % 2}; }
-
-    __device__ void advance(int stages) {
-        if (++stage == stages) stage = 0, lap ^= 1;
-    }
 };
 
 // Shared memory holds a Ring for each warpgroup's weights and one for the operand, the lists, and then the
@@ -60,6 +49,16 @@ extern __shared__ __align__(128) uint8_t shared[];
 __device__ __forceinline__ Ring& ring(int i) {
     return reinterpret_cast<Ring*>(shared)[i];
 }
+
+struct Turn {
+    int stage = 0, lap = 0;
+
+    __device__ static Turn after(int steps, int stages) { return {steps % stages, steps / stages % 2}; }
+
+    __device__ void advance(int stages) {
+        if (++stage == stages) stage = 0, lap ^= 1;
+    }
+};
 
 // Weights do not depend on the kernel before, so this starts at once.
 template <class C>
@@ -137,11 +136,11 @@ __device__ __forceinline__ void multiply(const Source& source, const Pass& pass,
 }
 #endif
 
-template <class D, int kWidth>
+template <class C, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
     scan(const __grid_constant__ Source source, const __grid_constant__ Pass pass, const Depths depths) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    const Layout<ChunksOf<D, kWidth>> layout{kWidth, pass.k, depths};
+    const Layout<C> layout{kWidth, pass.k, depths};
     const int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // tells the compiler that all lanes agree
 #pragma unroll 1
     for (int i = 0; i < (kGroups + 1) * kMostStages && threadIdx.x == 0; i++) {
@@ -152,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncthreads();
     if (warp < kWarps) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
-        multiply<D, kWidth>(source, pass, layout, warp);
+        multiply<typename C::Decoder, kWidth>(source, pass, layout, warp);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
         warp < kWarps + kGroups ? fetch_weights(source, pass, layout, warp - kWarps)
@@ -161,50 +160,56 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
-// Weights come from further away than the operand, so they get what room is left. 0 stages: too little is.
-template <class C>
-Layout<C> layout_for(const Queue& queue, int width, int k) {
-    Layout<C> layout{width, k, {kMostStages, width > 128 ? 3 : width > 64 ? 4 : 6}};
+// A kernel that can run on this matrix and GPU, and how.
+struct Plan {
+    void (*kernel)(Source, Pass, Depths);
+    Source (*source)(const Queue&, const Matrix&);
+    Depths depths;
+    int width, shared_bytes;
+};
+
+// Weights come from further away than the operand, so they get what room is left.
+template <class C, int kWidth>
+std::optional<Plan> plan_if_fits(const Queue& queue, const Matrix& matrix, int k) {
+    Layout<C> layout{kWidth, k, {kMostStages, kWidth > 128 ? 3 : kWidth > 64 ? 4 : 6}};
     while (layout.depths.weights > 0 && layout.bytes() > queue.shared_per_block) layout.depths.weights--;
-    return layout;
+    if (layout.depths.weights < 2 || !C::readable(matrix) || kWidth * queue.sms > kMaxLists) return {};
+    return Plan{scan<C, kWidth>, C::source, layout.depths, kWidth, layout.bytes()};
 }
 
-// Calls f with the kernel and the layout for each width, from the narrowest.
-template <class F>
-void for_each_width(const Queue& queue, ggml_type type, int k, F f) {
-    with_tensor_decoder(type, [&](auto decoder) {
+// The narrowest that takes all the rows, or else the widest. Memory prefers long chunks, but beside the
+// widest operand there is seldom room for them, and only dense weights gain.
+std::optional<Plan> plan_for(const Queue& queue, const Matrix& matrix, int rows, int k) {
+    std::optional<Plan> chosen;
+    const auto consider = [&](std::optional<Plan> plan) {
+        if (plan && (!chosen || chosen->width < std::min(rows, plan->width))) chosen = plan;
+    };
+    with_tensor_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
-        f(scan<D, 64>, layout_for<ChunksOf<D, 64>>(queue, 64, k));
+        using Long = Chunks<D, kLongChunkBytes>;
+        consider(plan_if_fits<Long, 64>(queue, matrix, k));
         if constexpr (D::kType != kScreenType) {
-            f(scan<D, 128>, layout_for<ChunksOf<D, 128>>(queue, 128, k));
-            f(scan<D, 224>, layout_for<ChunksOf<D, 224>>(queue, 224, k));
+            consider(plan_if_fits<Long, 128>(queue, matrix, k));
+            if constexpr (kIsDense<D>) consider(plan_if_fits<Long, 224>(queue, matrix, k));
+            consider(plan_if_fits<Chunks<D, kChunkBytes>, 224>(queue, matrix, k));
         }
     });
+    return chosen;
 }
 
 }  // namespace
 
 int wgmma_width(const Queue& queue, const Matrix& matrix, int rows, int k) {
-    if (!queue.wgmma) return 0;
-    int chosen = 0;
-    for_each_width(queue, matrix.type, k, [&]<class C>(auto, Layout<C> layout) {
-        if (chosen < rows && C::readable(matrix) && layout.width * queue.sms <= kMaxLists &&
-            layout.depths.weights >= 2)
-            chosen = layout.width;
-    });
-    return chosen;
+    return queue.wgmma ? plan_for(queue, matrix, rows, k).value_or(Plan{}).width : 0;
 }
 
 int scan_wgmma(const Queue& queue, const Matrix& matrix, Pass pass) {
-    // A tile takes as long whether or not it is full, so multiprocessors that save none are left to the
-    // projection.
+    // A tile takes as long full as not, so multiprocessors that would save none are left to the projection.
     const int tiles = ceil_div(matrix.rows, kTokens * queue.sms);
     pass.parts = ceil_div(matrix.rows, kTokens * tiles);
-    for_each_width(queue, matrix.type, pass.k, [&]<class C>(auto kernel, Layout<C> layout) {
-        if (layout.width == pass.width)
-            queue.launch(kernel, pass.parts, kThreads, layout.bytes(), C::source(queue, matrix), pass,
-                         layout.depths);
-    });
+    const Plan plan = plan_for(queue, matrix, pass.width, pass.k).value();
+    queue.launch(plan.kernel, pass.parts, kThreads, plan.shared_bytes, plan.source(queue, matrix), pass,
+                 plan.depths);
     return pass.parts;
 }
 
