@@ -1,16 +1,16 @@
 // From the parts' lists to one list a row.
-#include "kernels/cuda/block_list.cuh"
+#include "kernels/cuda/block_best.cuh"
 #include "kernels/cuda/launchers.cuh"
 
 namespace pydflash::cuda {
 namespace {
 
-constexpr int kThreads = BlockList::kThreads;
+constexpr int kThreads = BlockBest::kThreads;
 static_assert(kThreads >= kMaxParts);
 
 // Offers `parts` sorted lists of k keys. The threads that share a list take its keys in
 // turn.
-__device__ __forceinline__ void offer_lists(BlockList& best, const Key* lists, int parts, int k) {
+__device__ __forceinline__ void offer_lists(BlockBest& best, const Key* lists, int parts, int k) {
     const int step = kThreads / parts, first = threadIdx.x / parts;
     const Key* list = lists + threadIdx.x % parts * k;
     const Key top = first < min(step, k) ? list[first] : 0;
@@ -32,7 +32,7 @@ __device__ ExpSum merge_sums(const ExpSum* sums, int parts) {
 }
 
 __global__ void __launch_bounds__(kThreads) merge_row(const __grid_constant__ Pass pass) {
-    BlockList best(pass.k);
+    BlockBest best(pass.k);
     const TopK& args = pass.args;
     const int row = blockIdx.x, out = pass.first + row;
     take_turn();

@@ -5,14 +5,14 @@
 namespace pydflash::cuda {
 namespace {
 
-constexpr int kThreads = BlockList::kThreads;
+constexpr int kThreads = BlockBest::kThreads;
 
 // A block takes the best k of every gridDim.x-th run of tokens, so a stretch of likely ones is shared out. A
 // warp scores each.
 template <class D>
 __global__ void __launch_bounds__(kThreads, 2) rescore_part(const __grid_constant__ Pass pass, const Rows x) {
     __shared__ Key exact[kMaxTopK];
-    BlockList rough(pass.k);
+    BlockBest rough(pass.k);
     const TopK& args = pass.args;
     const int row = blockIdx.y, part = blockIdx.x, out = row * pass.parts + part, k = pass.k,
               me = threadIdx.x;

@@ -1,7 +1,7 @@
 // A block's pass over a row of logits that are already in memory.
 #pragma once
 
-#include "kernels/cuda/block_list.cuh"
+#include "kernels/cuda/block_best.cuh"
 #include "kernels/cuda/rank.cuh"
 
 namespace pydflash::cuda {
@@ -14,7 +14,7 @@ struct Share {
 };
 
 // Offers logits[token] * scale + bias. If sums are wanted, every thread gets the block's.
-__device__ __forceinline__ ExpSum scan_row(BlockList& best, const Pass& pass, int row, const uint8_t* logits,
+__device__ __forceinline__ ExpSum scan_row(BlockBest& best, const Pass& pass, int row, const uint8_t* logits,
                                            ggml_type type, Share share, float scale = 1, float bias = 0) {
     const int vocab = pass.args.vocab;
     ExpSum sum;
@@ -38,7 +38,7 @@ __device__ __forceinline__ ExpSum scan_row(BlockList& best, const Pass& pass, in
         });
     }
     if (!pass.args.log_sums) return sum;
-    __shared__ ExpSum sums[BlockList::kThreads / 32];
+    __shared__ ExpSum sums[BlockBest::kThreads / 32];
     if (lane_id() == 0) sums[warp_id()] = sum;
     __syncthreads();
     return warp_sum(lane_id() < std::size(sums) ? sums[lane_id()] : ExpSum{});

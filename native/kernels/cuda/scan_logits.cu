@@ -4,11 +4,11 @@
 namespace pydflash::cuda {
 namespace {
 
-constexpr int kThreads = BlockList::kThreads;
+constexpr int kThreads = BlockBest::kThreads;
 constexpr int kBlocksPerSm = 2;
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) scan(const __grid_constant__ Pass pass) {
-    BlockList best(pass.k);
+    BlockBest best(pass.k);
     const Rows& base = pass.args.base;
     const int row = blockIdx.y, part = blockIdx.x, out = row * pass.parts + part;
     const uint8_t* logits = base.row(pass.first + row);

@@ -7,11 +7,11 @@ namespace pydflash::cuda {
 
 // The threads form k teams, each marked with its best value. Nothing below the lowest mark is among the best
 // k, which leaves about k ln k keys. These go into a queue, and each counts those above it.
-class BlockList {
+class BlockBest {
 public:
     static constexpr int kThreads = 512;
 
-    __device__ explicit BlockList(int k) : k_(k), team_(threadIdx.x % k) {
+    __device__ explicit BlockBest(int k) : k_(k), team_(threadIdx.x % k) {
         if (threadIdx.x < kMaxTopK) {
             shared().best[threadIdx.x] = 0;
             shared().marks[threadIdx.x] = threadIdx.x < k ? 0 : UINT32_MAX;
