@@ -28,29 +28,29 @@ public:
         __syncwarp();
 #pragma unroll 1
         for (int i = 0; i < stages; i++) refill();
-        lap_ = 0;
+        turn_.lap = 0;
     }
 
-    __device__ int stage() const { return stage_; }
-    __device__ int lap() const { return lap_; }
+    __device__ Turn turn() const { return turn_; }
 
     __device__ __forceinline__ typename C::Mine wait(int chunk) const {
         if (!kHopper) wait_for_copies(stages_ - 1);
-        arrivals_[stage_].wait(lap_);
+        arrivals_[turn_.stage].wait(turn_.lap);
         __syncwarp();
-        return C::mine(ring_ + stage_ * C::kWarpBytes, source_, chunk);
+        return C::mine(ring_ + turn_.stage * C::kWarpBytes, source_, chunk);
     }
 
     // Gives the stage that has been read to the next chunk, and moves on.
     __device__ __forceinline__ void refill() {
         __syncwarp();
-        if (left_ > 0) C::fetch(ring_ + stage_ * C::kWarpBytes, arrivals_[stage_], source_, row_, chunk_);
+        if (left_ > 0)
+            C::fetch(ring_ + turn_.stage * C::kWarpBytes, arrivals_[turn_.stage], source_, row_, chunk_);
         __syncwarp();
-        arrivals_[stage_].arrive();
+        arrivals_[turn_.stage].arrive();
         if (!kHopper) commit_copies();
         left_--;
         if (++chunk_ == chunks_) chunk_ = 0, row_ += row_step_;
-        if (++stage_ == stages_) stage_ = 0, lap_ ^= 1;
+        turn_.advance(stages_);
     }
 
 private:
@@ -59,7 +59,7 @@ private:
     uint8_t* ring_;
     Arrival* arrivals_;
     int row_, row_step_, left_, chunk_ = 0;  // of the next fetch
-    int stage_ = 0, lap_ = 0;
+    Turn turn_;
 };
 
 // The operand's ring of slots, which all of a block's warps read. The last to be done with a slot refills it.
@@ -89,14 +89,15 @@ public:
     }
 
     // Without a copy engine, the weights' wait has covered this thread's share too.
-    __device__ __forceinline__ const uint8_t* wait(int slot, int lap) const {
-        kHopper ? state().arrivals[slot].wait(lap) : __syncthreads();
-        return shared_ + 128 + slot * kBytes;
+    __device__ __forceinline__ const uint8_t* wait(Turn turn) const {
+        kHopper ? state().arrivals[turn.stage].wait(turn.lap) : __syncthreads();
+        return shared_ + 128 + turn.stage * kBytes;
     }
 
     // The count only picks who refills, so that nobody waits. The barrier orders the others' reads before
     // that.
-    __device__ __forceinline__ void refill(int slot, int lap) {
+    __device__ __forceinline__ void refill(Turn turn) {
+        const auto [slot, lap] = turn;
         state().departures[slot].arrive();
         kHopper ? __syncwarp() : __syncthreads();
         bool last = false;

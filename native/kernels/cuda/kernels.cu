@@ -156,7 +156,7 @@ public:
             if (args.x.data) prepare(queue, pass, tensor_cores ? matrix.type : GGML_TYPE_F32);
             pass.parts = scan ? scan(queue, matrix, pass) : scan_logits(queue, pass);
             if (args.projection.data) {
-                cuda::project(queue, args.projection, Rows::floats(x_, pass.count, pass.padded_cols),
+                cuda::project(queue, args.projection, pass.prepared(),
                               args.projected + static_cast<size_t>(first) * args.projection.rows, true);
             }
             if (args.screen.data) pass.parts = rescore(queue, pass);
@@ -174,8 +174,8 @@ public:
             args.x = x;
             const Pass pass = start_pass(args, first, std::min(x.count - first, kMaxWidth));
             prepare(busy(), pass, GGML_TYPE_F32);
-            cuda::project(queue_, matrix, Rows::floats(x_, pass.count, pass.padded_cols),
-                          out + static_cast<size_t>(first) * matrix.rows, false);
+            cuda::project(queue_, matrix, pass.prepared(), out + static_cast<size_t>(first) * matrix.rows,
+                          false);
         }
     }
 

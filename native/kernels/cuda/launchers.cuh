@@ -40,6 +40,8 @@ struct Pass {
     Key* lists;       // [count, parts, k]
     ExpSum* sums;     // [count, parts]
     Rows rough;       // [count, vocab]: the screen's products
+
+    Rows prepared() const { return Rows::floats(x, count, padded_cols); }
 };
 
 // `operand_type` is the matrix type to lay the operand out for; float32 for none.

@@ -8,8 +8,7 @@ namespace {
 constexpr int kThreads = BlockBest::kThreads;
 static_assert(kThreads >= kMaxParts);
 
-// Offers `parts` sorted lists of k keys. The threads that share a list take its keys in
-// turn.
+// Offers `parts` sorted lists of k keys. The threads that share a list take its keys in turn.
 __device__ __forceinline__ void offer_lists(BlockBest& best, const Key* lists, int parts, int k) {
     const int step = kThreads / parts, first = threadIdx.x / parts;
     const Key* list = lists + threadIdx.x % parts * k;

@@ -45,9 +45,9 @@ __global__ void __launch_bounds__(kThreads, 2) rescore_part(const __grid_constan
 
 int rescore(const Queue& queue, Pass pass) {
     pass.parts = kScreenParts;
-    const Rows x = Rows::floats(pass.x, pass.count, pass.padded_cols);
     with_decoder(pass.args.head.type, [&](auto decoder) {
-        queue.launch(rescore_part<decltype(decoder)>, dim3(pass.parts, pass.count), kThreads, 0, pass, x);
+        queue.launch(rescore_part<decltype(decoder)>, dim3(pass.parts, pass.count), kThreads, 0, pass,
+                     pass.prepared());
     });
     return pass.parts;
 }

@@ -31,10 +31,9 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 int scan_float(const Queue& queue, const Matrix& matrix, Pass pass) {
     pass.parts = std::min({ceil_div(matrix.rows, kTokens), 2 * queue.sms, kMaxParts});
-    const Rows x = Rows::floats(pass.x, pass.count, pass.padded_cols);
     with_decoder(matrix.type, [&](auto decoder) {
         queue.launch(scan<decltype(decoder)>, pass.parts, 32 * kWarps, Lists::bytes(pass.width, pass.k),
-                     matrix, x, pass);
+                     matrix, pass.prepared(), pass);
     });
     return pass.parts;
 }

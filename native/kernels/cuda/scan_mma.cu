@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
 #pragma unroll 1
         for (int chunk = 0; chunk < chunks; chunk++) {
             const auto rows = weights.wait(chunk);
-            const uint8_t* x = operand.wait(weights.stage(), weights.lap());
+            const uint8_t* x = operand.wait(weights.turn());
 #pragma unroll
             for (int slab = 0; slab < C::kSlabs && dealt; slab++) {
                 uint32_t a[4][4], b[4];
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
                     mma<D::kType == GGML_TYPE_BF16>(products + 4 * fragment, a[2 * half + 1], b[2], b[3]);
                 }
             }
-            operand.refill(weights.stage(), weights.lap());
+            operand.refill(weights.turn());
             weights.refill();
         }
         lists.fold_fragments(products, deal.tokens(tile));

@@ -50,16 +50,6 @@ __device__ __forceinline__ Ring& ring(int i) {
     return reinterpret_cast<Ring*>(shared)[i];
 }
 
-struct Turn {
-    int stage = 0, lap = 0;
-
-    __device__ static Turn after(int steps, int stages) { return {steps % stages, steps / stages % 2}; }
-
-    __device__ void advance(int stages) {
-        if (++stage == stages) stage = 0, lap ^= 1;
-    }
-};
-
 // Weights do not depend on the kernel before, so this starts at once.
 template <class C>
 __device__ __forceinline__ void fetch_weights(const Source& source, const Pass& pass, Layout<C> layout,
@@ -98,8 +88,9 @@ __device__ __forceinline__ void fetch_operand(const Source& source, const Pass& 
     }
 }
 
-template <class D, int kWidth, class C>
+template <class C, int kWidth>
 __device__ __forceinline__ void multiply(const Source& source, const Pass& pass, Layout<C> layout, int warp) {
+    using D = typename C::Decoder;
     const Deal<kWarps> deal(source.matrix, pass);
     take_turn();
     ListsFor<D, kWarps> lists(pass, shared + layout.lists(), kWidth);
@@ -151,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncthreads();
     if (warp < kWarps) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
-        multiply<typename C::Decoder, kWidth>(source, pass, layout, warp);
+        multiply<C, kWidth>(source, pass, layout, warp);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
         warp < kWarps + kGroups ? fetch_weights(source, pass, layout, warp - kWarps)

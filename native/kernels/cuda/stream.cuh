@@ -154,6 +154,17 @@ struct Chunks {
     }
 };
 
+// A place in a ring of stages. The lap is the parity that the stage's barriers wait on.
+struct Turn {
+    int stage = 0, lap = 0;
+
+    __device__ static Turn after(int steps, int stages) { return {steps % stages, steps / stages % 2}; }
+
+    __device__ void advance(int stages) {
+        if (++stage == stages) stage = 0, lap ^= 1;
+    }
+};
+
 // The matrix is dealt out 16 rows at a time, to each block in turn. So all blocks end together, and a stretch
 // of likely tokens is spread over all their lists. A block's tile is one such hand for each of its warps.
 template <int kWarps>
