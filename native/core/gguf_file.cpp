@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <filesystem>
+#include <map>
 
 #include "core/backends.h"
 #include "core/checks.h"
@@ -151,14 +152,18 @@ void GgufFile::refuse_rest() const {
 }
 
 MappedHead map_lm_head(const std::string& path) {
-    const int parts = GgufFile(path).integer("split.count", 0, 99999, 1);
+    std::map<std::string, GgufFile> files;  // a header holds the whole tokenizer, so each is read once
+    const auto opened = [&](const std::string& part) -> GgufFile& {
+        return files.try_emplace(part, part).first->second;
+    };
+    const int parts = opened(path).integer("split.count", 0, 99999, 1);
     const auto find = [&](const char* name, const std::vector<int64_t>& shape) {
         for (int part = 1; part <= std::max(1, parts); part++) {
             std::string own = path;
             if (const size_t at = path.rfind("-00001-of-"); parts > 1 && at != std::string::npos) {
                 own.replace(at + 1, 5, std::to_string(100000 + part).substr(1));
             }
-            if (GgufFile file(own); file.has_tensor(name)) return file.tensor(name, shape);
+            if (GgufFile& file = opened(own); file.has_tensor(name)) return file.tensor(name, shape);
         }
         return Array();
     };
