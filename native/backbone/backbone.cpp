@@ -178,10 +178,7 @@ void Backbone::set_block(const DraftGraph& graph, const DraftGraph::Shape& shape
 
 int Backbone::reusable(int lane, int wanted, int length) {
     if (wanted > lanes_[lane].length - waiting_rows(lane)) flush(lane);
-    for (int before = -1; before != wanted;) {
-        before = wanted;
-        for (const DraftCache& cache : network_.caches) wanted = cache.reusable(lane, wanted, length);
-    }
+    for (const DraftCache& cache : network_.caches) wanted = cache.reusable(lane, wanted, length);
     return wanted;
 }
 

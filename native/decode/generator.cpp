@@ -121,11 +121,9 @@ private:
         guarded({lane}, [&] {
             const Stopwatch rewinding;
             int kept = shared_prefix(lane, job);
-            for (int before = -1; before != kept;) {
-                before = kept;
-                kept = target_.reusable(lane,
-                                        drafter_ ? drafter_->reusable(lane, kept, job.tokens.size()) : kept);
-            }
+            // A drafter can also keep fewer tokens than it offers. The target may not, so it is asked last.
+            if (drafter_) kept = drafter_->reusable(lane, kept, job.tokens.size());
+            kept = target_.reusable(lane, kept);
             rewind(lane, kept, job.tokens.size());
             job.stats.cached_tokens = kept;
             job.stats.prompt_seconds = rewinding.seconds();

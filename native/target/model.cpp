@@ -16,9 +16,8 @@ namespace {
 std::vector<ggml_backend_dev_t> gpus_for(const TargetOptions& options) {
     std::vector<ggml_backend_dev_t> gpus;
     find_device("cpu");
-    if (options.device == "auto" || options.device == "cuda") {
-        if (options.device == "cuda" || options.n_gpu_layers != 0) find_device(options.device);
-        for (size_t i = 1; options.n_gpu_layers != 0 && i < devices().size(); i++) {
+    if ((options.device == "auto" || options.device == "cuda") && options.n_gpu_layers != 0) {
+        for (size_t i = 1; i < devices().size(); i++) {
             if (devices()[i].ggml) gpus.push_back(devices()[i].ggml);
         }
     }
