@@ -89,7 +89,8 @@ class Call:
     def __init__(self, first: Array, out: object = None) -> None:
         self.framework = framework_of(first)
         self.capturable = out is not None and self.framework.on_gpu
-        self.stream = _native.Stream(self.framework.stream(), not self.capturable)
+        self._handle = self.framework.stream()
+        self.stream = _native.Stream(self._handle, not self.capturable)
 
     def input(
         self, array: Array, name: str, *, packed: bool = False, dtype: str | None = None
@@ -98,7 +99,7 @@ class Call:
             return NOT_GIVEN
         array = _readable(array, name, packed=packed, may_copy=not self.capturable, dtype=dtype)
         framework = framework_of(array)
-        if framework.on_gpu and framework.stream() != self.framework.stream():
+        if framework.on_gpu and framework.stream() != self._handle:
             framework.finish()
         return _view(array)
 

@@ -1,5 +1,6 @@
 """The few things that differ between NumPy, PyTorch, CuPy and JAX. Only NumPy is ever imported here."""
 
+import functools
 import sys
 from typing import Any
 
@@ -9,6 +10,12 @@ Array = Any
 """An array of any of the four frameworks."""
 
 _LEGACY_STREAM = 1  # CUDA's handle for the default stream, which the frameworks call 0
+
+
+@functools.lru_cache(typed=True)
+def _dtype_name(dtype: object) -> str:
+    """NumPy takes microseconds to spell one, and a call asks for each of its arrays."""
+    return str(dtype).removeprefix("torch.")
 
 
 class NumPy:
@@ -33,7 +40,7 @@ class NumPy:
         return array
 
     def dtype(self, array: Array) -> str:
-        return str(array.dtype).removeprefix("torch.")
+        return _dtype_name(array.dtype)
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array.astype(dtype)
@@ -46,7 +53,7 @@ class NumPy:
         return np.array(array, order="C")
 
     def export(self, array: Array) -> object:
-        return array.view(np.uint16) if array.dtype.name == "bfloat16" else array
+        return array.view(np.uint16) if self.dtype(array) == "bfloat16" else array
 
 
 class Torch(NumPy):

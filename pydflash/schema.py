@@ -1,5 +1,6 @@
 """JSON schemas as grammars. llama.cpp's conversion recurses without a limit, so the limits are set here."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,9 @@ from pydflash import _native
 _MAX_DEPTH = 64
 _MAX_ITEMS = 500  # in an object, and characters in a name or a pattern
 _MAX_DEPTH_THROUGH_REFS = 4000
+
+# Each choice of a request and each prompt of a batch brings the same schema, and a large one converts slowly.
+_convert = functools.lru_cache(maxsize=4)(_native.json_schema_grammar)
 
 
 def schema_grammar(schema: Mapping[str, Any] | str) -> str:
@@ -31,7 +35,7 @@ def schema_grammar(schema: Mapping[str, Any] | str) -> str:
         raise ValueError(f"json_schema has $refs whose depths add up to over {_MAX_DEPTH_THROUGH_REFS}")
     for ref in ref_depths:
         _check_leads_to_schema(root, ref)
-    return _native.json_schema_grammar(json.dumps(root))
+    return _convert(json.dumps(root))
 
 
 def _objects(value: object, depth: int) -> Iterator[tuple[dict[str, Any], int]]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydflash.options import native_request
+from pydflash.schema import schema_grammar
 
 # A literal, a class, a count, a token or a comment; or else a rule's name.
 _LEXEME = re.compile(
@@ -37,7 +37,7 @@ class Grammar:
         return prefix + "root"
 
     def schema(self, schema: Mapping[str, Any] | str) -> str:
-        return self.embed(native_request({"json_schema": schema}).grammar)
+        return self.embed(schema_grammar(schema))
 
     def through(self, tag: str, then: str = "", *, optional: bool = False) -> str:
         """Any text up to the first `tag`, the tag, and `then`. An `optional` tag need never come.
