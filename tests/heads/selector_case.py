@@ -69,10 +69,9 @@ class Case:
         queries *= self.exact.predecessor_codebook[chains[..., :-1]]
         return self.logits(hidden) + queries @ self.exact.successor_codebook.T
 
-    @staticmethod
-    def decoding(selector):
+    def decoding(self, selector):
         """CUDA's kernels decode quantised codebooks to float16."""
-        return 2e-3 * (selector.device != "cpu")
+        return 2e-3 * (selector.device != "cpu" and isinstance(self.weights[2], pydflash.Quantized))
 
     def check(self, selector, lanes=2, q_len=8):
         """Every call. The barest goes first, so that a failure names the earliest stage that is wrong."""
