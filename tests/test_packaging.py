@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
@@ -26,6 +27,7 @@ def generate(tmp_path_factory):
         drafters.dflash2().save(folder / "draft"), folder / "draft.gguf", type="f32"
     )
 
+    @cache
     def generate(before="", after="", **environment):
         command = [sys.executable, "-c", "\n".join([before, GENERATE, after]), target, draft]
         child = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)

@@ -1,6 +1,5 @@
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -8,19 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pydflash.bench.report import Report, Result, Row
-
-ROOT = Path(__file__).resolve().parents[2]
-
-
-def script(name, *flags):
-    command = [sys.executable, ROOT / "benchmarks" / name, *flags]
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True)
-
-
-def figures(name, *flags):
-    done = script(name, *flags, "--json")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+from tests.support.benchmarks import ROOT, figures, script
 
 
 @pytest.fixture

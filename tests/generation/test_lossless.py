@@ -8,7 +8,7 @@ import pytest
 
 import pydflash
 from tests.generation.plain import DEFAULTS, SEEDED, Plain
-from tests.generation.rig import KINDS, MODES, random_prompt, rounds, target
+from tests.generation.rig import KINDS, MODES, finish, random_prompt, rounds, target
 from tests.support import scripted
 from tests.support.reference.layers import log_softmax
 from tests.support.reference.target import forward
@@ -94,8 +94,7 @@ def test_every_width_to_64(mode, option, rig):
         options = {"max_tokens": 8 + width // 8 * 8 + 3, "logprobs": 1}
         script.texts, script.spoil_at = [plain.text(PROMPT, max_tokens=160)], width
         request = generator.submit(PROMPT, **DEFAULTS | options, speculation=mode, **{option: width})
-        while generator.step():
-            pass
+        finish(generator)
         widest = max(len(chunk.draft or [0]) for chunk in request.poll()) - 1
         if plain.check(request.result(), PROMPT, **options):
             assert widest == width

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 
 from tests.generation.plain import DEFAULTS
 from tests.generation.rig import MODES, finish, random_prompt
-from tests.support.scripted import wrong
+from tests.support.scripted import Chain, wrong
 
 N_CTX = 96
 EXAMPLES = int(os.environ.get("PYDFLASH_TEST_EXAMPLES", 20))
@@ -38,16 +38,17 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
-class RandomTrees:
+class RandomTrees(Chain):
     """Drafts trees of any shape, in which most first children hold the true token."""
 
     def __init__(self):
-        self.texts, self.random = [], random.Random(0)
+        super().__init__()
+        self.random = random.Random(0)
 
     def __call__(self, tokens, budget):
-        truth = next((text[len(tokens) :] for text in self.texts if text[: len(tokens)] == tokens), [])
+        truth = self.truth(tokens, budget)
         nodes, parents, depths = [], [], {-1: 0}
-        for node in range(self.random.randint(0, min(budget, len(truth)))):
+        for node in range(self.random.randint(0, len(truth))):
             parent = node - 1 if self.random.random() < 0.7 else self.random.randrange(-1, node)
             token = truth[depths[parent]]
             nodes.append(token if self.random.random() < 0.75 else wrong(token))

@@ -2,13 +2,12 @@
 
 import json
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.benchmarks import ROOT, figures
+
 MANUAL = (ROOT / "docs" / "server.md").read_text(encoding="utf-8")
 USUAL_URL = "http://127.0.0.1:8080"
 
@@ -42,10 +41,7 @@ def test_it_names_every_field_and_metric(server):
 def test_the_benchmark(files):
     models = ["-m", files["plain"], "-md", files["draft"], "-dev", "cpu", "-t", 1, "-c", 256]
     sizes = ["--requests", 10, "--prompt-tokens", 100, "--tokens", 4, "--repeats", 1]
-    command = [sys.executable, ROOT / "benchmarks" / "serving.py", *models, *sizes, "--json"]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    figures = json.loads(done.stdout)
-    assert [row["requests"] for row in figures["memory"]] == [2, 4, 6, 8, 10]
-    assert [row["cached tokens"] for row in figures["prefix"]] == [0, 99]
-    assert [row["speculation"] for row in figures["streaming"]] == ["auto", "chain", "off"]
+    results = figures("serving.py", *models, *sizes)
+    assert [row["requests"] for row in results["memory"]] == [2, 4, 6, 8, 10]
+    assert [row["cached tokens"] for row in results["prefix"]] == [0, 99]
+    assert [row["speculation"] for row in results["streaming"]] == ["auto", "chain", "off"]
