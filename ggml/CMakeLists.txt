@@ -23,10 +23,17 @@ if(PART STREQUAL "core")
     set(libraries ggml-base ggml llama)
 elseif(PART STREQUAL "cpu")
     ggml_option(GGML_CPU ON)
+    # The best variant that the machine can run is picked at load.
     if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-        # Baseline, AVX2 and AVX-512. The best one that the machine can run is picked at load.
+        # Baseline, AVX2, AVX-VNNI, AVX-512 and AMX.
         ggml_option(GGML_CPU_ALL_VARIANTS ON)
-        set(libraries ggml-cpu-x64 ggml-cpu-haswell ggml-cpu-icelake)
+        set(libraries x64 haswell alderlake icelake sapphirerapids)
+        list(TRANSFORM libraries PREPEND ggml-cpu-)
+    elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+        # Baseline, the dot product, and int8 matrix products.
+        ggml_option(GGML_CPU_ALL_VARIANTS ON)
+        set(libraries armv8.0_1 armv8.2_2 armv8.6_1)
+        list(TRANSFORM libraries PREPEND ggml-cpu-)
     else()
         set(libraries ggml-cpu)
     endif()

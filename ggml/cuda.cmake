@@ -63,11 +63,14 @@ endif()
 list(JOIN real "," real)
 set(ggml_cuda_options "-DARCHITECTURES=${real}" "-DCMAKE_CUDA_COMPILER=${nvcc}")
 find_package(CUDAToolkit REQUIRED)
-if(NOT TARGET CUDA::cublas)
-    # A toolkit without cuBLAS can take PyPI's nvidia-cublas.
-    if(NOT EXISTS "$ENV{PYDFLASH_CUBLAS}/include/cublas_v2.h")
-        message(FATAL_ERROR "The CUDA toolkit has no cuBLAS. Install nvidia-cublas with pip and set PYDFLASH_CUBLAS "
-                            "to its folder that holds include/ and lib/, or set PYDFLASH_CUDA=off")
+find_file(nvml_header nvml.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_CACHE)
+if(NOT TARGET CUDA::cublas OR NOT nvml_header)
+    # A toolkit without them can take PyPI's, which install into one folder.
+    if(NOT EXISTS "$ENV{PYDFLASH_CUBLAS}/include/cublas_v2.h"
+       OR NOT (nvml_header OR EXISTS "$ENV{PYDFLASH_CUBLAS}/include/nvml.h"))
+        message(FATAL_ERROR "The CUDA toolkit lacks cuBLAS or nvml.h. Install nvidia-cublas and nvidia-nvml-dev with "
+                            "pip and set PYDFLASH_CUBLAS to their folder that holds include/ and lib/, or set "
+                            "PYDFLASH_CUDA=off")
     endif()
     list(APPEND ggml_cuda_options "-DCUBLAS_DIR=$ENV{PYDFLASH_CUBLAS}")
 endif()

@@ -1,7 +1,7 @@
 # The pinned llama.cpp and how it is obtained. Sets `llama_source`.
-set(pin_commit 0c1e57098)
-set(pin_version 0.3.36)
-set(pin_sha256 832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e)
+set(pin_commit f5e6915c2)
+set(pin_version 0.3.38)
+set(pin_sha256 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f)
 
 if(NOT "$ENV{PYDFLASH_CACHE}" STREQUAL "")
     set(user_cache "$ENV{PYDFLASH_CACHE}")

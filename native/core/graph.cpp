@@ -1,7 +1,5 @@
 #include "core/graph.h"
 
-#include <ggml-impl.h>
-
 #include "core/checks.h"
 
 namespace pydflash {
@@ -66,7 +64,6 @@ void Graph::allocate() {
     require<OutOfMemory>(
         ggml_gallocr_reserve(allocator_.get(), graph_) && ggml_gallocr_alloc_graph(allocator_.get(), graph_),
         "could not allocate a graph's scratch on ", ggml_backend_name(backend_));
-    graph_->uid = ggml_graph_next_uid();  // tells the CUDA backend that it need not compare the nodes again
 }
 
 size_t Graph::bytes() const {

@@ -9,12 +9,12 @@
 namespace pydflash {
 namespace {
 
-constexpr int kRejected = LLAMA_MAX_SEQ - 1, kPost = LLAMA_MAX_SEQ - 2;
+constexpr int kRejected = LLAMA_MAX_SEQ - 1;
 
 }  // namespace
 
 Branches::Branches(llama_memory_i* memory, int lanes)
-    : memory_(memory), lanes_(lanes), max_leaves_((kPost - lanes) / lanes), shared_(lanes) {
+    : memory_(memory), lanes_(lanes), max_leaves_((kRejected - lanes) / lanes), shared_(lanes) {
     const auto add = [&](const llama_kv_cache* cache) {
         caches_.push_back(const_cast<llama_kv_cells*>(&cache->get_cells(0)));
     };
@@ -73,20 +73,6 @@ void Branches::keep(int lane, int position, const Tree& tree, const std::vector<
         }
     }
     marked_ = true;
-}
-
-void Branches::hold_span(int rows) {
-    spans_.resize(caches_.size());
-    for (size_t i = 0; i < caches_.size(); i++) {
-        llama_kv_cells& cells = *caches_[i];
-        uint32_t& span = spans_[i];
-        if (span && cells.seq_has(span - 1, kPost)) cells.seq_rm(span - 1, kPost);
-        const uint32_t needed = cells.used_max_p1() + rows, roomy = GGML_PAD(needed + needed / 4, 512);
-        if (needed > span || roomy + 2048 < span) span = std::min(cells.size(), roomy);
-        if (!cells.is_empty(span - 1)) continue;
-        cells.pos_set(span - 1, 0);
-        cells.seq_add(span - 1, kPost);
-    }
 }
 
 // Through llama.cpp, which then knows where the free cells are.

@@ -37,10 +37,6 @@ public:
     // Takes them off the cells that the lane has left.
     void refresh(int lane) { share(lane, shared_[lane]); }
 
-    // Attention reads up to the last cell in use, and a new length costs a GPU its CUDA graph. So a post, a
-    // cell that no lane sees, keeps that length the same for long. `rows` are about to be added.
-    void hold_span(int rows);
-
 private:
     int leaf(int lane, int i) const { return (i + 1) * lanes_ + lane; }
     void share(int lane, int leaves);
@@ -49,7 +45,6 @@ private:
     std::vector<llama_kv_cells*> caches_;
     int lanes_, max_leaves_;
     std::vector<int> shared_;  // how many of each lane's leaf ids its cells carry
-    std::vector<uint32_t> spans_;
     bool marked_ = false;
 };
 

@@ -2,7 +2,6 @@
 
 #include <llama-batch.h>
 #include <llama-context.h>
-#include <llama-ext.h>
 
 #include "core/backends.h"
 #include "core/checks.h"
@@ -55,7 +54,7 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
     const bool exact = model.on_cpu() && model.all_float32();
 
     llama_context_params params = llama_context_default_params();
-    params.n_ctx = cells + 1;  // and the post of Branches::hold_span
+    params.n_ctx = cells;
     params.n_batch = std::min<int64_t>(in_range("n_batch", options.n_batch, 1, 1 << 20), cells);
     require(options.n_batch >= lanes, "n_batch (", options.n_batch, ") must be at least n_parallel (", lanes,
             ")");
@@ -210,7 +209,6 @@ void TargetContext::verify(std::vector<Draft> drafts) {
         for (int node = 0; node < tree.size(); node++)
             batch.add(tree.tokens[node], position + tree.depths[node], ids_[i][node], true);
     }
-    if (!model_.on_cpu()) branches_->hold_span(batch.rows.size());
     decode(batch, wants_final_hidden_);
 }
 
