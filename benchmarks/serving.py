@@ -21,8 +21,8 @@ from typing import Any
 from pydflash.bench.contest import positive
 from pydflash.bench.prompts import PROMPTS
 from pydflash.bench.report import table
-from pydflash.cli.flags import add_model_flags, make_generator
-from pydflash.cli.parser import Parser
+from pydflash.terminal.flags import add_model_flags, make_generator
+from pydflash.terminal.parser import Parser
 
 Json = dict[str, Any]
 Rows = Iterator[dict[str, float | str]]

@@ -22,8 +22,8 @@ from pydflash.bench.contest import positive
 from pydflash.bench.decoding import Answer, Decoder, Prompts, Summary
 from pydflash.bench.machine import find_device
 from pydflash.bench.prompts import PROMPTS
+from pydflash.core.text import read_prompts
 from pydflash.formats import reader, writer
-from pydflash.text import read_prompts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,20 +1,25 @@
 """Lossless speculative decoding for llama.cpp's models, and the fused heads that draft for it."""
 
-from pydflash import _loader  # noqa: F401  It must come first.
+from typing import TYPE_CHECKING
+
+from pydflash import _loader, _moved  # noqa: F401  The loader must come first.
 from pydflash._native import MAX_CACHED_GRAPHS
-from pydflash.arctic import ArcticSpeculator
 from pydflash.arrays import Quantized, quantize
+from pydflash.core.hardware import Device, build_info, devices, gpu_problem
 from pydflash.errors import DraftWarning, ModelError
-from pydflash.generator import Generator, GeneratorInfo
-from pydflash.hardware import Device, build_info, devices, gpu_problem
-from pydflash.head import Head, Shard
-from pydflash.markov import MarkovChain, MarkovSteps
-from pydflash.options import Options
-from pydflash.results import Chunk, Output, Request, Stats, TokenLogprobs
-from pydflash.selector import SampledChains, Selector, SelectorScores
-from pydflash.tree import Tree, TreeIndices, TreeScores, build_tree, reconstruct_indices_from_tree_mask
+from pydflash.generation.generator import Generator, GeneratorInfo
+from pydflash.generation.options import Options
+from pydflash.generation.results import Chunk, Output, Request, Stats, TokenLogprobs
+from pydflash.heads.arctic import ArcticSpeculator
+from pydflash.heads.head import Head, Shard
+from pydflash.heads.markov import MarkovChain, MarkovSteps
+from pydflash.heads.selector import SampledChains, Selector, SelectorScores
+from pydflash.heads.tree import Tree, TreeIndices, TreeScores, build_tree, reconstruct_indices_from_tree_mask
 
 __version__ = "0.1.0"
+
+if not TYPE_CHECKING:  # A type checker would take any name for valid.
+    __getattr__ = _moved.moved_module
 
 __all__ = [
     "MAX_CACHED_GRAPHS",

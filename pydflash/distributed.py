@@ -22,7 +22,7 @@ import numpy as np
 
 import pydflash
 from pydflash.arrays import as_array
-from pydflash.frameworks import framework_of
+from pydflash.arrays.frameworks import framework_of
 
 try:
     import torch

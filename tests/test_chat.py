@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pydflash import ModelError
-from pydflash.chat import ChatTemplate, Segment
+from pydflash.generation.chat import ChatTemplate, Segment
 
 START, END = "<|im_start|>", "<|im_end|>"
 

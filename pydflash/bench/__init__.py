@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from pydflash.bench import arctic, generate, indices, markov, selector
-from pydflash.cli.console import explain, note
-from pydflash.cli.parser import Parser
+from pydflash.terminal.console import explain, note
+from pydflash.terminal.parser import Parser
 
 BENCHMARKS = {
     "selector": selector,

@@ -13,7 +13,7 @@ from pydflash.bench.contest import Case, Contender
 from pydflash.bench.machine import Call, Machine
 from pydflash.bench.report import Report
 from pydflash.bench.weights import Matrix
-from pydflash.head import Path
+from pydflash.heads.head import Path
 
 SHAPES = {"llama3.1-8b": (4096, 4096, 128256, 3), "smollm2-135m": (576, 128, 49152, 3)}
 LEGEND = {

@@ -8,8 +8,8 @@ from pydflash.bench import decoding
 from pydflash.bench.contest import positive
 from pydflash.bench.decoding import Summary
 from pydflash.bench.prompts import PROMPTS
-from pydflash.cli import flags
-from pydflash.text import read_prompts
+from pydflash.core.text import read_prompts
+from pydflash.terminal import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from pydflash.bench.contest import Case, Contender
 from pydflash.bench.machine import Call, Machine
 from pydflash.bench.report import Report
 from pydflash.bench.weights import Matrix
-from pydflash.head import Path
+from pydflash.heads.head import Path
 
 TOP_K = 16
 SHAPES = {

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from pydflash.cli.console import explain, note, use_unicode, warn
+from pydflash.terminal.console import explain, note, use_unicode, warn
 
 _COMMANDS = {
     "serve": "pydflash.server",

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pydflash import Chunk, Generator, Options, Output, Request, Stats
-from pydflash.cli.console import counted, note, print_json, warn
 from pydflash.cli.drafts import DraftView, Styles
-from pydflash.tokenizer import Prompt
+from pydflash.generation import Chunk, Generator, Options, Output, Request, Stats
+from pydflash.generation.tokenizer import Prompt
+from pydflash.terminal.console import counted, note, print_json, warn
 
 
 class Answerer:

@@ -4,8 +4,8 @@ import contextlib
 import sys
 
 from pydflash.cli.answer import Answerer
-from pydflash.cli.console import explain, note
-from pydflash.text import decode_text
+from pydflash.core.text import decode_text
+from pydflash.terminal.console import explain, note
 
 _HELP = (
     "Ctrl-C stops an answer, Ctrl-D or /exit ends, /clear starts over, and \\ at a line's end continues it."

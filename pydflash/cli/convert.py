@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from pydflash import formats
-from pydflash.cli.console import note, size
-from pydflash.cli.parser import Parser
+from pydflash.terminal.console import note, size
+from pydflash.terminal.parser import Parser
 
 
 def main(argv: Sequence[str]) -> int:

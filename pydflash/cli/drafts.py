@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pydflash import Chunk, Tree
+from pydflash.generation import Chunk
+from pydflash.heads.tree import Tree
 
 
 class Styles(NamedTuple):

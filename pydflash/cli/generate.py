@@ -4,19 +4,20 @@ import argparse
 from collections.abc import Sequence
 
 import pydflash
-from pydflash.cli import info, values
+from pydflash.cli import info
 from pydflash.cli.answer import Answerer
 from pydflash.cli.chat import Chat, at_terminal
 from pydflash.cli.drafts import COLOURS, MARKS, has_colour
-from pydflash.cli.flags import (
+from pydflash.core.text import read_text
+from pydflash.terminal import values
+from pydflash.terminal.flags import (
     add_model_flags,
     add_sampling_flags,
     flag_adder,
     make_generator,
     request_options,
 )
-from pydflash.cli.parser import Parser
-from pydflash.text import read_text
+from pydflash.terminal.parser import Parser
 
 _USAGE = """\
 pydflash [-m TARGET] [-md DRAFTER] [-p PROMPT] [flags]

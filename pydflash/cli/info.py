@@ -8,9 +8,9 @@ from typing import Any
 
 import pydflash
 from pydflash import formats
-from pydflash.cli.console import print_json, size
-from pydflash.cli.flags import add_pair_flags, given
-from pydflash.cli.parser import Parser
+from pydflash.terminal.console import print_json, size
+from pydflash.terminal.flags import add_pair_flags, given
+from pydflash.terminal.parser import Parser
 
 Record = dict[str, Any]
 Rows = Iterator[tuple[str, object]]

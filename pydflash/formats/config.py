@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
+from pydflash.core.text import decode_text
 from pydflash.errors import ModelError
 from pydflash.formats.files import refuse_placeholder
-from pydflash.text import decode_text
 
 Keys = dict[str, Any]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pydflash import _native
-from pydflash.arguments import whole_number
+from pydflash.core.arguments import whole_number
 from pydflash.errors import ModelError
 from pydflash.formats.config import Config
 from pydflash.formats.description import Description, describe

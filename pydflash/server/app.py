@@ -12,7 +12,7 @@ from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from pydflash import Generator
+from pydflash.generation import Generator
 from pydflash.server import tokens, wire
 from pydflash.server.chat import ChatReply
 from pydflash.server.completions import CompletionBody, CompletionReply, LlamaBody, LlamaReply

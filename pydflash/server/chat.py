@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator
 from functools import partial
 
-from pydflash import Generator, Options
+from pydflash.generation import Generator, Options
 from pydflash.server.conversation import ChatBody
 from pydflash.server.dialect import Dialect
 from pydflash.server.errors import refuse

@@ -6,11 +6,12 @@ import os
 import socket
 from collections.abc import Sequence
 
-from pydflash import Generator, formats
-from pydflash.cli import flags, values
-from pydflash.cli.console import note, warn
-from pydflash.cli.parser import Parser
+from pydflash import formats
+from pydflash.generation import Generator
 from pydflash.server.settings import Settings
+from pydflash.terminal import flags, values
+from pydflash.terminal.console import note, warn
+from pydflash.terminal.parser import Parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:

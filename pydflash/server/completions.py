@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
-from pydflash import Generator, Output
+from pydflash.generation import Generator, Output
 from pydflash.server import wire
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Sampling, expecting

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from pydflash import Generator
+from pydflash.generation import Generator
 from pydflash.server.splitter import THINK
 from pydflash.server.tools import CALL, CallFormat, JsonCalls, TaggedCalls
 

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from pydflash import Generator, Options
+from pydflash.generation import Generator, Options
 from pydflash.server import wire
 from pydflash.server.errors import ApiError, refuse
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydflash.schema import schema_grammar
+from pydflash.generation.schema import schema_grammar
 
 # A literal, a class, a count, a token or a comment; or else a rule's name.
 _LEXEME = re.compile(

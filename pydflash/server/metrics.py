@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, get_args
 
-from pydflash import Stats
+from pydflash.generation import Stats
 
 Outcome = Literal["finished", "cancelled", "failed"]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from typing import Any, ClassVar
 
-from pydflash import Generator, Options, Output, Stats, TokenLogprobs
+from pydflash.generation import Generator, Options, Output, Stats, TokenLogprobs
 from pydflash.server import wire
 from pydflash.server.errors import ApiError
 from pydflash.server.fields import Sampling

@@ -6,7 +6,7 @@ from types import FrameType
 
 import uvicorn
 
-from pydflash import Generator
+from pydflash.generation import Generator
 from pydflash.server.app import create_app
 from pydflash.server.settings import Settings
 from pydflash.server.worker import Worker

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pydflash import Options
+from pydflash.generation import Options
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """llama-server's /tokenize and /detokenize."""
 
-from pydflash import Generator
+from pydflash.generation import Generator
 from pydflash.server.fields import Fields
 from pydflash.server.reply import Json
 

@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from pydflash import Chunk, Generator, Options, Output, Request, Stats
+from pydflash.generation import Chunk, Generator, Options, Output, Request, Stats
 from pydflash.server.errors import ApiError
 from pydflash.server.metrics import Metrics, Outcome
 

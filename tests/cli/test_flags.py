@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 import pydflash
-from pydflash.cli import flags, values
-from pydflash.cli.parser import Parser
+from pydflash.terminal import flags, values
+from pydflash.terminal.parser import Parser
 
 
 def parse(line):

@@ -108,5 +108,5 @@ def test_a_warm_start_imports_nothing_that_it_does_not_need(ask, pair):
     words = [sys.executable, "-X", "importtime", *COMMAND[1:], *pair, "-p", "hello", "-n", "1", "-no-cnv"]
     report = subprocess.run(words, capture_output=True, text=True, errors="replace", check=True).stderr
     imported = {line.split("|")[-1].strip() for line in report.splitlines()}
-    assert "pydflash.generator" in imported
+    assert "pydflash.generation.generator" in imported
     assert not imported & {"torch", "huggingface_hub", "gguf", "jinja2", "fastapi", "rich", "pydflash.bench"}

@@ -5,7 +5,7 @@ import pytest
 
 import pydflash
 from pydflash import ModelError
-from pydflash.backbone import Backbone
+from pydflash.heads.backbone import Backbone
 from tests.formats.dialects import DIALECTS, as_llama_cpp
 from tests.formats.test_drafters import MODELS
 from tests.support import drafters, targets

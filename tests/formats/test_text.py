@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from pydflash.text import decode_text, read_prompts, read_text
+from pydflash.core.text import decode_text, read_prompts, read_text
 
 TEXT = "Übersetze 日本語 🙂\n\nsecond line\n"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

@@ -222,7 +222,7 @@ def test_without_a_usable_gpu(rig, monkeypatch):
     with pytest.raises(ValueError, match=remedy):
         rig.load(device="cuda")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(pydflash.hardware, "_has_nvidia_driver", lambda: True)
+    monkeypatch.setattr(pydflash.core.hardware, "_has_nvidia_driver", lambda: True)
     with pytest.warns(RuntimeWarning, match=remedy) as caught:
         assert rig.load(device="auto").info.device == "cpu"
     assert len(caught) == 1

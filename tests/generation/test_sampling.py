@@ -159,7 +159,9 @@ def test_a_json_schema(rig):
 )
 def test_a_schema_that_llama_cpp_cannot_convert_is_refused(schema):
     """Its converter ignores the first, all but hangs on the third, and overflows the stack on the others."""
-    program = f"from pydflash.options import native_request; native_request({{'json_schema': {schema}}})"
+    program = (
+        f"from pydflash.generation.options import native_request; native_request({{'json_schema': {schema}}})"
+    )
     child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=20)
     assert "ValueError: json_schema" in child.stderr
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pydflash
-from pydflash.backbone import Backbone
+from pydflash.heads.backbone import Backbone
 from tests.support import drafters
 from tests.support.drafters import FULL, SLIDING
 from tests.support.reference.backbone import hidden_block

@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 import pydflash
-from pydflash.backbone import Backbone
+from pydflash.heads.backbone import Backbone
 from tests.support.checkpoint import Checkpoint
 from tests.support.reference import target
 

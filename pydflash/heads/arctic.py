@@ -6,11 +6,11 @@ from typing import Literal, Self
 import numpy as np
 
 from pydflash import _native, formats
-from pydflash.arguments import whole_number
 from pydflash.arrays import Call, Quantized, weights, with_axes
+from pydflash.arrays.frameworks import Array
+from pydflash.core.arguments import whole_number
 from pydflash.formats.resolve import StrPath
-from pydflash.frameworks import Array
-from pydflash.head import Head, Path, Shard, placement
+from pydflash.heads.head import Head, Path, Shard, placement
 
 
 class ArcticSpeculator(Head[_native.ArcticSpeculator]):

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any, Literal, Self, TypeVar, Unpack
 
 from pydflash import _native, formats
-from pydflash.arguments import assign
-from pydflash.drafters import DraftFunction, allowed_kinds, as_tree_function
+from pydflash.core.arguments import assign
+from pydflash.core.hardware import warn_of_unused_gpu
 from pydflash.errors import DraftWarning, ModelError, warn
 from pydflash.formats.resolve import StrPath
-from pydflash.hardware import warn_of_unused_gpu
-from pydflash.options import Options, native_request
-from pydflash.results import Chunk, Output, Request
-from pydflash.tokenizer import Prompt, Tokenizer
+from pydflash.generation.drafters import DraftFunction, allowed_kinds, as_tree_function
+from pydflash.generation.options import Options, native_request
+from pydflash.generation.results import Chunk, Output, Request
+from pydflash.generation.tokenizer import Prompt, Tokenizer
 
 T = TypeVar("T")
 

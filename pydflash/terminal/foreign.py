@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from pydflash.cli.console import warn
+from pydflash.terminal.console import warn
 
 # Each asks for what happens anyway.
 _IMPLIED = (

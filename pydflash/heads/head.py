@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from pydflash import _native
-from pydflash.arguments import whole_number
-from pydflash.hardware import warn_of_unused_gpu
+from pydflash.core.arguments import whole_number
+from pydflash.core.hardware import warn_of_unused_gpu
 
 Path = Literal["auto", "fused", "ggml"]
 Native = TypeVar("Native", bound=_native.Head)

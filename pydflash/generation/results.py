@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self, cast
 
 from pydflash import _native
 from pydflash.errors import DraftWarning, warn
-from pydflash.tree import Tree
+from pydflash.heads.tree import Tree
 
 FinishReason = Literal["stop", "length"]
 

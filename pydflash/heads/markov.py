@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pydflash import _native
-from pydflash.arguments import whole_number
 from pydflash.arrays import NOT_GIVEN, Call, Quantized, one_token, weights, with_axes
-from pydflash.frameworks import Array
-from pydflash.head import Head, Path, Shard, logit_scale, placement
-from pydflash.tree import TreeScores
+from pydflash.arrays.frameworks import Array
+from pydflash.core.arguments import whole_number
+from pydflash.heads.head import Head, Path, Shard, logit_scale, placement
+from pydflash.heads.tree import TreeScores
 
 
 class MarkovSteps(NamedTuple):

@@ -6,12 +6,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pydflash import _native, formats
-from pydflash.arguments import whole_number
 from pydflash.arrays import NOT_GIVEN, Call, Quantized, as_array, one_token, weights, with_axes
+from pydflash.arrays.frameworks import Array
+from pydflash.core.arguments import whole_number
 from pydflash.formats.resolve import StrPath
-from pydflash.frameworks import Array
-from pydflash.head import Head, Path, Shard, logit_scale, placement
-from pydflash.tree import TreeScores
+from pydflash.heads.head import Head, Path, Shard, logit_scale, placement
+from pydflash.heads.tree import TreeScores
 
 
 class SampledChains(NamedTuple):

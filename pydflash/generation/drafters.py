@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from pydflash import _native
-from pydflash.arguments import whole_number
+from pydflash.core.arguments import whole_number
 
 DraftFunction = Callable[[list[int], int], Sequence[int] | tuple[Sequence[int], Sequence[int]]]
 """Given all tokens so far and a budget, gives a chain, or a tree's tokens and parents (-1: the anchor)."""

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pydflash import _native, formats
-from pydflash.arguments import whole_number
 from pydflash.arrays import Call, Quantized, weights
+from pydflash.core.arguments import whole_number
 from pydflash.formats.resolve import StrPath
 
 

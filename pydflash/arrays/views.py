@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydflash import _native
-from pydflash.frameworks import Array, NumPy, framework_of, is_packed
+from pydflash.arrays.frameworks import Array, NumPy, framework_of, is_packed
 
 NOT_GIVEN = _native.Array()
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pydflash import _native
-from pydflash.arguments import whole_number
 from pydflash.arrays import Call, as_array, with_axes
-from pydflash.frameworks import Array, framework_of
+from pydflash.arrays.frameworks import Array, framework_of
+from pydflash.core.arguments import whole_number
 
 
 class TreeScores:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from pydflash import _native
-from pydflash.arguments import assign, whole_number
-from pydflash.schema import schema_grammar
+from pydflash.core.arguments import assign, whole_number
+from pydflash.generation.schema import schema_grammar
 
 
 class Options(TypedDict, total=False):

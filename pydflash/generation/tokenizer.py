@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from pydflash import _native
-from pydflash.arguments import whole_number
+from pydflash.core.arguments import whole_number
 
 if TYPE_CHECKING:
-    from pydflash.chat import ChatTemplate
+    from pydflash.generation.chat import ChatTemplate
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """A string that is used as it is, token ids, or chat messages."""
@@ -65,7 +65,7 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> "ChatTemplate":
-        from pydflash.chat import ChatTemplate
+        from pydflash.generation.chat import ChatTemplate
 
         if self.chat_template is None:
             raise ValueError("the target has no chat template; give the prompt as a string (-no-cnv)")

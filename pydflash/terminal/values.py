@@ -5,9 +5,9 @@ import re
 from argparse import ArgumentTypeError
 from typing import Any
 
-from pydflash.cli.console import explain
+from pydflash.core.text import read_text
 from pydflash.formats import hub
-from pydflash.text import read_text
+from pydflash.terminal.console import explain
 
 _SWITCH = {
     **dict.fromkeys(("on", "enabled", "true", "1"), True),

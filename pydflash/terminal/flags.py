@@ -1,7 +1,7 @@
 """llama.cpp's flags, for every command that generates.
 
 A flag's `dest` is its keyword in the API, and one that is not given is None, so the defaults are the API's.
-Use them with `pydflash.cli.parser.Parser`, which takes no abbreviations.
+Use them with `pydflash.terminal.parser.Parser`, which takes no abbreviations.
 """
 
 import argparse
@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from typing import Any, cast
 
-from pydflash import Generator, GeneratorInfo, Options
-from pydflash.cli import values
-from pydflash.cli.console import counted, note, size
-from pydflash.cli.foreign import add_foreign_flags
+from pydflash.generation import Generator, GeneratorInfo, Options
+from pydflash.terminal import values
+from pydflash.terminal.console import counted, note, size
+from pydflash.terminal.foreign import add_foreign_flags
 
 _GENERATOR = inspect.signature(Generator).parameters
 

@@ -1,0 +1,1 @@
+"""What every other package needs: argument checks, devices and text files."""

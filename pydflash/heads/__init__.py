@@ -1,0 +1,1 @@
+"""The drafters' heads and trees, on arrays of any framework."""
