@@ -35,7 +35,7 @@ target_compile_options(pydflash_schema PRIVATE -Os -fvisibility=hidden)
 set_source_files_properties("${llama_source}/common/json-schema-to-grammar.cpp" PROPERTIES
                             COMPILE_OPTIONS "-include;target/json_schema_prelude.h")
 
-file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp heads/*.cpp kernels/cpu/*.cpp target/*.cpp tree/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp decode/kinds/*.cpp heads/*.cpp kernels/cpu/*.cpp target/*.cpp tree/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(tiles|json_schema)\\.cpp$")
 add_library(pydflash SHARED ${sources} $<TARGET_OBJECTS:pydflash_schema>)
 add_library(pydflash::pydflash ALIAS pydflash)

@@ -17,6 +17,7 @@ _MOVED = {
     "pydflash.cli.parser": "pydflash.terminal.parser",
     "pydflash.cli.values": "pydflash.terminal.values",
     "pydflash.drafters": "pydflash.generation.drafters",
+    "pydflash.formats.arctic": "pydflash.formats.kinds.arctic",
     "pydflash.frameworks": "pydflash.arrays.frameworks",
     "pydflash.generator": "pydflash.generation.generator",
     "pydflash.hardware": "pydflash.core.hardware",

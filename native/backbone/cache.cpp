@@ -6,7 +6,7 @@ namespace pydflash {
 
 DraftCache::DraftCache(const Shape& shape, const Device& device)
     : shape_(shape),
-      slots_(GGML_PAD(shape.block + 1 + std::min(shape.window, shape.n_ctx), shape.pad)),
+      slots_(shape.slots()),
       ring_(slots_ - shape.block - 1),
       held_(shape.lanes),
       saved_(shape.lanes),
@@ -17,7 +17,7 @@ DraftCache::DraftCache(const Shape& shape, const Device& device)
     for (int lane = 0; lane < shape.lanes; lane++) {
         lanes_.push_back(ggml_view_1d(context, all_, lane_size, lane * all_->nb[3]));
     }
-    for (int lane = 0; lane < shape.lanes && shape.checkpoints && ring_ < shape.n_ctx; lane++) {
+    for (int lane = 0; lane < shape.lanes && shape.has_copies(); lane++) {
         copies_.push_back(ggml_new_tensor_1d(context, shape.type, lane_size));
     }
     buffer_ = allocate_tensors(context, device.ggml, "the drafter's cache");

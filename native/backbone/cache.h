@@ -17,6 +17,14 @@ public:
         int pad;  // attention reads a multiple of this many slots
         ggml_type type;
         bool checkpoints;
+
+        int slots() const { return GGML_PAD(block + 1 + std::min(window, n_ctx), pad); }
+        bool has_copies() const {
+            return checkpoints && slots() - block - 1 < n_ctx;
+        }  // if the ring can wrap
+        size_t bytes() const {
+            return ggml_row_size(type, width) * slots() * 2 * layers * lanes * (has_copies() ? 2 : 1);
+        }
     };
 
     DraftCache(const Shape& shape, const Device& device);

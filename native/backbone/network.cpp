@@ -173,20 +173,27 @@ Network::Network(const BackboneModel& source, const Device& device, int n_ctx, i
         ggml_backend_tensor_set(weights_[name], array.data, 0, array.bytes());
     model.tensors.clear();
 
-    const bool exact = device.is_cpu() || weight("blk.0.attn_k.weight")->type == GGML_TYPE_F32;
-    places.resize(model.layers.size());
-    for (const bool sliding : {false, true}) {
-        int count = 0;
-        for (size_t i = 0; i < places.size(); i++) {
-            if (model.layers[i].sliding == sliding) places[i] = {caches.size(), count++};
-        }
-        if (!count) continue;
-        caches.emplace_back(
-            DraftCache::Shape{model.kv_heads * model.head_width, count, lanes, model.block,
-                              sliding ? model.window : INT32_MAX, n_ctx, device.is_cpu() ? 32 : 256,
-                              exact ? GGML_TYPE_F32 : GGML_TYPE_F16, checkpoints},
-            device);
+    for (const DraftCache::Shape& shape : cache_shapes(source, device, n_ctx, lanes, checkpoints))
+        caches.emplace_back(shape, device);
+    std::vector<int> counts(caches.size());
+    for (const BackboneModel::Layer& layer : model.layers) {
+        const int cache = layer.sliding ? caches.size() - 1 : 0;
+        places.emplace_back(cache, counts[cache]++);
     }
+}
+
+std::vector<DraftCache::Shape> Network::cache_shapes(const BackboneModel& model, const Device& device,
+                                                     int n_ctx, int lanes, bool checkpoints) {
+    const bool exact = device.is_cpu() || model.tensors.at("blk.0.attn_k.weight").type == GGML_TYPE_F32;
+    std::vector<DraftCache::Shape> shapes;
+    for (const bool sliding : {false, true}) {
+        const int count = std::ranges::count(model.layers, sliding, &BackboneModel::Layer::sliding);
+        if (!count) continue;
+        shapes.push_back({model.kv_heads * model.head_width, count, lanes, model.block,
+                          sliding ? model.window : INT32_MAX, n_ctx, device.is_cpu() ? 32 : 256,
+                          exact ? GGML_TYPE_F32 : GGML_TYPE_F16, checkpoints});
+    }
+    return shapes;
 }
 
 ggml_tensor* Network::weight(const std::string& name) const {

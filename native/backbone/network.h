@@ -13,6 +13,10 @@ constexpr float kHeadroom = 1.0f / 64;
 struct Network {
     Network(const BackboneModel& model, const Device& device, int n_ctx, int lanes, bool checkpoints);
 
+    // One cache for the full layers and then one for the sliding ones, where there are any.
+    static std::vector<DraftCache::Shape> cache_shapes(const BackboneModel& model, const Device& device,
+                                                       int n_ctx, int lanes, bool checkpoints);
+
     ggml_tensor* weight(const std::string& name) const;  // null if there is none
     size_t weight_bytes() const { return ggml_backend_buffer_get_size(buffer_.get()); }
 

@@ -2,6 +2,7 @@
 #include "bindings/bindings.h"
 #include "core/threads.h"
 #include "decode/draft_file.h"
+#include "pydflash/markov.h"
 
 namespace pydflash {
 namespace {

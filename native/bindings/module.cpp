@@ -2,8 +2,8 @@
 #include <filesystem>
 
 #include "bindings/bindings.h"
+#include "pydflash/device.h"
 #include "pydflash/error.h"
-#include "pydflash/models.h"
 
 namespace pydflash {
 namespace {
@@ -55,14 +55,10 @@ NB_MODULE(_native, m) {
     m.def("find_device", &find_device, "name"_a, nb::rv_policy::copy, WithoutGil());
     m.def("gpu_problem", &gpu_problem, WithoutGil());
     m.def("build_info", &build_info);
-    m.def(
-        "check_target",
-        [](nb::handle path, const std::vector<int>& layers) { check_target(from_path(path), layers); },
-        "path"_a, "feature_layers"_a = std::vector<int>());
-    m.def("check_draft", [](nb::handle path) { check_draft(from_path(path)); }, "path"_a);
 
     bind_arrays(m);
     bind_trees(m);
     bind_heads(m);
     bind_generator(m);
+    bind_models(m);
 }

@@ -151,7 +151,7 @@ void GgufFile::refuse_rest() const {
     }
 }
 
-MappedHead map_lm_head(const std::string& path) {
+TargetHead map_lm_head(const std::string& path) {
     std::map<std::string, GgufFile> files;  // a header holds the whole tokenizer, so each is read once
     const auto opened = [&](const std::string& part) -> GgufFile& {
         return files.try_emplace(part, part).first->second;

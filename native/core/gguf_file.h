@@ -40,12 +40,13 @@ private:
     std::set<std::string> taken_;
 };
 
-struct MappedHead {
+// A target's lm_head.
+struct TargetHead {
     Array weights;
     float scale;  // logits are this times the products
 };
 
 // A target's lm_head as its file holds it, or as one of its later parts does.
-MappedHead map_lm_head(const std::string& path);
+TargetHead map_lm_head(const std::string& path);
 
 }  // namespace pydflash

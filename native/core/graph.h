@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <list>
 
-#include "pydflash/head.h"
+#include "pydflash/placement.h"
 
 namespace pydflash {
 

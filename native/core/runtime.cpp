@@ -171,87 +171,65 @@ void Runtime::reserve(Workspace& workspace) const {
     workspace.arena.reset();
 }
 
-Head::Head(const Placement& placement, ggml_type scanned)
-    : runtime_(std::make_unique<Runtime>(placement, scanned)) {}
-
-Head::~Head() = default;
-
-const Device& Head::device() const {
-    return runtime_->device;
-}
-
-bool Head::fused() const {
-    return runtime_->fused;
-}
-
-size_t Head::screen_bytes() const {
-    return runtime_->screen_bytes;
-}
-
-size_t Head::weight_bytes() const {
-    const std::lock_guard lock(runtime_->mutex_);
+size_t Runtime::weight_bytes() const {
+    const std::lock_guard lock(mutex_);
     size_t total = 0;
-    for (const auto& weight : runtime_->weights_)
-        total += weight.borrowed || !runtime_->workspace_ ? 0 : weight.bytes();
+    for (const auto& weight : weights_) total += weight.borrowed || !workspace_ ? 0 : weight.bytes();
     return total;
 }
 
-size_t Head::scratch_bytes() const {
-    const std::lock_guard lock(runtime_->mutex_);
-    const auto& workspace = runtime_->workspace_;
-    return workspace ? workspace->kernels->scratch_bytes() + workspace->arena.bytes() : 0;
+size_t Runtime::scratch_bytes() const {
+    const std::lock_guard lock(mutex_);
+    return workspace_ ? workspace_->kernels->scratch_bytes() + workspace_->arena.bytes() : 0;
 }
 
-size_t Head::cached_graphs() const {
-    const std::lock_guard lock(runtime_->mutex_);
-    return runtime_->workspace_ ? runtime_->workspace_->kernels->cached_graphs() : 0;
+size_t Runtime::cached_graphs() const {
+    const std::lock_guard lock(mutex_);
+    return workspace_ ? workspace_->kernels->cached_graphs() : 0;
 }
 
-uint64_t Head::generation() const {
-    const std::lock_guard lock(runtime_->mutex_);
-    return runtime_->generation_;
+uint64_t Runtime::generation() const {
+    const std::lock_guard lock(mutex_);
+    return generation_;
 }
 
-bool Head::parked() const {
-    const std::lock_guard lock(runtime_->mutex_);
-    return !runtime_->workspace_;
+bool Runtime::parked() const {
+    const std::lock_guard lock(mutex_);
+    return !workspace_;
 }
 
-void Head::invalidate() {
-    Runtime& self = *runtime_;
-    const std::lock_guard lock(self.mutex_);
-    if (self.workspace_) {
-        Runtime::Workspace fresh = self.start();
-        self.reserve(fresh);
-        self.workspace_ = std::move(fresh);
+void Runtime::invalidate() {
+    const std::lock_guard lock(mutex_);
+    if (workspace_) {
+        Workspace fresh = start();
+        reserve(fresh);
+        workspace_ = std::move(fresh);
     }
-    self.generation_++;
+    generation_++;
 }
 
-// Both moves change nothing until all that can fail has succeeded.
-void Head::park() {
-    Runtime& self = *runtime_;
-    const std::lock_guard lock(self.mutex_);
-    if (!self.workspace_) return;
-    std::vector<Runtime::Weight> moved;
-    for (const auto& weight : self.weights_) moved.push_back(weight.borrowed ? weight : self.fetched(weight));
-    self.workspace_.reset();
-    std::ranges::move(moved, self.weights_.begin());
-    self.generation_++;
+// park() and unpark() change nothing until all that can fail has succeeded.
+void Runtime::park() {
+    const std::lock_guard lock(mutex_);
+    if (!workspace_) return;
+    std::vector<Weight> moved;
+    for (const auto& weight : weights_) moved.push_back(weight.borrowed ? weight : fetched(weight));
+    workspace_.reset();
+    std::ranges::move(moved, weights_.begin());
+    generation_++;
 }
 
-void Head::unpark() {
-    Runtime& self = *runtime_;
-    const std::lock_guard lock(self.mutex_);
-    if (self.workspace_) return;
-    Runtime::Workspace fresh = self.start();
-    self.reserve(fresh);
-    std::vector<Runtime::Weight> moved;
-    for (const auto& weight : self.weights_)
-        moved.push_back(weight.borrowed ? weight : self.placed(weight, *fresh.kernels));
-    std::ranges::move(moved, self.weights_.begin());
-    self.workspace_ = std::move(fresh);
-    self.generation_++;
+void Runtime::unpark() {
+    const std::lock_guard lock(mutex_);
+    if (workspace_) return;
+    Workspace fresh = start();
+    reserve(fresh);
+    std::vector<Weight> moved;
+    for (const auto& weight : weights_)
+        moved.push_back(weight.borrowed ? weight : placed(weight, *fresh.kernels));
+    std::ranges::move(moved, weights_.begin());
+    workspace_ = std::move(fresh);
+    generation_++;
 }
 
 }  // namespace pydflash

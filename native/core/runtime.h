@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "kernels/kernels.h"
-#include "pydflash/head.h"
+#include "pydflash/placement.h"
 
 namespace pydflash {
 
@@ -35,6 +35,16 @@ public:
 
     Array to_host(std::string_view name, const Array& array);
 
+    // A head passes these on to its users; its header says what they do.
+    size_t weight_bytes() const;
+    size_t scratch_bytes() const;
+    size_t cached_graphs() const;
+    uint64_t generation() const;
+    bool parked() const;
+    void invalidate();
+    void park();
+    void unpark();
+
     const Device& device;
     const bool fused;
     const int n_threads;
@@ -43,7 +53,6 @@ public:
     int screened_tokens = 0;
 
 private:
-    friend class Head;
     friend class Call;
 
     struct Weight {

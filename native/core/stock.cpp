@@ -1,5 +1,7 @@
 #include "core/stock.h"
 
+#include <span>
+
 #include "core/graph.h"
 #include "kernels/cpu/fold.h"
 #include "kernels/cpu/products.h"

@@ -1,12 +1,13 @@
-// A drafter's GGUF: which kind it is, and how its backbone and head are made.
+// A drafter's GGUF, of any kind: its backbone and head, and whether it fits a target.
 #pragma once
 
 #include "backbone/model.h"
-#include "core/checks.h"
-#include "pydflash/markov.h"
+#include "decode/kinds/kind.h"
 #include "pydflash/models.h"
 
 namespace pydflash {
+
+struct Features;
 
 // Runs `work`, and reports whatever it finds wrong as a ModelError that names the file.
 template <class Work>
@@ -19,35 +20,32 @@ auto blaming(const std::string& path, Work work) {
 }
 
 struct DraftFile {
+    // Checks the keys and the shapes. It reads no weights.
     explicit DraftFile(const std::string& path);
 
-    // Throws ModelError unless the drafter was made for a target of these sizes. 0 layers: not known.
-    void check_fit(int64_t target_hidden, int64_t target_tokens, int target_layers) const;
+    // Why the drafter does not fit a target of these sizes; empty if it does. 0 layers: not known.
+    std::vector<std::string> fit_problems(int64_t target_hidden, int64_t target_tokens, int layers) const;
+
+    // Throws those problems as a ModelError.
+    void check_fit(int64_t target_hidden, int64_t target_tokens, int layers) const;
+
+    // What it needs of a target that has this many layers.
+    Features features(int layers) const;
 
     // `target_head` is used unless the drafter has its own; its logits are `target_scale` times its products.
-    std::pair<Selector::Weights, Selector::Options> fitted(const Array& target_head,
-                                                           float target_scale) const;
     std::unique_ptr<Head> make_head(const Array& target_head, float target_scale, bool screen,
-                                    const Placement& placement) const;
+                                    const Placement& placement) const {
+        return head->make_head({target_head, target_scale}, screen, placement);
+    }
 
     std::string path;
-    std::string kind;  // "dflash", "dflash2", "dspark" or "arctic"
+    std::string kind;
     int hidden = 0;
-    int tokens = 0;         // of the target, if the file tells
+    int tokens = 0;         // of the target; 0 if the file does not say
     int target_layers = 0;  // likewise
     std::optional<BackboneModel> backbone;
-
-    Array own_head;
-    Selector::Weights selector;
-    Selector::Options selector_options;
-    MarkovChain::Weights markov;
-    ArcticSpeculator::Weights arctic;
-    ArcticSpeculator::Options arctic_options;
-
-private:
-    void read_dflash(GgufFile& file);
-    void read_markov(GgufFile& file);
-    void read_arctic(GgufFile& file);
+    std::shared_ptr<const HeadModel> head;
+    std::vector<Array> token_tables;  // the head's and the backbone's
 };
 
 }  // namespace pydflash

@@ -72,7 +72,7 @@ public:
     BlockDrafter(const TargetModel& target, DraftFile file, bool screen, int n_threads)
         : HeadDrafter(target, std::move(file), screen, n_threads), embedding_(target.embedding()) {}
 
-    Features features() const override { return {model().target_layers, false, model().block - first_row()}; }
+    Features features() const override { return file_.features(0); }
 
     void describe(GeneratorInfo& info) const override {
         HeadDrafter::describe(info);
@@ -125,7 +125,7 @@ public:
     StateDrafter(const TargetModel& target, DraftFile file, bool screen, int n_threads)
         : HeadDrafter(target, std::move(file), screen, n_threads), final_layer_(target.layers()) {}
 
-    Features features() const override { return {{final_layer_}, true, file_.arctic_options.n_predict}; }
+    Features features() const override { return file_.features(final_layer_); }
     void start(int, int lanes) override { newest_.resize(lanes); }
     void observe(int lane, std::span<const float> hidden) override {
         newest_[lane].assign(hidden.begin(), hidden.end());

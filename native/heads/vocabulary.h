@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/call.h"
+#include "pydflash/head.h"
 
 namespace pydflash {
 

@@ -247,6 +247,12 @@ std::span<const float> TargetContext::features(int row) {
     return row_;
 }
 
+size_t TargetContext::cache_bytes() const {
+    size_t total = 0;
+    for (const auto& [buffer_type, bytes] : context_->memory_breakdown()) total += bytes.context;
+    return total;
+}
+
 void check_target(const std::string& path, const std::vector<int>& feature_layers) {
     TargetOptions options{.device = "cpu", .n_ctx = 64, .max_tree_budget = 0, .n_threads = 1, .n_batch = 16};
     const TargetModel model(path, options, true);

@@ -33,6 +33,8 @@ public:
     int max_rows() const { return max_rows_; }  // in one verify()
     int max_depth() const { return max_depth_; }
     int max_leaves() const { return branches_->possible() ? branches_->max_leaves() : 1; }
+    size_t cache_bytes()
+        const;  // keys, values and recurrent states; a trial model's context has them unallocated
     int prompt_piece(bool others_wait) const;
 
     const std::vector<int32_t>& tokens(int lane) const { return lanes_[lane].tokens; }

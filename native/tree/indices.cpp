@@ -3,6 +3,7 @@
 #include "core/checks.h"
 #include "core/threads.h"
 #include "kernels/cpu/kernels.h"
+#include "pydflash/tree.h"
 
 namespace pydflash {
 

@@ -5,6 +5,7 @@ import reprlib
 from pathlib import Path
 from typing import Literal
 
+from pydflash import _native
 from pydflash.errors import ModelError
 from pydflash.formats.config import MAX_INTEGER, Config
 from pydflash.formats.files import naming
@@ -13,9 +14,8 @@ from pydflash.formats.header import Header, read_header
 Role = Literal["target", "drafter", "tokenizer", "any"]
 
 FORMAT_VERSION = 1
-ARCTIC = "arctic-speculator"
 LUCEBOX = ("qwen35-dflash-draft", "dflash-draft", "gemma4-dflash-draft")
-DRAFTERS = ("dflash", ARCTIC, *LUCEBOX)
+DRAFTERS = {*LUCEBOX, *(kind.architecture for kind in _native.drafter_kinds())}
 
 LIMITS = {
     "block_count": 512,
@@ -47,7 +47,7 @@ def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Heade
             _check_computable(header)
         if not header.tensors and role != "tokenizer":
             raise ModelError("the file has no tensors")
-        # Strings are costly, so a file earns their reading by passing first.
+        # The vocabulary is slow to read, so it is read only from a file that has passed the checks.
         return read_header(path, vocabulary=True) if vocabulary else header
 
 
@@ -85,6 +85,7 @@ def check_role(role: Role, is_drafter: bool, found: str) -> None:
     if is_drafter and role in ("target", "tokenizer"):
         raise ModelError("this is a drafter, not a target; name it with -md or draft=")
     if not is_drafter and role == "drafter":
+        kinds = ", ".join(sorted(kind.name for kind in _native.drafter_kinds()))
         raise ModelError(
-            f"{found} is not a DFlash, DFlash2, DSpark or Arctic drafter; name a target with -m or target="
+            f"{found} is not a DFlash or other drafter ({kinds}); name a target with -m or target="
         )

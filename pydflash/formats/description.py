@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydflash import _native
-from pydflash.formats.check import ARCTIC, DRAFTERS, LUCEBOX, Role, checked_header
+from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header
 from pydflash.formats.config import Config, Keys
 from pydflash.formats.files import naming
-from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, locate, resolve_draft, resolve_target
+from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, locate, resolve_target
+from pydflash.formats.skeleton import native_file
 
 Format = Literal["GGUF", "Lucebox GGUF", "Hugging Face folder"]
 
@@ -26,15 +27,9 @@ _SETTINGS = {
     "rope_theta": "{}.rope.freq_base",
     "rope_scaling": "{}.rope.scaling.type",
     "experts": "{}.expert_count",
-    "selector_rank": "{}.selector_rank",
-    "selector_top_k": "{}.selector_top_k",
-    "markov_head": "pydflash.markov_head_type",
     "sample_from_anchor": "{}.sample_from_anchor",
-    "confidence_head": "{}.has_confidence_head",
     "output_multiplier": "{}.logit_scale",
     "soft_cap": "{}.final_logit_softcapping",
-    "method": "pydflash.arctic.method",
-    "n_predict": "pydflash.arctic.n_predict",
     "tokenizer": "tokenizer.ggml.model",
     "format_version": "pydflash.format_version",
 }
@@ -46,7 +41,7 @@ class Description:
     format: Format
     role: Literal["target", "drafter"]
     kind: str
-    """A target's architecture as llama.cpp names it, or "dflash", "dflash2", "dspark" or "arctic"."""
+    """A target's architecture as llama.cpp names it, or a drafter's kind, such as "dflash2"."""
     layers: int
     """0 for an Arctic speculator."""
     hidden_size: int
@@ -75,8 +70,6 @@ def describe(model: StrPath, role: Role = "any") -> Description:
     format: Format
     if path.is_file() and (header := checked_header(path, role)).architecture not in LUCEBOX:
         format, architecture, keys = "GGUF", header.architecture, header.keys
-        if architecture in DRAFTERS:
-            _native.check_draft(resolve_draft(path))
         tensors = {name: _Stored(*entry[:3]) for name, entry in header.tensors.items()}
     else:
         from pydflash.formats.reader import read_model
@@ -90,48 +83,48 @@ def describe(model: StrPath, role: Role = "any") -> Description:
     types: Counter[str] = Counter()
     for tensor in tensors.values():
         types[tensor.type] += tensor.nbytes
-    settings = {name: keys[k] for name, key in _SETTINGS.items() if (k := key.format(architecture)) in keys}
-    with naming(path):
-        layers, hidden = _sizes(architecture, Config(keys), shapes)
-        vocab = _vocab_size(keys, shapes)
+    shown = {name: key.format(architecture) for name, key in _SETTINGS.items()}
+    if architecture in DRAFTERS:
+        with native_file(path, "drafter") as file:
+            found = _native.describe_draft(file)
+        kind, layers, hidden = found.kind, found.layers, found.hidden_size
+        vocab_size = found.vocab_size or _token_count(keys, shapes)
+        shown |= _settings_of_kinds()
+    else:
+        kind, vocab_size = architecture, _token_count(keys, shapes)
+        with naming(path):
+            layers, hidden = _target_sizes(architecture, Config(keys))
     return Description(
         path=path,
         format=format,
         role="drafter" if architecture in DRAFTERS else "target",
-        kind=_kind(architecture, shapes),
+        kind=kind,
         layers=layers,
         hidden_size=hidden,
-        vocab_size=vocab,
+        vocab_size=vocab_size,
         parameters=sum(map(math.prod, shapes.values())),
         weight_bytes=types.total(),
         types=dict(types.most_common()),
-        settings=settings,
+        settings={name: keys[key] for name, key in shown.items() if key in keys},
         keys={k: v for k, v in keys.items() if not (k.startswith("tokenizer.") and type(v) in (list, range))},
         shapes=shapes,
     )
 
 
-def _kind(architecture: str, shapes: dict[str, tuple[int, ...]]) -> str:
-    if architecture != "dflash":
-        return "arctic" if architecture == ARCTIC else architecture
-    if "selector_hidden.weight" in shapes:
-        return "dflash2"
-    return "dspark" if "markov_w1.weight" in shapes else "dflash"
+def _settings_of_kinds() -> dict[str, str]:
+    from pydflash.formats.kinds import KINDS  # It imports the gguf package, which is slow.
+
+    return {name: key for kind in KINDS for name, key in kind.shown_settings.items()}
 
 
-def _sizes(architecture: str, config: Config, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int]:
-    if architecture != ARCTIC:
-        # llama.cpp does not run a model's layers for multi-token prediction.
-        unused = config.integer(f"{architecture}.nextn_predict_layers", 0, low=0)
-        layers = config.integer(f"{architecture}.block_count", low=unused + 1) - unused
-        return layers, config.integer(f"{architecture}.embedding_length")
-    return 0, shapes["proj.0.weight"][-1]
+def _target_sizes(architecture: str, config: Config) -> tuple[int, int]:
+    # llama.cpp does not run a model's layers for multi-token prediction.
+    unused = config.integer(f"{architecture}.nextn_predict_layers", 0, low=0)
+    layers = config.integer(f"{architecture}.block_count", low=unused + 1) - unused
+    return layers, config.integer(f"{architecture}.embedding_length")
 
 
-def _vocab_size(keys: Keys, shapes: dict[str, tuple[int, ...]]) -> int | None:
-    if "pydflash.vocab_size" in keys:
-        return Config(keys).integer("pydflash.vocab_size")
+def _token_count(keys: Keys, shapes: dict[str, tuple[int, ...]]) -> int | None:
     if isinstance(tokens := keys.get("tokenizer.ggml.tokens"), list | range):
         return len(tokens)
-    tables = ("token_embd.weight", "selector_successor.weight", "markov_w1.weight", "emb.0.weight")
-    return next((shapes[name][0] for name in tables if name in shapes), None)
+    return shapes["token_embd.weight"][0] if "token_embd.weight" in shapes else None

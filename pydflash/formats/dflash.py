@@ -1,4 +1,4 @@
-"""DFlash, DFlash2 and DSpark drafters, from z-lab's, DeepSpec's or speculators' settings."""
+"""The DFlash backbone and whichever head it has, from z-lab's, DeepSpec's or speculators' settings."""
 
 import math
 from pathlib import Path
@@ -9,32 +9,30 @@ from pydflash.errors import ModelError
 from pydflash.formats import checkpoint, names, transformer
 from pydflash.formats.check import LIMITS
 from pydflash.formats.config import Config, Keys
+from pydflash.formats.kinds import BACKBONE_KINDS
+from pydflash.formats.kinds.kind import calls_itself
 from pydflash.formats.model import Model, Tensor
 
-_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _SCALES = {
     "output_multiplier": "logit_scale",
     "final_logit_softcapping": "final_logit_softcapping",
     "input_embedding_scale": "embedding_scale",
 }
-# What the speculators package assumes where a key is left out.
-_SPECULATORS_DEFAULTS = {
-    "dflash": {},
-    "dflash2": dict(zip(_DFLASH2_KEYS, (2, 16, 256, 16), strict=True), sliding_window_non_causal=True),
-    "dspark": {},
-}
+_SPECULATORS_DEFAULTS: dict[str, Keys] = {"dflash": {}}
+_SPECULATORS_DEFAULTS |= {kind.name: kind.speculators_defaults for kind in BACKBONE_KINDS}
 
 
 def is_dflash(config: Config) -> bool:
     marks = ("dflash_config", "target_layer_ids", "transformer_layer_config", "aux_hidden_state_layer_ids")
-    return any(key in config for key in marks) or _calls_itself(config, "dflash", "dspark")
+    kinds = ["dflash", *(kind.name for kind in BACKBONE_KINDS)]
+    return any(key in config for key in marks) or any(calls_itself(config, kind) for kind in kinds)
 
 
 def read_dflash(folder: Path, config: Config) -> Model:
     config = config | config.section("transformer_layer_config") | config.section("dflash_config")
     if "transformer_layer_config" in config or "aux_hidden_state_layer_ids" in config:
-        kind = config.choice("speculators_model_type", *_SPECULATORS_DEFAULTS)
-        config = Config({"block_size": 8, "sample_from_anchor": False} | _SPECULATORS_DEFAULTS[kind]) | config
+        defaults = _SPECULATORS_DEFAULTS[config.choice("speculators_model_type", *_SPECULATORS_DEFAULTS)]
+        config = Config({"block_size": 8, "sample_from_anchor": False} | defaults) | config
     tensors = checkpoint.read_tensors(folder)
     if not config.flag("has_embed_tokens", True):
         tensors.pop("embed_tokens.weight", None)  # The config marks it as an untrained placeholder.
@@ -65,8 +63,10 @@ def build_dflash(config: Config, tensors: dict[str, Tensor]) -> Model:
             model.keys[f"dflash.{key}"] = config.number(setting)
     model.keys |= _attention(config, sizes["layers"])
     model.keys |= _vocabulary(config, tensors, sizes, groups)
-    model.keys |= _dflash2(config, sizes, groups)
-    model.keys |= _dspark(config, tensors, sizes, groups)
+    if config.flag("sample_from_anchor", False):
+        model.keys["dflash.sample_from_anchor"] = True
+    for kind in BACKBONE_KINDS:
+        model.keys |= kind.add_head(config, tensors, sizes, groups)
     if "num_target_layers" in config:
         model.keys["pydflash.target_block_count"] = config.integer("num_target_layers")
 
@@ -81,13 +81,8 @@ def build_dflash(config: Config, tensors: dict[str, Tensor]) -> Model:
     return model
 
 
-def _calls_itself(config: Config, *kinds: str) -> bool:
-    labels = " ".join([*config.items("architectures", str, []), config.text("speculators_model_type", "")])
-    return any(kind in labels.lower() for kind in kinds)
-
-
 def _target_layers(config: Config, layers: int) -> list[int]:
-    """The target layers whose inputs are the features: one more than those whose outputs they are."""
+    """The target layers whose inputs are the features. z-lab's configs name outputs, so they are one less."""
     if (key := "target_layer_ids") in config:
         ids = [i + 1 for i in config.items(key, int)]
     elif (key := "aux_hidden_state_layer_ids") in config:
@@ -146,42 +141,3 @@ def _absolute_ids(offsets: Tensor, vocab: int) -> Tensor:
     if ids.min() < 0 or ids.max() >= vocab or np.unique(ids).size != ids.size:
         raise ModelError(f"tensor d2t must map to distinct token ids below vocab_size {vocab}")
     return Tensor.of(ids)
-
-
-def _dflash2(config: Config, sizes: dict[str, int], groups: list[str]) -> Keys:
-    if not any(key in config for key in _DFLASH2_KEYS) and not _calls_itself(config, "dflash2"):
-        return {}
-    taps, group, rank, _ = values = [config.integer(key) for key in _DFLASH2_KEYS]
-    if sizes["hidden"] % group:
-        raise ModelError(f"hidden_size {sizes['hidden']} is not a multiple of conv_group_size {group}")
-    sizes |= {"taps": taps, "deltas": 2 * taps * (sizes["hidden"] // group), "rank": rank}
-    groups += ["conv", "selector"]
-    return {f"dflash.{key}": value for key, value in zip(_DFLASH2_KEYS, values, strict=True)}
-
-
-def _dspark(config: Config, tensors: dict[str, Tensor], sizes: dict[str, int], groups: list[str]) -> Keys:
-    w1 = tensors.get("markov_head.markov_w1.weight")
-    rank = config.integer("markov_rank", math.prod(w1.shape[1:]) if w1 else 0, low=0)
-    if not rank and not _calls_itself(config, "dspark"):
-        return {"dflash.sample_from_anchor": True} if config.flag("sample_from_anchor", False) else {}
-    confidence = config.flag("enable_confidence_head", "confidence_head.proj.weight" in tensors)
-    keys: Keys = {
-        "dflash.sample_from_anchor": config.flag("sample_from_anchor", True),
-        "dflash.has_confidence_head": confidence,
-    }
-    hidden = sizes["hidden"]
-    if rank:
-        kind = keys["pydflash.markov_head_type"] = config.choice(
-            "markov_head_type", "vanilla", "gated", "rnn"
-        )
-        sizes |= {
-            "markov": rank,
-            "gate_in": hidden + rank,
-            "joint_in": hidden + 2 * rank,
-            "joint_out": 3 * rank,
-        }
-        groups += ["markov", kind]
-    if confidence:
-        sizes["confidence_in"] = hidden + (rank if config.flag("confidence_head_with_markov", True) else 0)
-        groups.append("confidence")
-    return keys

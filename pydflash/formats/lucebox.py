@@ -7,7 +7,8 @@ from pydflash.formats import names
 from pydflash.formats.check import LIMITS
 from pydflash.formats.config import Config, Keys
 from pydflash.formats.dflash import build_dflash
-from pydflash.formats.model import Model, Tensor
+from pydflash.formats.kinds import BACKBONE_KINDS
+from pydflash.formats.model import Model, Tensor, refuse_rest
 
 _SETTINGS = {
     "block_count": "num_hidden_layers",
@@ -34,13 +35,9 @@ _SETTINGS = {
     "dflash.mask_token_id": "mask_token_id",
     "dflash.target_layer_ids": "target_layer_ids",
     "dflash.target.block_count": "num_target_layers",
-    "dflash.dflash2.conv_kernel_size": "conv_kernel_size",
-    "dflash.dflash2.conv_group_size": "conv_group_size",
-    "dflash.dflash2.selector_rank": "selector_rank",
-    "dflash.dflash2.selector_top_k": "selector_top_k",
-    "dflash.dspark.markov_rank": "markov_rank",
-    "dflash.dspark.markov_type": "markov_head_type",
 }
+_SETTINGS |= {key: name for kind in BACKBONE_KINDS for key, name in kind.lucebox_settings.items()}
+
 # Keys that only repeat what other keys or the tensors' shapes say, or that tell where the file came from.
 _REDUNDANT = (
     "attention.value_length",
@@ -95,7 +92,7 @@ def _checkpoint_names(tensors: dict[str, Tensor], layers: int) -> dict[str, Tens
             renamed[table[key]] = tensor
         else:
             unknown[name] = tensor
-    names.refuse_rest(unknown)
+    refuse_rest(unknown)
     return renamed
 
 

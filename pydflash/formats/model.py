@@ -10,6 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from pydflash.errors import ModelError
 from pydflash.formats.config import Keys
 
 Array = NDArray[Any]
@@ -73,6 +74,26 @@ def row_runs(shape: tuple[int, ...]) -> Iterator[slice]:
     """Cuts the first axis into pieces small enough to convert in little memory."""
     step = max(1, _PIECE_ELEMENTS // math.prod(shape[1:])) if len(shape) > 1 else shape[0]
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+def take(tensors: dict[str, Tensor], name: str, shape: tuple[int, ...], *, padded: bool = False) -> Tensor:
+    """Removes and returns a tensor that must have this shape, or more rows if it may be `padded`."""
+    if name not in tensors:
+        raise ModelError(f"tensor {name} is missing")
+    tensor = tensors.pop(name)
+    if tensor.shape != shape and not (padded and tensor.shape[1:] == shape[1:] and tensor.shape > shape):
+        raise ModelError(
+            f"tensor {name} has shape {list(tensor.shape)}, but the config implies {list(shape)}"
+        )
+    if (tensor.type == Type.I64) != (name == "d2t"):
+        raise ModelError(f"tensor {name} cannot have type {tensor.type.name}")
+    return tensor
+
+
+def refuse_rest(tensors: dict[str, Tensor]) -> None:
+    if tensors:
+        more = f" (and {len(tensors) - 1} more)" if len(tensors) > 1 else ""
+        raise ModelError(f"tensor {min(tensors)}{more} is unknown, or the config has no place for it")
 
 
 def _bytes(piece: Array) -> Array:

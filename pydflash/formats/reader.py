@@ -4,11 +4,12 @@ import warnings
 from pathlib import Path
 
 from pydflash.errors import ModelError
-from pydflash.formats import arctic, dflash
+from pydflash.formats import dflash
 from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, check_role, checked_header
 from pydflash.formats.config import Config, Keys, read_json
 from pydflash.formats.files import naming
 from pydflash.formats.gguf_file import from_header
+from pydflash.formats.kinds import STANDALONE_KINDS
 from pydflash.formats.lucebox import from_lucebox
 from pydflash.formats.model import Model
 from pydflash.formats.target import read_target
@@ -54,12 +55,12 @@ def _attention_bias(name: str) -> bool:
 
 def _read_folder(folder: Path, role: Role) -> Model:
     config = Config(read_json(folder / "config.json"))
-    kind = config.text("model_type", "")
-    is_drafter = kind == "mlp_speculator" or dflash.is_dflash(config)
-    check_role(role, is_drafter, ", ".join(config.items("architectures", str, [])) or kind or "this model")
-    if not is_drafter:
-        return read_target(folder, config)
-    return (arctic.read_arctic if kind == "mlp_speculator" else dflash.read_dflash)(folder, config)
+    read_drafter = next((kind.read for kind in STANDALONE_KINDS if kind.matches(config)), None)
+    if read_drafter is None and dflash.is_dflash(config):
+        read_drafter = dflash.read_dflash
+    label = ", ".join(config.items("architectures", str, [])) or config.text("model_type", "")
+    check_role(role, read_drafter is not None, label or "this model")
+    return (read_drafter or read_target)(folder, config)
 
 
 def _folder_target(folder: Path) -> tuple[Keys, int, bool]:

@@ -43,9 +43,14 @@ def resolve_draft(model: StrPath | None) -> Path:
     if model is None:
         return bundled_drafter()
     path = locate(model, "drafter")
-    if path.is_dir() or checked_header(path, "drafter").architecture in LUCEBOX or len(parts(path)) > 1:
-        return _converted(model, path, "drafter", None)
-    return path
+    return _converted(model, path, "drafter", None) if needs_converting(path, "drafter") else path
+
+
+def needs_converting(path: Path, role: Role) -> bool:
+    """Native code reads a target from any GGUF, and a drafter from a single one in llama.cpp's dialect."""
+    if path.is_dir() or role == "target":
+        return path.is_dir()
+    return checked_header(path, role).architecture in LUCEBOX or len(parts(path)) > 1
 
 
 def convert(source: StrPath, output: StrPath, *, type: str = "q8_0", target: StrPath | None = None) -> Path:

@@ -50,6 +50,14 @@ def write_gguf(model: Model, path: Path, matrix_type: str | None) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_skeleton(model: Model, path: Path) -> None:
+    """The file that `write_gguf` would write, but with a hole in place of the weights, which are not read."""
+    types = {name: _stored_type(tensor, None) for name, tensor in model.tensors.items()}
+    _write_header(model, types, Counter(), path)
+    sizes = [path.stat().st_size, *(replace(model.tensors[name], type=types[name]).nbytes for name in types)]
+    os.truncate(path, sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes))
+
+
 def _stored_type(tensor: Tensor, wanted: Type | None) -> Type:
     if len(tensor.shape) != 2:
         return Type.I64 if tensor.type == Type.I64 else Type.F32

@@ -9,24 +9,19 @@ from pydflash.core.arguments import whole_number
 DraftFunction = Callable[[list[int], int], Sequence[int] | tuple[Sequence[int], Sequence[int]]]
 """Given all tokens so far and a budget, gives a chain, or a tree's tokens and parents (-1: the anchor)."""
 
-# What --spec-type may call each kind of drafter; llama.cpp has one name for both DFlashes.
-_SPEC_TYPES = {
-    "dflash": ("dflash", "dflash2"),
-    "dflash2": ("dflash2",),
-    "dspark": ("dspark",),
-    "arctic": ("arctic",),
-}
-
 
 def allowed_kinds(spec_type: str | None) -> tuple[str, ...] | None:
     """None allows any kind, and an empty tuple no drafter."""
     if spec_type in (None, "none"):
         return None if spec_type is None else ()
     name = str(spec_type).removeprefix("draft-")
-    if name not in _SPEC_TYPES:
-        known = ", ".join(f"draft-{kind}" for kind in _SPEC_TYPES)
+    kinds = _native.drafter_kinds()
+    # llama.cpp's name may stand for several of our kinds, as "dflash" does for DFlash2 too.
+    allowed = tuple(kind.name for kind in kinds if name in (kind.name, kind.spec_type))
+    if not allowed:
+        known = ", ".join(sorted(f"draft-{kind.name}" for kind in kinds))
         raise ValueError(f"spec_type must be none or one of {known}, not {spec_type!r}")
-    return _SPEC_TYPES[name]
+    return allowed
 
 
 def as_tree_function(function: DraftFunction) -> Callable[[Sequence[int], int], _native.Tree]:

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from pydflash import Generator, ModelError
-from pydflash.formats import bundled_drafter, convert, describe, fit
+from pydflash import Generator, ModelError, _native
+from pydflash.formats import bundled_drafter, convert, describe, fit, resolve_draft, resolve_target
+from pydflash.formats.kinds import KINDS
 from tests.formats import dialects
 from tests.formats.dialects import DIALECTS
 from tests.support import drafters, targets
@@ -68,7 +69,7 @@ PAIRS = {
     "arctic": (targets.FEATURELESS, drafters.arctic, None),
     "padded": ("llama", lambda: dialects.as_llama_cpp(drafters.dflash2(vocab=320)), None),
     "width": ("llama", lambda: drafters.dflash2(hidden=64), "hidden size is 64, but the target's is 128"),
-    "vocabulary": ("llama", lambda: drafters.arctic(vocab=320), "for 320 tokens, but the target has 300"),
+    "vocabulary": ("llama", lambda: drafters.arctic(vocab=320), "size is 320, but the target's is 300"),
     "mask": ("llama", lambda: dialects.as_llama_cpp(drafters.dflash(mask_token=300)), "mask token is 300"),
     "depth": ("llama", lambda: drafters.dflash(target_layers=6), "6 layers, but this one has 4"),
     "layer": ("llama", lambda: dialects.as_lucebox(drafters.dflash(feature_layers=[4])), "reads layer 4"),
@@ -109,3 +110,22 @@ def test_the_target_cache_is_what_llama_cpp_reports(architecture, tmp_path, monk
     log = subprocess.run([sys.executable, "-c", program, *paths], capture_output=True, check=True).stderr
     sizes = re.findall(rb"(?:KV|RS) buffer size = +([\d.]+) MiB", log)
     assert sum(map(float, sizes)) == pytest.approx(expected / 2**20, abs=0.01)
+
+
+def test_folders_are_sized_as_their_conversions_are(tmp_path, private_cache):
+    target = dialects.target_folder(targets.tiny().as_checkpoint(), tmp_path / "target")
+    draft = drafters.dspark().save(tmp_path / "draft")
+    found = fit(target, draft, 1000, 2, device="cpu")
+    assert found.fits
+    assert not list(private_cache.iterdir())
+    assert found.memory == fit(resolve_target(target), resolve_draft(draft), 1000, 2, device="cpu").memory
+
+
+def test_a_folder_that_only_the_loader_refuses_is_refused_under_its_own_name(tmp_path):
+    folder = drafters.dflash2(top_k=65).save(tmp_path / "draft")
+    with pytest.raises(ModelError, match=f"^{re.escape(str(folder))}: dflash.selector_top_k"):
+        describe(folder)
+
+
+def test_both_sides_of_the_binding_know_the_same_kinds():
+    assert {kind.name for kind in _native.drafter_kinds()} == {"dflash", *(kind.name for kind in KINDS)}

@@ -1,7 +1,8 @@
-// Heads from GGUF files.
+// Model files: heads loaded from them, and what they say without their weights.
 #pragma once
 
 #include "pydflash/arctic.h"
+#include "pydflash/generator.h"
 #include "pydflash/selector.h"
 
 namespace pydflash {
@@ -18,8 +19,27 @@ std::unique_ptr<ArcticSpeculator> load_arctic(const std::string& path,
 // Throws ModelError unless the file is a drafter whose keys and tensors agree. It reads no weights.
 void check_draft(const std::string& path);
 
+struct DraftDescription {
+    std::string kind;
+    int layers = 0;  // of its backbone, if it has one
+    int hidden_size = 0;
+    int vocab_size = 0;  // 0: the file does not say
+};
+
+// Makes the same checks, and says what it found.
+DraftDescription describe_draft(const std::string& path);
+
 // Tries llama.cpp's loader without reading weights. That aborts on some broken files, so run it in a child
 // process. It also throws if llama.cpp gives no features for `feature_layers`.
 void check_target(const std::string& path, const std::vector<int>& feature_layers = {});
+
+struct DryRun {
+    std::vector<std::string> problems;  // why the drafter does not fit the target; empty if it does
+    size_t target_cache_bytes = 0, draft_cache_bytes = 0;
+};
+
+// What a Generator would find and allocate, without reading weights. An empty `draft` is no drafter. The
+// target should have passed check_target.
+DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options = {});
 
 }  // namespace pydflash

@@ -8,11 +8,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from pydflash.errors import ModelError
-from pydflash.formats.check import ARCTIC
 from pydflash.formats.checkpoint import read_tensors
 from pydflash.formats.config import Config
-from pydflash.formats.model import Model, Tensor
-from pydflash.formats.names import refuse_rest, take
+from pydflash.formats.kinds.kind import StandaloneKind
+from pydflash.formats.model import Model, Tensor, refuse_rest, take
 
 MAX_STEPS = 64
 
@@ -60,7 +59,7 @@ def read_arctic(folder: Path, config: Config) -> Model:
         "pydflash.arctic.scale_input": config.flag("scale_input", False),
     }
     named = {name.format(i): tensor for name, found in families.items() for i, tensor in enumerate(found)}
-    return Model(ARCTIC, keys, named)
+    return Model("arctic-speculator", keys, named)
 
 
 def _unwrapped(name: str) -> str:
@@ -98,3 +97,11 @@ def _stacked(parts: tuple[Tensor, ...]) -> Tensor:
     if len({part.type for part in parts}) == 1:
         return Tensor(shape, parts[0].type, lambda: (piece for part in parts for piece in part.pieces()))
     return Tensor(shape, Type.F32, lambda: (piece for part in parts for piece in part.floats()))
+
+
+KIND = StandaloneKind(
+    name="arctic",
+    matches=lambda config: config.text("model_type", "") == "mlp_speculator",
+    read=read_arctic,
+    shown_settings={"method": "pydflash.arctic.method", "n_predict": "pydflash.arctic.n_predict"},
+)

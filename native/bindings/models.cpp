@@ -1,0 +1,50 @@
+#include "pydflash/models.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include "bindings/bindings.h"
+#include "decode/kinds/kind.h"
+
+namespace pydflash {
+
+void bind_models(nb::module_& m) {
+    nb::class_<DrafterKind>(m, "DrafterKind")
+        .def_ro("name", &DrafterKind::name)
+        .def_ro("architecture", &DrafterKind::architecture)
+        .def_ro("spec_type", &DrafterKind::spec_type);
+    m.def("drafter_kinds", [] {
+        std::vector<DrafterKind> kinds;
+        for (const DrafterKind* kind : drafter_kinds()) kinds.push_back(*kind);
+        return kinds;
+    });
+
+    nb::class_<DraftDescription>(m, "DraftDescription")
+        .def_ro("kind", &DraftDescription::kind)
+        .def_ro("layers", &DraftDescription::layers)
+        .def_ro("hidden_size", &DraftDescription::hidden_size)
+        .def_ro("vocab_size", &DraftDescription::vocab_size);
+    m.def("describe_draft", [](nb::handle path) { return describe_draft(from_path(path)); }, "path"_a);
+    m.def("check_target", [](nb::handle path) { check_target(from_path(path)); }, "path"_a);
+
+    // A problem may quote a path, so it crosses as bytes.
+    nb::class_<DryRun>(m, "DryRun")
+        .def_prop_ro("problems",
+                     [](const DryRun& self) {
+                         std::vector<nb::bytes> problems;
+                         for (const std::string& problem : self.problems)
+                             problems.push_back(to_bytes(problem));
+                         return problems;
+                     })
+        .def_ro("target_cache_bytes", &DryRun::target_cache_bytes)
+        .def_ro("draft_cache_bytes", &DryRun::draft_cache_bytes);
+    m.def(
+        "dry_run",
+        [](nb::handle target, nb::handle draft, const TargetOptions& options) {
+            const std::string target_path = from_path(target), draft_path = from_path(draft);
+            const nb::gil_scoped_release released;
+            return dry_run(target_path, draft_path, options);
+        },
+        "target"_a, "draft"_a, "options"_a);
+}
+
+}  // namespace pydflash

@@ -1,0 +1,42 @@
+// Sets up a generator's caches without allocating them, to learn their sizes and whether the models fit.
+#include "backbone/network.h"
+#include "decode/draft_file.h"
+#include "target/context.h"
+
+namespace pydflash {
+
+DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options) {
+    const TargetModel model(target, options, /*trial=*/true);
+    DryRun result;
+    std::optional<DraftFile> file;
+    Features features;
+    if (!draft.empty()) {
+        file.emplace(draft);
+        result.problems = file->fit_problems(model.hidden_size(), model.vocab_size(), model.layers());
+        features = file->features(model.layers());
+    }
+
+    // Making the context also shows whether llama.cpp gives this architecture's features.
+    std::optional<TargetContext> context;
+    if (file && result.problems.empty()) {
+        try {
+            context.emplace(model, options, features);
+        } catch (const ModelError& error) {
+            result.problems.push_back(error.what());
+        } catch (const std::invalid_argument&) {
+            // No fault of the drafter's: the same error is raised below, with the target's name.
+        }
+    }
+    features.layers.clear();
+    if (!context) blaming(target, [&] { context.emplace(model, options, features); });
+    result.target_cache_bytes = context->cache_bytes();
+
+    if (file && file->backbone) {
+        const auto shapes = Network::cache_shapes(*file->backbone, model.output_device(), context->n_ctx(),
+                                                  options.n_parallel, /*checkpoints=*/true);
+        for (const DraftCache::Shape& shape : shapes) result.draft_cache_bytes += shape.bytes();
+    }
+    return result;
+}
+
+}  // namespace pydflash

@@ -1,0 +1,56 @@
+#include "pydflash/head.h"
+
+#include "core/runtime.h"
+
+namespace pydflash {
+
+Head::Head(const Placement& placement, ggml_type scanned)
+    : runtime_(std::make_unique<Runtime>(placement, scanned)) {}
+
+Head::~Head() = default;
+
+const Device& Head::device() const {
+    return runtime_->device;
+}
+
+bool Head::fused() const {
+    return runtime_->fused;
+}
+
+size_t Head::screen_bytes() const {
+    return runtime_->screen_bytes;
+}
+
+size_t Head::weight_bytes() const {
+    return runtime_->weight_bytes();
+}
+
+size_t Head::scratch_bytes() const {
+    return runtime_->scratch_bytes();
+}
+
+size_t Head::cached_graphs() const {
+    return runtime_->cached_graphs();
+}
+
+uint64_t Head::generation() const {
+    return runtime_->generation();
+}
+
+bool Head::parked() const {
+    return runtime_->parked();
+}
+
+void Head::invalidate() {
+    runtime_->invalidate();
+}
+
+void Head::park() {
+    runtime_->park();
+}
+
+void Head::unpark() {
+    runtime_->unpark();
+}
+
+}  // namespace pydflash

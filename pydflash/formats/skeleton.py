@@ -1,0 +1,34 @@
+"""Lets native code inspect a model of any format, without converting its weights."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydflash import _native
+from pydflash.errors import ModelError
+from pydflash.formats.check import Role
+from pydflash.formats.resolve import needs_converting, resolve_target
+from pydflash.formats.trial import trial_load
+
+
+@contextmanager
+def native_file(path: Path, role: Role) -> Iterator[Path]:
+    """A GGUF file with the model's keys and shapes: its own, or a temporary sparse one without weights.
+
+    A target's file has passed its trial load.
+    """
+    if not needs_converting(path, role):
+        yield resolve_target(path) if role == "target" else path
+        return
+    from pydflash.formats import reader, writer
+
+    with tempfile.TemporaryDirectory(prefix="pydflash-") as folder:
+        skeleton = Path(folder, "skeleton.gguf")
+        writer.write_skeleton(reader.read_model(path, role), skeleton)
+        if role == "target" and (problem := trial_load(skeleton, Path(_native.__file__))):
+            raise ModelError(f"{path}: {problem}")
+        try:
+            yield skeleton
+        except ModelError as error:
+            raise ModelError(str(error).replace(str(skeleton), str(path))) from None
