@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from pydflash import _loader, _moved  # noqa: F401  The loader must come first.
 from pydflash._native import MAX_CACHED_GRAPHS
+from pydflash._version import __version__ as __version__
 from pydflash.arrays import Quantized, quantize
 from pydflash.core.hardware import Device, build_info, devices, gpu_problem
 from pydflash.errors import DraftWarning, ModelError
@@ -15,8 +16,6 @@ from pydflash.heads.head import Head, Shard
 from pydflash.heads.markov import MarkovChain, MarkovSteps
 from pydflash.heads.selector import SampledChains, Selector, SelectorScores
 from pydflash.heads.tree import Tree, TreeIndices, TreeScores, build_tree, reconstruct_indices_from_tree_mask
-
-__version__ = "0.1.0"
 
 if not TYPE_CHECKING:  # A type checker would take any name for valid.
     __getattr__ = _moved.moved_module

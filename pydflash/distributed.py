@@ -20,9 +20,10 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-import pydflash
-from pydflash.arrays import as_array
+from pydflash.arrays import Quantized, as_array
 from pydflash.arrays.frameworks import framework_of
+from pydflash.heads import arctic, markov, selector
+from pydflash.heads.head import Shard
 
 try:
     import torch
@@ -87,7 +88,7 @@ class _Peers:
         with self.together() as facts:
             if not isinstance(ids, range) or ids.step != 1:
                 raise TypeError(f"ids must be a range with a step of 1, not {ids!r:.40}")
-            loaded = make(*args, shard=pydflash.Shard(ids.start, ids.stop, self.exchange), **options)
+            loaded = make(*args, shard=Shard(ids.start, ids.stop, self.exchange), **options)
             facts |= _facts(_arguments(make, *args, **options))
             facts |= {name: str(getattr(loaded, name)) for name in _SIZES if hasattr(loaded, name)}
         self.slices = self.gather_objects(ids)
@@ -163,7 +164,7 @@ def _describe(name: str, value: Any) -> str:
         return ", ".join(f"{key} {_describe(key, value[key])}" for key in sorted(value))
     if value is None or isinstance(value, str):
         return repr(value)
-    value = as_array(value.data if isinstance(value, pydflash.Quantized) else value, name)
+    value = as_array(value.data if isinstance(value, Quantized) else value, name)
     shape = tuple(value.shape)
     if name in ("lm_head", "w2"):
         return f"rows of {shape[1:]}"
@@ -230,26 +231,26 @@ class _Loadable(_Sharded):
         return self
 
 
-class Selector(_Loadable, pydflash.Selector):  # type: ignore[misc]
+class Selector(_Loadable, selector.Selector):  # type: ignore[misc]
     """`lm_head` and ready logits are this rank's slice, which may be padded. The codebooks are whole."""
 
-    select_chain = _collective(pydflash.Selector.select_chain)
-    select_chains = _collective(pydflash.Selector.select_chains)
-    select_from_logits = _collective(pydflash.Selector.select_from_logits)
-    sample_chains = _collective(pydflash.Selector.sample_chains)
-    score_candidates = _collective(pydflash.Selector.score_candidates)
+    select_chain = _collective(selector.Selector.select_chain)
+    select_chains = _collective(selector.Selector.select_chains)
+    select_from_logits = _collective(selector.Selector.select_from_logits)
+    sample_chains = _collective(selector.Selector.sample_chains)
+    score_candidates = _collective(selector.Selector.score_candidates)
 
 
-class MarkovChain(_Sharded, pydflash.MarkovChain):
+class MarkovChain(_Sharded, markov.MarkovChain):
     """`w2`, `base_logits` and `logits_cache` are this rank's slice, which may be padded. `w1` is whole.
 
     `top_k`, `target_ids` and `score_candidates` are refused.
     """
 
-    run = _collective(pydflash.MarkovChain.run)
+    run = _collective(markov.MarkovChain.run)
 
 
-class ArcticSpeculator(_Loadable, pydflash.ArcticSpeculator):  # type: ignore[misc]
+class ArcticSpeculator(_Loadable, arctic.ArcticSpeculator):  # type: ignore[misc]
     """It takes whole tensors, and keeps only this rank's slice of the head."""
 
-    propose = _collective(pydflash.ArcticSpeculator.propose)
+    propose = _collective(arctic.ArcticSpeculator.propose)

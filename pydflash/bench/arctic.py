@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-import pydflash
 from pydflash.bench import contest
 from pydflash.bench.contest import Case, Contender
 from pydflash.bench.machine import Call, Machine
 from pydflash.bench.report import Report
 from pydflash.bench.weights import Matrix
+from pydflash.heads.arctic import ArcticSpeculator
 from pydflash.heads.head import Path
 
 SHAPES = {"llama3.1-8b": (4096, 4096, 128256, 3), "smollm2-135m": (576, 128, 49152, 3)}
@@ -66,9 +66,9 @@ def _norms(width: int) -> dict[str, np.ndarray]:
 
 def _speculator(
     machine: Machine, matrices: dict[str, Matrix], width: int, steps: int, path: Path
-) -> pydflash.ArcticSpeculator:
+) -> ArcticSpeculator:
     tensors = {name: matrix.host if path == "ggml" else matrix.stored for name, matrix in matrices.items()}
-    return pydflash.ArcticSpeculator(
+    return ArcticSpeculator(
         tensors | _norms(width), method="lstm", n_predict=steps, device=machine.device.name, path=path
     )
 

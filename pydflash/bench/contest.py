@@ -8,10 +8,10 @@ from importlib.util import find_spec
 
 import numpy as np
 
-import pydflash
 from pydflash.bench.machine import Call, Machine, open_machine
 from pydflash.bench.report import Report, Result, Row, describe
 from pydflash.bench.weights import TYPES
+from pydflash.core.hardware import build_info
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def run(
     return Report(
         benchmark=args.benchmark,
         device=f"{machine.device.name} ({machine.device.description})",
-        build=pydflash.build_info(),
+        build=build_info(),
         bandwidth=bandwidth,
         cache=args.cache,
         contenders={name: text for name, text in legend.items() if name in ran},

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import pydflash
 from pydflash.bench.report import describe, table
+from pydflash.core.hardware import build_info
+from pydflash.generation import Generator
 
 Prompts = Sequence[list[int]]
 
@@ -56,7 +57,7 @@ class Summary:
     rows: list[Figures]
 
     def as_dict(self) -> dict[str, Any]:
-        return {"benchmark": "generate", "build": pydflash.build_info(), **asdict(self)}
+        return {"benchmark": "generate", "build": build_info(), **asdict(self)}
 
     @property
     def failed(self) -> bool:
@@ -92,7 +93,7 @@ def mode_options(mode: str) -> dict[str, Any]:
 
 
 def encode(
-    generator: pydflash.Generator, texts: Sequence[str], template_kwargs: Mapping[str, Any] | None = None
+    generator: Generator, texts: Sequence[str], template_kwargs: Mapping[str, Any] | None = None
 ) -> Prompts:
     """Each text as a user's message, or as it is if the target has no chat template."""
     if not generator.info.has_chat_template:
@@ -100,7 +101,7 @@ def encode(
     return [generator.encode([{"role": "user", "content": text}], None, template_kwargs) for text in texts]
 
 
-def ours(generator: pydflash.Generator, options: Mapping[str, Any], batched: bool = False) -> Decoder:
+def ours(generator: Generator, options: Mapping[str, Any], batched: bool = False) -> Decoder:
     options = {**options, "cache_prompt": False}
 
     def alone(prompt: list[int]) -> Answer:

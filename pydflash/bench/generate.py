@@ -3,12 +3,12 @@
 import argparse
 from typing import Any
 
-import pydflash
 from pydflash.bench import decoding
 from pydflash.bench.contest import positive
 from pydflash.bench.decoding import Summary
 from pydflash.bench.prompts import PROMPTS
 from pydflash.core.text import read_prompts
+from pydflash.generation import GeneratorInfo
 from pydflash.terminal import flags
 
 
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> Summary:
     return Summary(f"{info.device} ({info.device_description})", len(prompts), options, rows)
 
 
-def _possible_modes(info: pydflash.GeneratorInfo) -> list[str]:
+def _possible_modes(info: GeneratorInfo) -> list[str]:
     if info.draft_kind is None or info.chain_refusal:
         return []
     return ["chain", "auto"] if info.tree_refusal else ["chain", "tree", "auto"]

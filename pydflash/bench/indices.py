@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-import pydflash
 from pydflash.bench import contest
 from pydflash.bench.contest import Case, Contender
 from pydflash.bench.machine import Call, Machine
 from pydflash.bench.report import Report
+from pydflash.heads.tree import TreeIndices, reconstruct_indices_from_tree_mask
 
 LEGEND = {
     "ours": "our kernel",
@@ -86,14 +86,14 @@ def _masks(lanes: int, nodes: int) -> np.ndarray:
     return masks
 
 
-def _outputs(machine: Machine, masks: Any) -> pydflash.TreeIndices:
+def _outputs(machine: Machine, masks: Any) -> TreeIndices:
     lanes, nodes, _ = masks.shape
     shapes = [(lanes * nodes,), *[(lanes, nodes)] * 3]
-    return pydflash.TreeIndices(*(machine.put(np.empty(shape, np.int64)) for shape in shapes))
+    return TreeIndices(*(machine.put(np.empty(shape, np.int64)) for shape in shapes))
 
 
 def _ours(machine: Machine, masks: Any, lengths: Any) -> Call:
-    return partial(pydflash.reconstruct_indices_from_tree_mask, masks, lengths, out=_outputs(machine, masks))
+    return partial(reconstruct_indices_from_tree_mask, masks, lengths, out=_outputs(machine, masks))
 
 
 def _scan(machine: Machine, masks: Any, lengths: Any) -> Call:

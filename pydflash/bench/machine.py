@@ -15,8 +15,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-import pydflash
 from pydflash import _native
+from pydflash.core.hardware import Device, devices
 
 # One call of a contender. It returns its answer as integer arrays, in an order that all contenders share.
 Call = Callable[[], Iterable[Any]]
@@ -35,7 +35,7 @@ class Machine:
     dtype: type = np.float32  # of activations, and of the peers' weights
     has_graphs = False
 
-    def __init__(self, device: pydflash.Device, repeats: int, cold: bool) -> None:
+    def __init__(self, device: Device, repeats: int, cold: bool) -> None:
         self.device, self.repeats, self.cold = device, repeats, cold
         self.is_cpu = device.name == "cpu"
 
@@ -92,7 +92,7 @@ class TorchMachine(Machine):
     dtype = ml_dtypes.bfloat16
     has_graphs = True
 
-    def __init__(self, device: pydflash.Device, repeats: int, cold: bool) -> None:
+    def __init__(self, device: Device, repeats: int, cold: bool) -> None:
         import torch
 
         super().__init__(device, repeats, cold)
@@ -174,9 +174,9 @@ class TorchMachine(Machine):
         return float(milliseconds / 1e3 / _CALLS_A_GRAPH)
 
 
-def find_device(name: str) -> pydflash.Device:
+def find_device(name: str) -> Device:
     found = _native.find_device(name).name
-    return next(device for device in pydflash.devices() if device.name == found)
+    return next(device for device in devices() if device.name == found)
 
 
 def open_machine(name: str, repeats: int, cold: bool) -> Machine:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-import pydflash
 from pydflash.bench import contest
 from pydflash.bench.contest import Case, Contender
 from pydflash.bench.machine import Call, Machine
 from pydflash.bench.report import Report
 from pydflash.bench.weights import Matrix
 from pydflash.heads.head import Path
+from pydflash.heads.markov import MarkovChain, MarkovSteps
 
 SHAPES = {"qwen3-4b": (151936, 256, 7), "smollm2-135m": (49152, 64, 7)}
 LEGEND = {
@@ -51,9 +51,9 @@ def _cases(args: argparse.Namespace, machine: Machine) -> Iterator[Case]:
                 yield Case({"shape": name, "type": type, "lanes": lanes}, w2.nbytes + base.nbytes, contenders)
 
 
-def _chain(machine: Machine, w1: Matrix, w2: Matrix, path: Path) -> pydflash.MarkovChain:
+def _chain(machine: Machine, w1: Matrix, w2: Matrix, path: Path) -> MarkovChain:
     first, second = (matrix.host if path == "ggml" else matrix.stored for matrix in (w1, w2))
-    return pydflash.MarkovChain(first, second, device=machine.device.name, path=path)
+    return MarkovChain(first, second, device=machine.device.name, path=path)
 
 
 def _contenders(
@@ -63,7 +63,7 @@ def _contenders(
 
     def ours(path: Path, top_k: int | None = None) -> Call:
         tokens = machine.put(np.empty((lanes, steps), np.int32))
-        out = pydflash.MarkovSteps(tokens, machine.put(np.empty((lanes, steps, rank), np.float32)))
+        out = MarkovSteps(tokens, machine.put(np.empty((lanes, steps, rank), np.float32)))
         method, by_step = chain(path).run, tokens.T
 
         def walk() -> Any:

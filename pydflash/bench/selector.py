@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-import pydflash
 from pydflash.bench import contest
 from pydflash.bench.contest import Case, Contender
 from pydflash.bench.machine import Call, Machine
 from pydflash.bench.report import Report
 from pydflash.bench.weights import Matrix
 from pydflash.heads.head import Path
+from pydflash.heads.selector import Selector
 
 TOP_K = 16
 SHAPES = {
@@ -59,10 +59,10 @@ def _cases(args: argparse.Namespace, machine: Machine) -> Iterator[Case]:
                 yield Case({"shape": name, "type": type, "lanes": lanes}, weights[0].nbytes, contenders)
 
 
-def _selector(machine: Machine, weights: list[Matrix], path: Path, screen: bool = False) -> pydflash.Selector:
+def _selector(machine: Machine, weights: list[Matrix], path: Path, screen: bool = False) -> Selector:
     head, projection, pred, succ = (matrix.host if path == "ggml" else matrix.stored for matrix in weights)
     device = machine.device.name
-    return pydflash.Selector(head, projection, pred, succ, TOP_K, device=device, path=path, screen=screen)
+    return Selector(head, projection, pred, succ, TOP_K, device=device, path=path, screen=screen)
 
 
 def _contenders(

@@ -8,7 +8,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 
-import pydflash
+from pydflash.arrays import Quantized, quantize
 from pydflash.bench.machine import Machine
 
 _FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -36,7 +36,7 @@ class Matrix:
         pieces = rows * width // piece
         pool = rng.standard_normal((min(pieces, _POOL), piece), np.float32) * scale
         self._picks = rng.integers(len(pool), size=pieces, dtype=np.int32)
-        self._pool: Any = pool.astype(_FLOATS[type]) if type in _FLOATS else pydflash.quantize(pool, type)
+        self._pool: Any = pool.astype(_FLOATS[type]) if type in _FLOATS else quantize(pool, type)
 
     @cached_property
     def stored(self) -> Any:
@@ -59,7 +59,7 @@ class Matrix:
     def _stored(self, put: Any) -> Any:
         if self._type in _FLOATS:
             return self._expand(self._pool, put)
-        return pydflash.Quantized(self._expand(self._pool.data, put), self._type)
+        return Quantized(self._expand(self._pool.data, put), self._type)
 
     def _expand(self, pool: np.ndarray, put: Any) -> Any:
         return put(np.array(pool))[put(self._picks)].reshape(self._rows, -1)

@@ -3,11 +3,12 @@
 import argparse
 from collections.abc import Sequence
 
-import pydflash
+from pydflash._version import __version__
 from pydflash.cli import info
 from pydflash.cli.answer import Answerer
 from pydflash.cli.chat import Chat, at_terminal
 from pydflash.cli.drafts import COLOURS, MARKS, has_colour
+from pydflash.core.hardware import build_info
 from pydflash.core.text import read_text
 from pydflash.terminal import values
 from pydflash.terminal.flags import (
@@ -41,8 +42,8 @@ def main(argv: Sequence[str]) -> int:
     if stray:
         parser.error(f"{stray[0]!r} is no command, and follows no flag; a prompt goes after -p, in quotes")
     if args.version:
-        build = pydflash.build_info()
-        print(f"pydflash {pydflash.__version__} (llama.cpp {build['llama.cpp']}, ggml {build['ggml']})")
+        build = build_info()
+        print(f"pydflash {__version__} (llama.cpp {build['llama.cpp']}, ggml {build['ggml']})")
         return 0
     if args.list_devices:
         return info.main([])

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
-import pydflash
 from pydflash import formats
+from pydflash._version import __version__
+from pydflash.core.hardware import build_info, devices, gpu_problem
+from pydflash.errors import ModelError
 from pydflash.terminal.console import print_json, size
 from pydflash.terminal.flags import add_pair_flags, given
 from pydflash.terminal.parser import Parser
@@ -23,7 +25,7 @@ def main(argv: Sequence[str]) -> int:
         pair = formats.fit(**models, **room)
         _print(_pair_record(pair), _pair_rows(pair), args.json)
         if not pair.fits:
-            raise pydflash.ModelError(f"the drafter does not fit the target: {'; '.join(pair.problems)}")
+            raise ModelError(f"the drafter does not fit the target: {'; '.join(pair.problems)}")
     elif models:
         model = formats.describe(*models.values())
         _print(_model_record(model), _model_rows(model), args.json)
@@ -60,24 +62,24 @@ def _print(record: Record, rows: Rows, as_json: bool) -> None:
 
 def _build_record() -> Record:
     return {
-        "version": pydflash.__version__,
-        "build": pydflash.build_info(),
-        "devices": [asdict(device) for device in pydflash.devices()],
-        "gpu_problem": pydflash.gpu_problem(),
+        "version": __version__,
+        "build": build_info(),
+        "devices": [asdict(device) for device in devices()],
+        "gpu_problem": gpu_problem(),
         "cache": formats.cache_dir(),
     }
 
 
 def _build_rows() -> Rows:
-    yield "pydflash", pydflash.__version__
-    for name, value in sorted(pydflash.build_info().items(), reverse=True):
+    yield "pydflash", __version__
+    for name, value in sorted(build_info().items(), reverse=True):
         yield f"{name} build" if name in ("cpu", "cuda") else name, value
     yield "cache", formats.cache_dir()
     yield "", ""
-    for device in pydflash.devices():
+    for device in devices():
         memory = f"{size(device.memory_free)} free of {size(device.memory_total)}"
         yield device.name, f"{device.description}, {memory}, {'fused' if device.fused else 'ggml'} heads"
-    if problem := pydflash.gpu_problem():
+    if problem := gpu_problem():
         yield "no GPU", problem
 
 

@@ -1,12 +1,31 @@
-"""The options of a request."""
+"""The options of a request. Each is declared once, here: its keyword, flag and request field follow.
+
+An option is set on the native request's field of the same name, which also holds its default.
+"""
 
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypedDict, get_args
 
 from pydflash import _native
 from pydflash.core.arguments import assign, whole_number
 from pydflash.generation.schema import schema_grammar
+
+
+@dataclass(frozen=True)
+class Option:
+    """How an option appears in the command and in the server."""
+
+    help: str
+    """`{default}` stands for the native request's default."""
+    flags: str | None = ""
+    """Its spellings, if there are others than the option's name with dashes. None: it has no flag."""
+    group: str = "sampling"
+    """Its heading in --help."""
+    field: bool = True
+    """False for one that each route spells in its own way."""
+    field_synonyms: tuple[str, ...] = ()
 
 
 class Options(TypedDict, total=False):
@@ -15,46 +34,88 @@ class Options(TypedDict, total=False):
     The sampling options have llama.cpp's meanings and defaults.
     """
 
-    max_tokens: int | None
-    """Default -1: until an end token, or until the context is full."""
-    stop: str | Sequence[str] | None
-    """The text ends before the first of these."""
-    temperature: float | None
-    """Default 0.8; 0 is greedy."""
-    top_k: int | None
-    """Default 40; 0 is off."""
-    top_p: float | None
-    """Default 0.95; 1 is off."""
-    min_p: float | None
-    """Default 0.05; 0 is off."""
-    repeat_penalty: float | None
-    """Default 1: off."""
-    repeat_last_n: int | None
-    """How many tokens the penalties look back, into the prompt too. Default 64; -1 is all."""
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    seed: int | None
-    """Default -1: a random one. A seed gives the same text in every mode, lane and batch."""
-    grammar: str | None
-    """GBNF, with a rule called root."""
-    json_schema: Mapping[str, Any] | str | None
-    logit_bias: Mapping[int, float] | None
-    ignore_eos: bool | None
-    logprobs: int | None
-    """Asks for each token's log-probability, and for this many of the most probable ones."""
-    speculation: Literal["auto", "chain", "tree", "off"] | None
-    """Default "auto": the width that gives the most tokens a second, down to no drafting."""
-    draft_max: int | None
-    """The most tokens on a draft's path. Default: the drafter's whole block."""
-    draft_p_min: float | None
-    """A draft ends where the drafter's confidence in its next token is below this."""
-    tree_budget: int | None
-    """The most tokens in a tree. Default 31 for "tree", and `max_tree_budget` for "auto"."""
-    cache_prompt: bool | None
-    """Default True: reuse the cache of a prefix that the prompt shares with an earlier one."""
-    tools: Sequence[Mapping[str, Any]] | None
-    """For the chat template."""
-    chat_template_kwargs: Mapping[str, Any] | None
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            "the most tokens (default: {default}, until an end token or a full context)",
+            "-n --predict --n-predict",
+            field_synonyms=("n_predict", "max_completion_tokens"),
+        ),
+    ]
+    stop: Annotated[
+        str | Sequence[str] | None, Option("end the text before this", "-r --reverse-prompt --stop")
+    ]
+    temperature: Annotated[float | None, Option("(default: {default}; 0 is greedy)", "--temp --temperature")]
+    top_k: Annotated[int | None, Option("(default: {default}; 0 is off)")]
+    top_p: Annotated[float | None, Option("(default: {default}; 1 is off)")]
+    min_p: Annotated[float | None, Option("(default: {default}; 0 is off)")]
+    repeat_penalty: Annotated[
+        float | None, Option("(default: {default}, off)", field_synonyms=("repetition_penalty",))
+    ]
+    repeat_last_n: Annotated[
+        int | None, Option("the tokens that the penalties look back over (default: {default}; -1 is all)")
+    ]
+    presence_penalty: Annotated[float | None, Option("(default: {default}, off)")]
+    frequency_penalty: Annotated[float | None, Option("(default: {default}, off)")]
+    seed: Annotated[int | None, Option("fixes the sampler's noise (default: -1, a random one)", "-s --seed")]
+    grammar: Annotated[str | None, Option("a GBNF grammar that the text must follow", group="constraints")]
+    json_schema: Annotated[
+        Mapping[str, Any] | str | None,
+        Option("a JSON schema that the text must follow", "-j --json-schema", "constraints"),
+    ]
+    logit_bias: Annotated[
+        Mapping[int, float] | None,
+        Option("added to a token's logit, as in 15043+1 or 15043-inf", "-l --logit-bias"),
+    ]
+    ignore_eos: Annotated[bool | None, Option("never draw an end token")]
+    logprobs: Annotated[
+        int | None, Option("log-probabilities, with N alternatives each", "--logprobs --n-probs", field=False)
+    ]
+    speculation: Annotated[
+        Literal["auto", "chain", "tree", "off"] | None,
+        Option(
+            "auto (default) takes whichever is fastest, and finds out as it goes",
+            "--spec-mode",
+            "speculation",
+        ),
+    ]
+    draft_max: Annotated[
+        int | None,
+        Option(
+            "the most tokens on a draft's path (default: the drafter's whole block)",
+            "--spec-draft-n-max --draft-max --draft-n --draft",
+            "speculation",
+            field_synonyms=("speculative.n_max",),
+        ),
+    ]
+    draft_p_min: Annotated[
+        float | None,
+        Option(
+            "end a draft where the drafter's confidence is below this (default: {default})",
+            "--spec-draft-p-min --draft-p-min",
+            "speculation",
+            field_synonyms=("speculative.p_min",),
+        ),
+    ]
+    tree_budget: Annotated[
+        int | None,
+        Option(
+            "the most tokens in a tree (default: 31; in auto, up to 64)", "--ddtree-budget", "speculation"
+        ),
+    ]
+    cache_prompt: Annotated[bool | None, Option("reuse the cache of an earlier prompt's prefix", flags=None)]
+    tools: Annotated[
+        Sequence[Mapping[str, Any]] | None, Option("for the chat template", flags=None, field=False)
+    ]
+    chat_template_kwargs: Annotated[
+        Mapping[str, Any] | None, Option("its variables", group="chat template", field=False)
+    ]
+
+
+def declared_options() -> list[tuple[str, Any, Option]]:
+    """Each option's name, type and declaration."""
+    parts = {name: get_args(annotation) for name, annotation in Options.__annotations__.items()}
+    return [(name, hint, option) for name, (hint, option) in parts.items()]
 
 
 def native_request(options: Options) -> _native.Request:

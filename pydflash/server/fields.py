@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from typing import Annotated, Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     BaseModel,
@@ -11,10 +11,12 @@ from pydantic import (
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    create_model,
     model_validator,
 )
 
 from pydflash.generation import Generator, Options
+from pydflash.generation.options import declared_options
 from pydflash.server import wire
 from pydflash.server.errors import ApiError, refuse
 
@@ -50,13 +52,7 @@ _OFF_AT: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("grammar_triggers", "preserved_tokens"), ([],)),
 }
 
-_SYNONYMS = {
-    "max_tokens": ("n_predict", "max_completion_tokens"),
-    "n": ("n_cmpl",),
-    "repeat_penalty": ("repetition_penalty",),
-    "draft_max": ("speculative.n_max",),
-    "draft_p_min": ("speculative.p_min",),
-}
+_SYNONYMS = {"n": ("n_cmpl",)} | {name: option.field_synonyms for name, _, option in declared_options()}
 
 _MAX_STOPS = 256  # each is sought at each token, while the other lanes wait
 _LLAMA_RANDOM_SEED = 2**32 - 1
@@ -127,40 +123,40 @@ class ResponseFormat(SchemaFormat):
 Bias = float | Literal[False]
 
 
-class Sampling(Fields):
-    """A field that has the name of one of `Options` is that option. The generator checks its range."""
+if TYPE_CHECKING:
+
+    class _OptionFields(Fields):
+        """A field for each of `Options`. A type checker needs to know those that are read by name."""
+
+        top_k: int | None
+        seed: int | None
+        grammar: str | None
+
+else:
+    _OptionFields = create_model(
+        "OptionFields",
+        __base__=Fields,
+        **{name: (hint, None) for name, hint, option in declared_options() if option.field},
+    )
+
+
+class Sampling(_OptionFields):
+    """Adds the fields that are no options, or have another form in JSON. The generator checks ranges."""
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1)
-    max_tokens: int | None = None
     stop: Annotated[
         str | Annotated[list[str], Field(max_length=_MAX_STOPS)] | None,
         expecting(f"a string or a list of at most {_MAX_STOPS} strings"),
     ] = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    grammar: str | None = None
     json_schema: dict[str, Any] | None = None
     response_format: ResponseFormat | None = None
     logit_bias: Annotated[
         dict[str, Bias] | list[Annotated[tuple[int | str, Bias], Field(strict=False)]] | None,
         expecting("a map from token to bias, or a list of such pairs"),
     ] = None
-    ignore_eos: bool | None = None
     n_probs: int | None = None
-    speculation: Literal["auto", "chain", "tree", "off"] | None = None
-    draft_max: int | None = None
-    draft_p_min: float | None = None
-    tree_budget: int | None = None
-    cache_prompt: bool | None = None
 
     @classmethod
     def _known(cls, data: dict[str, Any]) -> dict[str, Any]:

@@ -8,14 +8,32 @@ import argparse
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
-from typing import Any, cast
+from typing import Any, Literal, cast, get_args, get_origin
 
+from pydflash import _native
 from pydflash.generation import Generator, GeneratorInfo, Options
+from pydflash.generation.options import declared_options
 from pydflash.terminal import values
 from pydflash.terminal.console import counted, note, size
 from pydflash.terminal.foreign import add_foreign_flags
+from pydflash.terminal.parser import Group
 
 _GENERATOR = inspect.signature(Generator).parameters
+
+# How argparse reads an option's value: by its type, unless llama.cpp has a spelling of its own for it.
+_USUAL_SYNTAX: dict[type, dict[str, Any]] = {
+    int: {"type": values.integer, "metavar": "N"},
+    float: {"type": float, "metavar": "X"},
+    str: {"type": values.text, "metavar": "TEXT"},
+    bool: {"action": "store_true", "default": None},
+}
+_OWN_SYNTAX: dict[str, dict[str, Any]] = {
+    "max_tokens": {"type": values.token_limit, "metavar": "N"},
+    "stop": {"type": values.text, "metavar": "TEXT", "action": "append"},
+    "logit_bias": {"type": values.logit_bias, "metavar": "ID+X", "action": "append"},
+    "json_schema": {"type": values.text, "metavar": "SCHEMA"},
+    "chat_template_kwargs": {"type": values.json_object, "metavar": "JSON"},
+}
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +56,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     flag("-sm --split-mode", "split_mode", str, "none|layer|row", "how to span GPUs (default: layer)")
     flag("-ts --tensor-split", "tensor_split", values.shares, "N0,N1", "each GPU's share of the target")
 
+    spec_types = dict.fromkeys(f"draft-{kind.spec_type}" for kind in _native.drafter_kinds())
     group = parser.add_argument_group("running the drafter")
     flag = flag_adder(group)
     flag(
@@ -45,7 +64,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "spec_type",
         str,
         "TYPE",
-        "none, or the kind that the file must be: draft-dflash, draft-dspark or draft-arctic",
+        f"none, or the kind that the file must be: {', '.join(spec_types)}",
     )
     group.add_argument(
         "--draft-screen",
@@ -86,80 +105,41 @@ def add_pair_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags that `request_options` reads."""
-    group = parser.add_argument_group("sampling")
-    flag = flag_adder(group)
-    flag(
-        "-n --predict --n-predict",
-        "max_tokens",
-        values.token_limit,
-        "N",
-        "the most tokens (default: -1, any)",
-    )
-    flag("-s --seed", "seed", values.integer, "N", "gives the same text in every mode (default: -1, random)")
-    flag("--temp --temperature", "temperature", float, "X", "(default: 0.8; 0 is greedy)")
-    flag("--top-k", "top_k", values.integer, "N", "(default: 40; 0 is off)")
-    flag("--top-p", "top_p", float, "X", "(default: 0.95; 1 is off)")
-    flag("--min-p", "min_p", float, "X", "(default: 0.05; 0 is off)")
-    flag("--repeat-penalty", "repeat_penalty", float, "X", "(default: 1, off)")
-    flag("--presence-penalty", "presence_penalty", float, "X", "(default: 0, off)")
-    flag("--frequency-penalty", "frequency_penalty", float, "X", "(default: 0, off)")
-    flag(
-        "--repeat-last-n", "repeat_last_n", values.integer, "N", "the penalties' reach (default: 64; -1: all)"
-    )
-    flag("-l --logit-bias", "logit_bias", values.logit_bias, "ID+X", "as in 15043+1 or 15043-inf", many=True)
-    group.add_argument("--ignore-eos", action="store_true", default=None, help="never draw an end token")
-    flag("-r --reverse-prompt --stop", "stop", values.text, "TEXT", "end the text before this", many=True)
-    flag(
-        "--logprobs --n-probs", "logprobs", values.integer, "N", "log-probabilities, with N alternatives each"
-    )
-    group.add_argument(
+    """The flags that `request_options` reads: one for each of `Options`, and a few that feed those."""
+    groups: dict[str, Group] = {
+        "sampling": parser.add_argument_group("sampling"),
+        "constraints": parser.add_argument_group("constraints").add_mutually_exclusive_group(),
+        "chat template": parser.add_argument_group("chat template"),
+        "speculation": parser.add_argument_group("speculation"),
+    }
+    defaults = _native.Request()
+    for name, hint, option in declared_options():
+        if option.flags is None:
+            continue
+        flags = option.flags.split() or ["--" + name.replace("_", "-")]
+        default = getattr(defaults, name, None)
+        help = option.help.format(default=f"{default:g}" if isinstance(default, float) else default)
+        syntax = _OWN_SYNTAX.get(name) or _syntax_of_type(get_args(hint)[0])
+        groups[option.group].add_argument(*flags, dest=name, help=help, **syntax)
+
+    groups["sampling"].add_argument(
         "-e",
         "--escape",
         action=argparse.BooleanOptionalAction,
         default=True,
         help=r"""read \n \r \t \' \" \\ \xNN in the prompt and in stop strings (default: on)""",
     )
-
-    flag = flag_adder(parser.add_argument_group("constraints").add_mutually_exclusive_group())
-    flag("--grammar", "grammar", values.text, "GBNF", "a grammar that the text must follow")
-    flag("--grammar-file", "grammar", values.file_text, "FILE", "the same, from a file")
-    flag("-j --json-schema", "json_schema", values.text, "SCHEMA", "or a JSON schema")
-    flag("-jf --json-schema-file", "json_schema", values.file_text, "FILE", "the same, from a file")
-
-    flag = flag_adder(parser.add_argument_group("chat template"))
-    flag("--chat-template-kwargs", "chat_template_kwargs", values.json_object, "JSON", "its variables")
+    flag = flag_adder(groups["constraints"])
+    flag("--grammar-file", "grammar", values.file_text, "FILE", "the grammar, from a file")
+    flag("-jf --json-schema-file", "json_schema", values.file_text, "FILE", "the schema, from a file")
+    flag = flag_adder(groups["chat template"])
     flag("-rea --reasoning", "reasoning", values.switch, "on|off|auto", "sets its enable_thinking")
 
-    group = parser.add_argument_group("speculation")
-    flag = flag_adder(group)
-    group.add_argument(
-        "--spec-mode",
-        dest="speculation",
-        choices=("auto", "chain", "tree", "off"),
-        help="auto (default) takes whichever is fastest, and finds out as it goes",
-    )
-    flag(
-        "--spec-draft-n-max --draft-max --draft-n --draft",
-        "draft_max",
-        values.integer,
-        "N",
-        "the most tokens on a draft's path (default: the drafter's whole block)",
-    )
-    flag(
-        "--spec-draft-p-min --draft-p-min",
-        "draft_p_min",
-        float,
-        "P",
-        "end a draft where the drafter's confidence is below this (default: 0)",
-    )
-    flag(
-        "--ddtree-budget",
-        "tree_budget",
-        values.integer,
-        "N",
-        "the most tokens in a tree (default: 31; in auto, up to 64)",
-    )
+
+def _syntax_of_type(kind: Any) -> dict[str, Any]:
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind)}
+    return _USUAL_SYNTAX[kind]
 
 
 def make_generator(args: argparse.Namespace, **overrides: Any) -> Generator:
@@ -194,19 +174,12 @@ def given(args: argparse.Namespace, keywords: Container[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in keywords and value is not None}
 
 
-def flag_adder(group: argparse._ActionsContainer) -> Callable[..., None]:
+def flag_adder(group: Group) -> Callable[..., None]:
     def add(
-        names: str,
-        dest: str,
-        type: Callable[[str], Any],
-        value: str,
-        help: str,
-        *,
-        many: bool = False,
-        bare: bool = False,
+        names: str, dest: str, type: Callable[[str], Any], value: str, help: str, *, bare: bool = False
     ) -> None:
-        """`many` flags add up. A `bare` one may come without its value, which then is "on"."""
-        more: dict[str, Any] = {"action": "append"} if many else {"nargs": "?", "const": True} if bare else {}
+        """A `bare` flag may come without its value, which then is "on"."""
+        more: dict[str, Any] = {"nargs": "?", "const": True} if bare else {}
         group.add_argument(*names.split(), dest=dest, type=type, metavar=value, help=help, **more)
 
     return add
@@ -220,7 +193,7 @@ def _summary(info: GeneratorInfo) -> Iterator[str]:
         yield f"drafter: {info.draft_kind or 'none'}"
         return
     facts = [f"{info.draft_kind}", f"{info.draft_path} path", f"{counted(info.draft_max, 'token')} deep"]
-    if info.draft_kind != "arctic":
+    if info.draft_cache_bytes:  # Only a backbone has a cache, and a block.
         facts.append(f"drafts {'from' if info.sample_from_anchor else 'after'} the anchor's row")
     if info.screen_bytes:
         facts.append(f"screen {size(info.screen_bytes)}")

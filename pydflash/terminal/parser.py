@@ -3,9 +3,19 @@
 import argparse
 import difflib
 import sys
-from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, wraps
+from typing import Any, NoReturn, Protocol
+
+# Before Python 3.13, argparse drops the value "--". So it is passed as this, which no real argument can be.
+_DASHES = "--\0"
+
+
+class Group(Protocol):
+    """A parser, or any group of its flags."""
+
+    @property
+    def add_argument(self) -> Callable[..., argparse.Action]: ...
 
 
 class Parser(argparse.ArgumentParser):
@@ -15,19 +25,48 @@ class Parser(argparse.ArgumentParser):
     """
 
     def __init__(self, **options: Any) -> None:
+        self.flags: dict[str, argparse.Action] = {}
+        """Every spelling of every flag, whichever group it was added to."""
+        self._has_commands = False
         layout = partial(argparse.RawDescriptionHelpFormatter, max_help_position=36)
+        self._record_flags_of(self)
         super().__init__(**{"formatter_class": layout, **options, "allow_abbrev": False})
+
+    def add_subparsers(self, **options: Any) -> Any:
+        self._has_commands = True
+        return super().add_subparsers(**options)
+
+    def add_argument_group(self, *args: Any, **options: Any) -> Any:
+        return self._record_flags_of(super().add_argument_group(*args, **options))
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         # A subcommand's parser is given the words after its name, and knows their flags.
-        return super().parse_known_args(words if self._subparsers else list(self._joined(words)), namespace)
+        return super().parse_known_args(words if self._has_commands else list(self._joined(words)), namespace)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {' '.join(message.splitlines())}\n")
+        line = " ".join(message.splitlines()).replace(repr(_DASHES), "'--'")
+        self.exit(2, f"{self.prog}: error: {line}\n")
+
+    def _record_flags_of(self, group: Any) -> Any:
+        """argparse has no public list of a parser's flags, so the calls that add them are wrapped."""
+        add_argument, add_exclusive_group = group.add_argument, group.add_mutually_exclusive_group
+
+        def add_and_record(*names: str, **options: Any) -> argparse.Action:
+            action: argparse.Action = add_argument(*names, **options)
+            self.flags |= dict.fromkeys(action.option_strings, action)
+            if action.option_strings and action.nargs != 0:
+                action.type = _restoring_dashes(options.get("type", str))
+            return action
+
+        group.add_argument = add_and_record
+        group.add_mutually_exclusive_group = lambda **options: self._record_flags_of(
+            add_exclusive_group(**options)
+        )
+        return group
 
     def _joined(self, words: list[str]) -> Iterator[str]:
-        """The words, with each flag and its value made one."""
+        """Writes each flag and its value as one word, `flag=value`, which argparse cannot misread."""
         rest = iter(words)
         for word in rest:
             if word == "--":
@@ -37,25 +76,22 @@ class Parser(argparse.ArgumentParser):
             else:
                 flag, equals, value = word.partition("=")
                 flag = flag.replace("_", "-") if flag.startswith("--") else flag
-                if (
-                    self._action(flag).nargs is None
-                    and not equals
-                    and (following := next(rest, None)) is not None
-                ):
+                takes_one_value = self._action(flag).nargs is None
+                if takes_one_value and not equals and (following := next(rest, None)) is not None:
                     equals, value = "=", following
-                yield flag + equals + value
+                yield flag + equals + (_DASHES if value == "--" else value)
 
     def _action(self, flag: str) -> argparse.Action:
-        actions = self._option_string_actions
-        if flag not in actions:
-            shown = [name for name, action in actions.items() if action.help != argparse.SUPPRESS]
+        if flag not in self.flags:
+            shown = [name for name, action in self.flags.items() if action.help != argparse.SUPPRESS]
             near = difflib.get_close_matches(flag, shown, 1, 0.75)
             self.error(f"there is no flag {flag}; " + (f"did you mean {near[0]}?" if near else "see --help"))
-        return actions[flag]
+        return self.flags[flag]
 
-    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
-        if action.option_strings and arg_strings == ["--"]:  # Before Python 3.13, argparse drops this value.
-            value = self._get_value(action, "--")
-            self._check_value(action, value)
-            return value
-        return super()._get_values(action, arg_strings)
+
+def _restoring_dashes(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    @wraps(convert, updated=())  # argparse's errors name the type.
+    def converted(value: str) -> Any:
+        return convert("--" if value == _DASHES else value)
+
+    return converted

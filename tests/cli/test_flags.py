@@ -1,10 +1,12 @@
 import inspect
 import math
 import shlex
+from typing import Annotated
 
 import pytest
 
 import pydflash
+from pydflash.generation.options import Option
 from pydflash.terminal import flags, values
 from pydflash.terminal.parser import Parser
 
@@ -112,6 +114,7 @@ def test_escapes_are_llama_cpps():
         ("--context-shift", "--context-shift would change the text"),
         ("--temp", "--temperature: expected one argument"),
         ("--temp warm", "'warm'"),
+        ("--temp --", "invalid float value: '--'"),
         ("-n 1.5", "expected an integer, not '1.5'"),
         ("-fa perhaps", "expected on, off or auto"),
         ("-ts 1,x", "such as 3,1"),
@@ -146,3 +149,9 @@ def test_a_pasted_command_line_runs_if_its_text_would_be_the_same(ask):
 def test_a_large_tree_budget_raises_the_generators_limit(pair):
     with flags.make_generator(parse([*pair, "--ddtree-budget", "100"]), n_parallel=2) as generator:
         assert (generator.info.max_tree_budget, generator.info.n_parallel) == (100, 2)
+
+
+def test_a_new_option_needs_only_its_declaration(monkeypatch):
+    declaration = Annotated[float | None, Option("a made-up sampler")]
+    monkeypatch.setitem(pydflash.Options.__annotations__, "top_z", declaration)
+    assert parse("--top-z 0.5").top_z == 0.5

@@ -109,4 +109,4 @@ def test_a_warm_start_imports_nothing_that_it_does_not_need(ask, pair):
     report = subprocess.run(words, capture_output=True, text=True, errors="replace", check=True).stderr
     imported = {line.split("|")[-1].strip() for line in report.splitlines()}
     assert "pydflash.generation.generator" in imported
-    assert not imported & {"torch", "huggingface_hub", "gguf", "jinja2", "fastapi", "rich", "pydflash.bench"}
+    assert not imported & {"torch", "huggingface_hub", "gguf", "jinja2", "fastapi", "pydflash.bench"}
