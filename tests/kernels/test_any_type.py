@@ -1,0 +1,64 @@
+"""The general decoder of the GPU kernels, compiled for the host and held to ggml's own."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pydflash import _native
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# The types by the alignment of ggml's block struct.
+ALIGNMENTS = {
+    1: "f8_e4m3 mxfp4 nvfp4 iq1_m",
+    2: "f16 bf16 q1_0 q2_0 q4_0 q5_0 q8_0 q3_K q6_K tq1_0 tq2_0"
+    " iq1_s iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs",
+    4: "f32 q4_1 q5_1 q2_K q4_K q5_K",
+}
+TYPES = {name: alignment for alignment, names in ALIGNMENTS.items() for name in names.split()}
+
+
+def llama_source():
+    """Where ggml/pin.cmake finds it."""
+    if given := os.environ.get("PYDFLASH_LLAMA_SOURCE"):
+        return Path(given)
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    commit = re.search(r"set\(pin_commit (\w+)\)", (ROOT / "ggml/pin.cmake").read_text())[1]
+    return Path(os.environ.get("PYDFLASH_CACHE") or caches / "pydflash") / "build" / f"llama.cpp-{commit}"
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    ggml = llama_source() / "ggml"
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    if not ggml.is_dir():
+        pytest.skip("needs the pinned llama.cpp source")
+    libraries = Path(_native.__file__).parent / "lib"
+    path = tmp_path_factory.mktemp("any_type") / "any_type"
+    # A misaligned load is a fault on a GPU, so it is made one here.
+    flags = ["-std=c++20", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+    flags += [f"-I{folder}" for folder in (ROOT / "native", ggml / "include", ggml / "src")]
+    flags += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lpydflash-ggml-base"]
+    subprocess.run(["c++", Path(__file__).with_name("any_type.cpp"), "-o", path, *flags], check=True)
+    return path
+
+
+def test_every_type_decodes_as_in_ggml(program):
+    listed = [line.split() for line in subprocess.check_output([program], text=True).splitlines()]
+    assert {name for name, by_ggml, _ in listed if by_ggml == "1"} == set(TYPES)
+    assert {name for name, _, by_us in listed if by_us == "1"} == set(TYPES)
+
+    row = np.random.default_rng(0).bytes(4 << 16)
+    for name, alignment in TYPES.items():
+        floats = subprocess.check_output([program, name, str(alignment)], input=row)
+        expected, found = np.frombuffer(floats, np.float32).reshape(2, -1)
+        finite = np.isfinite(expected)  # random bytes make a few scales that are not
+        assert finite.mean() > 0.85, name
+        np.testing.assert_allclose(found[finite], expected[finite], rtol=2e-7, err_msg=name)
+        assert not np.isfinite(found[~finite]).any(), name
