@@ -1,0 +1,47 @@
+"""GGUF files of format version 1, as version 0.1 wrote them from tiny random checkpoints."""
+
+from pathlib import Path
+
+import pytest
+
+import pydflash
+from pydflash import formats
+
+pytestmark = pytest.mark.usefixtures("private_cache")
+
+FILES = Path(__file__).with_name("format_1")
+TARGET = FILES / "target.gguf"
+
+# What that version generated after the prompt, and each drafter's first chain, its anchor first.
+PROMPT = [1, 2, 3, 4, 5]
+TOKENS = [161, 74, 88, 235, 228, 52, 223, 193, 155, 192, 51, 195]
+FIRST_DRAFTS = {
+    "dflash": [161, 216, 21, 50, 50, 21, 216, 216],
+    "dflash2": [161, 202, 202, 50, 202, 202, 202, 296],
+    "dspark": [161, 104, 12, 12, 50, 50, 216, 241],
+    "arctic": [161, 20, 299, 106],
+}
+
+
+def generate(draft):
+    with pydflash.Generator(TARGET, draft, device="cpu", n_ctx=64, n_threads=1) as generator:
+        return list(generator.stream(PROMPT, max_tokens=12, temperature=0, speculation="chain"))
+
+
+@pytest.mark.parametrize("kind", FIRST_DRAFTS)
+def test_a_drafter_drafts_what_it_did(kind):
+    found = formats.describe(FILES / f"{kind}.gguf")
+    assert (found.kind, found.settings["format_version"]) == (kind, 1)
+    chunks = generate(found.path)
+    assert next(chunk.draft for chunk in chunks if chunk.draft).tokens.tolist() == FIRST_DRAFTS[kind]
+    assert [token for chunk in chunks for token in chunk.tokens] == TOKENS
+
+
+def test_a_quantised_drafter_with_a_tokenizer_opens_and_converts_whole(tmp_path):
+    old = formats.describe(FILES / "dflash2-q8_0.gguf")
+    assert ("Q8_0" in old.types, old.settings["tokenizer"]) == (True, "gpt2")
+    assert formats.fit(TARGET, old.path, device="cpu").fits
+    assert generate(old.path)[-1].stats.drafted_tokens > 0
+
+    new = formats.describe(formats.convert(old.path, tmp_path / "again.gguf", type="f32"))
+    assert (new.shapes, new.keys.keys() >= old.keys.keys()) == (old.shapes, True)
