@@ -67,9 +67,13 @@ def convert(source: StrPath, output: StrPath, *, type: str = "q8_0", target: Str
         raise ValueError(f"the output {output} is a folder or a device; name a file")
     if not output.parent.is_dir():
         raise FileNotFoundError(f"the output's folder {output.parent} does not exist")
-    model = reader.read_model(locate(source, "any"), "any")
+    source = locate(source, "any")
+    _refuse_overwriting(source, output)
+    model = reader.read_model(source, "any")
     if target is not None:
-        reader.add_tokenizer(model, locate(target, "tokenizer"))
+        target = locate(target, "tokenizer")
+        _refuse_overwriting(target, output)
+        reader.add_tokenizer(model, target)
     writer.write_gguf(model, output, type)
     return output
 
@@ -87,13 +91,26 @@ def locate(model: StrPath, role: Role) -> Path:
         return _model_in(path)
     if not path.is_file():
         raise ModelError(f"{path} is not a regular file or a folder")
-    if any(map(path.match, _CHECKPOINT_FILES)) and path.suffix != ".gguf":
+    if _is_checkpoint_file(path):
         return path.parent
     if path.suffix == ".safetensors":
         raise ModelError(f"{path} holds only weights; name a folder with model.safetensors and config.json")
     if not (first := parts(path)[0]).is_file():
         raise FileNotFoundError(f"{first} is missing: it is the model's first part")
     return first
+
+
+def _refuse_overwriting(model: Path, output: Path) -> None:
+    """A checkpoint's folder may hold conversions of it. All its other files count as the model's."""
+    files = [file for file in model.iterdir() if file.suffix != ".gguf"] if model.is_dir() else parts(model)
+    if output.exists() and any(file.exists() and file.samefile(output) for file in files):
+        raise ValueError(f"the output {output} would overwrite a file of {model}; name another file")
+    if output.parent.samefile(model) and _is_checkpoint_file(output):
+        raise ValueError(f"the output {output} would be taken for a file of {model}; end its name in .gguf")
+
+
+def _is_checkpoint_file(path: Path) -> bool:
+    return any(map(path.match, _CHECKPOINT_FILES)) and path.suffix != ".gguf"
 
 
 def _try_target(path: Path) -> None:

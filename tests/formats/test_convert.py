@@ -50,10 +50,49 @@ def test_the_cache_keeps_a_checkpoints_own_precision(tmp_path):
     assert_same_tensors(contents(path)[1], expected)
 
 
-def test_a_gguf_drafter_converts_even_onto_itself(tmp_path, out):
+def test_a_gguf_drafter_converts_again(tmp_path, out):
     folder = drafters.dspark(draft_vocab=100).save(tmp_path)
-    convert(convert(folder, out, type="f32"), out, type="q8_0")
+    convert(convert(folder, tmp_path / "f32.gguf", type="f32"), out, type="q8_0")
     assert out.read_bytes() == convert(folder, tmp_path / "direct.gguf", type="q8_0").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "output"),
+    [
+        ("draft.gguf", None, "draft.gguf"),
+        ("draft.gguf", None, "draft/../draft.gguf"),
+        ("link.gguf", None, "draft.gguf"),
+        ("split/a-00001-of-00002.gguf", None, "split/a-00002-of-00002.gguf"),
+        ("split", None, "split/a-00001-of-00002.gguf"),
+        ("draft", None, "draft/model.safetensors"),
+        ("draft/model.safetensors", None, "draft/config.json"),
+        ("draft", None, "draft/pytorch_model.bin"),
+        ("draft", "target.gguf", "target.gguf"),
+        ("draft", "target", "target/tokenizer.json"),
+    ],
+)
+def test_no_input_is_overwritten(source, target, output, tmp_path, monkeypatch):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    monkeypatch.chdir(tmp_path)
+    model = drafters.dflash(layers=1)
+    (tmp_path / "link.gguf").symlink_to(convert(model.save(tmp_path / "draft"), "draft.gguf"))
+    (tmp_path / "split").mkdir()
+    file = as_llama_cpp(model)
+    dialects.save_split(file, tmp_path / "split" / "a.gguf", len(file.tensors) - 1)
+    targets.tiny().save(tmp_path / "target.gguf")
+    dialects.target_folder(targets.tiny().as_checkpoint(), tmp_path / "target")
+    before = files()
+    with pytest.raises(ValueError, match=r"the output .* would"):
+        convert(source, output, type="q4_0", target=target)
+    assert files() == before
+
+
+def test_an_earlier_conversion_in_the_sources_folder_is_replaced(tmp_path):
+    folder = drafters.dflash().save(tmp_path)
+    convert(folder, folder / "model.gguf", type="f32")
+    assert types(convert(folder, folder / "model.gguf", type="q8_0"))["fc.weight"] == "Q8_0"
 
 
 @pytest.mark.parametrize("as_folder", [False, True])
