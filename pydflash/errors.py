@@ -4,6 +4,14 @@ import inspect
 import warnings
 
 
+class BadValueError(ValueError):
+    """An argument is refused. The server takes a plain `ValueError` for a fault of its own."""
+
+
+class BadTypeError(TypeError):
+    """The same for an argument's type."""
+
+
 class ModelError(ValueError):
     """A model file is broken, unsupported, or does not fit its partner."""
 

@@ -80,7 +80,7 @@ nb::ndarray<Framework> to_dlpack(const Array& array, bool as_bytes) {
 nb::ndarray<nb::numpy> converted(const Array& matrix, const std::string& type) {
     Array result;
     {
-        const nb::gil_scoped_release released;
+        const GilReleased released;
         result = convert(matrix, parse_type(type));
     }
     return to_dlpack<nb::numpy>(result, true);

@@ -2,7 +2,6 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -10,6 +9,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/gil.h"
 #include "pydflash/array.h"
 
 namespace nb = nanobind;
@@ -17,7 +17,7 @@ using namespace nb::literals;
 
 namespace pydflash {
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<GilReleased>;
 
 inline std::optional<ggml_type> parse_optional_type(const std::optional<std::string>& name) {
     return name ? std::optional(parse_type(*name)) : std::nullopt;

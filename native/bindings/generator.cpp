@@ -116,7 +116,7 @@ void bind_generator(nb::module_& m) {
         .def("tokenize",
              [](const Tokenizer& self, const nb::bytes& text, bool add_special, bool parse_special) {
                  const std::string copy = from_bytes(text);
-                 const nb::gil_scoped_release released;
+                 const GilReleased released;
                  return self.tokenize(copy, add_special, parse_special);
              })
         .def("detokenize", [](const Tokenizer& self, const Tokens& tokens,
@@ -127,7 +127,7 @@ void bind_generator(nb::module_& m) {
         .def_prop_ro("adds_bos", &Tokenizer::adds_bos)
         .def_prop_ro("chat_template", [](const Tokenizer& self) { return to_bytes(self.chat_template()); });
 
-    using Function = std::function<Tree(const Tokens&, int)>;
+    using Function = nb::typed<nb::callable, Tree(Tokens, int)>;
     nb::class_<Generator>(m, "Generator")
         .def(
             "__init__",
@@ -135,11 +135,11 @@ void bind_generator(nb::module_& m) {
                const std::optional<Function>& function, bool screen, std::optional<bool> sample_from_anchor) {
                 DraftOptions draft{from_path(draft_path), {}, screen, sample_from_anchor};
                 if (function)
-                    draft.function = [f = *function](auto tokens, int budget) {
-                        return f({tokens.begin(), tokens.end()}, budget);
+                    draft.function = [f = Callback<Tree>(*function)](auto tokens, int budget) {
+                        return f(Tokens(tokens.begin(), tokens.end()), budget);
                     };
                 const std::string path = from_path(target);
-                const nb::gil_scoped_release released;
+                const GilReleased released;
                 new (self) Generator(path, draft, options);
             },
             "target"_a, "options"_a, "draft_path"_a, "draft_function"_a.none(), "screen"_a,

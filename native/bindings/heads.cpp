@@ -1,6 +1,7 @@
 #include "backbone/backbone.h"
 #include "bindings/bindings.h"
 #include "core/threads.h"
+#include "core/watched_files.h"
 #include "decode/draft_file.h"
 #include "pydflash/markov.h"
 
@@ -17,7 +18,13 @@ void bind_common(nb::module_& m) {
         .value("fused", Placement::kFused)
         .value("ggml", Placement::kGgml);
     nb::class_<Shard>(m, "Shard")
-        .def(nb::init<int, int, decltype(Shard::exchange)>(), "start"_a, "stop"_a, "exchange"_a);
+        .def(
+            "__init__",
+            [](Shard* self, int start, int stop,
+               nb::typed<nb::callable, void(Array, Array, Array)> exchange) {
+                new (self) Shard{start, stop, Callback<void>(exchange)};
+            },
+            "start"_a, "stop"_a, "exchange"_a);
     nb::class_<Placement>(m, "Placement")
         .def(nb::init<std::string, Placement::Path, int, std::optional<Shard>>(), "device"_a, "path"_a,
              "n_threads"_a, "shard"_a.none());
@@ -66,7 +73,7 @@ void bind_selector(nb::module_& m) {
                     [](nb::handle target, nb::handle draft, const Selector::Options& options,
                        const Placement& placement) {
                         const std::string paths[] = {from_path(target), from_path(draft)};
-                        const nb::gil_scoped_release released;
+                        const GilReleased released;
                         return load_selector(paths[0], paths[1], options, placement);
                     })
         .def_prop_ro("top_k", &Selector::top_k)
@@ -115,7 +122,7 @@ void bind_arctic(nb::module_& m) {
         .def_static("load",
                     [](nb::handle path, const Arctic::Options& options, const Placement& placement) {
                         const std::string name = from_path(path);
-                        const nb::gil_scoped_release released;
+                        const GilReleased released;
                         return load_arctic(name, options, placement);
                     })
         .def_prop_ro("n_predict", &Arctic::n_predict)
@@ -124,29 +131,38 @@ void bind_arctic(nb::module_& m) {
         .def("propose", &Arctic::propose, WithoutGil());
 }
 
+// A backbone may read its file in place.
+struct LoadedBackbone : Backbone {
+    using Backbone::Backbone;
+    std::unique_ptr<WatchedFiles> file;
+};
+
 // It keeps the GIL, which is its only lock.
 void bind_backbone(nb::module_& m) {
-    nb::class_<Backbone>(m, "Backbone")
+    nb::class_<LoadedBackbone>(m, "Backbone")
         .def("__init__",
-             [](Backbone* self, nb::handle path, A embedding, const std::string& device, int n_ctx,
+             [](LoadedBackbone* self, nb::handle path, A embedding, const std::string& device, int n_ctx,
                 int lanes) {
                  const DraftFile file(from_path(path));
                  require<ModelError>(file.backbone.has_value(), file.path, " has no backbone");
-                 new (self) Backbone(*file.backbone, embedding, find_device(device),
-                                     {n_ctx, lanes, default_threads()});
+                 new (self) LoadedBackbone(*file.backbone, embedding, find_device(device),
+                                           {n_ctx, lanes, default_threads()});
+                 self->file = std::make_unique<WatchedFiles>(std::vector{file.path});
              })
         .def_prop_ro("cache_bytes", &Backbone::cache_bytes)
-        .def_prop_ro("hidden_size", [](const Backbone& self) { return self.model().hidden; })
+        .def_prop_ro("hidden_size", [](const LoadedBackbone& self) { return self.model().hidden; })
         .def("append",
-             [](Backbone& self, int lane, A features) {
+             [](LoadedBackbone& self, int lane, A features) {
                  expect_contiguous(features, "features", Elements::kFloat32,
                                    {kAny, self.model().feature_width()});
                  require(features.gpu == Array::kHost, "features must be on the host");
-                 self.append(lane, {features.as<float>(), static_cast<size_t>(features.size())});
+                 self.file->read([&] {
+                     self.append(lane, {features.as<float>(), static_cast<size_t>(features.size())});
+                 });
              })
-        .def("reset", [](Backbone& self, int lane) { self.rewind(lane, 0, 0); })
-        .def("block", [](Backbone& self, int lane, int32_t anchor) {
-            self.run(lane, {{in_range("the anchor", anchor, 0, INT32_MAX)}});
+        .def("reset", [](LoadedBackbone& self, int lane) { self.rewind(lane, 0, 0); })
+        .def("block", [](LoadedBackbone& self, int lane, int32_t anchor) {
+            self.file->read([&] { self.run(lane, {{in_range("the anchor", anchor, 0, INT32_MAX)}}); });
             return self.read_last_block();
         });
 }

@@ -41,7 +41,7 @@ void bind_models(nb::module_& m) {
         "dry_run",
         [](nb::handle target, nb::handle draft, const TargetOptions& options) {
             const std::string target_path = from_path(target), draft_path = from_path(draft);
-            const nb::gil_scoped_release released;
+            const GilReleased released;
             return dry_run(target_path, draft_path, options);
         },
         "target"_a, "draft"_a, "options"_a);

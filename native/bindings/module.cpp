@@ -15,15 +15,19 @@ void set_error(nb::handle type, const std::exception& error) {
     PyErr_SetObject(type.ptr(), message.ptr());
 }
 
+nb::object own_error(const char* name) {
+    return nb::module_::import_("pydflash.errors").attr(name);
+}
+
 void translate(const std::exception_ptr& thrown, void*) {
     try {
         std::rethrow_exception(thrown);
     } catch (const ModelError& error) {
-        set_error(nb::module_::import_("pydflash.errors").attr("ModelError"), error);
+        set_error(own_error("ModelError"), error);
     } catch (const TypeError& error) {
-        set_error(PyExc_TypeError, error);
+        set_error(own_error("BadTypeError"), error);
     } catch (const std::invalid_argument& error) {
-        set_error(PyExc_ValueError, error);
+        set_error(own_error("BadValueError"), error);
     } catch (const OutOfMemory& error) {
         set_error(PyExc_MemoryError, error);
     } catch (const std::filesystem::filesystem_error& error) {
@@ -45,6 +49,7 @@ NB_MODULE(_native, m) {
     using namespace pydflash;
     nb::set_leak_warnings(false);
     nb::register_exception_translator(translate);
+    finish_calls_before_exit();
 
     nb::class_<Device>(m, "Device")
         .def_ro("name", &Device::name)

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "core/forks.h"
 #include "pydflash/device.h"
 
 namespace pydflash {
@@ -68,6 +69,7 @@ struct Gpus {
     const CudaLibrary* kernels = nullptr;
     std::vector<Device> devices = {cpu().device};
     std::optional<std::string> problem;
+    const int started_at = fork_depth();
 
     Gpus() {
         try {
@@ -122,6 +124,7 @@ struct Gpus {
 
 const Gpus& gpus() {
     static const Gpus loaded;
+    if (loaded.devices.size() > 1) require_own_gpus(loaded.started_at);
     return loaded;
 }
 

@@ -28,6 +28,7 @@ Call::Call(Runtime& runtime, const Stream& stream)
       runtime_(runtime),
       workspace_(runtime.workspace_ ? &*runtime.workspace_ : nullptr),
       stream_(stream) {
+    if (!runtime.device.is_cpu()) require_own_gpus(runtime.started_at);
     require<std::runtime_error>(workspace_, "this head is parked; call unpark() first");
     // An exchange cannot be ordered against a stream that only we know.
     void* const legacy_default = reinterpret_cast<void*>(1);

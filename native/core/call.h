@@ -45,7 +45,7 @@ private:
     void copy(const Array& to, const Array& from);
     void finish_batch();
 
-    const std::lock_guard<std::mutex> lock_;
+    const std::lock_guard<ForkSafeMutex> lock_;
     Runtime& runtime_;
     Runtime::Workspace* workspace_;
     const Stream stream_;

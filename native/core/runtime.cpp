@@ -63,6 +63,7 @@ Runtime::Runtime(const Placement& placement, ggml_type scanned)
 }
 
 Runtime::Workspace Runtime::start() const {
+    if (!device.is_cpu()) require_own_gpus(started_at);
     if (fused && device.cuda >= 0) return {cuda_library().kernels(device.cuda)};
     const auto traits = reinterpret_cast<CpuKernels::Traits>(cpu_symbol("ggml_get_type_traits_cpu"));
     if (fused) return {std::make_unique<CpuKernels>(n_threads, traits)};
@@ -212,6 +213,7 @@ void Runtime::invalidate() {
 void Runtime::park() {
     const std::lock_guard lock(mutex_);
     if (!workspace_) return;
+    if (!device.is_cpu()) require_own_gpus(started_at);
     std::vector<Weight> moved;
     for (const auto& weight : weights_) moved.push_back(weight.borrowed ? weight : fetched(weight));
     workspace_.reset();

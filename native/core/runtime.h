@@ -2,8 +2,8 @@
 #pragma once
 
 #include <deque>
-#include <mutex>
 
+#include "core/forks.h"
 #include "kernels/kernels.h"
 #include "pydflash/placement.h"
 
@@ -46,6 +46,7 @@ public:
     void unpark();
 
     const Device& device;
+    const int started_at = fork_depth();
     const bool fused;
     const int n_threads;
     const std::optional<Shard> shard;
@@ -81,7 +82,7 @@ private:
     Weight fetched(Weight on_device) const;
     const Matrix* add(Weight on_host);
 
-    mutable std::mutex mutex_;
+    mutable ForkSafeMutex mutex_;
     std::deque<Weight> weights_;
     std::optional<Workspace> workspace_;  // none while parked
     uint64_t generation_ = 0;

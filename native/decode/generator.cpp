@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "core/checks.h"
+#include "core/watched_files.h"
 #include "decode/round.h"
 
 namespace pydflash {
@@ -70,6 +71,7 @@ public:
         return events;
     }
 
+    std::unique_ptr<WatchedFiles> files;
     TargetModel model;
     GeneratorInfo info;
     std::deque<std::unique_ptr<Job>> waiting;
@@ -176,8 +178,11 @@ private:
     uint64_t last_id_ = 0;
 };
 
-Generator::Generator(const std::string& target, const DraftOptions& draft, const TargetOptions& options)
-    : engine_(std::make_unique<Engine>(target, draft, options)) {}
+Generator::Generator(const std::string& target, const DraftOptions& draft, const TargetOptions& options) {
+    auto files = std::make_unique<WatchedFiles>(std::vector{target, draft.path});
+    files->read([&] { engine_ = std::make_unique<Engine>(target, draft, options); });
+    engine_->files = std::move(files);
+}
 
 Generator::~Generator() = default;
 
@@ -206,7 +211,9 @@ int Generator::waiting() const {
 }
 
 std::vector<Event> Generator::step() {
-    return engine_->step();
+    std::vector<Event> events;
+    engine_->files->read([&] { events = engine_->step(); });
+    return events;
 }
 
 }  // namespace pydflash

@@ -7,7 +7,10 @@ namespace pydflash {
 Head::Head(const Placement& placement, ggml_type scanned)
     : runtime_(std::make_unique<Runtime>(placement, scanned)) {}
 
-Head::~Head() = default;
+Head::~Head() {
+    // A forked child cannot free its parent's GPU memory, and ggml aborts if it tries.
+    if (!runtime_->device.is_cpu() && runtime_->started_at != fork_depth()) std::ignore = runtime_.release();
+}
 
 const Device& Head::device() const {
     return runtime_->device;

@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+from pydflash.errors import BadTypeError, BadValueError
+
 _INT32 = 2**31
 
 
@@ -10,9 +12,9 @@ def whole_number(value: Any, name: str, *, low: int = -_INT32, high: int = _INT3
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+        raise BadTypeError(f"{name} must be an integer, not {value!r}") from None
     if not low <= number <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {number}")
+        raise BadValueError(f"{name} must be from {low} to {high}, not {number}")
     return number
 
 
@@ -24,5 +26,5 @@ def assign(target: object, /, **values: Any) -> None:
                 setattr(target, name, value)
         except TypeError:
             if type(value) is int and abs(value) >= _INT32:
-                raise ValueError(f"{name} is out of range: {value}") from None
-            raise TypeError(f"{name} cannot be {value!r:.80}") from None
+                raise BadValueError(f"{name} is out of range: {value}") from None
+            raise BadTypeError(f"{name} cannot be {value!r:.80}") from None

@@ -14,7 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pydflash.errors import ModelError
+from pydflash.errors import BadTypeError, BadValueError, ModelError
 
 
 class Segment(NamedTuple):
@@ -51,11 +51,11 @@ class ChatTemplate:
         fails in any other way `ModelError`.
         """
         if not isinstance(messages, list | tuple):
-            raise TypeError(f"messages must be a list, not {type(messages).__name__}")
+            raise BadTypeError(f"messages must be a list, not {type(messages).__name__}")
         if not messages:
-            raise ValueError("messages must not be empty")
+            raise BadValueError("messages must not be empty")
         if tools is not None and not isinstance(tools, list | tuple):
-            raise TypeError(f"tools must be a list, not {type(tools).__name__}")
+            raise BadTypeError(f"tools must be a list, not {type(tools).__name__}")
 
         guard = _Guard(self._special, self._openings)
         variables = {name: guard.hide(value, name) for name, value in template_kwargs.items()}
@@ -67,7 +67,7 @@ class ChatTemplate:
             text = self._template.render(variables, add_generation_prompt=add_generation_prompt)
         except _Rejected as error:
             reason, _ = guard.restore(str(error))
-            raise ValueError(f"the model's chat template rejects this conversation: {reason}") from None
+            raise BadValueError(f"the model's chat template rejects this conversation: {reason}") from None
         except Exception as error:  # a template is a program, and can raise anything
             raise ModelError(f"the model's chat template failed: {type(error).__name__}: {error}") from error
         return guard.segments(text)
@@ -107,7 +107,7 @@ class _Guard:
             return [self.hide(item, where) for item in value]
         if value is None or isinstance(value, int | float):
             return value
-        raise TypeError(f"{where} holds a {type(value).__name__}, which is not JSON data")
+        raise BadTypeError(f"{where} holds a {type(value).__name__}, which is not JSON data")
 
     def restore(self, rendered: str) -> tuple[str, list[int]]:
         """The text without stand-ins, and the offsets at which they stood."""
@@ -133,31 +133,31 @@ class _Guard:
 def _checked_message(message: object, where: str) -> dict[str, Any]:
     """A copy of the message whose content is one string."""
     if not isinstance(message, Mapping):
-        raise TypeError(f"{where} must be a dict with a role and content, not {type(message).__name__}")
+        raise BadTypeError(f"{where} must be a dict with a role and content, not {type(message).__name__}")
     role, content = message.get("role"), message.get("content")
     if role in (None, ""):
-        raise ValueError(f"{where} has no role")
+        raise BadValueError(f"{where} has no role")
     if not isinstance(role, str):
-        raise TypeError(f"the role of {where} must be a string, not {type(role).__name__}")
+        raise BadTypeError(f"the role of {where} must be a string, not {type(role).__name__}")
     if content is None:
         if not message.get("tool_calls"):
-            raise ValueError(f"{where} has no content")
+            raise BadValueError(f"{where} has no content")
         content = ""
     elif isinstance(content, list | tuple):
         content = "".join(_part_text(part, f"part {index} of {where}") for index, part in enumerate(content))
     elif not isinstance(content, str):
-        raise TypeError(f"the content of {where} must be a string or a list, not {type(content).__name__}")
+        raise BadTypeError(f"the content of {where} must be a string or a list, not {type(content).__name__}")
     return {**message, "content": content}
 
 
 def _part_text(part: object, where: str) -> str:
     if not isinstance(part, Mapping):
-        raise TypeError(f"{where} must be a dict with a type and text, not {type(part).__name__}")
+        raise BadTypeError(f"{where} must be a dict with a type and text, not {type(part).__name__}")
     if part.get("type") != "text":
-        raise ValueError(f"{where} has the type {part.get('type')!r}; only 'text' is supported")
+        raise BadValueError(f"{where} has the type {part.get('type')!r}; only 'text' is supported")
     text = part.get("text")
     if not isinstance(text, str):
-        raise TypeError(f"the text of {where} must be a string, not {type(text).__name__}")
+        raise BadTypeError(f"the text of {where} must be a string, not {type(text).__name__}")
     return text
 
 

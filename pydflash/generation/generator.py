@@ -1,7 +1,10 @@
 """Lossless generation with a target and a drafter."""
 
+import ctypes
+import os
 import pathlib
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -106,8 +109,10 @@ class Generator:
         function = as_tree_function(draft) if callable(draft) and not plain else None
         draft_file = None if plain or draft is False or callable(draft) else formats.resolve_draft(draft)
         target_file = formats.resolve_target(target)
+        # The garbage collector cannot see a cycle through native code, so that gets a weak reference.
+        self._function, borrowed = function, function and weakref.proxy(function)
         engine = _native.Generator(
-            target_file, options, draft_file or "", function, bool(draft_screen), sample_from_anchor
+            target_file, options, draft_file or "", borrowed, bool(draft_screen), sample_from_anchor
         )
 
         self._engine: _native.Generator | None = engine
@@ -118,6 +123,8 @@ class Generator:
         self._requests: dict[int, Request] = {}
         self._cancelled: deque[int] = deque()
         self._steps: deque[list[_native.Event]] = deque()
+        self._why_closed = "this generator is closed"
+        _generators.add(self)
 
         if kinds and self.info.draft_kind not in kinds:
             raise ModelError(
@@ -171,9 +178,15 @@ class Generator:
         """Checks a request and queues it. It joins the running ones as soon as a lane is free."""
         native = native_request(options)
         native.prompt = self.encode(prompt, options.get("tools"), options.get("chat_template_kwargs"))
-        with self._lock:
-            number = self._idle_engine().submit(native)
-            request = self._requests[number] = Request(native, partial(self._cancelled.append, number))
+        request = None
+        try:
+            with self._lock:
+                number = self._idle_engine().submit(native)
+                request = self._requests[number] = Request(native, partial(self._cancelled.append, number))
+        except BaseException:  # After Ctrl-C, nobody would read it.
+            if request:
+                request.cancel()
+            raise
         return request
 
     def step(self) -> bool:
@@ -212,7 +225,7 @@ class Generator:
         with self._lock:
             for request in self._requests.values():
                 request.cancel()
-            self._engine = self._tokenizer = None
+            self._engine = self._tokenizer = self._function = None
 
     def __enter__(self) -> Self:
         return self
@@ -220,10 +233,9 @@ class Generator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @staticmethod
-    def _open(part: T | None) -> T:
+    def _open(self, part: T | None) -> T:
         if part is None:
-            raise RuntimeError("this generator is closed")
+            raise RuntimeError(self._why_closed)
         return part
 
     def _idle_engine(self) -> _native.Generator:
@@ -232,7 +244,8 @@ class Generator:
             raise RuntimeError("a draft function cannot generate with its own generator")
         while self._cancelled:
             engine.cancel(self._cancelled[0])
-            self._requests.pop(self._cancelled.popleft(), None)
+            self._requests.pop(self._cancelled[0], None)
+            self._cancelled.popleft()
         return engine
 
     def _deliver(self) -> None:
@@ -246,6 +259,8 @@ class Generator:
                         interrupt = request._error  # it struck in a draft function
                     if request.done:
                         del self._requests[events[-1].request]
+                else:  # Ctrl-C struck in `submit`, before the request was noted.
+                    self._cancelled.append(events[-1].request)
                 events.pop()
             self._steps.popleft()
         if interrupt:
@@ -254,11 +269,39 @@ class Generator:
     def _wait(self, ready: Callable[[], bool]) -> None:
         """Steps until `ready`, unless another thread's steps bring that about."""
         while not ready():
-            if self._lock.acquire(timeout=0.005):
-                try:
+            # Ctrl-C can strike as `acquire` returns, before its result is known. It can also strike in any
+            # Python function, so `suppress` would not do.
+            try:
+                if self._lock.acquire(timeout=0.005):
                     self.step()
-                finally:
+            finally:
+                try:  # noqa: SIM105
                     self._lock.release()
+                except RuntimeError:  # another thread has it
+                    pass
+
+    def _after_fork(self) -> None:
+        """In the child: gives the engine up if it is on a GPU, or if another thread was changing it."""
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+            if self.info.device == "cpu":
+                return
+            self._why_closed = "a GPU cannot be used after a fork; use multiprocessing's 'spawn' method"
+        else:
+            self._why_closed = "another thread was using this generator when the process forked"
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))  # Freeing it is no safer than using it.
+        self._engine, self._lock = None, threading.RLock()
+
+
+_generators = weakref.WeakSet[Generator]()
+
+
+def _after_fork() -> None:
+    for generator in _generators:
+        generator._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _info(

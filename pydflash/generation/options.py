@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args
 
 from pydflash import _native
 from pydflash.core.arguments import assign, whole_number
+from pydflash.errors import BadTypeError, BadValueError
 from pydflash.generation.schema import schema_grammar
 
 
@@ -121,7 +122,7 @@ def declared_options() -> list[tuple[str, Any, Option]]:
 def native_request(options: Options) -> _native.Request:
     """All of a request but its prompt."""
     if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"there is no option {min(unknown)!r}")
+        raise BadTypeError(f"there is no option {min(unknown)!r}")
     values: dict[str, Any] = dict(options) | {"tools": None, "chat_template_kwargs": None}
 
     seed = values.get("seed")
@@ -131,11 +132,11 @@ def native_request(options: Options) -> _native.Request:
         values["stop"] = [values["stop"]]
     if (mode := values.get("speculation")) is not None:
         if not isinstance(mode, str) or mode not in _native.Speculation.__members__:
-            raise ValueError(f"speculation must be auto, chain, tree or off, not {mode!r}")
+            raise BadValueError(f"speculation must be auto, chain, tree or off, not {mode!r}")
         values["speculation"] = _native.Speculation[mode]
     if (schema := values.pop("json_schema", None)) is not None:
         if values.get("grammar"):
-            raise ValueError("give grammar or json_schema, not both")
+            raise BadValueError("give grammar or json_schema, not both")
         values["grammar"] = schema_grammar(schema)
 
     request = _native.Request()

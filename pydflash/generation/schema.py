@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydflash import _native
+from pydflash.errors import BadValueError
 
 _MAX_DEPTH = 64
 _MAX_ITEMS = 500  # in an object, and characters in a name or a pattern
@@ -20,19 +21,19 @@ def schema_grammar(schema: Mapping[str, Any] | str) -> str:
         root = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
         objects = list(_objects(root, 0))
     except RecursionError:
-        raise ValueError(f"json_schema nests deeper than {_MAX_DEPTH}") from None
+        raise BadValueError(f"json_schema nests deeper than {_MAX_DEPTH}") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"json_schema is not JSON: {error}") from None
+        raise BadValueError(f"json_schema is not JSON: {error}") from None
 
     ref_depths: dict[str, int] = {}
     for value, depth in objects:
         if max(map(len, [value, *value, _text(value, "pattern")])) > _MAX_ITEMS:
-            raise ValueError(f"json_schema has an object, a name or a pattern longer than {_MAX_ITEMS}")
+            raise BadValueError(f"json_schema has an object, a name or a pattern longer than {_MAX_ITEMS}")
         if ref := _text(value, "$ref"):
             ref_depths[ref] = max(depth, ref_depths.get(ref, 1))
     # The conversion follows each reference once, so it goes no deeper than all of them in a row.
     if sum(ref_depths.values()) > _MAX_DEPTH_THROUGH_REFS:
-        raise ValueError(f"json_schema has $refs whose depths add up to over {_MAX_DEPTH_THROUGH_REFS}")
+        raise BadValueError(f"json_schema has $refs whose depths add up to over {_MAX_DEPTH_THROUGH_REFS}")
     for ref in ref_depths:
         _check_leads_to_schema(root, ref)
     return _convert(json.dumps(root))
@@ -63,6 +64,6 @@ def _check_leads_to_schema(root: Any, first: str) -> None:
             for key in ref.split("/")[1:]:
                 value = value[int(key) if isinstance(value, list) else key]
         except (LookupError, TypeError, ValueError):
-            raise ValueError(f"json_schema has nothing at the $ref {ref!r:.80}") from None
+            raise BadValueError(f"json_schema has nothing at the $ref {ref!r:.80}") from None
         ref = _text(value, "$ref")
-    raise ValueError(f"json_schema's $ref {first!r:.80} leads only to more references")
+    raise BadValueError(f"json_schema's $ref {first!r:.80} leads only to more references")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from pydflash import _native
 from pydflash.core.arguments import whole_number
+from pydflash.errors import BadTypeError, BadValueError
 
 if TYPE_CHECKING:
     from pydflash.generation.chat import ChatTemplate
@@ -23,7 +24,7 @@ class Tokenizer:
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         if not isinstance(text, str):
-            raise TypeError(f"text must be a string, not {type(text).__name__}")
+            raise BadTypeError(f"text must be a string, not {type(text).__name__}")
         return self._tokenizer.tokenize(text.encode(), bool(add_special), bool(parse_special))
 
     def to_bytes(self, tokens: Iterable[int], special: bool = True) -> bytes:
@@ -41,11 +42,11 @@ class Tokenizer:
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
             kind = type(prompt).__name__
-            raise TypeError(f"a prompt must be a string, or a list of token ids or messages, not {kind}")
+            raise BadTypeError(f"a prompt must be a string, or a list of token ids or messages, not {kind}")
         if prompt and isinstance(prompt[0], Mapping):
             return self._encode_chat(cast(Sequence[Mapping[str, Any]], prompt), tools, template_kwargs or {})
         if tools or template_kwargs:
-            raise ValueError("tools and chat_template_kwargs need a prompt of chat messages")
+            raise BadValueError("tools and chat_template_kwargs need a prompt of chat messages")
         if isinstance(prompt, str):
             return self.tokenize(prompt, True, True)
         return [whole_number(token, "a token of the prompt") for token in prompt]
@@ -57,7 +58,7 @@ class Tokenizer:
         template_kwargs: Mapping[str, Any],
     ) -> list[int]:
         if taken := {"self", "messages", "tools"} & set(template_kwargs):
-            raise ValueError(f"chat_template_kwargs cannot set {min(taken)}")
+            raise BadValueError(f"chat_template_kwargs cannot set {min(taken)}")
         segments = self._template.render(messages, tools=tools, **template_kwargs)
         tokens = [token for text, special in segments for token in self.tokenize(text, False, special)]
         bos = self._tokenizer.bos
@@ -68,7 +69,7 @@ class Tokenizer:
         from pydflash.generation.chat import ChatTemplate
 
         if self.chat_template is None:
-            raise ValueError("the target has no chat template; give the prompt as a string (-no-cnv)")
+            raise BadValueError("the target has no chat template; give the prompt as a string (-no-cnv)")
 
         def text(token: int) -> str:
             return self.to_bytes([token]).decode(errors="replace") if token >= 0 else ""

@@ -45,7 +45,7 @@ class ArcticSpeculator(Head[_native.ArcticSpeculator]):
         )
         views = {name: weights(array, name) for name, array in tensors.items()}
         self._adopt(
-            _native.ArcticSpeculator(views, options, placement(device, path, n_threads, shard)), device
+            _native.ArcticSpeculator(views, options, placement(device, path, n_threads, shard)), device, shard
         )
 
     @classmethod
@@ -65,7 +65,9 @@ class ArcticSpeculator(Head[_native.ArcticSpeculator]):
         options = _native.ArcticSpeculator.Options(head_type, bool(always_quantized))
         where = placement(device, path, n_threads, shard)
         self = cls.__new__(cls)
-        self._adopt(_native.ArcticSpeculator.load(formats.resolve_draft(model), options, where), device)
+        self._adopt(
+            _native.ArcticSpeculator.load(formats.resolve_draft(model), options, where), device, shard
+        )
         return self
 
     @property

@@ -1,5 +1,6 @@
 """What all heads share."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -41,8 +42,11 @@ def logit_scale(output_multiplier: float, soft_cap: float | None) -> _native.Log
 
 
 def _native_shard(shard: Shard) -> _native.Shard:
+    # The garbage collector cannot see a cycle through native code, so the `Head` holds the shard instead.
+    held = weakref.proxy(shard)
+
     def exchange(ids: _native.Array, values: _native.Array, log_sums: _native.Array) -> None:
-        shard.exchange(ids.dlpack(), values.dlpack(), log_sums.dlpack() if log_sums.shape else None)
+        held.exchange(ids.dlpack(), values.dlpack(), log_sums.dlpack() if log_sums.shape else None)
 
     return _native.Shard(whole_number(shard.start, "start"), whole_number(shard.stop, "stop"), exchange)
 
@@ -50,8 +54,8 @@ def _native_shard(shard: Shard) -> _native.Shard:
 class Head(Generic[Native]):
     """A head owns its weights, and the graphs and scratch that point into them. Threads may share one."""
 
-    def _adopt(self, head: Native, device: str) -> None:
-        self._head = head
+    def _adopt(self, head: Native, device: str, shard: Shard | None) -> None:
+        self._head, self._shard = head, shard
         warn_of_unused_gpu(device, self.device)
 
     @property

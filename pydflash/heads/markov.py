@@ -58,7 +58,7 @@ class MarkovChain(Head[_native.MarkovChain]):
         if top_k and shard:
             raise ValueError("top_k cannot be used with a shard")
         scale, where = logit_scale(output_multiplier, soft_cap), placement(device, path, n_threads, shard)
-        self._adopt(_native.MarkovChain(tensors, scale, w2_type, where), device)
+        self._adopt(_native.MarkovChain(tensors, scale, w2_type, where), device, shard)
 
     @property
     def rank(self) -> int:

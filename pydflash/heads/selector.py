@@ -57,7 +57,9 @@ class Selector(Head[_native.Selector]):
         )
         scale, top_k = logit_scale(output_multiplier, soft_cap), whole_number(top_k, "top_k")
         options = _native.Selector.Options(scale, top_k, head_type, codebook_type, bool(screen))
-        self._adopt(_native.Selector(tensors, options, placement(device, path, n_threads, shard)), device)
+        self._adopt(
+            _native.Selector(tensors, options, placement(device, path, n_threads, shard)), device, shard
+        )
 
     @classmethod
     def load(
@@ -81,7 +83,9 @@ class Selector(Head[_native.Selector]):
         )
         where, draft = placement(device, path, n_threads, shard), formats.resolve_draft(draft)
         self = cls.__new__(cls)
-        self._adopt(_native.Selector.load(formats.resolve_target(target), draft, options, where), device)
+        self._adopt(
+            _native.Selector.load(formats.resolve_target(target), draft, options, where), device, shard
+        )
         return self
 
     @property

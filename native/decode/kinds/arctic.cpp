@@ -51,7 +51,9 @@ std::unique_ptr<ArcticSpeculator> load_arctic(const std::string& path,
     ArcticSpeculator::Options merged = model->options;
     merged.head_type = options.head_type;
     merged.always_quantized = options.always_quantized;
-    return std::make_unique<ArcticSpeculator>(model->weights, merged, placement);
+    ArcticSpeculator::Weights weights = model->weights;
+    for (auto& [name, array] : weights) array.transient = true;  // copied, so that the file may change
+    return std::make_unique<ArcticSpeculator>(weights, merged, placement);
 }
 
 }  // namespace pydflash

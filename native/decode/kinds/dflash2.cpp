@@ -60,6 +60,10 @@ std::unique_ptr<Selector> load_selector(const std::string& target, const std::st
     const int64_t rows = weights.lm_head.shape[0];
     if (const auto& shard = placement.shard; shard && shard->start >= 0 && shard->start <= rows)
         weights.lm_head = weights.lm_head.slice(0, shard->start, rows - shard->start);
+    // A head that stands alone copies its weights, so that its files may change.
+    for (Array* array : {&weights.lm_head, &weights.hidden_projection, &weights.predecessor_codebook,
+                         &weights.successor_codebook})
+        array->transient = true;
     return std::make_unique<Selector>(weights, options, placement);
 }
 

@@ -1,0 +1,49 @@
+#include "core/forks.h"
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <thread>
+
+#include "core/checks.h"
+
+namespace pydflash {
+namespace {
+
+int depth = 0;
+
+// GNU OpenMP keeps a pool of workers for each thread. A child has the pool's records but not its workers, and
+// would wait for them forever. So the pool ends before a fork, and each process starts another when it needs
+// one.
+void end_thread_pool() {
+    omp_pause_resource_all(omp_pause_soft);
+}
+
+[[maybe_unused]] const int registered = pthread_atfork(end_thread_pool, nullptr, [] { depth++; });
+
+}  // namespace
+
+int fork_depth() {
+    return depth;
+}
+
+void require_own_gpus(int started_at) {
+    require<std::runtime_error>(depth == started_at,
+                                "a GPU cannot be used after a fork; start the process with "
+                                "multiprocessing's 'spawn' method, or use the device 'cpu'");
+}
+
+void ForkSafeMutex::lock() {
+    // Until a thread of this process has had the mutex, whoever holds it may be gone.
+    for (int tries = 0; usable_at_ != depth; tries++) {
+        if (mutex_.try_lock()) {
+            usable_at_ = depth;
+            return;
+        }
+        require<std::runtime_error>(tries < 200, "another thread was using this when the process forked");
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    mutex_.lock();
+}
+
+}  // namespace pydflash
