@@ -15,7 +15,7 @@ _COMMANDS = {
     "convert": "pydflash.cli.convert",
     "info": "pydflash.cli.info",
 }
-_SERVER_PACKAGES = ("fastapi", "pydantic", "starlette", "uvicorn")
+_SERVER_PACKAGES = ("fastapi", "prometheus_client", "pydantic", "starlette", "uvicorn")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,35 +1,36 @@
 """The routes."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing
+from functools import partial
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import PlainTextResponse, Response, StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from pydflash.generation import Generator
 from pydflash.server import tokens, wire
 from pydflash.server.chat import ChatReply
-from pydflash.server.completions import CompletionBody, CompletionReply, LlamaBody, LlamaReply
+from pydflash.server.completions import CompletionBody, CompletionReply, LlamaBody, LlamaReply, PromptBody
 from pydflash.server.conversation import ChatBody
 from pydflash.server.dialect import find_dialect
 from pydflash.server.errors import ApiError
 from pydflash.server.guard import Guard
+from pydflash.server.intake import Intake, PromptLimit
 from pydflash.server.reply import Reply
 from pydflash.server.settings import Settings
 from pydflash.server.worker import Ticket, Worker
 
-T = TypeVar("T")
+Body = TypeVar("Body", bound=ChatBody | PromptBody)
 
 
 def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGIApp:
     app = FastAPI(openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error})
-    dialect = find_dialect(generator)
+    dialect, limit = find_dialect(generator), PromptLimit(generator)
     meta = {"n_ctx": generator.info.n_ctx, "n_vocab": generator.info.vocab_size}
     model = {
         "id": settings.model,
@@ -43,37 +44,58 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
         with closing(Ticket(worker)) as ticket:
             yield ticket
 
+    async def generate(
+        request: Request, ticket: Ticket, parser: Callable[[bytes], Body], make_reply: Callable[[Body], Reply]
+    ) -> Response:
+        def parse(data: bytes) -> tuple[Body, int]:
+            body = parser(data)
+            limit.check(body.prompt_length())
+            return body, body.n * (1 if isinstance(body, ChatBody) else len(body.prompts()))
+
+        intake = Intake(await request.body())
+        body, replies = await intake.parse(parse)
+        ticket.reserve(replies)
+        reply = await intake.run(make_reply, body)
+        await ticket.start(reply.jobs, body.stream)
+        if body.stream:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(_events(ticket, reply), headers=headers, media_type="text/event-stream")
+        updates = sorted(
+            [update async for batch in ticket.updates() for update in batch], key=lambda u: u.job
+        )
+        return await intake.run(lambda: wire.json_response(reply.whole(updates)))
+
     @app.post("/v1/chat/completions")
     @app.post("/chat/completions")
     async def chat(request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]) -> Response:
-        body = await _aside(ChatBody.parse, await request.body())
-        ticket.reserve(body.n)
-        return await _answer(ticket, await _aside(ChatReply, generator, settings, dialect, body), body.stream)
+        return await generate(
+            request, ticket, ChatBody.parse, partial(ChatReply, generator, settings, dialect)
+        )
 
     @app.post("/v1/completions")
     async def complete(request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]) -> Response:
-        body = await _aside(CompletionBody.parse, await request.body())
-        ticket.reserve(body.n * len(body.prompts()))
-        return await _answer(ticket, await _aside(CompletionReply, generator, settings, body), body.stream)
+        return await generate(
+            request, ticket, CompletionBody.parse, partial(CompletionReply, generator, settings)
+        )
 
     @app.post("/completion")
     @app.post("/completions")
     async def complete_as_llama(
         request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]
     ) -> Response:
-        body = await _aside(LlamaBody.parse, await request.body())
-        ticket.reserve(body.n * len(body.prompts()))
-        return await _answer(ticket, await _aside(LlamaReply, generator, settings, body), body.stream)
+        return await generate(request, ticket, LlamaBody.parse, partial(LlamaReply, generator, settings))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = await _aside(tokens.TokenizeBody.parse, await request.body())
-        return wire.json_response(await _aside(tokens.tokenize, generator, body))
+        intake = Intake(await request.body())
+        body = await intake.parse(tokens.TokenizeBody.parse)
+        return await intake.run(lambda: wire.json_response(tokens.tokenize(generator, body)))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = await _aside(tokens.DetokenizeBody.parse, await request.body())
-        return wire.json_response(await _aside(tokens.detokenize, generator, body))
+        intake = Intake(await request.body())
+        body = await intake.parse(tokens.DetokenizeBody.parse)
+        return await intake.run(lambda: wire.json_response(tokens.detokenize(generator, body)))
 
     @app.get("/v1/models")
     @app.get("/models")
@@ -93,29 +115,12 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return PlainTextResponse(worker.metrics(), media_type="text/plain; version=0.0.4")
+        return Response(worker.metrics.text(), media_type="text/plain; version=0.0.4")
 
     guarded = Guard(app, settings)
     if not settings.cors_origins:
         return guarded
     return CORSMiddleware(guarded, settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-
-
-async def _aside(function: Callable[..., T], *arguments: object) -> T:
-    """Work that grows with a request runs in a thread, where it holds no stream up."""
-    try:
-        return await asyncio.to_thread(function, *arguments)
-    except Exception as error:
-        raise ApiError.of(error) from None
-
-
-async def _answer(ticket: Ticket, reply: Reply, stream: bool) -> Response:
-    await ticket.start(reply.jobs, stream)
-    if stream:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(_events(ticket, reply), headers=headers, media_type="text/event-stream")
-    updates = sorted([update async for batch in ticket.updates() for update in batch], key=lambda u: u.job)
-    return await _aside(lambda: wire.json_response(reply.whole(updates)))
 
 
 async def _events(ticket: Ticket, reply: Reply) -> AsyncIterator[str]:

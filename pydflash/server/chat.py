@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator
 from functools import partial
 
+from pydflash.errors import BadValueError
 from pydflash.generation import Generator, Options
 from pydflash.server.conversation import ChatBody
 from pydflash.server.dialect import Dialect
@@ -119,7 +120,7 @@ def _calls_rule(grammar: Grammar, body: ChatBody, calls: CallFormat) -> str:
     for function in body.callable_functions():
         try:
             rules.append(calls.rule(grammar, function.name, function.parameters))
-        except ValueError as error:
+        except BadValueError as error:
             raise refuse("tools", f"the parameters of {function.name}: {error}") from None
     call = grammar.rule(rf'"\n" ({" | ".join(rules)}) "\n" {literal(CALL_END)}')
     many = body.parallel_tool_calls and isinstance(body.tool_choice, str)

@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.max_body,
         args.max_queue,
         args.shutdown_timeout,
+        args.send_timeout,
     )
     with _listen(args.host, args.port) as listener, flags.make_generator(args) as generator:
         _check_defaults(generator, settings)
@@ -99,6 +100,7 @@ def _parser() -> Parser:
         ("max_body", "BYTES", "the largest request"),
         ("max_queue", "N", "the most replies that wait for a lane"),
         ("shutdown_timeout", "S", "the seconds that replies get to finish after SIGTERM"),
+        ("send_timeout", "S", "the seconds after which a client that reads nothing is dropped; 0 is never"),
     ]:
         flag, default = "--" + name.replace("_", "-"), getattr(Settings, name)
         add(flag, type=_count, default=default, metavar=value, help=f"{meaning} (default: {default})")

@@ -14,6 +14,8 @@ from pydflash.server.worker import Update
 
 Parts = list[str | int]
 
+_LONG_SETTING = 1024
+
 
 class PromptBody(Sampling):
     prompt: Annotated[str | list[str | int | Parts], expecting("a string, token ids, or a list of prompts")]
@@ -28,6 +30,11 @@ class PromptBody(Sampling):
         if len(parts) < len(self.prompt):
             raise refuse("prompt", "a list cannot hold both token ids and lists")
         return [parts]
+
+    def prompt_length(self) -> int:
+        return max(
+            sum(len(part) if isinstance(part, str) else 1 for part in prompt) for prompt in self.prompts()
+        )
 
     def encode(self, generator: Generator) -> list[list[int]]:
         def tokens(place: int, part: str | int) -> list[int]:
@@ -92,6 +99,7 @@ class LlamaReply(Reply):
         options = body.options(generator, settings.defaults)
         super().__init__(generator, settings.model, body, body.encode(generator), options)
         self._with_tokens = body.return_tokens or body.stream
+        self._long_settings = [name for name, value in options.items() if len(repr(value)) > _LONG_SETTING]
 
     def events(self, update: Update) -> str:
         """As llama-server's, the event that stops a stream holds no text."""
@@ -113,8 +121,11 @@ class LlamaReply(Reply):
     def _ending(self, job: int, output: Output) -> Json:
         prompt, options = self.jobs[job]
         stats, limited, n_ctx = output.stats, output.finish_reason == "length", self._generator.info.n_ctx
+        # A long grammar or stop list comes back once, not with every choice.
         settings = {
-            name: value for name, value in options.items() if isinstance(value, int | float | str | list)
+            name: value
+            for name, value in options.items()
+            if isinstance(value, int | float | str | list) and (job == 0 or name not in self._long_settings)
         }
         return {
             "index": job,

@@ -83,6 +83,12 @@ class ChatBody(Sampling):
             return super().alternatives(default)
         return self.top_logprobs if self.logprobs else None
 
+    def prompt_length(self) -> int:
+        """The characters that go to the template."""
+        return _characters(
+            self.model_dump(include={"messages", "tools", "chat_template_kwargs"}, exclude_none=True)
+        )
+
     @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
@@ -107,3 +113,9 @@ class ChatBody(Sampling):
                 return {"enable_thinking": False} | self.chat_template_kwargs
             case effort:
                 return {"reasoning_effort": effort} | self.chat_template_kwargs
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 1

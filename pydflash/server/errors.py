@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from fastapi.responses import Response
 
+from pydflash.errors import BadTypeError, BadValueError, ModelError
 from pydflash.server.wire import json_response
 
 _TYPES = {
@@ -26,13 +27,16 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> Self:
-        """The generator raises these types for what it was asked. Any other is a fault, and is logged."""
+        """The generator raises these types for what it was asked. Any other is a fault."""
         if isinstance(error, cls):
             return error
-        if isinstance(error, RecursionError):
-            return cls(400, "the request nests too deeply")
-        if isinstance(error, ValueError | TypeError):
+        # A `ModelError` is a chat template that fails on this conversation.
+        if isinstance(error, BadValueError | BadTypeError | ModelError | UnicodeEncodeError):
             return cls(400, str(error))
+        return cls.fault(error)
+
+    @classmethod
+    def fault(cls, error: Exception) -> Self:
         logging.getLogger(__package__).error("a request failed", exc_info=error)
         return cls(500, f"{type(error).__name__}: {error}")
 

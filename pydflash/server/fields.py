@@ -55,6 +55,7 @@ _OFF_AT: dict[str, tuple[object, ...]] = {
 _SYNONYMS = {"n": ("n_cmpl",)} | {name: option.field_synonyms for name, _, option in declared_options()}
 
 _MAX_STOPS = 256  # each is sought at each token, while the other lanes wait
+_MAX_STOP_CHARACTERS = 1 << 16  # of all together, since each choice keeps a copy
 _LLAMA_RANDOM_SEED = 2**32 - 1
 
 
@@ -179,6 +180,8 @@ class Sampling(_OptionFields):
             given["stop"] = [
                 stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop
             ]
+            if sum(map(len, given["stop"])) > _MAX_STOP_CHARACTERS:
+                raise refuse("stop", f"the strings may have {_MAX_STOP_CHARACTERS} characters in all")
         if self.top_k == -1:
             given["top_k"] = 0
         if self.seed == _LLAMA_RANDOM_SEED:

@@ -1,8 +1,12 @@
 """The server's counts, in Prometheus's text format and under llama-server's names where it has one."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, get_args
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from pydflash.generation import Stats
 
@@ -20,10 +24,11 @@ _COUNTERS = {
 }
 
 
-class Metrics:
-    """One thread records, and any may read."""
+class Metrics(Collector):
+    """One thread records, and any may read. `load` gives the replies that run, and those that wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, load: Callable[[], tuple[int, int]]) -> None:
+        self._load = load
         self._totals = {name: 0.0 for name, _ in _COUNTERS.values()}
         self._outcomes = Counter[Outcome]()
 
@@ -33,19 +38,16 @@ class Metrics:
             self._totals[name] += counts[name]
         self._outcomes[outcome] += 1
 
-    def text(self, running: int, waiting: int) -> str:
-        return "".join(self._families(running, waiting))
+    def text(self) -> bytes:
+        return generate_latest(self)
 
-    def _families(self, running: int, waiting: int) -> Iterator[str]:
-        yield _family("llamacpp:requests_processing", "Replies that hold a lane.", {"": running})
-        yield _family("llamacpp:requests_deferred", "Replies that wait for a lane.", {"": waiting})
-        outcomes = {f'{{outcome="{name}"}}': float(self._outcomes[name]) for name in get_args(Outcome)}
-        yield _family("pydflash:requests_total", "Replies that have ended.", outcomes)
+    def collect(self) -> Iterator[Metric]:
+        running, waiting = self._load()
+        yield GaugeMetricFamily("llamacpp:requests_processing", "Replies that hold a lane.", running)
+        yield GaugeMetricFamily("llamacpp:requests_deferred", "Replies that wait for a lane.", waiting)
+        ended = CounterMetricFamily("pydflash:requests_total", "Replies that have ended.", labels=["outcome"])
+        for outcome in get_args(Outcome):
+            ended.add_metric([outcome], self._outcomes[outcome])
+        yield ended
         for name, (total, meaning) in _COUNTERS.items():
-            yield _family(name, meaning, {"": self._totals[total]})
-
-
-def _family(name: str, meaning: str, samples: dict[str, float]) -> str:
-    kind = "counter" if name.endswith("_total") else "gauge"
-    lines = (f"{name}{labels} {value:.15g}\n" for labels, value in samples.items())
-    return f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n{''.join(lines)}"
+            yield CounterMetricFamily(name, meaning, self._totals[total])

@@ -9,6 +9,7 @@ import uvicorn
 from pydflash.generation import Generator
 from pydflash.server.app import create_app
 from pydflash.server.settings import Settings
+from pydflash.server.stalls import StalledReaders
 from pydflash.server.worker import Worker
 
 
@@ -16,6 +17,7 @@ class Server(uvicorn.Server):
     def __init__(self, generator: Generator, settings: Settings) -> None:
         self._worker = Worker(generator, settings.max_queue)
         self._grace = settings.shutdown_timeout
+        self._stalls = StalledReaders(settings.send_timeout)
         config = uvicorn.Config(
             create_app(generator, self._worker, settings),
             lifespan="off",
@@ -28,6 +30,10 @@ class Server(uvicorn.Server):
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         with self._worker:
             await super().serve(sockets)
+
+    async def on_tick(self, counter: int) -> bool:
+        self._stalls.drop(connection.transport for connection in self.server_state.connections)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Replies that outlast the grace end with an error, so that no client takes a cut text for whole."""

@@ -17,3 +17,4 @@ class Settings:
     max_body: int = 8 << 20
     max_queue: int = 128
     shutdown_timeout: int = 5
+    send_timeout: int = 60

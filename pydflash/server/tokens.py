@@ -20,7 +20,8 @@ def tokenize(generator: Generator, body: TokenizeBody) -> Json:
     tokens = generator.tokenize(body.content, body.add_special, body.parse_special)
     if not body.with_pieces:
         return {"tokens": tokens}
-    return {"tokens": [{"id": token, "piece": _piece(generator.token_bytes(token))} for token in tokens]}
+    entries = {token: {"id": token, "piece": _piece(generator.token_bytes(token))} for token in set(tokens)}
+    return {"tokens": [entries[token] for token in tokens]}
 
 
 def detokenize(generator: Generator, body: DetokenizeBody) -> Json:

@@ -1,10 +1,14 @@
 """JSON and server-sent events, as bytes."""
 
+import contextlib
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from fastapi.responses import Response
+
+MAX_DEPTH = 200  # well below what Python, pydantic and Jinja can recurse through
 
 # ASCII only: some clients end an event at any of Unicode's line breaks.
 _dump = json.JSONEncoder(separators=(",", ":")).encode
@@ -16,10 +20,19 @@ def load(text: str | bytes) -> Any:
     def reject(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not a JSON number")
 
-    try:
-        return json.loads(text, parse_constant=reject, strict=False)
-    except RecursionError:
-        raise ValueError("it nests too deeply") from None
+    with contextlib.suppress(RecursionError):
+        value = json.loads(text, parse_constant=reject, strict=False)
+        if not any(itertools.islice(_levels(value), MAX_DEPTH, None)):
+            return value
+    raise ValueError(f"it nests too deeply: the limit is {MAX_DEPTH} levels")
+
+
+def _levels(value: object) -> Iterator[list[Any]]:
+    """The arrays and objects of a JSON value, a level of nesting at a time."""
+    level: list[Any] = [value]
+    while level := [item for item in level if type(item) in (list, dict)]:
+        yield level
+        level = [item for part in level for item in (part.values() if isinstance(part, dict) else part)]
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

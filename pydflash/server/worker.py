@@ -12,6 +12,8 @@ from pydflash.generation import Chunk, Generator, Options, Output, Request, Stat
 from pydflash.server.errors import ApiError
 from pydflash.server.metrics import Metrics, Outcome
 
+_MAX_BATCH = 16
+
 
 class Job(NamedTuple):
     """One text to generate. An HTTP request has one for each prompt and choice."""
@@ -66,18 +68,32 @@ class Ticket:
             assert update is not None
             batch.append(update)
             self._unfinished -= update.output is not None
-            if self._inbox.empty():
+            if self._inbox.empty() or len(batch) == _MAX_BATCH:
                 yield batch
                 batch = []
+                if not self._inbox.empty():
+                    await asyncio.sleep(0)  # so that a backlog does not hold the other clients up
 
     def close(self) -> None:
-        self._worker.reserved -= self._places
+        self._release(self._places)
         if self._unfinished:
             self._worker.withdraw(self)
 
     def post(self, message: Update | ApiError | None) -> None:
         """For the worker's thread. None accepts the jobs."""
-        self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
+        self._loop.call_soon_threadsafe(self._receive, message)
+
+    def _receive(self, message: Update | ApiError | None) -> None:
+        """A job that has ended frees its place at once, however slowly the client reads."""
+        if isinstance(message, ApiError):
+            self._release(self._places)
+        elif message and message.output and self._places:
+            self._release(1)
+        self._inbox.put_nowait(message)
+
+    def _release(self, places: int) -> None:
+        self._places -= places
+        self._worker.reserved -= places
 
     async def _next(self) -> Update | None:
         message = await self._inbox.get()
@@ -101,7 +117,7 @@ class Worker:
         self.capacity = generator.info.n_parallel + max_queue
         self.reserved = 0
         self._generator = generator
-        self._metrics = Metrics()
+        self.metrics = Metrics(self._load)
         self._orders = SimpleQueue[Callable[[], None] | None]()
         self._requests: dict[Request, _Running] = {}
         self._stopped = False
@@ -125,10 +141,10 @@ class Worker:
         self._stopped = True
         self._orders.put(partial(self._fail_all, _stopping()))
 
-    def metrics(self) -> str:
+    def _load(self) -> tuple[int, int]:
         count = len(self._requests)
         running = min(count, self._generator.info.n_parallel)
-        return self._metrics.text(running, count - running)
+        return running, count - running
 
     def _run(self) -> None:
         while True:
@@ -140,7 +156,8 @@ class Worker:
             try:
                 self._generator.step()
             except Exception as error:
-                self._fail_all(error)
+                if self._requests:
+                    self._fail_all(ApiError.fault(error))
             for request in list(self._requests):
                 if running := self._requests.get(request):
                     try:
@@ -186,7 +203,7 @@ class Worker:
 
     def _end(self, request: Request, outcome: Outcome) -> None:
         last = self._requests[request].last
-        self._metrics.record(outcome, Stats() if last is None else last.stats)
+        self.metrics.record(outcome, Stats() if last is None else last.stats)
         del self._requests[request]
 
 
