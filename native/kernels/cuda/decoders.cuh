@@ -48,6 +48,14 @@ __device__ __forceinline__ uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b
     return out;
 }
 
+// __byte_perm without its mask on the selector. A nibble with its top bit set gives 0x00 or 0xff, by the sign
+// of the byte that it picks.
+__device__ __forceinline__ uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+    uint32_t out;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selector));
+    return out;
+}
+
 // Bytes 2 * pair and 2 * pair + 1 of a word, each less `zero`.
 __device__ __forceinline__ half2 byte_pair(uint32_t word, int pair, float zero) {
     const uint32_t biased = __byte_perm(word, kHalf1024, pair ? 0x5352 : 0x5150);
@@ -108,14 +116,17 @@ struct Q8_0 : Contiguous {
     }
 };
 
-struct Q4_0 {
-    static constexpr ggml_type kType = GGML_TYPE_Q4_0;
-    static constexpr int kBlockSlabs = 1, kBlockBytes = 36, kAlign = 2;
-    static constexpr bool kSwapped = true;
-
+// Groups of 32 weights in 16 bytes, the first 16 in the low nibbles. A thread takes 8 of the bytes.
+struct Nibbles {
     __device__ static int run(int slab, int t, int r) {
         return kSlab * slab + 32 * (t / 2) + 8 * (t % 2) + 16 * r;
     }
+};
+
+struct Q4_0 : Nibbles {
+    static constexpr ggml_type kType = GGML_TYPE_Q4_0;
+    static constexpr int kBlockSlabs = 1, kBlockBytes = 36, kAlign = 2;
+    static constexpr bool kSwapped = true;
 
     __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
         const uint8_t* p = block + 18 * (t / 2);
@@ -125,6 +136,154 @@ struct Q4_0 {
 #pragma unroll
         for (int i = 0; i < 8; i++)
             w[i] = scaled(field_pair(q[i % 4 / 2] >> 8 * (i % 2), 4 * (i / 4), 4, 8), d);
+    }
+};
+
+struct Q4_1 : Nibbles {
+    static constexpr ggml_type kType = GGML_TYPE_Q4_1;
+    static constexpr int kBlockSlabs = 1, kBlockBytes = 40, kAlign = 4;
+    static constexpr bool kSwapped = true;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + 20 * (t / 2) + kBlockBytes * slab;
+        const half2 dm = bits_as<half2>(load<uint32_t>(p));
+        const uint32_t q[2] = {load<uint32_t>(p + 4 + 8 * (t % 2)), load<uint32_t>(p + 8 + 8 * (t % 2))};
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const half2 codes = field_pair(q[i % 4 / 2] >> 8 * (i % 2), 4 * (i / 4), 4, 0);
+            w[i] = scaled(codes, __low2half2(dm), __high2half2(dm));
+        }
+    }
+};
+
+// What Q5_0 and Q5_1 share: each run has a byte of fifth bits.
+struct FiveBits : Nibbles {
+    static constexpr int kBlockSlabs = 1;
+    static constexpr bool kSwapped = false;
+
+    // The codes of pair i, each less `zero`. The product moves four bits to bit 4 of a byte each.
+    __device__ static half2 codes(const uint32_t (&q)[2], const uint32_t (&fifth)[2], int i, float zero) {
+        const int r = i / 4, word = i % 4 / 2;
+        const uint32_t spread = word ? (fifth[r] & 0xf0) * 0x00204081u : (fifth[r] & 0x0f) * 0x02040810u;
+        return byte_pair(and_or(q[word] >> 4 * r, 0x0f0f0f0fu, spread & 0x10101010u), i % 2, zero);
+    }
+};
+
+struct Q5_0 : FiveBits {
+    static constexpr ggml_type kType = GGML_TYPE_Q5_0;
+    static constexpr int kBlockBytes = 44, kAlign = 2;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + 22 * (t / 2);
+        const int offset = kBlockBytes * slab;
+        const half2 d = __half2half2(load<half>(p + offset));
+        const uint32_t fifth[2] = {p[offset + 2 + t % 2], p[offset + 4 + t % 2]};
+        uint32_t q[2];
+        load_words(p + 6 + 8 * (t % 2), offset, q);
+#pragma unroll
+        for (int i = 0; i < 8; i++) w[i] = scaled(codes(q, fifth, i, 16), d);
+    }
+};
+
+struct Q5_1 : FiveBits {
+    static constexpr ggml_type kType = GGML_TYPE_Q5_1;
+    static constexpr int kBlockBytes = 48, kAlign = 8;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + 24 * (t / 2) + kBlockBytes * slab;
+        const uint2 header = load<uint2>(p), low = load<uint2>(p + 8 + 8 * (t % 2));
+        const half2 dm = bits_as<half2>(header.x);
+        const uint32_t q[2] = {low.x, low.y};
+        const uint32_t fifth[2] = {header.y >> 8 * (t % 2), header.y >> (16 + 8 * (t % 2))};
+#pragma unroll
+        for (int i = 0; i < 8; i++) w[i] = scaled(codes(q, fifth, i, 0), __low2half2(dm), __high2half2(dm));
+    }
+};
+
+// What IQ4_NL and IQ4_XS share: a nibble is an index into eight negative levels, then eight positive ones.
+struct NonLinear : Nibbles {
+    static constexpr bool kSwapped = false;
+
+    __device__ static void look_up(const uint32_t (&q)[2], half2 scale, Pairs& w) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            // The tables hold magnitudes below 128, so each gives zero for an index that belongs to the
+            // other.
+            const uint32_t indices = q[i / 2] >> 16 * (i % 2);
+            const uint32_t negative = prmt(0x4153687fu, 0x0a162331u, indices);
+            const uint32_t positive = prmt(0x26190d01u, 0x71594535u, indices ^ 0x8888);
+            const uint32_t levels = 0x80808080u + positive - negative;
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                const half2 biased = bits_as<half2>(__byte_perm(levels, kHalf1024, r ? 0x5351 : 0x5250));
+                w[4 * r + i] = scaled(__hsub2(biased, __float2half2_rn(1024 + 128)), scale);
+            }
+        }
+    }
+};
+
+struct IQ4_NL : NonLinear {
+    static constexpr ggml_type kType = GGML_TYPE_IQ4_NL;
+    static constexpr int kBlockSlabs = 1, kBlockBytes = 36, kAlign = 2;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + 18 * (t / 2);
+        uint32_t q[2];
+        load_words(p + 2 + 8 * (t % 2), kBlockBytes * slab, q);
+        look_up(q, __half2half2(load<half>(p + kBlockBytes * slab)), w);
+    }
+};
+
+struct IQ4_XS : NonLinear {
+    static constexpr ggml_type kType = GGML_TYPE_IQ4_XS;
+    static constexpr int kBlockSlabs = 4, kBlockBytes = 136, kAlign = 8;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint2 header = load<uint2>(block), q = load<uint2>(block + 8 + 32 * slab + 8 * t);
+        const int group = 2 * slab + t / 2;
+        const uint32_t top = and_or(header.x >> (12 + 2 * group), 0x30, kHalf1024);
+        const half2 biased = __low2half2(bits_as<half2>(and_or(header.y >> 4 * group, 15, top)));
+        const half2 factor = __hsub2(biased, __float2half2_rn(1024 + 32));
+        look_up({q.x, q.y}, __hmul2(factor, __low2half2(bits_as<half2>(header.x))), w);
+    }
+};
+
+// The unit is two of ggml's blocks of 17 bytes, so a row must have an even number of them. A block's scale is
+// clamped to 2^13, where its largest weight is 49152; a scale below 2^-24 becomes zero.
+struct MXFP4 : Nibbles {
+    static constexpr ggml_type kType = GGML_TYPE_MXFP4;
+    static constexpr int kBlockSlabs = 1, kBlockBytes = 34, kAlign = 2;
+    static constexpr bool kSwapped = false;
+    static constexpr uint32_t kMaxExponent = 127 + 13;
+
+    // A thread's bytes lie within the 10 from 8t on: two aligned words, and two bytes before or after them.
+    __device__ static void load_codes(const uint8_t* block, int slab, int t, uint32_t (&q)[2]) {
+        const uint8_t* p = block + 8 * t + kBlockBytes * (slab & 1);
+        const int offset = kBlockBytes * (slab & ~1);
+        const uint32_t skew = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(p)) & 2;
+        const uint32_t a = load<uint32_t>(p + skew + offset), b = load<uint32_t>(p + skew + offset + 4);
+        const uint32_t rest = load<uint16_t>(p + (skew ? 0 : 8) + offset);
+        const uint32_t words[3] = {skew ? rest << 16 : a, skew ? a : b, skew ? b : rest};
+#pragma unroll
+        for (int i = 0; i < 2; i++) q[i] = __funnelshift_rc(words[i], words[i + 1], 8 * (skew + 1 + t / 2));
+    }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint32_t exponent = block[kBlockBytes * slab + 17 * (t / 2)];
+        const half2 scale = __float2half2_rn(bits_as<float>(min(exponent, kMaxExponent) << 23));
+        uint32_t q[2];
+        load_codes(block, slab, t, q);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            // The table has the high bytes of the halves 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Their low bytes are
+            // zero.
+            const uint32_t word = q[i / 2];
+            const uint32_t magnitudes = prmt(0x3e3c3800u, 0x46444240u, (word & 0x77777777u) >> 16 * (i % 2));
+            const uint32_t signs = __byte_perm(word << 4, word, i % 2 ? 0x7362 : 0x5140);
+            const uint32_t bytes = and_or(signs, 0x80808080u, magnitudes);
+            w[i] = scaled(bits_as<half2>(__byte_perm(bytes, 0, 0x2404)), scale);
+            w[4 + i] = scaled(bits_as<half2>(bytes & 0xff00ff00u), scale);
+        }
     }
 };
 
