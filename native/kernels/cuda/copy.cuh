@@ -5,6 +5,14 @@
 
 #include "kernels/cuda/common.cuh"
 
+// Where bulk copies go. Naming the cluster's shared memory costs about 3.5 GB of device memory on sm_120, but
+// toolkits before 12.8 know no other destination.
+#if CUDART_VERSION >= 12080
+#define PYDFLASH_BULK_DESTINATION "shared::cta"
+#else
+#define PYDFLASH_BULK_DESTINATION "shared::cluster"
+#endif
+
 namespace pydflash::cuda {
 
 __device__ __forceinline__ uint32_t shared_address(const void* p) {
@@ -84,19 +92,18 @@ struct Arrival {
     }
 
     __device__ void copy(uint8_t* to, const uint8_t* from, int bytes) {
-        asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(
-                shared_address(this)),
-            "r"(shared_address(to)), "l"(from), "r"(bytes)
-            : "memory");
+        asm volatile("cp.async.bulk." PYDFLASH_BULK_DESTINATION
+                     ".global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(shared_address(this)),
+                     "r"(shared_address(to)), "l"(from), "r"(bytes)
+                     : "memory");
     }
 
     __device__ void copy(uint8_t* to, const CUtensorMap& map, int x, int y, int z) {
-        asm volatile(
-            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2, {%3, %4, "
-            "%5}], [%0];" ::"r"(shared_address(this)),
-            "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z)
-            : "memory");
+        asm volatile("cp.async.bulk.tensor.3d." PYDFLASH_BULK_DESTINATION
+                     ".global.mbarrier::complete_tx::bytes [%1], [%2, {%3, %4, %5}], [%0];" ::"r"(
+                         shared_address(this)),
+                     "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z)
+                     : "memory");
     }
 
     __device__ void wait(int parity) {
@@ -122,9 +129,14 @@ struct Arrival {
 inline CUtensorMap tensor_map(const void* data, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
                               const cuuint32_t (&box)[3]) {
     static const auto encode = [] {
+        const char* name = "cuTensorMapEncodeTiled";
         void* function;
-        check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+#if CUDART_VERSION >= 12050
+        check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
               "find its copy engine");
+#else
+        check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "find its copy engine");
+#endif
         return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
     }();
     CUtensorMap map;
