@@ -33,26 +33,27 @@ except ImportError as error:
 
 __all__ = ["ArcticSpeculator", "MarkovChain", "Selector", "vocab_slice"]
 
-_Facts = dict[str, str]
+_CallDescription = dict[str, str]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
-# What each rank chooses for itself. Since that includes files' names, a loaded head's sizes are compared.
+# Arguments that may differ between ranks. File names may too, so a loaded head is compared by its sizes.
 _OWN_ARGUMENTS = ("self", "device", "path", "n_threads", "out", "logits_cache", "target", "draft", "model")
 _SIZES = ("hidden_size", "vocab_size", "rank", "top_k", "n_predict")
 
-# A collective hangs or aborts unless all ranks send the same size. So a call's first message has a size that
-# they already know: the largest that the group has agreed on.
-_room: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+# A collective hangs or aborts unless all ranks send the same size, and ranks that disagree might not.
+# So a call's first message is padded to a size that all of them know: the largest that the group has sent.
+_message_capacity: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def vocab_slice(vocab_size: int, group: Any = None) -> range:
     """This rank's token ids when each takes the same number, and the last take what is left."""
     size = -(-vocab_size // dist.get_world_size(group))
-    return range(vocab_size)[dist.get_rank(group) * size :][:size]
+    start = dist.get_rank(group) * size
+    return range(vocab_size)[start : start + size]
 
 
-class _Peers:
-    """What one head says to its counterparts on the other ranks."""
+class _Communicator:
+    """The collectives of one head, which also check that all ranks are making the same call."""
 
     def __init__(self, group: Any) -> None:
         if not dist.is_initialized():
@@ -61,36 +62,40 @@ class _Peers:
         nccl = "nccl" in dist.get_backend_config(self.group)
         self.device = f"cuda:{torch.cuda.current_device()}" if nccl else "cpu"
         self.slices: list[range] = []
-        self.unsent: _Facts | None = None
+        self.unchecked: _CallDescription | None = None
         self.lock = threading.Lock()
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[_Facts]:
-        """Runs a block on every rank. They must all note the same facts in it, before any exchange."""
+    def collective_call(self) -> Iterator[_CallDescription]:
+        """Wraps a call that every rank makes. The caller describes its arguments in the yielded dict.
+
+        Their checksum goes with the call's first all-gather. If the call ends or fails without making one,
+        an empty one is made here, so that the other ranks do not wait forever.
+        """
         with self.lock:
             nothing = torch.empty(0, dtype=torch.int32)
-            self.unsent = {}
+            self.unchecked = {}
             try:
-                yield self.unsent
+                yield self.unchecked
             except Exception as error:
-                if self.unsent is not None:
-                    self.unsent = {"error": f"{type(error).__name__}: {error}"}
+                if self.unchecked is not None:
+                    self.unchecked = {"error": f"{type(error).__name__}: {error}"}
                     with contextlib.suppress(ValueError):
                         self.gather(nothing)
                 raise
-            if self.unsent is not None:
+            if self.unchecked is not None:
                 self.gather(nothing)
 
     def build(self, make: Callable[..., Any], ids: range, args: Any, options: dict[str, Any]) -> Any:
         """Calls a head's constructor or loader for the slice `ids`, and learns the other ranks' slices."""
         if self.device != "cpu" or not torch.cuda.is_available():
             options = {"device": self.device} | options
-        with self.together() as facts:
+        with self.collective_call() as description:
             if not isinstance(ids, range) or ids.step != 1:
                 raise TypeError(f"ids must be a range with a step of 1, not {ids!r:.40}")
             loaded = make(*args, shard=Shard(ids.start, ids.stop, self.exchange), **options)
-            facts |= _facts(_arguments(make, *args, **options))
-            facts |= {name: str(getattr(loaded, name)) for name in _SIZES if hasattr(loaded, name)}
+            description |= _describe_call(_arguments(make, *args, **options))
+            description |= {name: str(getattr(loaded, name)) for name in _SIZES if hasattr(loaded, name)}
         self.slices = self.gather_objects(ids)
         if [part.start for part in self.slices] != [0, *(part.stop for part in self.slices[:-1])]:
             raise ValueError(f"the ranks' ids must follow each other from 0, but they are {self.slices}")
@@ -101,12 +106,14 @@ class _Peers:
         ids, values = torch.from_dlpack(ids), torch.from_dlpack(values)
         sums = values[:, :0] if log_sums is None else torch.from_dlpack(log_sums)[:, None]
         rows, k = ids.shape
+        # One int32 message holds each row's k ids, k values and log-sum-exp.
         packed = torch.cat([ids, torch.cat([values, sums], 1).view(torch.int32)], 1)
         table = self.gather(packed.flatten()).to(ids.device).unflatten(1, (rows, -1))
         if k > self.slices[-1].stop:
             raise ValueError(f"top_k is {k}, but the ranks hold only {self.slices[-1].stop} tokens")
 
         def columns(first: int, most: int) -> Any:
+            """All ranks' columns side by side. A rank with few tokens has filled only that many."""
             parts = zip(table, self.slices, strict=True)
             return torch.cat([part[:, first : first + min(most, len(held))] for part, held in parts], 1)
 
@@ -118,21 +125,21 @@ class _Peers:
             sums.copy_(columns(2 * k, 1).view(torch.float32).logsumexp(1, keepdim=True))
 
     def gather(self, words: Any) -> Any:
-        """Every rank's int32 `words`, as [ranks, len(words)], once they agree on the facts not yet sent."""
-        facts, self.unsent = self.unsent, None
-        if facts is None:
+        """All-gathers int32 `words` as [ranks, len(words)]. A call's first one also compares checksums."""
+        description, self.unchecked = self.unchecked, None
+        if description is None:
             return self.all_gather(words)
-        room, count = _room.get(self.group, 0), len(words)
-        checksum = zlib.crc32(repr((facts, count)).encode()) >> 1
-        message = torch.full((1 + room,), checksum, dtype=torch.int32, device=self.device)
-        if count <= room:
+        capacity, count = _message_capacity.get(self.group, 0), len(words)
+        checksum = zlib.crc32(repr((description, count)).encode()) >> 1
+        message = torch.full((1 + capacity,), checksum, dtype=torch.int32, device=self.device)
+        if count <= capacity:
             message[1 : 1 + count] = words
         table = self.all_gather(message)
         if set(table[:, 0].tolist()) != {checksum}:
-            raise ValueError(_disagreement(self.gather_objects(facts)))
-        if count <= room:
+            raise ValueError(_disagreement(self.gather_objects(description)))
+        if count <= capacity:
             return table[:, 1 : 1 + count]
-        _room[self.group] = count
+        _message_capacity[self.group] = count
         return self.all_gather(words)
 
     def all_gather(self, words: Any) -> Any:
@@ -146,12 +153,12 @@ class _Peers:
         return values
 
 
-def _disagreement(ranks: list[_Facts]) -> str:
-    for rank, facts in enumerate(ranks):
-        if "error" in facts:
-            return f"rank {rank} failed with {facts['error']}"
-    for name in dict.fromkeys(name for facts in ranks for name in facts):
-        views = [facts.get(name, "none") for facts in ranks]
+def _disagreement(ranks: list[_CallDescription]) -> str:
+    for rank, description in enumerate(ranks):
+        if "error" in description:
+            return f"rank {rank} failed with {description['error']}"
+    for name in dict.fromkeys(name for description in ranks for name in description):
+        views = [description.get(name, "none") for description in ranks]
         if len(set(views)) > 1:
             listing = ", ".join(f"rank {rank} has {view}" for rank, view in enumerate(views))
             return f"the ranks disagree on {name}: {listing}"
@@ -187,7 +194,7 @@ def _arguments(function: Callable[..., Any], /, *args: Any, **options: Any) -> d
     return {"the call": function.__qualname__} | bound.arguments
 
 
-def _facts(arguments: dict[str, Any]) -> _Facts:
+def _describe_call(arguments: dict[str, Any]) -> _CallDescription:
     return {name: _describe(name, value) for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
 
 
@@ -206,9 +213,9 @@ def _collective(method: _Method) -> _Method:
     def call(self: Any, /, *args: Any, **options: Any) -> Any:
         if self.device != "cpu" and torch.cuda.is_current_stream_capturing():
             return method(self, *args, **options)
-        with self._peers.together() as facts:
+        with self._communicator.collective_call() as description:
             arguments = _arguments(method, self, *args, **options)
-            facts |= _facts(arguments)
+            description |= _describe_call(arguments)
             with _stream_for(arguments.get("base_logits", arguments["hidden"]), self.device):
                 return method(self, *args, **options)
 
@@ -217,17 +224,17 @@ def _collective(method: _Method) -> _Method:
 
 class _Sharded:
     def __init__(self, *args: Any, ids: range, group: Any = None, **options: Any) -> None:
-        self._peers = _Peers(group)
-        self._peers.build(super().__init__, ids, args, options)
+        self._communicator = _Communicator(group)
+        self._communicator.build(super().__init__, ids, args, options)
 
 
 class _Loadable(_Sharded):
     @classmethod
     def load(cls, *args: Any, ids: range, group: Any = None, **options: Any) -> Self:
         """From whole files, of which this rank keeps the head's rows for `ids`."""
-        peers = _Peers(group)
-        self: Self = peers.build(super().load, ids, args, options)  # type: ignore[misc]
-        self._peers = peers
+        communicator = _Communicator(group)
+        self: Self = communicator.build(super().load, ids, args, options)  # type: ignore[misc]
+        self._communicator = communicator
         return self
 
 

@@ -7,7 +7,7 @@
 namespace pydflash {
 namespace {
 
-using Foreign = nb::ndarray<nb::ro>;
+using DlpackArray = nb::ndarray<nb::ro>;
 using Code = nb::dlpack::dtype_code;
 
 constexpr nb::dlpack::dtype dtype(Code code, uint8_t bits) {
@@ -22,19 +22,19 @@ const std::pair<nb::dlpack::dtype, ggml_type> kTypes[] = {
     {dtype(Code::Bool, 8), GGML_TYPE_I8},      {dtype(Code::UInt, 16), GGML_TYPE_BF16},
 };
 
-Array from_dlpack(const Foreign& foreign, const std::optional<std::string>& quantized, bool in_place) {
+Array from_dlpack(const DlpackArray& source, const std::optional<std::string>& quantized, bool in_place) {
     const auto known =
-        std::ranges::find(kTypes, foreign.dtype(), &std::pair<nb::dlpack::dtype, ggml_type>::first);
+        std::ranges::find(kTypes, source.dtype(), &std::pair<nb::dlpack::dtype, ggml_type>::first);
     require<TypeError>(known != std::end(kTypes), "an array has an element type that is not supported");
-    const int kind = foreign.device_type();
+    const int kind = source.device_type();
     const bool on_gpu = kind == nb::device::cuda::value || kind == nb::device::cuda_managed::value;
     require(on_gpu || kind == nb::device::cpu::value || kind == nb::device::cuda_host::value,
             "an array is neither on the host nor on a CUDA device");
-    require(foreign.ndim() > 0, "an array has no axes");
+    require(source.ndim() > 0, "an array has no axes");
 
-    Array array(foreign.data(), known->second, {foreign.shape_ptr(), foreign.shape_ptr() + foreign.ndim()},
-                on_gpu ? foreign.device_id() : Array::kHost);
-    for (size_t i = 0; i < foreign.ndim(); i++) array.strides[i] = foreign.stride(i) * foreign.itemsize();
+    Array array(source.data(), known->second, {source.shape_ptr(), source.shape_ptr() + source.ndim()},
+                on_gpu ? source.device_id() : Array::kHost);
+    for (size_t i = 0; i < source.ndim(); i++) array.strides[i] = source.stride(i) * source.itemsize();
     if (quantized) {
         expect_contiguous(array, "quantised data", Elements::kBytes, {kAny, kAny});
         const ggml_type type = parse_type(*quantized);
@@ -44,7 +44,7 @@ Array from_dlpack(const Foreign& foreign, const std::optional<std::string>& quan
         array = {
             array.data, type, {array.shape[0], array.shape[1] / block * ggml_blck_size(type)}, array.gpu};
     }
-    array.owner = std::make_shared<Foreign>(foreign);
+    array.owner = std::make_shared<DlpackArray>(source);
     array.transient = !in_place;
     return array;
 }
@@ -58,7 +58,7 @@ Array reshaped(const Array& array, const std::vector<int64_t>& shape, const std:
     return other;
 }
 
-// Of a contiguous array. Weight types other than float32 come as rows of bytes.
+// The array must be contiguous. `as_bytes` gives each row as uint8, for types that DLPack cannot name.
 template <class Framework>
 nb::ndarray<Framework> to_dlpack(const Array& array, bool as_bytes) {
     std::vector<size_t> shape(array.shape.begin(), array.shape.end());
@@ -95,7 +95,7 @@ void bind_arrays(nb::module_& m) {
         .def(nb::init<>())
         .def(
             "__init__",
-            [](Array* self, const Foreign& array, const std::optional<std::string>& quantized,
+            [](Array* self, const DlpackArray& array, const std::optional<std::string>& quantized,
                bool in_place) { new (self) Array(from_dlpack(array, quantized, in_place)); },
             "array"_a, "quantized"_a = nb::none(), "in_place"_a = false,
             nb::sig("def __init__(self, array: object, quantized: str | None = None, in_place: bool = False) "

@@ -33,6 +33,7 @@ void* open_library(const fs::path& path) {
     return dlopen(path.c_str(), RTLD_NOW);
 }
 
+// ggml builds a CPU backend for each instruction set, and each scores how well it suits this machine.
 struct Cpu {
     void* library = nullptr;
     std::string variant;
@@ -48,7 +49,9 @@ struct Cpu {
             if (!candidate) continue;
             const auto rate = reinterpret_cast<int (*)()>(dlsym(candidate, "ggml_backend_score"));
             if (const int score = rate ? rate() : 1; score > best_score) {
-                best = path, best_score = score, library = candidate;
+                best = path;
+                best_score = score;
+                library = candidate;
             }
         }
         const ggml_backend_reg_t backend = library ? ggml_backend_load(best.c_str()) : nullptr;
@@ -83,9 +86,9 @@ struct Gpus {
     void load_cuda() {
         const std::string rebuild =
             "; install pydflash again on this machine, with nvcc and PYDFLASH_CUDA=on";
-        const fs::path ours = library_folder() / "libpydflash-cuda.so";
-        require(fs::exists(ours), "this build has no CUDA", rebuild);
-        void* library = open_library(ours);
+        const fs::path kernels_path = library_folder() / "libpydflash-cuda.so";
+        require(fs::exists(kernels_path), "this build has no CUDA", rebuild);
+        void* library = open_library(kernels_path);
         if (!library) throw std::runtime_error(dlerror());
         kernels =
             reinterpret_cast<decltype(&pydflash_cuda_library)>(dlsym(library, "pydflash_cuda_library"))();
@@ -93,14 +96,14 @@ struct Gpus {
         require(count > 0, "CUDA finds no GPU");
         require(kernels->has_code_for(0), "this build has no code for the ", kernels->describe(0), rebuild);
 
-        const fs::path theirs = library_folder() / "libpydflash-ggml-cuda.so";
+        const fs::path backend_path = library_folder() / "libpydflash-ggml-cuda.so";
         ggml_backend_reg_t backend = nullptr;
-        if (!fs::exists(theirs)) {
+        if (!fs::exists(backend_path)) {
             problem = "this build has CUDA kernels for the heads alone" + rebuild;
-        } else if (!open_library(theirs)) {
+        } else if (!open_library(backend_path)) {
             problem = concat("ggml's CUDA backend does not load (", dlerror(), "); check LD_LIBRARY_PATH");
         } else {
-            backend = ggml_backend_load(theirs.c_str());
+            backend = ggml_backend_load(backend_path.c_str());
             if (!backend) problem = "ggml's CUDA backend does not start: " + take_logged_errors();
         }
         for (int i = 0; i < count; i++) {
@@ -145,15 +148,19 @@ void capture_log(ggml_log_level level, const char* text, void*) {
 }
 
 std::string take_logged_errors() {
-    std::string line, first = std::exchange(logged_errors, {});
-    for (char c : first.substr(0, first.find_last_not_of('\n') + 1))
-        line += c == '\n' ? "; " : std::string(1, c);
+    const std::string log = std::exchange(logged_errors, {});
+    std::string line;
+    for (char c : log.substr(0, log.find_last_not_of('\n') + 1)) line += c == '\n' ? "; " : std::string(1, c);
     return line;
 }
 
 std::pair<size_t, size_t> Device::free_and_total_memory() const {
     size_t free = 0, total = 0;
-    cuda >= 0 ? cuda_library().memory(cuda, &free, &total) : ggml_backend_dev_memory(ggml, &free, &total);
+    if (cuda >= 0) {
+        cuda_library().memory(cuda, &free, &total);
+    } else {
+        ggml_backend_dev_memory(ggml, &free, &total);
+    }
     return {free, total};
 }
 
@@ -163,7 +170,7 @@ const std::vector<Device>& devices() {
 
 const Device& find_device(const std::string& name) {
     if (name == "cpu") return cpu().device;
-    if (name == "auto") return devices()[devices().size() > 1];
+    if (name == "auto") return devices()[devices().size() > 1 ? 1 : 0];
     const auto found = std::ranges::find(devices(), name == "cuda" ? "cuda:0" : name, &Device::name);
     if (found != devices().end()) return *found;
     std::string known;

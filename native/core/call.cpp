@@ -30,7 +30,7 @@ Call::Call(Runtime& runtime, const Stream& stream)
       stream_(stream) {
     if (!runtime.device.is_cpu()) require_own_gpus(runtime.started_at);
     require<std::runtime_error>(workspace_, "this head is parked; call unpark() first");
-    // An exchange cannot be ordered against a stream that only we know.
+    // A shard's exchange cannot wait on the head's private stream, so it gets CUDA's legacy default stream.
     void* const legacy_default = reinterpret_cast<void*>(1);
     try {
         workspace_->gpu().begin(stream.handle || !runtime.shard ? stream.handle : legacy_default,
@@ -52,7 +52,7 @@ void Call::check_device(std::string_view name, const Array& array) const {
 }
 
 Array Call::stage(std::string_view name, const Array& array, bool read, bool written) {
-    if (!array || array.gpu == runtime_.home()) return array;
+    if (!array || array.gpu == runtime_.kernel_gpu()) return array;
     check_device(name, array);
     require(!workspace_->gpu().capturing(), name,
             " would have to be copied, which a CUDA graph cannot capture: ",
@@ -66,7 +66,7 @@ Array Call::stage(std::string_view name, const Array& array, bool read, bool wri
 }
 
 Array Call::temporary(ggml_type type, std::vector<int64_t> shape) {
-    Array array(nullptr, type, std::move(shape), runtime_.home());
+    Array array(nullptr, type, std::move(shape), runtime_.kernel_gpu());
     array.data = workspace_->arena.take(*workspace_->kernels, array.bytes());
     return array;
 }

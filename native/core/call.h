@@ -1,4 +1,4 @@
-// One call of a head: its turn on the kernels, and the copies of arrays that lie on the other side.
+// One call of a head. It holds the head's lock, and stages arrays between the host and the GPU where needed.
 #pragma once
 
 #include "core/runtime.h"

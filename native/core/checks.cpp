@@ -42,6 +42,7 @@ void expect(const Array& array, std::string_view name, Elements elements, const 
             concat(name, " has shape ", describe(array.shape), "; expected ", describe(shape)));
     }
 
+    // Kernels need aligned elements, no negative strides, and no gaps along the last axis.
     const bool quantized = ggml_is_quantized(array.type);
     const int64_t item = quantized ? 2 : ggml_type_size(array.type);
     bool readable = reinterpret_cast<uintptr_t>(array.data) % item == 0;

@@ -124,6 +124,7 @@ Array GgufFile::tensor(const std::string& name, const std::vector<int64_t>& shap
     require<ModelError>(offset <= size_ && gguf_get_tensor_size(header, id) <= size_ - offset,
                         "the file ends inside tensor ", name);
 
+    // GGUF lists the fastest axis first, and pads the shape with axes of 1.
     const int64_t* sizes = gguf_get_tensor_ne(header, id);
     size_t axes = GGML_MAX_DIMS;
     while (axes > shape.size() && sizes[axes - 1] == 1) axes--;
@@ -161,7 +162,8 @@ TargetHead map_lm_head(const std::string& path) {
         for (int part = 1; part <= std::max(1, parts); part++) {
             std::string own = path;
             if (const size_t at = path.rfind("-00001-of-"); parts > 1 && at != std::string::npos) {
-                own.replace(at + 1, 5, std::to_string(100000 + part).substr(1));
+                const std::string five_digits = std::to_string(100000 + part).substr(1);
+                own.replace(at + 1, 5, five_digits);
             }
             if (GgufFile& file = opened(own); file.has_tensor(name)) return file.tensor(name, shape);
         }

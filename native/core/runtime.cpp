@@ -37,9 +37,12 @@ void copy_now(Kernels& gpu, Copy copy) {
 
 void* Arena::take(Kernels& kernels, size_t bytes) {
     bytes = (std::max<size_t>(bytes, 1) + 255) / 256 * 256;
-    while (chunk_ < chunks_.size() && used_ + bytes > chunks_[chunk_].second) chunk_++, used_ = 0;
+    while (chunk_ < chunks_.size() && used_ + bytes > chunks_[chunk_].second) {
+        chunk_++;
+        used_ = 0;
+    }
     if (chunk_ == chunks_.size()) {
-        const size_t size = std::max(bytes, this->bytes());
+        const size_t size = std::max(bytes, this->bytes());  // at least doubles the arena
         chunks_.emplace_back(kernels.allocate(size), size);
     }
     used_ += bytes;
@@ -72,23 +75,25 @@ Runtime::Workspace Runtime::start() const {
 }
 
 bool Runtime::reads(ggml_type type) const {
-    return home() == Array::kHost || cuda_reads(type);
+    return kernel_gpu() == Array::kHost || cuda_reads(type);
 }
 
 const Matrix* Runtime::add_matrix(std::string_view name, const Array& array, std::optional<ggml_type> type) {
     expect_contiguous(array, name, Elements::kWeights, {kAny, kAny});
     require(array.shape[1] > 0, name, " has rows without elements");
-    const ggml_type wanted = type.value_or(array.type), kept = reads(wanted) ? wanted : GGML_TYPE_F16;
+    const ggml_type wanted = type.value_or(array.type);
+    const ggml_type kept = reads(wanted) ? wanted : GGML_TYPE_F16;  // a type that the kernels lack is widened
     if (array.size() == 0)
         return &weights_.emplace_back(Matrix{nullptr, kept, 0, as_matrix(array).cols}, false, nullptr, true)
                     .matrix;
 
+    // The caller's memory is used in place if the kernels can read it as it is, and it will stay unchanged.
     const bool aligned =
         !ggml_is_quantized(kept) || device.is_cpu() || reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
-    const bool at_home =
-        fused ? array.gpu == home() && aligned
+    const bool readable_in_place =
+        fused ? array.gpu == kernel_gpu() && aligned
               : array.tensor && array.tensor->ne[1] == array.shape[0] && array.gpu == device.cuda;
-    if (at_home && array.owner && !array.transient && array.type == wanted && wanted == kept) {
+    if (readable_in_place && array.owner && !array.transient && array.type == wanted && wanted == kept) {
         return &weights_.emplace_back(as_matrix(array), !fused, array.owner, true).matrix;
     }
     Array host = to_host(name, array);
@@ -110,7 +115,7 @@ const Matrix* Runtime::add_bytes(Matrix host, Memory memory) {
 }
 
 const Matrix* Runtime::add(Weight on_host) {
-    return &weights_.emplace_back(placed(on_host, *workspace_->kernels)).matrix;
+    return &weights_.emplace_back(uploaded(on_host, *workspace_->kernels)).matrix;
 }
 
 Array Runtime::to_host(std::string_view name, const Array& array) {
@@ -124,7 +129,7 @@ Array Runtime::to_host(std::string_view name, const Array& array) {
     return host;
 }
 
-Runtime::Weight Runtime::placed(Weight weight, Kernels& kernels) const {
+Runtime::Weight Runtime::uploaded(Weight weight, Kernels& kernels) const {
     Matrix& matrix = weight.matrix;
     const void* from = matrix.data;
     const auto source = weight.memory;
@@ -137,7 +142,7 @@ Runtime::Weight Runtime::placed(Weight weight, Kernels& kernels) const {
         ggml_backend_tensor_set(matrix.tensor, from, 0, weight.bytes());
         matrix.data = matrix.tensor->data;
         weight.memory = storage;
-    } else if (home() != Array::kHost || !source) {
+    } else if (kernel_gpu() != Array::kHost || !source) {
         const Memory memory = kernels.allocate(weight.bytes());
         copy_now(kernels, [&] { kernels.upload(memory.get(), from, weight.bytes()); });
         matrix.data = memory.get();
@@ -146,8 +151,8 @@ Runtime::Weight Runtime::placed(Weight weight, Kernels& kernels) const {
     return weight;
 }
 
-Runtime::Weight Runtime::fetched(Weight weight) const {
-    if (!weight.for_ggml && home() == Array::kHost) return weight;
+Runtime::Weight Runtime::downloaded(Weight weight) const {
+    if (!weight.for_ggml && kernel_gpu() == Array::kHost) return weight;
     const Memory memory = allocate_host(weight.bytes());
     if (weight.for_ggml) {
         ggml_backend_tensor_get(weight.matrix.tensor, memory.get(), 0, weight.bytes());
@@ -162,7 +167,9 @@ Runtime::Weight Runtime::fetched(Weight weight) const {
 }
 
 void Runtime::reserve(int cols, int k, size_t bytes) {
-    max_cols_ = cols, max_k_ = k, temporary_bytes_ = bytes + (64 << 10);
+    max_cols_ = cols;
+    max_k_ = k;
+    temporary_bytes_ = bytes + (64 << 10);  // with room for alignment
     reserve(*workspace_);
 }
 
@@ -215,7 +222,7 @@ void Runtime::park() {
     if (!workspace_) return;
     if (!device.is_cpu()) require_own_gpus(started_at);
     std::vector<Weight> moved;
-    for (const auto& weight : weights_) moved.push_back(weight.borrowed ? weight : fetched(weight));
+    for (const auto& weight : weights_) moved.push_back(weight.borrowed ? weight : downloaded(weight));
     workspace_.reset();
     std::ranges::move(moved, weights_.begin());
     generation_++;
@@ -228,7 +235,7 @@ void Runtime::unpark() {
     reserve(fresh);
     std::vector<Weight> moved;
     for (const auto& weight : weights_)
-        moved.push_back(weight.borrowed ? weight : placed(weight, *fresh.kernels));
+        moved.push_back(weight.borrowed ? weight : uploaded(weight, *fresh.kernels));
     std::ranges::move(moved, weights_.begin());
     workspace_ = std::move(fresh);
     generation_++;

@@ -1,4 +1,4 @@
-// A head's place on its device: its weights, its kernels and their scratch.
+// What a head keeps on its device: its weights, its kernels and their scratch.
 #pragma once
 
 #include <deque>
@@ -9,7 +9,7 @@
 
 namespace pydflash {
 
-// Scratch that is handed out again after each reset. Nothing is ever moved, so captured graphs stay valid.
+// A bump allocator for scratch. Nothing is ever moved, so captured graphs stay valid.
 class Arena {
 public:
     void* take(Kernels& kernels, size_t bytes);
@@ -74,12 +74,13 @@ private:
         Kernels& gpu() const { return copier ? *copier : *kernels; }
     };
 
-    int home() const { return fused ? device.cuda : Array::kHost; }
+    // Where the kernels' arrays lie. The stock path's are on the host, whatever its device.
+    int kernel_gpu() const { return fused ? device.cuda : Array::kHost; }
     bool reads(ggml_type type) const;
     Workspace start() const;
     void reserve(Workspace& workspace) const;
-    Weight placed(Weight on_host, Kernels& kernels) const;
-    Weight fetched(Weight on_device) const;
+    Weight uploaded(Weight on_host, Kernels& kernels) const;
+    Weight downloaded(Weight on_device) const;
     const Matrix* add(Weight on_host);
 
     mutable ForkSafeMutex mutex_;

@@ -9,11 +9,12 @@
 namespace pydflash {
 namespace {
 
-int64_t identity(const Matrix& matrix) {
+int64_t cache_key(const Matrix& matrix) {
     return reinterpret_cast<intptr_t>(matrix.tensor);
 }
 
-// NaN if there is one. Magnitudes order as their bits do, and integers vectorise.
+// The largest absolute value, or NaN if there is one. It compares bit patterns, which have the same order as
+// the magnitudes, because the compiler vectorises an integer max and not a float one.
 float largest_magnitude(std::span<const float> values) {
     int32_t largest = 0;
 #pragma omp simd reduction(max : largest)
@@ -50,6 +51,7 @@ struct Product : Graph {
             best_tiles().widen(rows.row(i), rows.type, rows.cols, row.data());
             const float largest = largest_magnitude(row);
             const bool finite = std::isfinite(largest);
+            // Brings the largest value to between 16 and 32.
             const int exponent = largest > 0 && finite ? std::max(std::ilogb(largest) - 4, -100) : 0;
             const float shrink = std::ldexp(1.0f, -exponent);
 #pragma omp simd
@@ -73,7 +75,8 @@ struct AllProducts : Product {
     }
 };
 
-// One more than the best k, unordered: the extra one shows whether ggml had a tie to break.
+// The top k + 1 logits, in any order. The extra one reveals a tie for the last place, which ggml would not
+// break by the lower id.
 struct BestProducts : Product {
     ggml_tensor *ids, *values, *probabilities = nullptr, *projected = nullptr, *inverse_temperature = nullptr;
 
@@ -110,7 +113,7 @@ struct TableRows : Graph {
 };
 
 struct PairScores : Graph {
-    ggml_tensor *before = nullptr, *after, *query = nullptr, *pairs;
+    ggml_tensor *predecessor_ids = nullptr, *successor_ids, *query = nullptr, *pairs;
 
     PairScores(ggml_backend_t backend, const Lattice& args) : Graph(backend, 32) {
         ggml_context* g = *this;
@@ -119,8 +122,8 @@ struct PairScores : Graph {
             ids = input(GGML_TYPE_I32, rows * args.k);
             return ggml_reshape_3d(g, ggml_get_rows(g, table.tensor, ids), rank, args.k, rows);
         };
-        ggml_tensor* successors = read(args.successor, after);
-        ggml_tensor* factors = args.predecessor.data ? read(args.predecessor, before) : nullptr;
+        ggml_tensor* successors = read(args.successor, successor_ids);
+        ggml_tensor* factors = args.predecessor.data ? read(args.predecessor, predecessor_ids) : nullptr;
         if (args.query) {
             query = input(GGML_TYPE_F32, rank, rows);
             ggml_tensor* spread = ggml_reshape_3d(g, query, rank, 1, rows);
@@ -154,7 +157,7 @@ public:
     }
 
     void project(const Matrix& matrix, const Rows& x, float* out) override {
-        AllProducts& graph = all_.get({identity(matrix), x.count}, backend_.get(), matrix, x.count);
+        AllProducts& graph = all_.get({cache_key(matrix), x.count}, backend_.get(), matrix, x.count);
         graph.run(x);
         graph.get(graph.products, out);
         graph.wait();
@@ -167,29 +170,32 @@ public:
         for (int i = 0; i < count; i++) ids[i] = inside(i) ? args.id(i) : 0;
         std::vector<float> rows(static_cast<size_t>(count) * cols);
         const TableRows& graph =
-            tables_.get({identity(args.table), count}, backend_.get(), args.table, count);
+            tables_.get({cache_key(args.table), count}, backend_.get(), args.table, count);
         graph.set(graph.ids, ids.data());
         graph.run();
         graph.get(graph.rows, rows.data());
         graph.wait();
         for (int i = 0; i < count; i++) {
             float* to = reinterpret_cast<float*>(args.out.row(i));
-            inside(i) ? std::copy_n(&rows[static_cast<size_t>(i) * cols], cols, to)
-                      : std::fill_n(to, cols, 0.0f);
+            if (inside(i)) {
+                std::copy_n(&rows[static_cast<size_t>(i) * cols], cols, to);
+            } else {
+                std::fill_n(to, cols, 0.0f);
+            }
         }
     }
 
     void lattice(const Lattice& args) override {
         const int rows = args.lanes * args.positions;
-        std::vector<int32_t> before(rows * args.k);
+        std::vector<int32_t> predecessor_ids(rows * args.k);
         for (int i = 0; i < rows * args.k; i++)
-            before[i] = std::max(0, args.previous_token(i / args.k, i % args.k));
+            predecessor_ids[i] = std::max(0, args.previous_token(i / args.k, i % args.k));
         const PairScores& graph =
-            pairs_.get({identity(args.predecessor), identity(args.successor), !args.query, rows, args.k},
+            pairs_.get({cache_key(args.predecessor), cache_key(args.successor), !args.query, rows, args.k},
                        backend_.get(), args);
-        if (graph.before) graph.set(graph.before, before.data());
+        if (graph.predecessor_ids) graph.set(graph.predecessor_ids, predecessor_ids.data());
         if (graph.query) graph.set(graph.query, args.query);
-        graph.set(graph.after, args.ids);
+        graph.set(graph.successor_ids, args.ids);
         graph.run();
         graph.get(graph.pairs, args.pairs);
         graph.wait();
@@ -197,13 +203,14 @@ public:
     }
 
 private:
-    // Fails where ggml's ops cannot say what is asked, or cannot promise our order.
+    // Does the top-k on the device. Returns false, and the host must do it, if ggml's ops cannot express the
+    // request or the result has a tie or an overflow.
     bool select_in_graph(const TopK& args) {
         if (!args.head.data || args.base.data || args.cache.data || args.sampling.temperatures) return false;
         if (args.vocab <= args.k || args.vocab != args.head.rows) return false;
         const int rows = args.x.count, k = args.k + 1;
-        const GraphCache<BestProducts, 0>::Key key = {identity(args.head),
-                                                      identity(args.projection),
+        const GraphCache<BestProducts, 0>::Key key = {cache_key(args.head),
+                                                      cache_key(args.projection),
                                                       rows,
                                                       k,
                                                       !args.log_sums,
@@ -227,6 +234,7 @@ private:
             const float top = key_value(best.keys[0]), cut = key_value(best.keys[k - 2]);
             if (top >= kHuge || cut == key_value(best.keys[k - 1])) return false;
             if (args.log_sums) {
+                // The softmax's denominator, relative to the top logit, is 1 over the top probability.
                 const float likeliest = *std::max_element(&probabilities[first], &probabilities[first] + k);
                 best.sum = {args.transform.capped(top) * inverse, 1 / likeliest};
             }

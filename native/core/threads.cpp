@@ -16,6 +16,7 @@ int count_cores() {
     int cores = std::thread::hardware_concurrency();
 #ifdef __linux__
     if (cpu_set_t allowed; sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
+        // The hyper-threads of one core have the same list of siblings.
         std::set<std::string> distinct;
         for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
             if (!CPU_ISSET(cpu, &allowed)) continue;
@@ -26,7 +27,7 @@ int count_cores() {
         }
         cores = std::max<int>(distinct.size(), std::min(CPU_COUNT(&allowed), 2));
     }
-    // A container may see every core of its host and be allowed the time of a few.
+    // A container may see every core of its host, while its cgroup's quota allows only a few.
     if (long quota, period; std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
         cores = std::min<long>(cores, (quota + period - 1) / period);
     }

@@ -4,7 +4,7 @@ namespace pydflash {
 
 constexpr int kMaxThreads = 512;
 
-// One for each physical core that this process may use, but two where there are two logical ones.
+// One thread for each physical core that this process may use. A single core with hyper-threading gets two.
 int default_threads();
 
 // Checks a thread count; 0 asks for the default.

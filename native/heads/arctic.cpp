@@ -7,7 +7,7 @@
 namespace pydflash {
 namespace {
 
-constexpr int kBatch = 224;
+constexpr int kBatch = 224;  // the most lanes in one pass over the weights
 
 ggml_type head_type(const ArcticSpeculator::Weights& weights, const ArcticSpeculator::Options& options) {
     ArcticSpeculator::check(weights, options);
@@ -38,6 +38,7 @@ void ArcticSpeculator::check(const Weights& weights, const Options& options) {
     expect(weights.at("head.0.weight"), "head.0.weight", Elements::kWeights, {kAny, kAny});
     const int64_t vocab = weights.at("head.0.weight").shape[0], width = weights.at("head.0.weight").shape[1];
 
+    // A step that has no tensor of its own uses the step before's, so mostly only step 0's are required.
     Weights left = weights;
     for (int i = 0; i < options.n_predict; i++) {
         const auto take = [&](const char* family, const char* part, const std::vector<int64_t>& shape,
@@ -51,8 +52,10 @@ void ArcticSpeculator::check(const Weights& weights, const Options& options) {
         };
         take("head", "weight", {vocab, width}, i == 0);
         take("emb", "weight", {vocab, width}, i == 0);
-        take("proj", "weight", {options.lstm ? 4 * width : width, i ? width : kAny},
-             i == 0 || (i == 1 && weights.at("proj.0.weight").shape[1] != width));
+        // The first projection reads the target's hidden state. Later steps can share it only if it is as
+        // wide.
+        const bool needs_projection = i == 0 || (i == 1 && weights.at("proj.0.weight").shape[1] != width);
+        take("proj", "weight", {options.lstm ? 4 * width : width, i ? width : kAny}, needs_projection);
         for (const char* part : {"weight", "bias"}) {
             take("ln", part, {width}, i == 0);
             if (options.lstm) take("cell_ln", part, {width}, i == 0);
@@ -95,8 +98,9 @@ ArcticSpeculator::ArcticSpeculator(const Weights& weights, const Options& option
         }
         steps_.push_back(step);
     }
-    const int64_t row = hidden_size() + step.projection->rows + 3 * width + 3 * options.n_predict;
-    runtime_->reserve(std::max<int>(width, hidden_size()), kDraftCandidates, kBatch * row * sizeof(float));
+    const int64_t floats_a_row = hidden_size() + step.projection->rows + 3 * width + 3 * options.n_predict;
+    runtime_->reserve(std::max<int>(width, hidden_size()), kDraftCandidates,
+                      kBatch * floats_a_row * sizeof(float));
 }
 
 ArcticSpeculator::~ArcticSpeculator() = default;
@@ -115,8 +119,11 @@ void ArcticSpeculator::walk(Call& call, const Array& hidden, const Array& last_t
     const auto floats = [&](int cols) { return rows_of(call.temporary(GGML_TYPE_F32, {rows, cols})); };
     const Rows input = floats(hidden_size()), products = floats(steps_[0].projection->rows);
     const Rows embedded = floats(width), state = floats(width), cell = floats(width);
-    const double kept = std::pow(0.5, 0.5 / options_.n_predict);
-    const float alpha = std::sqrt((1 - kept * kept) * width / 2) / kept;
+    // Arctic's weights for the state and the embedding, chosen so that the target's hidden state makes up
+    // half of the last state's variance. The norm that follows lets only their ratio matter.
+    const double state_weight = std::pow(0.5, 0.5 / options_.n_predict);
+    const double embedding_weight = std::sqrt((1 - state_weight * state_weight) * width / 2);
+    const float alpha = embedding_weight / state_weight;
 
     Ints tokens = ints_of(call.in("last_tokens", last_tokens));
     call->activate({options_.scale_input ? Activation::kNormalize : Activation::kCopy,
@@ -153,6 +160,7 @@ void ArcticSpeculator::propose(const Array& hidden, const Array& last_tokens, co
     Call call(*runtime_, stream);
     call.check_range("last_tokens", last_tokens, 0, vocab_size() - 1);
     call.in_batches(batch, kBatch, [&](int64_t first, int count) {
+        // walk() writes [steps, lanes, 1], so it gets a transposed view of `tokens`.
         Array by_step = call.out("out", tokens.slice(0, first, count));
         const int64_t item = ggml_type_size(by_step.type);
         by_step.shape = {n, count, 1};
@@ -162,28 +170,32 @@ void ArcticSpeculator::propose(const Array& hidden, const Array& last_tokens, co
     });
 }
 
-// Every candidate of a step follows the best of the step before, whichever node of a tree it hangs from.
+// Only the best token of a step feeds the next step. So in a tree, all nodes of one depth get the same
+// children.
 std::vector<TreeScores> ArcticSpeculator::draft(const DraftBatch& batch) {
     const int lanes = batch.anchors.size(), n = batch.positions, k = std::min(kDraftCandidates, vocab_size());
     const std::vector<int64_t> positions = drafted_positions(batch);
-    const Lattices by_step(n, lanes, k, false);
+    const HostCandidates by_step(n, lanes, k, false);
     Call call(*runtime_, batch.stream);
     call.in_batches(lanes, kBatch, [&](int64_t first, int count) {
-        const auto mine = [&](const Array& array) { return array.slice(0, first, count); };
+        const auto batch_of = [&](const Array& array) { return array.slice(0, first, count); };
         Sampling sampling;
         if (batch.sampled()) {
-            sampling.temperatures = call.in("temperatures", mine(array_of(batch.temperatures))).as<float>();
-            sampling.seeds = ints_of(call.in("seeds", mine(array_of(batch.seeds))));
-            sampling.positions = ints_of(call.in("positions", mine(Array::of(positions.data(), {lanes, n}))));
+            sampling.temperatures =
+                call.in("temperatures", batch_of(array_of(batch.temperatures))).as<float>();
+            sampling.seeds = ints_of(call.in("seeds", batch_of(array_of(batch.seeds))));
+            sampling.positions =
+                ints_of(call.in("positions", batch_of(Array::of(positions.data(), {lanes, n}))));
         }
-        walk(call, mine(batch.hidden).at(1, 0), mine(array_of(batch.anchors)), lanes <= kQuantizedBatch,
-             sampling, call.out("ids", by_step.id_array().slice(1, first, count)),
+        walk(call, batch_of(batch.hidden).at(1, 0), batch_of(array_of(batch.anchors)),
+             lanes <= kQuantizedBatch, sampling, call.out("ids", by_step.id_array().slice(1, first, count)),
              call.out("logits", by_step.logit_array().slice(1, first, count)));
     });
 
-    Lattices found(lanes, n, k, false);
+    HostCandidates found(lanes, n, k, false);
     for (int row = 0; row < lanes * n; row++) {
-        const int from = row % n * lanes + row / n;
+        const int lane = row / n, step = row % n;
+        const int from = step * lanes + lane;
         std::copy_n(&by_step.ids[from * k], k, &found.ids[row * k]);
         std::copy_n(&by_step.logits[from * k], k, &found.logits[row * k]);
     }

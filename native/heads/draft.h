@@ -7,13 +7,13 @@ namespace pydflash {
 
 constexpr int kDraftCandidates = 16;  // at each position, for heads that bring no K of their own
 
-// Candidates on the host.
-struct Lattices {
+// The top K of each lane and position, copied to the host: ids, logits, and the scores of pairs of them.
+struct HostCandidates {
     int lanes, positions, k;
     std::vector<int32_t> ids;
     std::vector<float> logits, pairs;
 
-    Lattices(int lanes, int positions, int k, bool with_pairs)
+    HostCandidates(int lanes, int positions, int k, bool with_pairs)
         : lanes(lanes),
           positions(positions),
           k(k),
@@ -40,14 +40,14 @@ private:
     }
 };
 
-// Gives each lane's candidates the noise that its sampler will use.
+// Adds the Gumbel noise that the target's sampler will use, so that a sampled draft makes the same picks.
 inline std::vector<TreeScores> with_noise(std::vector<TreeScores> all, const DraftBatch& batch) {
     for (size_t i = 0; i < all.size(); i++)
         all[i].add_noise(batch.seeds[i], batch.temperatures[i], batch.anchor_positions[i]);
     return all;
 }
 
-// [lanes, positions]
+// The position in the text of each drafted token, [lanes, positions].
 inline std::vector<int64_t> drafted_positions(const DraftBatch& batch) {
     std::vector<int64_t> positions;
     for (int64_t anchor : batch.anchor_positions) {

@@ -26,11 +26,12 @@ MarkovChain::MarkovChain(const Weights& weights, const Options& options, const P
     rnn_ = static_cast<bool>(weights.joint_weight);
     if (const Array& mix = rnn_ ? weights.joint_weight : weights.gate_weight) {
         const std::string name = rnn_ ? "joint" : "gate";
-        const int64_t gates = rnn_ ? 3 * rank : rank, own = rnn_ ? 2 * rank : rank;
+        const int64_t gates = rnn_ ? 3 * rank : rank;
+        const int64_t other_cols = rnn_ ? 2 * rank : rank;  // the embedding's, and the rnn state's
         expect(mix, name + "_weight", Elements::kWeights, {gates, kAny});
-        require(mix.shape[1] > own, name, "_weight has ", mix.shape[1], " columns; expected ", own,
-                " and the hidden size");
-        hidden_size_ = mix.shape[1] - own;
+        require(mix.shape[1] > other_cols, name, "_weight has ", mix.shape[1], " columns; expected ",
+                other_cols, " and the hidden size");
+        hidden_size_ = mix.shape[1] - other_cols;
         mix_ = runtime_->add_matrix(name + "_weight", mix);
         if (const Array& bias = rnn_ ? weights.joint_bias : weights.gate_bias)
             mix_bias_ = runtime_->add_vector(name + "_bias", bias, gates);
@@ -43,8 +44,9 @@ MarkovChain::MarkovChain(const Weights& weights, const Options& options, const P
                                                 Vocabulary::Options{{}, w2_->rows(), {}, {}, options.screen});
     }
     if (weights.confidence_weight) set_confidence(weights);
-    const size_t row = 7 * rank + hidden_size_ + kMaxTopK * (kMaxTopK + 2) + 8;
-    runtime_->reserve(hidden_size_ + 2 * rank, kMaxTopK, kMaxRows * row * sizeof(float));
+    // A row's temporaries: its embedding, the rnn's input, logits and query, the candidates, and a few ids.
+    const size_t floats_a_row = 7 * rank + hidden_size_ + kMaxTopK * (kMaxTopK + 2) + 8;
+    runtime_->reserve(hidden_size_ + 2 * rank, kMaxTopK, kMaxRows * floats_a_row * sizeof(float));
 }
 
 MarkovChain::~MarkovChain() = default;
@@ -53,12 +55,13 @@ int MarkovChain::rank() const {
     return w1_->cols;
 }
 
-// The confidence is linear in h and in e, so e's share is looked up by token.
+// The confidence's logit is linear in the hidden state and in the previous token's embedding. So the
+// embedding's term, with the bias, is computed here for every token.
 void MarkovChain::set_confidence(const Weights& weights) {
     require(lm_head_ != nullptr, "confidence_weight needs lm_head");
     const bool with_token = weights.confidence_weight.shape.back() != hidden_size_;
     expect(weights.confidence_weight, "confidence_weight", Elements::kWeights,
-           {1, hidden_size_ + with_token * rank()});
+           {1, hidden_size_ + (with_token ? rank() : 0)});
     expect(weights.confidence_bias, "confidence_bias", Elements::kFloats, {1});
     const Array weight =
         convert(runtime_->to_host("confidence_weight", weights.confidence_weight), GGML_TYPE_F32);
@@ -121,7 +124,11 @@ void MarkovChain::run(const Inputs& inputs, const Steps& out, const Stream& stre
         expect_contiguous(out.embeddings, "out.embeddings", Elements::kFloat32, {rows, steps, rank()});
     call.in_batches(rows, kMaxRows / steps, [&](int64_t first, int count) {
         Walk walk(*this, call, inputs, first, count, out);
-        inputs.top_k ? walk.over_best(inputs.top_k) : walk.over_all_tokens();
+        if (inputs.top_k) {
+            walk.over_top_k(inputs.top_k);
+        } else {
+            walk.over_all_tokens();
+        }
     });
 }
 
@@ -133,42 +140,58 @@ std::vector<TreeScores> MarkovChain::score_candidates(const Inputs& inputs, cons
     return score(call, inputs, {});
 }
 
-// With top_k 0, each lattice is the chain alone. `confidence` [rows, steps, 1] gets the hidden states' share.
+// With top_k 0, each position has one candidate: the chain's pick. `confidence` [rows, steps, 1], if given,
+// gets the hidden state's term of the confidence's logit.
 std::vector<TreeScores> MarkovChain::score(Call& call, const Inputs& inputs, const Array& confidence) {
     const std::vector<int64_t> anchors = call.peek("prev", inputs.prev).value();
-    const int steps = (inputs.base_logits ? inputs.base_logits : inputs.hidden).shape[1],
-              k = std::max(1, inputs.top_k);
-    const int batch = (inputs.top_k ? kMaxRows : kMaxBlock) / steps;  // a chain holds its full base logits
-    Lattices found(anchors.size(), steps, k, true);
-    std::vector<float> first_logits(
-        found.lanes);  // a chain needs none, but they show whether its numbers are finite
-    call.in_batches(found.lanes, batch, [&](int64_t first, int count) {
-        const auto mine = [&](const Array& array) { return array.slice(0, first, count); };
-        Walk walk(*this, call, inputs, first, count,
-                  {inputs.top_k ? Array() : Array::of(found.ids.data(), {found.lanes, steps})});
-        inputs.top_k
-            ? walk.over_best(k, {mine(found.id_array()), mine(found.logit_array()), mine(found.pair_array())})
-            : walk.over_all_tokens(mine(array_of(first_logits)));
-        if (confidence)
-            call->project(*confidence_of_hidden_, rows_of(walk.hidden()),
-                          call.out("confidence", mine(confidence)).as<float>());
-    });
-    for (int lane = 0; lane < found.lanes && !inputs.top_k; lane++)
-        found.logits[lane * steps] = first_logits[lane];
-    if (!inputs.top_k) return found.scores(anchors);
+    const int lanes = anchors.size();
+    const int steps = (inputs.base_logits ? inputs.base_logits : inputs.hidden).shape[1];
+    const bool chain = inputs.top_k == 0;
+    const int k = chain ? 1 : inputs.top_k;
+    const int batch = (chain ? kMaxBlock : kMaxRows) / steps;  // a chain holds whole rows of base logits
 
-    Lattices scored(found.lanes, steps, k, true);
+    HostCandidates found(lanes, steps, k, true);
+    std::vector<float> first_logits(lanes);
+    call.in_batches(lanes, batch, [&](int64_t first, int count) {
+        const auto batch_of = [&](const Array& array) { return array.slice(0, first, count); };
+        const Array tokens = chain ? Array::of(found.ids.data(), {lanes, steps}) : Array();
+        Walk walk(*this, call, inputs, first, count, {tokens});
+        if (chain) {
+            walk.over_all_tokens(batch_of(array_of(first_logits)));
+        } else {
+            walk.over_top_k(
+                k, {batch_of(found.id_array()), batch_of(found.logit_array()), batch_of(found.pair_array())});
+        }
+        if (confidence) {
+            float* out = call.out("confidence", batch_of(confidence)).as<float>();
+            call->project(*confidence_of_hidden_, rows_of(walk.hidden()), out);
+        }
+    });
+    if (chain) {
+        // A chain needs no scores, but its first logit shows the caller whether the numbers are finite.
+        for (int lane = 0; lane < lanes; lane++) found.logits[lane * steps] = first_logits[lane];
+        return found.scores(anchors);
+    }
+
+    // Where the walk wrote a lane's step. A gated or rnn head writes each batch as [steps, lanes].
+    const auto source_row = [&](int lane, int step) {
+        if (!mix_) return lane * steps + step;
+        const int first = lane / batch * batch;
+        const int count = std::min(batch, lanes - first);
+        return first * steps + step * count + (lane - first);
+    };
+    // The soft cap applies to a base logit and its pair's score together, so `pairs` gets the whole score.
+    HostCandidates scored(lanes, steps, k, true);
     const Transform transform = w2_->transform();
-    for (int row = 0; row < found.lanes * steps; row++) {
-        const int lane = row / steps, first = lane / batch * batch,
-                  count = std::min(batch, found.lanes - first);
-        const int from = mix_ ? first * steps + row % steps * count + lane - first : row;
-        for (int c = 0; c < k; c++) {
-            scored.ids[row * k + c] = w2_->token_of(found.ids[from * k + c]);
-            for (int p = 0; p < k; p++) {
-                const float pair = found.pairs[(from * k + (mix_ ? 0 : p)) * k + c];
-                scored.pairs[(row * k + p) * k + c] =
-                    transform.capped(found.logits[from * k + c] + transform.multiplier * pair);
+    for (int row = 0; row < lanes * steps; row++) {
+        const int from = source_row(row / steps, row % steps);
+        for (int candidate = 0; candidate < k; candidate++) {
+            scored.ids[row * k + candidate] = w2_->token_of(found.ids[from * k + candidate]);
+            const float base = found.logits[from * k + candidate];
+            for (int previous = 0; previous < k; previous++) {
+                const float pair = found.pairs[(from * k + (mix_ ? 0 : previous)) * k + candidate];
+                scored.pairs[(row * k + previous) * k + candidate] =
+                    transform.capped(base + transform.multiplier * pair);
             }
         }
     }
@@ -187,15 +210,17 @@ std::vector<TreeScores> MarkovChain::draft(const DraftBatch& batch) {
         inputs.temperatures = array_of(batch.temperatures);
     }
 
-    std::vector<float> shares(confidence_of_hidden_ ? lanes * n : 0);
+    std::vector<float> hidden_terms(confidence_of_hidden_ ? lanes * n : 0);
+    const Array confidence = hidden_terms.empty() ? Array() : Array::of(hidden_terms.data(), {lanes, n, 1});
     Call call(*runtime_, batch.stream);
-    std::vector<TreeScores> all =
-        score(call, inputs, shares.empty() ? Array() : Array::of(shares.data(), {lanes, n, 1}));
-    for (size_t i = 0; i < shares.size(); i++) {
-        TreeScores& scores = all[i / n];
+    std::vector<TreeScores> all = score(call, inputs, confidence);
+    for (size_t row = 0; row < hidden_terms.size(); row++) {
+        TreeScores& scores = all[row / n];
+        const int position = row % n;
         for (int p = 0; p < scores.k; p++) {
-            const int32_t previous = i % n ? scores.ids[(i % n - 1) * scores.k + p] : scores.anchor;
-            scores.confidence.push_back(1 / (1 + std::exp(-shares[i] - confidence_of_token_[previous])));
+            const int32_t previous = position ? scores.ids[(position - 1) * scores.k + p] : scores.anchor;
+            const float logit = hidden_terms[row] + confidence_of_token_[previous];
+            scores.confidence.push_back(1 / (1 + std::exp(-logit)));
         }
     }
     return with_noise(std::move(all), batch);

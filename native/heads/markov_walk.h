@@ -1,4 +1,5 @@
-// One batch of rows on its way through the Markov head.
+// Runs the Markov head's steps for one batch of rows. A step picks a token from base logits + w2 * query,
+// where the query comes from w1's row for the token before.
 #pragma once
 
 #include "heads/vocabulary.h"
@@ -8,9 +9,8 @@ namespace pydflash {
 
 class MarkovChain::Walk {
 public:
-    // Where each step's candidates and their scores go, if wanted: [rows, steps, k], and pairs with one more
-    // axis. A gated or rnn head swaps the first two axes, and fills only the first row of each table of
-    // pairs.
+    // Optional outputs: ids and logits [rows, steps, k], and pairs [rows, steps, k, k]. A gated or rnn head
+    // writes them as [steps, rows, ...], and fills only the first row of each k x k table.
     struct Candidates {
         Array ids, logits, pairs;
     };
@@ -19,14 +19,18 @@ public:
 
     const Array& hidden() const { return hidden_; }
 
-    void over_all_tokens(const Array& first_logits = {});  // [rows]: those of the first picks, if wanted
-    void over_best(int k, const Candidates& out = {});
+    // Scores the whole vocabulary at each step. `first_logits` [rows], if given, gets the first picks'
+    // logits.
+    void over_all_tokens(const Array& first_logits = {});
+
+    // Scores only the k best base logits of each step.
+    void over_top_k(int k, const Candidates& out = {});
 
 private:
     Ints previous(int step) const;
     Sampling sampling(int step) const;
     Gather lookup(int step) const;
-    Rows mixed(int step);
+    Rows query(int step);  // of a gated or rnn head; a vanilla head's query is the lookup itself
     void make_base_logits();
 
     const MarkovChain& head_;
@@ -36,7 +40,9 @@ private:
     bool wants_tokens_, wants_embeddings_;
     Ints anchors_;
     Sampling sampling_;
-    Array joined_, products_, mixed_;  // [state; e; h] or [h; e], what the gates make of it, and u
+
+    // For a gated or rnn head. The input is [hidden; embedding], or the rnn's [state; embedding; hidden].
+    Array mix_input_, mix_logits_, query_;
 };
 
 }  // namespace pydflash

@@ -12,7 +12,7 @@ PlainHead::PlainHead(const Array& lm_head, const Vocabulary::Options& options, c
 }
 
 std::vector<TreeScores> PlainHead::draft(const DraftBatch& batch) {
-    const Lattices found(batch.anchors.size(), batch.positions, k_, false);
+    const HostCandidates found(batch.anchors.size(), batch.positions, k_, false);
     Call call(*runtime_, batch.stream);
     call.in_batches(found.lanes, kMaxRows / batch.positions, [&](int64_t first, int count) {
         TopK best;

@@ -38,7 +38,9 @@ Selector::Selector(const Weights& weights, const Options& options, const Placeme
         runtime_->add_matrix("predecessor_codebook", weights.predecessor_codebook, options.codebook_type);
     successor_ =
         runtime_->add_matrix("successor_codebook", weights.successor_codebook, options.codebook_type);
-    runtime_->reserve(hidden, k_, kMaxRows * (rank + k_ * (k_ + 3) + 1) * sizeof(float));
+    // A row's temporaries: its projection, its k x k pairs, three lists of k, and its log-sum-exp.
+    const size_t floats_a_row = rank + k_ * (k_ + 3) + 1;
+    runtime_->reserve(hidden, k_, kMaxRows * floats_a_row * sizeof(float));
 }
 
 Selector::~Selector() = default;
@@ -59,7 +61,7 @@ std::optional<ggml_type> Selector::head_type() const {
     return vocabulary_->matrix() ? std::optional(vocabulary_->matrix()->type) : std::nullopt;
 }
 
-// The inputs without the anchor's rows.
+// Checks the inputs, and returns them without the anchor's rows.
 Selector::Inputs Selector::checked(const Inputs& given) const {
     Inputs inputs = given;
     expect(inputs.hidden, "hidden", Elements::kFloats, {kAny, kAny, hidden_size()});
@@ -96,7 +98,11 @@ Lattice Selector::find_candidates(Call& call, const Inputs& inputs, float temper
     best.values = call.out_or_temporary("logits", out.logits, GGML_TYPE_F32, ids.shape).as<float>();
     best.log_sums = call.out("log_sums", out.log_sums).as<float>();
     best.temperature = temperature;
-    inputs.logits ? vocabulary_->top_k_of_base(call, best) : vocabulary_->top_k(call, best);
+    if (inputs.logits) {
+        vocabulary_->top_k_of_base(call, best);
+    } else {
+        vocabulary_->top_k(call, best);
+    }
 
     Lattice lattice{lanes, n, k_, *predecessor_, *successor_, best.projected};
     lattice.anchors = ints_of(call.in("last_tokens", inputs.last_tokens));
@@ -171,9 +177,10 @@ void Selector::read_codebook(bool successor, const Array& ids, const Array& out,
     });
 }
 
-// A tree takes the log-softmax of each position's K scores, in which the log-sum-exp cancels.
+// The vocabulary's log-sum-exp is not computed: a tree normalises each position's K scores, so it would
+// cancel.
 std::vector<TreeScores> Selector::draft(const DraftBatch& batch) {
-    const Lattices found(batch.anchors.size(), batch.positions, k_, true);
+    const HostCandidates found(batch.anchors.size(), batch.positions, k_, true);
     const Candidates out{found.id_array(), found.logit_array(), found.pair_array()};
     score({batch.hidden, array_of(batch.anchors)}, 1, out, batch.stream);
     return with_noise(found.scores(batch.anchors), batch);

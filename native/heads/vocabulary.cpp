@@ -86,6 +86,7 @@ void Vocabulary::top_k_of_base(Call& call, TopK args) const {
     args.id_map = id_map();
     if (!runtime_.shard) return call->top_k(args);
 
+    // Sharded: this process finds the best of its own slice, and the exchange merges those of all slices.
     const int rows = std::max(args.x.count, args.base.count);
     const Array ids = call.temporary(GGML_TYPE_I32, {rows, args.k});
     const Array values = args.values ? Array(args.values, GGML_TYPE_F32, ids.shape, ids.gpu)
@@ -94,14 +95,14 @@ void Vocabulary::top_k_of_base(Call& call, TopK args) const {
     args.values = values.as<float>();
     if (rows_ > 0) {
         call->top_k(args);
-    } else {
+    } else {  // An empty slice has nothing to scan, but still owes top_k's side results.
         if (args.lookup.table.data) call->gather(args.lookup);
         if (args.projection.data) call->project(args.projection, args.x, args.projected);
     }
     runtime_.shard->exchange(ids, values,
                              args.log_sums ? Array(args.log_sums, GGML_TYPE_F32, {rows}, ids.gpu) : Array());
 
-    // Whatever the exchange wrote will index a table, so it is checked first where that costs no wait.
+    // The exchange is the caller's code, and its ids will index tables. On the host, checking them is free.
     if (ids.gpu == Array::kHost) call.check_range("an id from the exchange", ids, 0, tokens_ - 1);
     call->take({ints_of(ids), rows * args.k, {}, result, rows * args.k});
 }

@@ -1,4 +1,4 @@
-// A matrix with a row for each token, and the fused primitive over it: "keep the best k for a few rows".
+// A matrix with a row for each token, such as lm_head, and the fused product and top-k over it.
 #pragma once
 
 #include "core/call.h"
@@ -23,9 +23,9 @@ public:
     Vocabulary(Runtime& runtime, std::string_view name, const Array& matrix, const Options& options);
 
     const Matrix* matrix() const { return matrix_; }
-    int rows() const { return rows_; }
-    int choices() const { return runtime_.shard ? tokens_ : rows_; }
-    int tokens() const { return tokens_; }
+    int rows() const { return rows_; }                                // that this process scans
+    int choices() const { return runtime_.shard ? tokens_ : rows_; }  // the rows of all shards
+    int tokens() const { return tokens_; }                            // of the target
     Transform transform() const { return transform_; }
     IdMap id_map() const;
     int32_t token_of(int row) const { return target_ids_.empty() ? row : target_ids_[row]; }

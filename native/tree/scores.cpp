@@ -14,15 +14,19 @@ TreeScores::TreeScores(int32_t anchor, int k, std::span<const int32_t> ids, std:
             "ids and logits must be [positions, k], and pairs [positions, k, k]");
     positions = ids.size() / k;
     scores.resize(ids.size() * k);
-    for (size_t i = 0; i < scores.size(); i++)
-        scores[i] = logits[i / (k * k) * k + i % k] + (pairs.empty() ? 0 : pairs[i]);
+    for (size_t i = 0; i < scores.size(); i++) {
+        const size_t position = i / (k * k), candidate = i % k;
+        scores[i] = logits[position * k + candidate] + (pairs.empty() ? 0 : pairs[i]);
+    }
 }
 
 void TreeScores::add_noise(uint64_t seed, float temperature, int64_t position) {
-    for (int i = 0; i < positions * k && temperature > 0; i++) {
-        const float noise = gumbel(seed, position + 1 + i / k, ids[i]);
-        for (int p = 0; p < k; p++) {
-            float& score = scores[(i / k * k + p) * k + i % k];
+    if (!(temperature > 0)) return;
+    for (int i = 0; i < positions * k; i++) {
+        const int step = i / k, candidate = i % k;
+        const float noise = gumbel(seed, position + 1 + step, ids[i]);
+        for (int previous = 0; previous < k; previous++) {
+            float& score = scores[(step * k + previous) * k + candidate];
             score = score / temperature + noise;
         }
     }
@@ -38,6 +42,7 @@ std::vector<TreeScores::Child> TreeScores::children(int position, int previous) 
     }
     std::ranges::stable_sort(ranked, std::greater<>(), &Child::logprob);
     for (Child& child : ranked) child.logprob = child.logprob - total.max - std::log(total.sum);
+    // A confidence head knows the best child's chance better than the softmax does. No other may outrank it.
     if (!confidence.empty()) {
         const float best = bounded(std::log(confidence[position * k + previous]));
         for (Child& child : ranked)

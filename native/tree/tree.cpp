@@ -31,17 +31,21 @@ bool Tree::is_chain() const {
 
 Tree Tree::filtered(const std::function<bool(int)>& keep) const {
     Tree part(tokens[0]);
-    std::vector<int> places = {0};
+    std::vector<int> new_index = {0};  // -1 for a node that was dropped
     for (int i = 1; i < size(); i++) {
-        const int parent = places[parents[i]];
-        places.push_back(parent >= 0 && keep(i) ? part.add(parent, tokens[i], logprobs[i]) : -1);
+        const int parent = new_index[parents[i]];
+        new_index.push_back(parent >= 0 && keep(i) ? part.add(parent, tokens[i], logprobs[i]) : -1);
     }
     return part;
 }
 
 Tree Tree::trunk(int depth) const {
     int tip = 0;
-    return filtered([&](int node) { return parents[node] == tip && depths[node] <= depth && (tip = node); });
+    return filtered([&](int node) {
+        if (parents[node] != tip || depths[node] > depth) return false;
+        tip = node;
+        return true;
+    });
 }
 
 std::vector<uint8_t> Tree::mask() const {
@@ -56,44 +60,45 @@ Tree build_tree(const TreeScores& scores, const TreeOptions& options) {
     in_range("budget", options.budget, 0, kMaxTreeNodes - 1);
     in_range("threshold", options.threshold, 0, 1);
     const int max_depth = std::min(options.max_depth, scores.positions);
-    const float floor = std::log(options.threshold), weakest_best = std::log(options.p_min);
+    const float min_logprob = std::log(options.threshold), min_best_logprob = std::log(options.p_min);
 
-    // Only a node's best untaken child is on offer. Of equal weights, the earlier parent's wins.
-    struct Offer {
-        float weight;
+    // A best-first search. The frontier holds each node's best child that is not in the tree yet, as its rank
+    // among its siblings. In a tie, the earlier parent's child wins.
+    struct Entry {
+        float logprob;
         int parent, rank;
 
-        bool operator<(const Offer& other) const {
-            return weight != other.weight ? weight < other.weight : parent > other.parent;
+        bool operator<(const Entry& other) const {
+            return logprob != other.logprob ? logprob < other.logprob : parent > other.parent;
         }
     };
     Tree tree(scores.anchor);
-    std::vector<std::vector<TreeScores::Child>> children;
-    std::priority_queue<Offer> offers;
-    const auto offer = [&](int parent, int rank) {
+    std::vector<std::vector<TreeScores::Child>> children;  // of each node, best first
+    std::priority_queue<Entry> frontier;
+    const auto push = [&](int parent, int rank) {
         if (rank < std::ssize(children[parent]))
-            offers.push({tree.logprobs[parent] + children[parent][rank].logprob, parent, rank});
+            frontier.push({tree.logprobs[parent] + children[parent][rank].logprob, parent, rank});
     };
-    const auto open = [&](int node, int candidate) {
+    const auto expand = [&](int node, int candidate) {
         auto& own = children.emplace_back();
         if (tree.depths[node] < max_depth) own = scores.children(tree.depths[node], candidate);
-        if (!own.empty() && own[0].logprob < weakest_best) own.clear();
+        if (!own.empty() && own[0].logprob < min_best_logprob) own.clear();
     };
     const auto take = [&](int parent, int rank) {
         const TreeScores::Child child = children[parent][rank];
-        offer(parent, rank + 1);
-        open(tree.add(parent, child.token, tree.logprobs[parent] + child.logprob), child.candidate);
+        push(parent, rank + 1);
+        expand(tree.add(parent, child.token, tree.logprobs[parent] + child.logprob), child.candidate);
     };
 
-    open(0, 0);
+    expand(0, 0);
     while (options.chain_seed && tree.size() <= options.budget && !children.back().empty())
         take(tree.size() - 1, 0);
-    offer(tree.size() - 1, 0);
-    while (tree.size() <= options.budget && !offers.empty() && offers.top().weight >= floor) {
-        const Offer best = offers.top();
-        offers.pop();
+    push(tree.size() - 1, 0);
+    while (tree.size() <= options.budget && !frontier.empty() && frontier.top().logprob >= min_logprob) {
+        const Entry best = frontier.top();
+        frontier.pop();
         take(best.parent, best.rank);
-        offer(tree.size() - 1, 0);
+        push(tree.size() - 1, 0);
     }
     return tree;
 }

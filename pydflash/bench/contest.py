@@ -92,7 +92,7 @@ def run(
                 f"{name} cannot run on this machine's {machine.device.name}. It is {legend[name]}"
             )
         floor = case.floor_bytes / bandwidth * 1e6 if bandwidth else None
-        rows.append(Row(case.labels, floor, _race(machine, contenders, not args.no_graph)))
+        rows.append(Row(case.labels, floor, _time_contenders(machine, contenders, not args.no_graph)))
         print(rows[-1], file=sys.stderr, flush=True)
     ran = {result.contender for row in rows for result in row.results}
     return Report(
@@ -106,7 +106,7 @@ def run(
     )
 
 
-def _race(machine: Machine, contenders: list[Contender], graphs: bool) -> list[Result]:
+def _time_contenders(machine: Machine, contenders: list[Contender], graphs: bool) -> list[Result]:
     results, ours = [], None
     for contender in contenders:
         in_graph = graphs and machine.has_graphs and contender.capturable

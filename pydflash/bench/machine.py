@@ -23,7 +23,7 @@ Call = Callable[[], Iterable[Any]]
 Timing = tuple[float, list[np.ndarray]]
 
 _CALLS_A_GRAPH = 5
-# A GPU at its power limit slows down for a while, and the next contender should not pay for that.
+# A pause before each timing, since a GPU that has hit its power limit stays throttled for a while.
 _REST_SECONDS = 0.2
 # What is read to measure bandwidth; far more than a cache holds.
 HOST_BALLAST_BYTES, GPU_BALLAST_BYTES = 1 << 29, 1 << 31
@@ -53,18 +53,18 @@ class Machine:
         if not self.is_cpu:
             return None
         threads = os.cpu_count() or 1
-        slices = np.array_split(self._ballast, threads)
+        slices = np.array_split(self._large_buffer, threads)
         with ThreadPoolExecutor(threads) as pool:
             seconds, _ = self.time_calls(lambda: list(pool.map(np.max, slices)))
-        return float(self._ballast.nbytes / seconds)
+        return float(self._large_buffer.nbytes / seconds)
 
     def time_calls(self, call: Call) -> Timing:
         """The median seconds until a call's work is done, and its answer."""
         times = []
-        with _no_collection():
+        with _gc_disabled():
             for _ in range(self.repeats + 2):
                 if self.cold:
-                    self._evict()
+                    self._flush_cache()
                 self._wait()
                 start = time.perf_counter()
                 answer = call()
@@ -76,11 +76,11 @@ class Machine:
         raise RuntimeError("CUDA graphs need PyTorch with CUDA")
 
     @cached_property
-    def _ballast(self) -> Any:
+    def _large_buffer(self) -> Any:
         return np.ones(HOST_BALLAST_BYTES // 4, np.int32)
 
-    def _evict(self) -> None:
-        self._ballast.max()
+    def _flush_cache(self) -> None:
+        self._large_buffer.max()
 
     def _wait(self) -> None:
         """Calls on host arrays are done when they return."""
@@ -99,7 +99,8 @@ class TorchMachine(Machine):
         self.torch = torch
         torch.cuda.set_device(device.name)
         self._stream = torch.cuda.Stream()
-        self._evictor = self._ballast[: torch.cuda.get_device_properties(device.name).L2_cache_size]  # 4 x L2
+        l2_bytes = torch.cuda.get_device_properties(device.name).L2_cache_size
+        self._l2_flush_buffer = self._large_buffer[:l2_bytes]  # In float32, so four times the L2 cache.
 
     def put(self, array: np.ndarray) -> Any:
         if array.dtype == ml_dtypes.bfloat16:
@@ -111,10 +112,10 @@ class TorchMachine(Machine):
 
     def bandwidth(self) -> float:
         def read() -> list[Any]:
-            self._ballast.sum()
+            self._large_buffer.sum()
             return []
 
-        return float(self._ballast.nbytes / self.time_graph(read)[0])
+        return float(self._large_buffer.nbytes / self.time_graph(read)[0])
 
     def time_graph(self, call: Call) -> Timing:
         """Times a graph of several calls. For a cold cache each follows an eviction, which is subtracted."""
@@ -123,30 +124,31 @@ class TorchMachine(Machine):
         def step() -> None:
             nonlocal answer
             if self.cold:
-                self._evict()
+                self._flush_cache()
             answer = call()
 
         self._wait()
-        with _no_collection(), self.torch.cuda.stream(self._stream):
+        with _gc_disabled(), self.torch.cuda.stream(self._stream):
             graph = self._capture(step)
             for part in answer:  # What is checked must come from a replay, not from the warm-up.
                 part.fill_(-2)
             time.sleep(_REST_SECONDS)
             seconds = self._replay(graph)
             if self.cold:
-                seconds -= self._replay(self._eviction_graph)
+                seconds -= self._replay(self._flush_graph)
             return seconds, [self.get(part) for part in answer]
 
     @cached_property
-    def _ballast(self) -> Any:
+    def _large_buffer(self) -> Any:
         return self.torch.rand(GPU_BALLAST_BYTES // 4, device=self.device.name)
 
     @cached_property
-    def _eviction_graph(self) -> Any:
-        return self._capture(self._evict)
+    def _flush_graph(self) -> Any:
+        return self._capture(self._flush_cache)
 
-    def _evict(self) -> None:
-        self._evictor.sum()  # By reading: writing would leave dirty lines for the next call to pay for.
+    def _flush_cache(self) -> None:
+        # By reading, since writing would leave dirty cache lines for the timed call to write back.
+        self._l2_flush_buffer.sum()
 
     def _wait(self) -> None:
         self.torch.cuda.synchronize()
@@ -190,8 +192,8 @@ def open_machine(name: str, repeats: int, cold: bool) -> Machine:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """A collection would add to a call's time, and might free GPU memory in the middle of a capture."""
+def _gc_disabled() -> Iterator[None]:
+    """A garbage collection would add to a call's time, and might free GPU memory during a capture."""
     gc.disable()
     try:
         yield

@@ -19,13 +19,13 @@ class Result:
 
     @property
     def differs(self) -> bool:
-        """Rounding flips a near tie now and then, and a chain with it, but seldom half of an answer."""
+        """Whether it differs from ours by more than rounding, which seldom changes half an answer."""
         return self.agreement is not None and self.agreement < 0.5
 
     def __str__(self) -> str:
         if self.us is None:
             return "failed"
-        return f"{self.us:.{int(self.us < 100)}f}" + "*" * self.differs
+        return _microseconds(self.us) + ("*" if self.differs else "")
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Report:
     def __str__(self) -> str:
         cells = [[*self.rows[0].labels, "floor", *self.contenders]]
         for row in self.rows:
-            floor = "" if row.floor_us is None else f"{row.floor_us:.{int(row.floor_us < 100)}f}"
+            floor = "" if row.floor_us is None else _microseconds(row.floor_us)
             cells.append(
                 [*map(str, row.labels.values()), floor, *(str(row.best(c)) for c in self.contenders)]
             )
@@ -99,6 +99,10 @@ class Report:
         return notes
 
 
+def _microseconds(us: float) -> str:
+    return f"{us:.1f}" if us < 100 else f"{us:.0f}"
+
+
 def table(cells: Sequence[Sequence[str]]) -> str:
     """An aligned Markdown table, whose first row is its header."""
     widths = [max(2, *map(len, column)) for column in zip(*cells, strict=True)]
@@ -107,6 +111,6 @@ def table(cells: Sequence[Sequence[str]]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An error in one line, after the one that led to it: a fault in a capture also makes its end fail."""
+    """An error and its causes on one line. A failure in a CUDA graph's capture is hidden by a later one."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return f"{describe(error.__context__)}; then {text}" if error.__context__ else text

@@ -53,7 +53,7 @@ def _run(words: list[str]) -> int:
 
 
 def _drop_unwritten_output() -> None:
-    """Python would try it again as it exits, and complain."""
+    """Otherwise Python tries to flush a closed pipe again at exit, and prints an error."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

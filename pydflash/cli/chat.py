@@ -19,14 +19,14 @@ def at_terminal() -> bool:
 
 
 class Chat:
-    """At a terminal it outlives Ctrl-C and a turn that is refused. In a pipe they end it."""
+    """At a terminal, the chat goes on after Ctrl-C or a refused message. In a pipe, either ends it."""
 
     def __init__(self, answerer: Answerer, system: list[Message]) -> None:
         self._answerer, self._system = answerer, system
         self._history: list[Message] = []
 
     def run(self, first: str | None, single_turn: bool) -> None:
-        # A bad option should not wait for the first question.
+        # A trial request reports a bad option now, not after the user has typed a question.
         self._answerer.generator.submit(self._messages("?"), **self._answerer.options).cancel()
         if at_terminal():
             with contextlib.suppress(ImportError):
@@ -59,7 +59,7 @@ class Chat:
             )
         try:
             answerer.answer(messages)
-        finally:  # What came of a stopped answer stays.
+        finally:  # An interrupted answer stays in the history, as far as it got.
             self._history += [messages[-1], {"role": "assistant", "content": answerer.text}]
 
     def _messages(self, question: str) -> list[Message]:
@@ -75,16 +75,16 @@ def _read_turn() -> str:
     return turn
 
 
-def _read_line(sign: str) -> str:
+def _read_line(prompt: str) -> str:
     if not at_terminal():
         if not (line := sys.stdin and sys.stdin.buffer.readline()):
             raise EOFError
         return decode_text(line).removesuffix("\n")
-    if not sys.stdout.isatty():  # `input` would write the sign among the answers.
-        print(sign, end="", file=sys.stderr, flush=True)
-        sign = ""
+    if not sys.stdout.isatty():  # `input` would write the prompt among the answers.
+        print(prompt, end="", file=sys.stderr, flush=True)
+        prompt = ""
     try:
-        return input(sign)
+        return input(prompt)
     except EOFError:
         note("")
         raise

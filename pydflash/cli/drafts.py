@@ -37,15 +37,15 @@ class _Span(NamedTuple):
     style: str
     length: int
     """In characters of the text."""
-    aside: str = ""
+    prefix: str = ""
     """What is shown before them, and is no part of the text."""
 
 
 class DraftView:
     """Marks the chunks of one answer.
 
-    Their text lags behind their tokens, and leaves a stop string out. So the tokens only measure out spans,
-    and the text fills these as it comes.
+    A chunk's text may lag behind its tokens, and never holds a stop string. So the tokens are used only to
+    queue spans, each with a style and a length, and the text is cut into those spans as it arrives.
     """
 
     def __init__(self, token_bytes: Callable[[int, bool], bytes], styles: Styles) -> None:
@@ -57,9 +57,9 @@ class DraftView:
         self._spans.extend(self._measure(chunk))
         text, shown = chunk.text, ""
         while self._spans and (text or not self._spans[0].length):
-            style, length, aside = self._spans.popleft()
+            style, length, prefix = self._spans.popleft()
             piece, text = text[:length], text[length:]
-            shown += aside + (style.format(piece) if piece else "")
+            shown += prefix + (style.format(piece) if piece else "")
             if len(piece) < length:
                 self._spans.appendleft(_Span(style, length - len(piece)))
         return shown + text

@@ -80,7 +80,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _prompt(args: argparse.Namespace) -> str | None:
-    """None leaves the first word to the chat."""
+    """None means that there is no prompt, so a chat starts by asking for one."""
     prompt: str | None = args.prompt
     if prompt is None and not args.conversation and not at_terminal():
         prompt = read_text("-").removesuffix("\n")

@@ -20,9 +20,9 @@ Rows = Iterator[tuple[str, object]]
 
 def main(argv: Sequence[str]) -> int:
     args = _arguments(argv)
-    models, room = given(args, ("target", "draft")), given(args, ("n_ctx", "n_parallel", "device"))
-    if len(models) == 2 or room:
-        pair = formats.fit(**models, **room)
+    models, sizing = given(args, ("target", "draft")), given(args, ("n_ctx", "n_parallel", "device"))
+    if len(models) == 2 or sizing:
+        pair = formats.fit(**models, **sizing)
         _print(_pair_record(pair), _pair_rows(pair), args.json)
         if not pair.fits:
             raise ModelError(f"the drafter does not fit the target: {'; '.join(pair.problems)}")

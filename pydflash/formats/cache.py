@@ -1,4 +1,4 @@
-"""The user's cache: converted models, and notes of the files that passed a check."""
+"""The user's cache: converted models, and a marker for each file that passed a check."""
 
 import atexit
 import fcntl
@@ -29,7 +29,7 @@ def cache_dir() -> Path:
 
 
 def cached(source: Path, label: str, variant: str, build: Callable[[Path], None]) -> Path:
-    """The file that `build` writes, atomically, from `source` as it is now. It is built at most once."""
+    """The cached conversion of `source`. `build` writes it, atomically, if it is missing or stale."""
     entry = f"{re.sub(r'[^A-Za-z0-9_-]', '_', label)[:64]}-{_digest(str(source.resolve()), variant)}"
     path = cache_dir() / "models" / f"{entry}-{_digest(_CONVERTER_REVISION, state(source))}.gguf"
     if _is_whole(path):
@@ -53,15 +53,15 @@ def cached(source: Path, label: str, variant: str, build: Callable[[Path], None]
 
 def check_once(check: Callable[[], None], *sources: Path) -> None:
     """Calls `check`, unless it has already passed with these files as they are now."""
-    note = cache_dir() / "checked" / _digest([(str(path.resolve()), state(path)) for path in sources])
-    if note in _passed or os.path.exists(note):
+    marker = cache_dir() / "checked" / _digest([(str(path.resolve()), state(path)) for path in sources])
+    if marker in _passed or os.path.exists(marker):
         return
     check()
     try:
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.touch()
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
     except OSError:
-        _passed.add(note)
+        _passed.add(marker)
 
 
 def _is_whole(path: Path) -> bool:

@@ -52,13 +52,14 @@ def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Heade
 
 
 def _size(header: Header, name: str, default: int = 0) -> int:
+    """One of the architecture's sizes, checked against its limit."""
     value = header.keys.get(key := f"{header.architecture}.{name}")
-    largest = max(value, default=0) if isinstance(value, list) else value  # Some come one a layer.
+    largest = max(value, default=0) if isinstance(value, list) else value  # A list has a size for each layer.
     return Config({key: largest}).integer(key, default, low=0, high=LIMITS.get(name, MAX_INTEGER))
 
 
 def _check_computable(target: Header) -> None:
-    """What makes ggml abort or hang only as it computes, which a trial load does not."""
+    """Refuses settings that pass a trial load, but make ggml abort or hang once it computes."""
     prefix, config = f"{target.architecture}.", Config(target.keys)
     for name, tensor in target.tensors.items():
         if tensor.type != "F32" and _FLOAT32_ONLY.search(name):

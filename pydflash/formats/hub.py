@@ -30,7 +30,7 @@ def fetch(name: str, role: Role) -> Path:
 
 
 def choose(files: list[str], quant: str, role: Role) -> list[str]:
-    """The files that a model needs, given those in sight; none if no model is among them."""
+    """Which of a repository's files a model needs; none if they hold no model."""
     return (checkpoint_files(files, role) if not quant else []) or _gguf(files, quant, role)
 
 

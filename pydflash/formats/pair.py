@@ -47,15 +47,15 @@ def fit(
         _native.find_device(name)  # fails before any download
     if draft is None and target in (None, DEFAULT_TARGET):
         draft = bundled_drafter()
-    big = describe(DEFAULT_TARGET if target is None else target, "target")
-    small = None if draft is None or draft is False else describe(draft, "drafter")
+    target_model = describe(DEFAULT_TARGET if target is None else target, "target")
+    draft_model = None if draft is None or draft is False else describe(draft, "drafter")
 
     with (
-        native_file(big.path, "target") as target_file,
-        native_file(small.path, "drafter") if small else nullcontext("") as draft_file,
+        native_file(target_model.path, "target") as target_file,
+        native_file(draft_model.path, "drafter") if draft_model else nullcontext("") as draft_file,
     ):
         found = _native.dry_run(target_file, draft_file, options)
-    memory = {"target weights": big.weight_bytes, "target cache": found.target_cache_bytes}
-    if small:
-        memory |= {"draft weights": small.weight_bytes, "draft cache": found.draft_cache_bytes}
-    return Fit(big, small, list(map(os.fsdecode, found.problems)), memory)
+    memory = {"target weights": target_model.weight_bytes, "target cache": found.target_cache_bytes}
+    if draft_model:
+        memory |= {"draft weights": draft_model.weight_bytes, "draft cache": found.draft_cache_bytes}
+    return Fit(target_model, draft_model, list(map(os.fsdecode, found.problems)), memory)

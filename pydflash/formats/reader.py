@@ -43,8 +43,8 @@ def add_tokenizer(model: Model, target: Path) -> None:
     if multi_axis_rope:  # llama.cpp then gives the drafter four positions a token; only time must count.
         pairs = Config(model.keys).integer("dflash.attention.key_length") // 2
         model.keys["dflash.rope.dimension_sections"] = [pairs, 0, 0, 0]
-    if ours := [name for name in model.tensors if name.startswith("pydflash.") or _attention_bias(name)]:
-        warnings.warn(f"llama.cpp cannot run this drafter: it has no use for {ours[0]}", stacklevel=3)
+    if unusable := [name for name in model.tensors if name.startswith("pydflash.") or _attention_bias(name)]:
+        warnings.warn(f"llama.cpp cannot run this drafter: it has no use for {unusable[0]}", stacklevel=3)
     elif len(set(model.keys.get("pydflash.causal_layers", []))) > 1:
         warnings.warn("llama.cpp will run this drafter's causal layers as non-causal ones", stacklevel=3)
 

@@ -20,7 +20,7 @@ _PACKAGE = Path(__file__).parents[1]
 def trial_load(path: Path, extension: Path) -> str | None:
     """What went wrong, if anything. `extension` is the file of `pydflash._native`."""
     command = [sys.executable, "-P", "-S", __file__, str(extension.parent), str(path)]
-    # Without these, an abort starts a debugger, and a sound file waits for the GPU's driver.
+    # Without these, ggml starts gdb when it aborts, and every trial waits for the GPU's driver to load.
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""}
     try:
         child = subprocess.run(
@@ -33,8 +33,8 @@ def trial_load(path: Path, extension: Path) -> str | None:
     if child.stdout:
         return " ".join(child.stdout.decode(errors="replace").split())
     ending = signal.strsignal(-child.returncode) if child.returncode < 0 else f"status {child.returncode}"
-    last_words = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return ": ".join([f"llama.cpp did not survive a trial load ({ending})", *map(str.strip, last_words)])
+    last_line = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    return ": ".join([f"llama.cpp did not survive a trial load ({ending})", *map(str.strip, last_line)])
 
 
 def _child(extension_folder: str, path: str) -> None:

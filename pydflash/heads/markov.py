@@ -120,7 +120,7 @@ class MarkovChain(Head[_native.MarkovChain]):
             call.input(one_token(prev, "prev"), "prev"),
             NOT_GIVEN,
             call.input(None if hidden is None else with_axes(hidden, "hidden", "steps", "H")[None], "hidden"),
-            *(NOT_GIVEN, NOT_GIVEN, NOT_GIVEN, NOT_GIVEN, NOT_GIVEN),
+            *(NOT_GIVEN, NOT_GIVEN, NOT_GIVEN, NOT_GIVEN, NOT_GIVEN),  # no sampling, and no logits_cache
             whole_number(top_k, "top_k"),
         )
         (scores,) = self._head.score_candidates(inputs, call.stream)

@@ -190,7 +190,7 @@ class Selector(Head[_native.Selector]):
     def _select(self, hidden: Array, last_tokens: Array, logits: Array, out: Array, *, single: bool) -> Array:
         call, shape = Call(hidden, out), tuple(hidden.shape[:2])
         if out is None:
-            out = call.framework.empty(shape[single:], "int32")
+            out = call.framework.empty(shape[1:] if single else shape, "int32")
         tokens = call.output(out, "out", (1, *np.shape(out)) if single else None)
         chains = _native.Selector.Chains(tokens, NOT_GIVEN, NOT_GIVEN)
         self._head.select_chains(_inputs(call, hidden, last_tokens, logits), chains, call.stream)

@@ -1,4 +1,4 @@
-"""How the command speaks."""
+"""The commands' messages, JSON and sizes, and the encoding of their streams."""
 
 import codecs
 import io
@@ -17,7 +17,7 @@ def warn(message: object, *_: object, **__: object) -> None:
 
 
 def explain(problem: object) -> str:
-    """One line."""
+    """An error or a warning as one line of text."""
     if isinstance(problem, OSError) and problem.strerror:
         problem = f"{problem.filename}: {problem.strerror}" if problem.filename else problem.strerror
     return " ".join(line.strip() for line in str(problem).splitlines()) or type(problem).__name__
@@ -30,7 +30,7 @@ def print_json(value: object) -> None:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def size(nbytes: int) -> str:

@@ -13,8 +13,8 @@ _IMPLIED = (
 )
 
 # These tune speed or logging, and leave the text alone.
-_IDLE_SWITCHES = "--mlock --no-mmap --warmup --perf --no-perf --log-disable -v --verbose"
-_IDLE_VALUES = """
+_IGNORED_SWITCHES = "--mlock --no-mmap --warmup --perf --no-perf --log-disable -v --verbose"
+_IGNORED_WITH_VALUE = """
     -tb --threads-batch --prio --poll --numa -fit --fit -fitt --fit-target -cram --cache-ram
     -dt --defrag-thold -lv --verbosity -td --threads-draft --spec-draft-threads -cd --ctx-size-draft
     -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft --spec-draft-device
@@ -23,12 +23,12 @@ _IDLE_VALUES = """
 """
 
 # These change the text, unless they are given the value that turns them off.
-_OFF_AT = {
+_UNSUPPORTED_UNLESS = {
     "--typical --typical-p": 1,
     "--top-nsigma --top-n-sigma --adaptive-target --reasoning-budget": -1,
     "--xtc-probability --dry-multiplier --dynatemp-range --mirostat": 0,
 }
-_LACKING = """
+_UNSUPPORTED = """
     --samplers --sampler-seq --sampling-seq --xtc-threshold --dry-base --dry-allowed-length
     --dry-penalty-last-n --dry-sequence-breaker --adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent
     --rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor
@@ -37,7 +37,7 @@ _LACKING = """
     --chat-template --chat-template-file --no-jinja --in-prefix --in-suffix --in-prefix-bos -sp --special
     --context-shift --keep -mm --mmproj --image --audio --video
 """
-_INSTEAD = {
+_REPLACED = {
     "-mg --main-gpu": "name the GPU with -dev",
     "-i --interactive -if --interactive-first": "-cnv chats",
     "-hff --hf-file": "name the file by its quantisation, as in -hf user/model:Q4_K_M",
@@ -53,12 +53,12 @@ def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag, action=action, nargs=nargs, const=const, default=hidden, help=hidden)
 
     add(_IMPLIED, _Foreign, 0)
-    add(_IDLE_SWITCHES, _Idle, 0)
-    add(_IDLE_VALUES, _Idle, None)
-    add(_LACKING, _Lacking, "?")
-    for flags, off in _OFF_AT.items():
-        add(flags, _Lacking, None, off)
-    for flags, remedy in _INSTEAD.items():
+    add(_IGNORED_SWITCHES, _Ignored, 0)
+    add(_IGNORED_WITH_VALUE, _Ignored, None)
+    add(_UNSUPPORTED, _Unsupported, "?")
+    for flags, off in _UNSUPPORTED_UNLESS.items():
+        add(flags, _Unsupported, None, off)
+    for flags, remedy in _REPLACED.items():
         add(flags, _Replaced, "?", remedy)
 
 
@@ -77,12 +77,12 @@ class _Foreign(argparse.Action):
         return None
 
 
-class _Idle(_Foreign):
+class _Ignored(_Foreign):
     def problem(self, flag: str, value: str) -> None:
         warn(f"{flag} has no effect in pydflash")
 
 
-class _Lacking(_Foreign):
+class _Unsupported(_Foreign):
     def problem(self, flag: str, value: str) -> str | None:
         with contextlib.suppress(ValueError):
             if float(value) == self.const:

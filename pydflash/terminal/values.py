@@ -26,7 +26,7 @@ def text(value: str) -> str:
 
 
 def file_text(path: str) -> str:
-    """Without its last line end."""
+    """A file's text, without its last line end."""
     try:
         return read_text(path).removesuffix("\n")
     except (OSError, ValueError) as error:

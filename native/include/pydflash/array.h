@@ -1,4 +1,4 @@
-// Arrays as they cross the library's border.
+// The arrays that the library takes and gives.
 #pragma once
 
 #include <ggml.h>

@@ -21,8 +21,9 @@ struct TreeScores {
     int k = 0;
     std::vector<int32_t> ids;   // [positions, k]
     std::vector<float> scores;  // [positions, previous, k]; at position 0, previous 0 is the anchor
-    std::vector<float>
-        confidence;  // [positions, previous], if the drafter knows the chance that its best is right
+
+    // [positions, previous]: the chance that the best candidate is right. Empty if the drafter does not say.
+    std::vector<float> confidence;
 
     TreeScores() = default;
 
