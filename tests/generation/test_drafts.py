@@ -4,28 +4,34 @@ import numpy as np
 import pytest
 
 import pydflash
-from tests.generation.expected import Drafts, assert_same_drafts, paths_of
+from tests.generation.expected import HALF_PRECISION, Drafts, assert_same_drafts, paths_of
 from tests.generation.plain import SEEDED
 from tests.generation.rig import DRAFTERS, KINDS, dflash2, drafter, dspark, random_prompt, rounds, target
+from tests.support.checkpoint import Checkpoint
 from tests.support.tokenizer import VOCAB
 
 PROMPT = random_prompt(20)
 
 
-def assert_reference_drafts(rig, generator, name, model, prompt=PROMPT, *, exact=True, every=1, **options):
-    """Generates, and compares drafts with those of the reference after the same tokens."""
+def assert_reference_drafts(rig, generator, name, model, prompt=PROMPT, *, rounding=0, every=1, **options):
+    """Generates, and compares drafts with those of the reference after the same tokens.
+
+    With any `rounding` of the hidden states, which a GPU always has, they may part at near ties.
+    """
     options = {"speculation": "tree", "tree_budget": 10, "max_tokens": 6} | options
     found = rounds(generator, prompt, **options)
     reference, end = Drafts(target(name), model, found[-1][0]), len(prompt) + options["max_tokens"]
     deepest = min(generator.info.draft_max, options.get("draft_max", end))
     budget = options["tree_budget"] if options["speculation"] == "tree" else None
     sampling = {key: options[key] for key in SEEDED if key in options}
-    expected = [
-        reference.paths(len(before), min(deepest, end - len(before) - 1), budget, **sampling)
-        for before, _ in found[::every]
-    ]
+    shapes = [(len(before), min(deepest, end - len(before) - 1), budget) for before, _ in found[::every]]
     drafts = [paths_of(chunk.draft) for _, chunk in found[::every]]
-    assert_same_drafts(drafts, expected, exact=exact and rig.exact)
+    if rig.exact and not rounding:
+        assert_same_drafts(drafts, [reference.paths(*shape, **sampling) for shape in shapes], exact=True)
+        return
+    assert any(drafts)
+    for draft, shape in zip(drafts, shapes, strict=True):
+        reference.assert_near(draft, *shape, **sampling, rounding=rounding or HALF_PRECISION)
 
 
 @pytest.mark.parametrize("draft", DRAFTERS)
@@ -35,6 +41,26 @@ def test_drafts_are_the_references(draft, rig):
         for sampling in {}, SEEDED:
             options = {"speculation": mode, "max_tokens": 10, "every": 3} | sampling
             assert_reference_drafts(rig, generator, "narrow qwen3", drafter(draft), **options)
+
+
+@pytest.mark.parametrize("draft", [*KINDS, "dspark rnn"])
+def test_drafts_in_half_precision_part_only_at_near_ties(draft, rig, tmp_path):
+    """This holds the CPU to the check that a GPU gets, and shows that the check can fail."""
+
+    def check(model):
+        file = pydflash.formats.convert(model.save(tmp_path), tmp_path / "draft.gguf", type="f16")
+        generator = rig.load("llama", file, cache_type_k="f16", cache_type_v="f16")
+        for options in {"speculation": "chain"} | SEEDED, {"speculation": "tree"}:
+            assert_reference_drafts(
+                rig, generator, "llama", drafter(draft), rounding=HALF_PRECISION, **options
+            )
+
+    check(drafter(draft))
+    name = "cell_proj.0.weight" if draft == "arctic" else "layers.1.mlp.down_proj.weight"
+    tensors = drafter(draft).tensors
+    damaged = tensors[name] * (np.arange(tensors[name].shape[1]) % 16 > 0)  # a column in 16 is lost
+    with pytest.raises(AssertionError, match="node"):
+        check(Checkpoint(drafter(draft).config, tensors | {name: damaged}))
 
 
 @pytest.mark.parametrize("name", ["llama", "tied"])
@@ -112,7 +138,7 @@ def test_draft_p_min_cuts_a_chain_where_confidence_falls(draft, rig):
 def test_the_screen_keeps_the_drafts(draft, rig):
     generator = rig.load("llama", draft, draft_screen=True)
     assert generator.info.screen_bytes
-    assert_reference_drafts(rig, generator, "llama", drafter(draft), exact=False)
+    assert_reference_drafts(rig, generator, "llama", drafter(draft))
     rig.plain().compare(generator, PROMPT, speculation="chain", max_tokens=8)
 
 
@@ -131,7 +157,8 @@ def test_activations_past_float16_still_draft(type, rig, tmp_path):
     for name in "gate", "up":
         model.tensors[f"layers.0.mlp.{name}_proj.weight"] *= 300
     file = pydflash.formats.convert(model.save(tmp_path), tmp_path / "draft.gguf", type=type)
-    assert_reference_drafts(rig, rig.load("llama", file), "llama", model, exact=False)
+    rounding = HALF_PRECISION if type == "f16" else 3 * HALF_PRECISION
+    assert_reference_drafts(rig, rig.load("llama", file), "llama", model, rounding=rounding)
 
 
 @pytest.mark.parametrize("name", ["narrow hybrid", "narrow sliding"])

@@ -50,7 +50,11 @@ def test_lanes_join_and_leave_with_the_text_and_drafts_of_a_lone_request(name, d
         rig.plain(name).check(request.result(), prompt, **options)
         # Beside a tree, a DSpark chain picks among the tree's candidates only.
         if options["speculation"] in (("tree",) if "dspark" in draft else ("chain", "tree")):
-            for chunk, (_, own) in zip(chunks[1:], rounds(alone, prompt, **options), strict=rig.exact):
+            text = [*prompt, *chunks[0].tokens]
+            for chunk, (before, own) in zip(chunks[1:], rounds(alone, prompt, **options), strict=rig.exact):
+                if text != before and not rig.exact:  # a near tie has parted the texts, or the rounds
+                    break
+                text += chunk.tokens
                 drafts.append(paths_of(chunk.draft))
                 expected.append(paths_of(own.draft))
     assert_same_drafts(drafts, expected, exact=rig.exact)
