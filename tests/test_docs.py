@@ -74,6 +74,8 @@ def test_an_example_runs(page, source, request, monkeypatch):
         pytest.skip("needs a server")
     if '"cuda' in source:
         request.getfixturevalue("gpu")
+        if "torch" in imported_packages(source) and not pytest.importorskip("torch").cuda.is_available():
+            pytest.skip("needs PyTorch for CUDA")
     if "path/to/" in source:
         request.getfixturevalue("private_cache")
     for package in imported_packages(source):

@@ -10,6 +10,8 @@ import pytest
 
 pytest.importorskip("torch")
 
+import torch
+
 from pydflash import distributed
 from tests.heads.sharded_rank import CHECKS
 
@@ -18,11 +20,13 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
 
 
-@pytest.fixture(scope="module", params=["gloo-cpu-2", "gloo-cpu-3", "gloo-gpu-2", "nccl-gpu-1"])
+@pytest.fixture(params=["gloo-cpu-2", "gloo-cpu-3", "gloo-gpu-2", "nccl-gpu-1"])
 def ranks(request, tmp_path_factory):
     """Each rank's results."""
     backend, device, world = request.param.split("-")
     device = request.getfixturevalue("gpu") if device == "gpu" else device
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch for CUDA")
     folder = tmp_path_factory.mktemp("ranks")
     command = [sys.executable, "-m", "tests.heads.sharded_rank", folder, backend, device, world]
     environment = os.environ | ENVIRONMENT | {"PYDFLASH_CACHE": str(folder / "cache")}
@@ -40,9 +44,14 @@ def ranks(request, tmp_path_factory):
     return [json.loads((folder / str(rank) / "results.json").read_text()) for rank in range(int(world))]
 
 
-@pytest.mark.parametrize("name", CHECKS)
-def test_sharded(name, ranks):
-    failures = [f"rank {rank}: {results[name]}" for rank, results in enumerate(ranks) if results[name]]
+def test_sharded(ranks):
+    """One test for all checks, or each of pytest's workers would start the group again."""
+    failures = [
+        f"{name}, rank {rank}: {results[name]}"
+        for name in CHECKS
+        for rank, results in enumerate(ranks)
+        if results[name]
+    ]
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
 

@@ -145,8 +145,8 @@ def test_tree_scores(kind, draft_vocab, placement):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_agrees_with_speculators(kind, placement):
-    torch = pytest.importorskip("torch")
     package = importlib.util.find_spec("speculators") or pytest.skip("needs speculators")
+    torch = pytest.importorskip("torch")
     # This one file needs torch alone; importing the package would need its whole training stack.
     definitions = runpy.run_path(str(Path(package.origin).parent / "models/dspark/model_definitions.py"))
     case = Case(kind, draft_vocab=101)
