@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.gpu_lock import pytest_runtest_protocol  # noqa: F401  It is a hook.
+
 # Threads that spin while they wait starve each other when several test processes share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

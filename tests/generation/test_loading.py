@@ -189,6 +189,7 @@ def test_a_planted_nan_gives_valid_ids_the_plain_text_and_one_warning(draft, ten
 
 
 @needs_proc
+@pytest.mark.gpu_alone
 def test_loading_two_drafters_of_one_shape_in_turns(rig, tmp_path):
     """Each load holds 16 MB of the drafter's cache and as much of the target's."""
     folders = [dflash2(seed=seed).save(tmp_path / str(seed)) for seed in range(2)]
@@ -204,6 +205,7 @@ def test_loading_two_drafters_of_one_shape_in_turns(rig, tmp_path):
 
 @needs_proc
 @pytest.mark.slow
+@pytest.mark.gpu_alone
 def test_memory_is_flat_over_ten_thousand_rounds(rig):
     generator, used, total = rig.load("llama", "window"), [], 0
     while total < 10_000:

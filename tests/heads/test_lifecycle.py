@@ -38,6 +38,7 @@ def test_parking_and_invalidating(make, placement):
     assert (np.diff(generations) > 0).all()
 
 
+@pytest.mark.gpu_alone
 @pytest.mark.parametrize("path", ["fused", "ggml"])
 def test_parking_frees_the_gpu(path, gpu):
     def free():
