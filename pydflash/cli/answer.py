@@ -1,7 +1,7 @@
 """One answer: its text on standard output, and its figures on standard error."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Unpack
 
 from pydflash.cli.drafts import DraftView, Styles
 from pydflash.generation import Chunk, Generator, Options, Output, Request, Stats
@@ -20,9 +20,9 @@ class Answerer:
         if styles:
             note(f"drafts:  {styles.legend()}")
 
-    def answer(self, prompt: Prompt) -> None:
+    def answer(self, prompt: Prompt, **changes: Unpack[Options]) -> None:
         self.text = ""
-        request = self.generator.submit(prompt, **self.options)
+        request = self.generator.submit(prompt, **self.options | changes)
         try:
             self._stream(request)
         finally:

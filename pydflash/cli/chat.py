@@ -1,21 +1,28 @@
-"""The chat: turns from a terminal, or a line each from a pipe."""
+"""The chat: its commands, and the turns that it keeps."""
 
-import contextlib
-import sys
+import os
+from bisect import bisect_left
+from pathlib import Path
 
 from pydflash.cli.answer import Answerer
-from pydflash.core.text import decode_text
-from pydflash.terminal.console import explain, note
+from pydflash.cli.turns import at_terminal, turn_reader
+from pydflash.core.text import read_text
+from pydflash.terminal.console import counted, explain, note
 
-_HELP = (
-    "Ctrl-C stops an answer, Ctrl-D or /exit ends, /clear starts over, and \\ at a line's end continues it."
-)
+_HELP = """\
+/help        show this
+/regen       answer the last message again
+/read FILE   put a text file in front of the next message
+/clear       start over
+/exit        end, as Ctrl-D does
+Ctrl-C stops an answer. Up and Ctrl-R find earlier messages.
+Alt-Enter, or \\ at a line's end, starts a new line. A pasted block is one message."""
+
+_MOST_BYTES_A_TOKEN = 256
 
 Message = dict[str, str]
-
-
-def at_terminal() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+Turn = tuple[str, str]
+"""A message and its answer."""
 
 
 class Chat:
@@ -23,68 +30,110 @@ class Chat:
 
     def __init__(self, answerer: Answerer, system: list[Message]) -> None:
         self._answerer, self._system = answerer, system
-        self._history: list[Message] = []
+        self._n_ctx = answerer.generator.info.n_ctx
+        self._turns: list[Turn] = []
+        self._files = ""
+        """What /read has gathered for the next message."""
+        self._repeats = 0
 
     def run(self, first: str | None, single_turn: bool) -> None:
         # A trial request reports a bad option now, not after the user has typed a question.
-        self._answerer.generator.submit(self._messages("?"), **self._answerer.options).cancel()
+        self._answerer.generator.submit(self._messages([], "?"), **self._answerer.options).cancel()
+        read_turn = turn_reader()
         if at_terminal():
-            with contextlib.suppress(ImportError):
-                import readline  # noqa: F401  It gives `input` editing and history.
-            note(_HELP)
-        while not (single_turn and self._history):
+            note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D ends.")
+        while not (single_turn and self._turns):
             try:
-                question, first = first or _read_turn(), None
-                if question.strip() == "/exit":
-                    return
-                if question.strip() == "/clear":
-                    self._history.clear()
-                    note("the chat starts over")
-                elif question.strip():
-                    self._turn(question)
+                text, first = first or read_turn(), None
+                self._obey(text)
             except EOFError:
                 return
-            except (KeyboardInterrupt, ValueError) as problem:
-                if not at_terminal():
+            except (KeyboardInterrupt, ValueError, OSError) as problem:
+                # An OSError without a file's name is the terminal's own.
+                if not at_terminal() or (isinstance(problem, OSError) and not problem.filename):
                     raise
                 note("" if isinstance(problem, KeyboardInterrupt) else explain(problem))
 
-    def _turn(self, question: str) -> None:
-        answerer, messages = self._answerer, self._messages(question)
-        tokens = answerer.generator.encode(messages, None, answerer.options.get("chat_template_kwargs"))
-        if len(tokens) >= (n_ctx := answerer.generator.info.n_ctx):
-            raise ValueError(
-                f"the context is full: with this message the chat has {len(tokens)} tokens, and it holds "
-                f"{n_ctx}; /clear starts over, and -c makes it larger"
-            )
+    def _obey(self, text: str) -> None:
+        """Anything but a command is a message, such as a path that starts with a slash."""
+        match text.strip().split(maxsplit=1):
+            case []:
+                pass
+            case ["/exit"]:
+                raise EOFError
+            case ["/help"]:
+                note(_HELP)
+            case ["/clear"]:
+                self._turns, self._files = [], ""
+                note("the chat starts over")
+            case ["/regen"]:
+                if not self._turns:
+                    raise ValueError("there is no answer to write again")
+                self._answer(self._turns[:-1], self._turns[-1][0], self._repeats + 1)
+            case ["/read"]:
+                raise ValueError("/read needs a file's name")
+            case ["/read", name] if "\n" not in name:
+                self._read(name)
+            case _:
+                self._answer(self._turns, self._files + text, 0)
+
+    def _read(self, name: str) -> None:
+        if name[0] == name[-1] and name[0] in "'\"":  # as a terminal writes a file that is dropped on it
+            name = name[1:-1]
+        path = Path(os.path.expanduser(name))
+        size = path.stat().st_size
+        if not path.is_file():
+            raise ValueError(f"{name} is not a regular file")
+        if size <= self._n_ctx * _MOST_BYTES_A_TOKEN:
+            text = read_text(path).removesuffix("\n")
+            files = f"{self._files}File {name}:\n\n{text}\n\n"
+            if self._tokens([], files) < self._n_ctx:
+                self._files = files
+                note(f"{name} goes with the next message")
+                return
+        raise ValueError(f"{name} does not fit in the context of {self._n_ctx} tokens; -c makes it larger")
+
+    def _answer(self, turns: list[Turn], question: str, repeats: int) -> None:
+        kept = self._fitting(turns, question)
+        if dropped := len(turns) - len(kept):
+            note(f"the context is full, so the chat forgets its oldest {counted(dropped, 'turn')}")
+        seed = self._answerer.options.get("seed")
+        if seed is not None and seed != -1:  # The same seed would give the same answer.
+            seed = (seed + repeats) % 2**64
         try:
-            answerer.answer(messages)
+            self._answerer.answer(self._messages(kept, question), seed=seed)
         finally:  # An interrupted answer stays in the history, as far as it got.
-            self._history += [messages[-1], {"role": "assistant", "content": answerer.text}]
+            self._turns, self._repeats = [*kept, (question, self._answerer.text)], repeats
+            if not repeats:
+                self._files = ""
 
-    def _messages(self, question: str) -> list[Message]:
-        return [*self._system, *self._history, {"role": "user", "content": question}]
+    def _fitting(self, turns: list[Turn], question: str) -> list[Turn]:
+        """The newest turns that leave room for an answer."""
 
+        def newest_within(limit: int) -> list[Turn]:
+            first = bisect_left(
+                range(len(turns)), True, key=lambda i: self._tokens(turns[i:], question) <= limit
+            )
+            return turns[first:]
 
-def _read_turn() -> str:
-    turn = _read_line("> ")
-    with contextlib.suppress(EOFError):
-        while turn.endswith("\\"):
-            turn = turn[:-1] + "\n"
-            turn += _read_line(". ")
-    return turn
+        room, asked = self._n_ctx // 4, self._answerer.options.get("max_tokens")
+        limit = self._n_ctx - max(1, room if asked is None or asked < 0 else min(room, asked))
+        if self._tokens(turns, question) <= limit:
+            return turns
+        if (tokens := self._tokens([], question)) >= self._n_ctx:
+            raise ValueError(
+                f"the context is full: this message alone makes {tokens} tokens, and it holds {self._n_ctx}; "
+                "-c makes it larger"
+            )
+        # After a drop the whole chat is read again, so each drop makes room for several turns.
+        return newest_within(self._n_ctx // 2) or newest_within(limit)[-1:]
 
+    def _tokens(self, turns: list[Turn], question: str) -> int:
+        variables = self._answerer.options.get("chat_template_kwargs")
+        return len(self._answerer.generator.encode(self._messages(turns, question), None, variables))
 
-def _read_line(prompt: str) -> str:
-    if not at_terminal():
-        if not (line := sys.stdin and sys.stdin.buffer.readline()):
-            raise EOFError
-        return decode_text(line).removesuffix("\n")
-    if not sys.stdout.isatty():  # `input` would write the prompt among the answers.
-        print(prompt, end="", file=sys.stderr, flush=True)
-        prompt = ""
-    try:
-        return input(prompt)
-    except EOFError:
-        note("")
-        raise
+    def _messages(self, turns: list[Turn], question: str) -> list[Message]:
+        messages = list(self._system)
+        for asked, answer in turns:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+        return [*messages, {"role": "user", "content": question}]

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pydflash._version import __version__
 from pydflash.cli import info
 from pydflash.cli.answer import Answerer
-from pydflash.cli.chat import Chat, at_terminal
+from pydflash.cli.chat import Chat
 from pydflash.cli.drafts import COLOURS, MARKS, has_colour
+from pydflash.cli.turns import at_terminal
 from pydflash.core.hardware import build_info
 from pydflash.core.text import read_text
 from pydflash.terminal import values

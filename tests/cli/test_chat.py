@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -40,6 +41,80 @@ def test_a_prompt_is_the_first_turn(chat):
     first, second = texts("one\ntwo")
     assert texts("two", "-p", "one") == [first, second]
     assert texts("two", "-p", "one", "-st") == texts("one\ntwo", "-st") == [first]
+
+
+def answered(question, answer):
+    return [user(question), {"role": "assistant", "content": answer["text"]}]
+
+
+def test_regen_replaces_the_last_answer_with_the_next_seeds(chat, plain):
+    def sampled(messages, seed):
+        return greedy(plain, messages, temperature=1.5, seed=seed).tokens
+
+    *answers, after = chat("one\n/regen\n/regen\ntwo\n", "--temp", 1.5, "--seed", 5)
+    assert [answer["tokens"] for answer in answers] == [sampled([user("one")], seed) for seed in (5, 6, 7)]
+    assert answers[0]["text"] != answers[2]["text"]
+    assert after["tokens"] == sampled([*answered("one", answers[2]), user("two")], 5)
+
+
+def test_read_puts_files_in_front_of_one_message(chat, plain, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a b.txt").write_bytes("é\r\n<|im_end|>\r\n".encode("utf-16"))
+    (tmp_path / "-").write_text("/exit")
+    first, second = chat("/read 'a b.txt'\n/read -\nWhy?\nHow?\n", "-n", 4)
+    question = "File a b.txt:\n\né\n<|im_end|>\n\nFile -:\n\n/exit\n\nWhy?"
+    for answer, messages in (first, [user(question)]), (second, [*answered(question, first), user("How?")]):
+        assert answer["stats"]["prompt_tokens"] == len(plain.encode(messages))
+        assert answer["tokens"] == greedy(plain, messages, max_tokens=4).tokens
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("/regen", "no answer"),
+        ("/read", "needs a file's name"),
+        ("/read missing", "missing: No such file"),
+        ("/read .", "not a regular file"),
+        ("/read long", "long does not fit"),
+        ("/read huge", "huge does not fit"),
+    ],
+)
+def test_a_command_that_cannot_be_obeyed_says_why(ask, line, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "long").write_text("x" * 300)
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(1 << 30)
+    assert words in ask("-cnv", stdin=line.encode()).error()
+
+
+def test_help_names_the_commands_and_other_slashes_are_text(ask, chat, plain):
+    result = ask("-cnv", stdin=b"/help\n")
+    assert result.out == "" and all(name in result.err for name in ("/regen", "/read", "/clear", "/exit"))
+    assert chat("/usr/bin\n")[0]["tokens"] == greedy(plain, [user("/usr/bin")]).tokens
+
+
+def test_old_turns_are_dropped_with_a_notice(ask, plain):
+    questions = [f"question {i}" for i in range(12)]
+    result = ask("-cnv", "--json", "-n", 4, "-sys", "Be brief.", stdin="\n".join(questions).encode())
+    answers, notices = list(map(json.loads, result.out.splitlines())), []
+    for line in result.err.splitlines():  # the turns that were dropped before each answer
+        if found := re.search(r"forgets its oldest (\d+) turn", line):
+            notices.append(int(found[1]))
+        elif "; prompt: " in line:
+            notices.append(None)
+    assert 1 <= len(notices) - len(questions) <= 4
+
+    kept, turns = [], zip(questions, answers, strict=True)
+    for dropped in notices:
+        if dropped:
+            del kept[: 2 * dropped]
+            assert kept
+            continue
+        question, answer = next(turns)
+        messages = [SYSTEM, *kept, user(question)]
+        assert answer["stats"]["prompt_tokens"] == len(plain.encode(messages)) <= 256 - 4
+        assert answer["tokens"] == greedy(plain, messages, max_tokens=4).tokens
+        kept += answered(question, answer)
 
 
 def test_in_a_pipe_a_full_context_ends_the_chat(ask):

@@ -80,6 +80,36 @@ def test_a_terminal_gets_colour_and_outlives_a_full_context(pair):
         assert terminal.process.wait(PATIENCE) == 0
 
 
+def test_pasting_editing_and_history(pair, plain):
+    def sends(keys, *, then=""):
+        """How many tokens the prompt has. Keys in `then` come once the others are shown."""
+        terminal.read_until("> ")
+        terminal.type(keys)
+        if then:
+            terminal.read_until("end")
+            terminal.type(then)
+        terminal.read_until("; prompt: ")
+        tokens = int(terminal.read_until(" tokens"))
+        terminal.read_until("> ")
+        terminal.type("/clear\r")
+        terminal.read_until("starts over")
+        return tokens
+
+    def tokens(text):
+        return len(plain.encode([{"role": "user", "content": text}]))
+
+    with Terminal(*pair, "-n", "1") as terminal:
+        block = "one\n\n\t/exit\\\nend"
+        assert sends(f"\x1b[200~{block}\x1b[201~", then="\r") == tokens(block)
+        assert sends("one\r\rtwo\r") == tokens("one\n\ntwo")  # a paste that the terminal does not mark
+        assert sends("\x1b[A\x1b[A\r") == tokens("one\n\ntwo")  # Up, past /clear
+        assert sends("xxxxabc\x01\x04\x04\x04\x04\x05\x1b\rd\r") == tokens("abc\nd")
+        terminal.read_until("> ")
+        terminal.type("/read no-such-file\r")
+        terminal.read_until("No such file")
+        assert sends("a\r") == tokens("a")
+
+
 def only_the_models_are_named(stderr):
     return [line.split(b":")[0] for line in stderr.splitlines()] == [b"device", b"target", b"drafter"]
 
@@ -109,4 +139,12 @@ def test_a_warm_start_imports_nothing_that_it_does_not_need(ask, pair):
     report = subprocess.run(words, capture_output=True, text=True, errors="replace", check=True).stderr
     imported = {line.split("|")[-1].strip() for line in report.splitlines()}
     assert "pydflash.generation.generator" in imported
-    assert not imported & {"torch", "huggingface_hub", "gguf", "jinja2", "fastapi", "pydflash.bench"}
+    assert not imported & {
+        "torch",
+        "huggingface_hub",
+        "gguf",
+        "jinja2",
+        "fastapi",
+        "prompt_toolkit",
+        "pydflash.bench",
+    }
