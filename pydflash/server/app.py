@@ -111,6 +111,8 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
     @app.get("/health")
     @app.get("/v1/health")
     async def health() -> Response:
+        if worker.broken:
+            raise ApiError(503, "a model file has changed; restart the server")
         return wire.json_response({"status": "ok"})
 
     @app.get("/metrics")

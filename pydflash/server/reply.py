@@ -9,11 +9,13 @@ from typing import Any, ClassVar
 
 from pydflash.generation import Generator, Options, Output, Stats, TokenLogprobs
 from pydflash.server import wire
-from pydflash.server.errors import ApiError
+from pydflash.server.errors import ApiError, refuse
 from pydflash.server.fields import Sampling
 from pydflash.server.worker import Job, Update
 
 Json = dict[str, Any]
+
+_MAX_BIASES = 1 << 20  # each reply keeps its own copy
 
 
 class Reply(ABC):
@@ -30,6 +32,8 @@ class Reply(ABC):
         if (longest := max(map(len, prompts))) >= n_ctx:
             message = f"the prompt has {longest} tokens, but the context takes at most {n_ctx - 1}; see -c"
             raise ApiError(400, message, code="context_length_exceeded")
+        if len(options.get("logit_bias") or ()) * len(prompts) * body.n > _MAX_BIASES:
+            raise refuse("logit_bias", f"its tokens times the number of replies may be at most {_MAX_BIASES}")
         self.jobs = [Job(prompt, _for_choice(options, i)) for prompt in prompts for i in range(body.n)]
 
     def opening(self) -> str:

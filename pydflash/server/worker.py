@@ -8,6 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from pydflash.errors import ModelError
 from pydflash.generation import Chunk, Generator, Options, Output, Request, Stats
 from pydflash.server.errors import ApiError
 from pydflash.server.metrics import Metrics, Outcome
@@ -116,6 +117,8 @@ class Worker:
     def __init__(self, generator: Generator, max_queue: int) -> None:
         self.capacity = generator.info.n_parallel + max_queue
         self.reserved = 0
+        self.broken = False
+        """Whether a model file has changed, which only a restart mends."""
         self._generator = generator
         self.metrics = Metrics(self._load)
         self._orders = SimpleQueue[Callable[[], None] | None]()
@@ -156,6 +159,7 @@ class Worker:
             try:
                 self._generator.step()
             except Exception as error:
+                self.broken |= isinstance(error, ModelError)
                 if self._requests:
                     self._fail_all(ApiError.fault(error))
             for request in list(self._requests):

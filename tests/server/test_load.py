@@ -38,6 +38,13 @@ def test_stop_strings_have_a_limit_in_all(server):
     assert (status, answer["error"]["param"]) == (400, "stop")
 
 
+def test_biases_have_a_limit_over_all_replies(server):
+    status, answer = server.call(
+        "/completion", SMALL | {"n": 128, "logit_bias": [[i, 1] for i in range(8193)]}
+    )
+    assert status == 400 and "at most 1048576" in answer["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [
@@ -157,6 +164,7 @@ def test_a_model_file_that_changes_is_a_500(files, tmp_path, caplog):
     with threaded(Steered(target, n_ctx=256)) as client:
         os.truncate(target, 0)
         assert client.call("/completion", SMALL)[0] == 500
+        assert client.call("/health")[0] == 503
     assert "target.gguf has been written to" in caplog.text
 
 
