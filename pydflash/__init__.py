@@ -12,10 +12,12 @@ from pydflash.generation.generator import Generator, GeneratorInfo
 from pydflash.generation.options import Options
 from pydflash.generation.results import Chunk, Output, Request, Stats, TokenLogprobs
 from pydflash.heads.arctic import ArcticSpeculator
+from pydflash.heads.backbone import Backbone
 from pydflash.heads.head import Head, Shard
 from pydflash.heads.markov import MarkovChain, MarkovSteps
 from pydflash.heads.selector import SampledChains, Selector, SelectorScores
 from pydflash.heads.tree import Tree, TreeIndices, TreeScores, build_tree, reconstruct_indices_from_tree_mask
+from pydflash.heads.verify import Verified, accept, verify
 
 if not TYPE_CHECKING:  # A type checker would take any name for valid.
     __getattr__ = _moved.moved_module
@@ -23,6 +25,7 @@ if not TYPE_CHECKING:  # A type checker would take any name for valid.
 __all__ = [
     "MAX_CACHED_GRAPHS",
     "ArcticSpeculator",
+    "Backbone",
     "Chunk",
     "Device",
     "DraftWarning",
@@ -45,10 +48,13 @@ __all__ = [
     "Tree",
     "TreeIndices",
     "TreeScores",
+    "Verified",
+    "accept",
     "build_info",
     "build_tree",
     "devices",
     "gpu_problem",
     "quantize",
     "reconstruct_indices_from_tree_mask",
+    "verify",
 ]

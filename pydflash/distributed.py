@@ -23,6 +23,7 @@ import numpy as np
 from pydflash.arrays import Quantized, as_array
 from pydflash.arrays.frameworks import framework_of
 from pydflash.heads import arctic, markov, selector
+from pydflash.heads.compiling import graph_break
 from pydflash.heads.head import Shard
 
 try:
@@ -219,7 +220,7 @@ def _collective(method: _Method) -> _Method:
             with _stream_for(arguments.get("base_logits", arguments["hidden"]), self.device):
                 return method(self, *args, **options)
 
-    return cast(_Method, call)
+    return cast(_Method, graph_break(call))
 
 
 class _Sharded:
@@ -231,7 +232,7 @@ class _Sharded:
 class _Loadable(_Sharded):
     @classmethod
     def load(cls, *args: Any, ids: range, group: Any = None, **options: Any) -> Self:
-        """From whole files, of which this rank keeps the head's rows for `ids`."""
+        """From whole files, of which this rank keeps the head's rows for `ids`. An `lm_head` is its slice."""
         communicator = _Communicator(group)
         self: Self = communicator.build(super().load, ids, args, options)  # type: ignore[misc]
         self._communicator = communicator
@@ -248,7 +249,7 @@ class Selector(_Loadable, selector.Selector):  # type: ignore[misc]
     score_candidates = _collective(selector.Selector.score_candidates)
 
 
-class MarkovChain(_Sharded, markov.MarkovChain):
+class MarkovChain(_Loadable, markov.MarkovChain):  # type: ignore[misc]
     """`w2`, `base_logits` and `logits_cache` are this rank's slice, which may be padded. `w1` is whole.
 
     `top_k`, `target_ids` and `score_candidates` are refused.

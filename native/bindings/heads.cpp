@@ -3,7 +3,6 @@
 #include "core/threads.h"
 #include "core/watched_files.h"
 #include "decode/draft_file.h"
-#include "pydflash/markov.h"
 
 namespace pydflash {
 namespace {
@@ -76,6 +75,13 @@ void bind_selector(nb::module_& m) {
                         const GilReleased released;
                         return load_selector(paths[0], paths[1], options, placement);
                     })
+        .def_static(
+            "load_with_head",
+            [](A lm_head, nb::handle draft, const Selector::Options& options, const Placement& placement) {
+                const std::string path = from_path(draft);
+                const GilReleased released;
+                return load_selector(lm_head, path, options, placement);
+            })
         .def_prop_ro("top_k", &Selector::top_k)
         .def_prop_ro("rank", &Selector::rank)
         .def_prop_ro("hidden_size", &Selector::hidden_size)
@@ -102,6 +108,14 @@ void bind_markov(nb::module_& m) {
                 new (self) MarkovChain(weights, {scale, parse_optional_type(w2_type)}, placement);
             },
             "weights"_a, "scale"_a, "w2_type"_a.none(), "placement"_a, WithoutGil())
+        .def_static(
+            "load",
+            [](nb::handle draft, Type w2_type, const Placement& placement) {
+                const std::string path = from_path(draft);
+                const GilReleased released;
+                return load_markov(path, parse_optional_type(w2_type), placement);
+            },
+            "draft"_a, "w2_type"_a.none(), "placement"_a)
         .def_prop_ro("rank", &MarkovChain::rank)
         .def("run", &MarkovChain::run, WithoutGil())
         .def("score_candidates", &MarkovChain::score_candidates, WithoutGil());
@@ -151,6 +165,9 @@ void bind_backbone(nb::module_& m) {
              })
         .def_prop_ro("cache_bytes", &Backbone::cache_bytes)
         .def_prop_ro("hidden_size", [](const LoadedBackbone& self) { return self.model().hidden; })
+        .def_prop_ro("feature_layers", [](const LoadedBackbone& self) { return self.model().target_layers; })
+        .def_prop_ro("sample_from_anchor",
+                     [](const LoadedBackbone& self) { return self.model().sample_from_anchor; })
         .def("append",
              [](LoadedBackbone& self, int lane, A features) {
                  expect_contiguous(features, "features", Elements::kFloat32,

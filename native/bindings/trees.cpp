@@ -17,6 +17,7 @@ void bind_trees(nb::module_& m) {
         .def_ro("positions", &TreeScores::positions)
         .def_ro("k", &TreeScores::k)
         .def_ro("ids", &TreeScores::ids)
+        .def_rw("normalized", &TreeScores::normalized)
         .def(
             "topk",
             [](const TreeScores& self, const Tokens& prefix, int depth) { return self.topk(prefix, depth); },
@@ -40,6 +41,7 @@ void bind_trees(nb::module_& m) {
             return build_tree(scores, {budget, chain_seed, threshold});
         },
         "scores"_a, "budget"_a, "chain_seed"_a, "threshold"_a, WithoutGil());
+    m.def("sample_token", &sample_token, "logits"_a, "temperature"_a, "seed"_a, "position"_a, WithoutGil());
     m.def(
         "reconstruct_indices_from_tree_mask",
         [](const Array& mask, const Array& lengths, const std::vector<Array>& out, uintptr_t stream) {

@@ -22,6 +22,7 @@ TreeScores::TreeScores(int32_t anchor, int k, std::span<const int32_t> ids, std:
 
 void TreeScores::add_noise(uint64_t seed, float temperature, int64_t position) {
     if (!(temperature > 0)) return;
+    normalized = false;
     for (int i = 0; i < positions * k; i++) {
         const int step = i / k, candidate = i % k;
         const float noise = gumbel(seed, position + 1 + step, ids[i]);
@@ -41,7 +42,9 @@ std::vector<TreeScores::Child> TreeScores::children(int position, int previous) 
         ranked.push_back({bounded(row[c]), ids[position * k + c], c});
     }
     std::ranges::stable_sort(ranked, std::greater<>(), &Child::logprob);
-    for (Child& child : ranked) child.logprob = child.logprob - total.max - std::log(total.sum);
+    if (!normalized) {
+        for (Child& child : ranked) child.logprob = child.logprob - total.max - std::log(total.sum);
+    }
     // A confidence head knows the best child's chance better than the softmax does. No other may outrank it.
     if (!confidence.empty()) {
         const float best = bounded(std::log(confidence[position * k + previous]));

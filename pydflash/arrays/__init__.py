@@ -5,10 +5,21 @@ from pydflash.arrays.views import (
     Call,
     Quantized,
     as_array,
+    on_host,
     one_token,
     quantize,
     weights,
     with_axes,
 )
 
-__all__ = ["NOT_GIVEN", "Call", "Quantized", "as_array", "one_token", "quantize", "weights", "with_axes"]
+__all__ = [
+    "NOT_GIVEN",
+    "Call",
+    "Quantized",
+    "as_array",
+    "on_host",
+    "one_token",
+    "quantize",
+    "weights",
+    "with_axes",
+]

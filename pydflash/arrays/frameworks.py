@@ -36,8 +36,15 @@ class NumPy:
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.empty(shape, dtype)
 
+    def full(self, count: int, value: float) -> Array:
+        """float32 [count], made where a CUDA graph's capture allows."""
+        return np.full(count, value, np.float32)
+
     def from_numpy(self, array: Array) -> Array:
         return array
+
+    def to_numpy(self, array: Array) -> Array:
+        return np.asarray(array)
 
     def dtype(self, array: Array) -> str:
         return _dtype_name(array.dtype)
@@ -74,8 +81,14 @@ class Torch(NumPy):
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
 
+    def full(self, count: int, value: float) -> Array:
+        return self.torch.full((count,), value, dtype=self.torch.float32, device=self.device)
+
     def from_numpy(self, array: Array) -> Array:
         return self.torch.tensor(array, device=self.device)
+
+    def to_numpy(self, array: Array) -> Array:
+        return (array.float() if array.dtype == self.torch.bfloat16 else array).numpy(force=True)
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array.to(getattr(self.torch, dtype))
@@ -106,9 +119,16 @@ class CuPy(NumPy):
         with self.device:
             return self.cupy.empty(shape, dtype)
 
+    def full(self, count: int, value: float) -> Array:
+        with self.device:
+            return self.cupy.full(count, value, "float32")
+
     def from_numpy(self, array: Array) -> Array:
         with self.device:
             return self.cupy.asarray(array)
+
+    def to_numpy(self, array: Array) -> Array:
+        return array.get()
 
     def contiguous(self, array: Array) -> Array:
         return array.copy(order="C")

@@ -65,6 +65,11 @@ def with_axes(value: Any, name: str, *axes: str) -> Array:
     return array
 
 
+def on_host(value: Any, name: str) -> NDArray[Any]:
+    array = as_array(value, name)
+    return np.asarray(framework_of(array).to_numpy(array))
+
+
 def one_token(value: Any, name: str) -> Array:
     token = as_array(value, name)
     if tuple(token.shape) not in ((), (1,)):
@@ -102,6 +107,15 @@ class Call:
         if framework.on_gpu and framework.stream() != self._handle:
             framework.finish()
         return _view(array)
+
+    def temperatures(self, value: Array, count: int) -> _native.Array:
+        """A temperature for each of `count` requests, or one number for them all."""
+        if value is not None and (array := as_array(value, "temperatures")).ndim == 0:
+            # Native code does not check values that lie on a GPU.
+            if not 0 <= (temperature := float(array)) <= float(np.finfo(np.float32).max):
+                raise ValueError(f"temperatures must be finite and not below 0, not {temperature}")
+            value = self.framework.full(count, temperature)
+        return self.input(value, "temperatures", dtype="float32")
 
     def output(self, array: Array, name: str, shape: tuple[int, ...] | None = None) -> _native.Array:
         """A view of a caller's buffer, which is given `shape` if it has as many elements."""

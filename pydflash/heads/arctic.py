@@ -10,6 +10,7 @@ from pydflash.arrays import Call, Quantized, weights, with_axes
 from pydflash.arrays.frameworks import Array
 from pydflash.core.arguments import whole_number
 from pydflash.formats.resolve import StrPath
+from pydflash.heads.compiling import graph_operator
 from pydflash.heads.head import Head, Path, Shard, placement
 
 
@@ -82,6 +83,7 @@ class ArcticSpeculator(Head[_native.ArcticSpeculator]):
     def vocab_size(self) -> int:
         return self._head.vocab_size
 
+    @graph_operator(lambda hidden, n, **_: [((len(hidden), n), "int32")])
     def propose(self, hidden: Array, last_tokens: Array, n: int, out: Array = None) -> Array:
         """int32 [B, n], from `last_tokens` [B] and the target's post-norm states [B, H] that gave them."""
         hidden = with_axes(hidden, "hidden", "B", "H")

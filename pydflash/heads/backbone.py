@@ -7,6 +7,7 @@ from pydflash import _native, formats
 from pydflash.arrays import Call, Quantized, weights
 from pydflash.core.arguments import whole_number
 from pydflash.formats.resolve import StrPath
+from pydflash.heads.compiling import graph_break
 
 
 class Backbone:
@@ -32,11 +33,23 @@ class Backbone:
     def cache_bytes(self) -> int:
         return self._backbone.cache_bytes
 
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        """The target's layers whose inputs are the features: indices into `transformers`' `hidden_states`."""
+        return tuple(self._backbone.feature_layers)
+
+    @property
+    def sample_from_anchor(self) -> bool:
+        """Whether row 0 of a block drafts too. Otherwise the first drafted token comes from row 1."""
+        return self._backbone.sample_from_anchor
+
+    @graph_break
     def append(self, features: ArrayLike, lane: int = 0) -> None:
-        """Commits tokens by their features [T, F]: the drafter's target layers' outputs, side by side."""
+        """Commits tokens by their features [T, F]: the hidden states at `feature_layers`, side by side."""
         rows = Call(features).input(features, "features", packed=True, dtype="float32")
         self._backbone.append(whole_number(lane, "lane"), rows)
 
+    @graph_break
     def block(self, anchor: int, lane: int = 0) -> NDArray[np.float32]:
         """The hidden states [block, H] of the block that starts with `anchor`, after the committed tokens."""
         values = self._backbone.block(whole_number(lane, "lane"), whole_number(anchor, "anchor"))

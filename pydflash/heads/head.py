@@ -1,5 +1,6 @@
 """What all heads share."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ from pydflash.core.hardware import warn_of_unused_gpu
 
 Path = Literal["auto", "fused", "ggml"]
 Native = TypeVar("Native", bound=_native.Head)
+
+LIVE_HEADS: weakref.WeakValueDictionary[str, "Head[Any]"] = weakref.WeakValueDictionary()
+"""By the keys that stand for them in graphs of `torch.compile`."""
+_keys = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,10 @@ class Head(Generic[Native]):
     """A head owns its weights, and the graphs and scratch that point into them. Threads may share one."""
 
     def _adopt(self, head: Native, device: str, shard: Shard | None) -> None:
-        self._head, self._shard = head, shard
+        self._head, self._shard, self._key = head, shard, str(next(_keys))
+        LIVE_HEADS[self._key] = self
+        # Results' shapes depend on these, and torch.compile cannot read a native object.
+        self._sizes: dict[str, int] = {name: getattr(head, name, 0) for name in ("top_k", "rank")}
         warn_of_unused_gpu(device, self.device)
 
     @property

@@ -1,7 +1,8 @@
 """The DFlash2 candidate selector."""
 
 from functools import cached_property
-from typing import NamedTuple, Self
+from itertools import starmap
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from pydflash.arrays import NOT_GIVEN, Call, Quantized, as_array, one_token, wei
 from pydflash.arrays.frameworks import Array
 from pydflash.core.arguments import whole_number
 from pydflash.formats.resolve import StrPath
+from pydflash.heads.compiling import Layouts, graph_break, graph_operator
 from pydflash.heads.head import Head, Path, Shard, logit_scale, placement
 from pydflash.heads.tree import TreeScores
 
@@ -21,6 +23,16 @@ class SampledChains(NamedTuple):
     """int32 [lanes, q_len - 1, K]: the candidates."""
     probabilities: Array
     """float32 [lanes, q_len - 1, K]: the distribution over them that each token was drawn from."""
+
+
+def _chain_layouts(hidden: Array, **_: Any) -> Layouts:
+    return [(hidden.shape[:-1], "int32")]
+
+
+def _sampled_layouts(self: "Selector", hidden: Array, **_: Any) -> Layouts:
+    lanes, rows = hidden.shape[:2]
+    candidates = (lanes, max(rows - 1, 0), self.top_k)
+    return [((lanes, rows), "int32"), (candidates, "int32"), (candidates, "float32")]
 
 
 class Selector(Head[_native.Selector]):
@@ -67,6 +79,7 @@ class Selector(Head[_native.Selector]):
         target: StrPath | None = None,
         draft: StrPath | None = None,
         *,
+        lm_head: Array | Quantized | None = None,
         top_k: int | None = None,
         head_type: str | None = None,
         codebook_type: str | None = None,
@@ -76,25 +89,32 @@ class Selector(Head[_native.Selector]):
         n_threads: int | None = None,
         shard: Shard | None = None,
     ) -> Self:
-        """The selector of a DFlash2 drafter, with its target's `lm_head`. None names the default pair's."""
+        """The selector of a DFlash2 drafter, with its target's `lm_head`. None names the default pair's.
+
+        An `lm_head` [V, H] that is in memory takes the place of `target`. It may be padded with more rows.
+        """
+        if target is not None and lm_head is not None:
+            raise ValueError("give target or lm_head, not both")
         top_k = 0 if top_k is None else whole_number(top_k, "top_k", low=1)
         options = _native.Selector.Options(
             logit_scale(1, None), top_k, head_type, codebook_type, bool(screen)
         )
         where, draft = placement(device, path, n_threads, shard), formats.resolve_draft(draft)
+        if lm_head is None:
+            head = _native.Selector.load(formats.resolve_target(target), draft, options, where)
+        else:
+            head = _native.Selector.load_with_head(weights(lm_head, "lm_head"), draft, options, where)
         self = cls.__new__(cls)
-        self._adopt(
-            _native.Selector.load(formats.resolve_target(target), draft, options, where), device, shard
-        )
+        self._adopt(head, device, shard)
         return self
 
     @property
     def top_k(self) -> int:
-        return self._head.top_k
+        return self._sizes["top_k"]
 
     @property
     def rank(self) -> int:
-        return self._head.rank
+        return self._sizes["rank"]
 
     @property
     def hidden_size(self) -> int:
@@ -113,14 +133,17 @@ class Selector(Head[_native.Selector]):
         """The size of the screen; 0 without one."""
         return self._head.screen_bytes()
 
+    @graph_operator(_chain_layouts)
     def select_chain(self, hidden: Array, last_token: int | Array, *, out: Array = None) -> Array:
         """The greedy chain of one block [q_len, H]: int32 [q_len], `last_token` first."""
         return self._select(_one_block(hidden), _one_token(last_token), None, out, single=True)
 
+    @graph_operator(_chain_layouts)
     def select_chains(self, hidden: Array, last_tokens: Array, *, out: Array = None) -> Array:
         """The same for [lanes, q_len, H], with one pass over the head for all lanes."""
         return self._select(_blocks(hidden), last_tokens, None, out, single=False)
 
+    @graph_operator(_chain_layouts)
     def select_from_logits(
         self, logits: Array, hidden: Array, last_tokens: Array, *, out: Array = None
     ) -> Array:
@@ -133,11 +156,12 @@ class Selector(Head[_native.Selector]):
             return self._select(hidden[None], _one_token(last_tokens), logits[None], out, single=True)
         return self._select(_blocks(hidden), last_tokens, logits, out, single=False)
 
+    @graph_operator(_sampled_layouts, SampledChains)
     def sample_chains(
         self,
         hidden: Array,
         last_tokens: Array,
-        temperatures: Array,
+        temperatures: float | Array,
         seeds: Array,
         positions: Array,
         *,
@@ -146,19 +170,16 @@ class Selector(Head[_native.Selector]):
         """Sampled chains. Each lane has a temperature (0 is greedy), a seed, and its last token's position.
 
         Token i takes the noise of that position plus i, so it depends on neither the lane nor the device.
+        One number may stand for all temperatures.
         """
         hidden = _blocks(hidden)
-        call, (lanes, rows, _) = Call(hidden, out), hidden.shape
-        shape = (lanes, max(rows - 1, 0), self.top_k)
-        empty = call.framework.empty
-        out = SampledChains(
-            *out or (empty((lanes, rows), "int32"), empty(shape, "int32"), empty(shape, "float32"))
-        )
+        call = Call(hidden, out)
+        out = SampledChains(*out or starmap(call.framework.empty, _sampled_layouts(self, hidden)))
         inputs = _native.Selector.Inputs(
             call.input(hidden, "hidden"),
             call.input(last_tokens, "last_tokens"),
             NOT_GIVEN,
-            call.input(temperatures, "temperatures", dtype="float32"),
+            call.temperatures(temperatures, len(hidden)),
             call.input(seeds, "seeds"),
             call.input(positions, "positions"),
         )
@@ -166,26 +187,38 @@ class Selector(Head[_native.Selector]):
         self._head.select_chains(inputs, _native.Selector.Chains(*views), call.stream)
         return out
 
+    @overload
     def score_candidates(
-        self, hidden: Array, last_token: int | Array, temperature: float = 1.0
-    ) -> "SelectorScores":
-        """All that a tree needs of one block [q_len, H]. `temperature` divides the logits alone."""
-        hidden, last_token = _one_block(hidden), _one_token(last_token)
-        call, n, k = Call(hidden), max(hidden.shape[1] - 1, 0), self.top_k
-        ids = call.framework.empty((n, k), "int32")
+        self, hidden: Array, last_token: int, temperature: float = 1.0
+    ) -> "SelectorScores": ...
+
+    @overload
+    def score_candidates(self, hidden: Array, last_token: Array, temperature: float = 1.0) -> Any: ...
+
+    @graph_break
+    def score_candidates(self, hidden: Array, last_token: int | Array, temperature: float = 1.0) -> Any:
+        """All that a tree needs of one block [q_len, H]. `temperature` divides the logits alone.
+
+        Blocks [lanes, q_len, H] and their tokens [lanes] give a list of them, in one pass over the head.
+        """
+        hidden = as_array(hidden, "hidden")
+        if hidden.ndim == 3:
+            return self._score(hidden, as_array(last_token, "last_token"), float(temperature))
+        return self._score(_one_block(hidden), _one_token(last_token), float(temperature))[0]
+
+    def _score(self, hidden: Array, last_tokens: Array, temperature: float) -> list["SelectorScores"]:
+        call, lanes, n, k = Call(hidden), len(hidden), max(hidden.shape[1] - 1, 0), self.top_k
+        ids = call.framework.empty((lanes, n, k), "int32")
         logits, pairs, log_sums, hproj = (
-            call.framework.empty(shape, "float32") for shape in ((n, k), (n, k, k), (n,), (n, self.rank))
+            call.framework.empty((lanes, n, *shape), "float32") for shape in ((k,), (k, k), (), (self.rank,))
         )
-        views = [
-            call.output(array, "out", (1, *array.shape)) for array in (ids, logits, pairs, log_sums, hproj)
-        ]
-        inputs = _inputs(call, hidden, last_token, None)
-        self._head.score_candidates(
-            inputs, float(temperature), _native.Selector.Candidates(*views), call.stream
-        )
+        views = [call.output(array, "out") for array in (ids, logits, pairs, log_sums, hproj)]
+        inputs = _inputs(call, hidden, last_tokens, None)
+        self._head.score_candidates(inputs, temperature, _native.Selector.Candidates(*views), call.stream)
         with np.errstate(all="ignore"):
-            logprobs = logits / float(temperature) - log_sums[:, None]
-        return SelectorScores(self, int(last_token[0]), ids, logprobs, pairs, hproj)
+            logprobs = logits / temperature - log_sums[..., None]
+        by_lane = zip(last_tokens.tolist(), ids, logprobs, pairs, hproj, strict=True)
+        return [SelectorScores(self, *lane) for lane in by_lane]
 
     def _select(self, hidden: Array, last_tokens: Array, logits: Array, out: Array, *, single: bool) -> Array:
         call, shape = Call(hidden, out), tuple(hidden.shape[:2])
@@ -196,6 +229,7 @@ class Selector(Head[_native.Selector]):
         self._head.select_chains(_inputs(call, hidden, last_tokens, logits), chains, call.stream)
         return out
 
+    @graph_break
     def _read_codebook(self, successor: bool, like: Array, ids: list[int]) -> Array:
         call = Call(like)
         rows = call.framework.empty((len(ids), self.rank), "float32")

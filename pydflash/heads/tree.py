@@ -3,15 +3,20 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pydflash import _native
-from pydflash.arrays import Call, as_array, with_axes
+from pydflash.arrays import Call, as_array, on_host, with_axes
 from pydflash.arrays.frameworks import Array, framework_of
 from pydflash.core.arguments import whole_number
+from pydflash.heads.compiling import Layouts, graph_break, graph_operator
+
+_MAX_POSITIONS, _MAX_CANDIDATES = 256, 64
+_ROUNDING = 0.01  # by which a log-probability may lie above 0
 
 
 class TreeScores:
@@ -20,14 +25,47 @@ class TreeScores:
     def __init__(self, anchor: int, ids: Array, fetch: Callable[[], _native.TreeScores]) -> None:
         self.anchor = anchor
         self.ids = ids
-        """int32 [n, K], best logit first."""
+        """[n, K]. A head gives int32, best logit first."""
         self.n_cand, self.top_k = map(int, ids.shape)
         self._fetch = fetch
+
+    @staticmethod
+    @graph_break
+    def from_top_k(anchor: int, ids: Array, logprobs: Array, *, normalize: bool = False) -> "TreeScores":
+        """From any drafter's candidates `ids` [n, K] for the positions after `anchor`, in any order.
+
+        `logprobs` is [n, K], or [n, K, K] if it depends on the token before: `[i, p, c]` is then for
+        candidate c after candidate p of position i - 1, and `[0, 0]` follows the anchor. With `normalize`
+        they are logits, and a softmax over the K candidates gives the probabilities.
+        """
+        anchor, ids = whole_number(anchor, "anchor", low=0), with_axes(ids, "ids", "n", "K")
+        n = whole_number(ids.shape[0], "the number of positions in ids", low=1, high=_MAX_POSITIONS)
+        k = whole_number(ids.shape[1], "the number of candidates in ids", low=1, high=_MAX_CANDIDATES)
+        tokens, scores = on_host(ids, "ids"), on_host(logprobs, "logprobs").astype(np.float64)
+        if scores.shape not in ((n, k), (n, k, k)):
+            raise ValueError(f"logprobs has shape {list(scores.shape)}; expected {[n, k]} or {[n, k, k]}")
+        if tokens.dtype.kind not in "iu":
+            raise TypeError(f"ids must hold integers, not {tokens.dtype}")
+        for extreme in tokens.min(), tokens.max():
+            whole_number(extreme, "a token in ids", low=0)
+        if (np.diff(np.sort(tokens)) == 0).any():
+            raise ValueError("ids holds a token twice at one position")
+        if np.isnan(scores).any():
+            raise ValueError("logprobs holds NaN")
+        if not normalize and scores.max() > _ROUNDING:
+            raise ValueError(f"logprobs holds {scores.max():g}, which is above 0; logits need normalize=True")
+
+        values = scores.ravel().tolist()
+        logits, pairs = (values, []) if scores.ndim == 2 else ([0.0] * tokens.size, values)
+        lattice = _native.TreeScores(anchor, k, tokens.ravel().tolist(), logits, pairs)
+        lattice.normalized = not normalize
+        return TreeScores(anchor, ids, lambda: lattice)
 
     @cached_property
     def _lattice(self) -> _native.TreeScores:
         return self._fetch()
 
+    @graph_break
     def topk(self, prefix: Sequence[int], next_depth: int) -> tuple[Array, Array]:
         """The log-probabilities and ids of the K tokens that may follow `prefix`, best first.
 
@@ -80,6 +118,7 @@ class Tree:
         return "\n".join([str(label(int(self.tokens[0]))), *lines(0, "")])
 
 
+@graph_break
 def build_tree(
     scores: TreeScores, budget: int = 31, chain_seed: bool = False, *, threshold: float | None = None
 ) -> Tree:
@@ -88,7 +127,9 @@ def build_tree(
     With `chain_seed` the greedy chain goes in first. Other paths less probable than `threshold` are left out.
     """
     if not isinstance(scores, TreeScores):
-        raise TypeError(f"scores must come from score_candidates, not be a {type(scores).__name__}")
+        raise TypeError(
+            f"scores must come from score_candidates or from_top_k, not be a {type(scores).__name__}"
+        )
     budget = whole_number(budget, "budget")
     return Tree(_native.build_tree(scores._lattice, budget, bool(chain_seed), float(threshold or 0)))
 
@@ -106,6 +147,13 @@ class TreeIndices(NamedTuple):
     """[B, N]: the next node with the same parent."""
 
 
+def _index_layouts(mask: Array, verified_seq_len: Array, **_: Any) -> Layouts:
+    trees = len(verified_seq_len)
+    nodes = mask.shape[1] if mask.ndim > 1 else int(math.sqrt(len(mask) // trees))
+    return [((trees * nodes,), "int64"), *[((trees, nodes), "int64")] * 3]
+
+
+@graph_operator(_index_layouts, TreeIndices)
 def reconstruct_indices_from_tree_mask(
     mask: Array, verified_seq_len: Array, out: Sequence[Array] | None = None
 ) -> TreeIndices:
@@ -126,7 +174,7 @@ def reconstruct_indices_from_tree_mask(
 
     shape = (trees, nodes)
     if out is None:
-        out = [call.framework.empty(own, "int64") for own in ((trees * nodes,), shape, shape, shape)]
+        out = list(starmap(call.framework.empty, _index_layouts(mask, lengths)))
     if len(out) != len(TreeIndices._fields):
         raise ValueError(f"out must hold four arrays, not {len(out)}")
     cells = call.input(mask, "mask", packed=True)

@@ -82,6 +82,9 @@ class Case:
 
     def check_candidates(self, selector, hidden, anchor, temperature=1.0):
         scores = selector.score_candidates(hidden, anchor, temperature)
+        self.check_scores(selector, scores, hidden, anchor, temperature)
+
+    def check_scores(self, selector, scores, hidden, anchor, temperature):
         logits, slack = self.logits(hidden), self.slack(selector)
         assert scores.ids.shape == (len(hidden) - 1, self.exact.top_k)
         assert_best(scores.ids, logits, slack, "candidates [position, place]")

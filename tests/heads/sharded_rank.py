@@ -130,6 +130,18 @@ def a_loaded_selector_takes_its_own_slice(device, folder):
     head = distributed.Selector.load(*files, ids=distributed.vocab_slice(len(target.head)), device=device)
     whole = pydflash.Selector.load(*files, device=device)
     assert_same([head.select_chain(hidden, 7)], [whole.select_chain(hidden, 7)])
+    ids = distributed.vocab_slice(len(target.head))
+    head = distributed.Selector.load(draft=files[1], lm_head=sliced(target.head, ids), ids=ids, device=device)
+    assert_same([head.select_chain(hidden, 7)], [whole.select_chain(hidden, 7)])
+
+
+@check
+def a_loaded_markov_chain_takes_its_own_slice(device, folder):
+    file = drafters.dspark(vocab=VOCAB, mask_token=0).save(folder / "dspark")
+    base_logits, ids = RandomWeights(1).normal(2, 5, VOCAB), distributed.vocab_slice(VOCAB)
+    head = distributed.MarkovChain.load(file, ids=ids, device=device)
+    whole = pydflash.MarkovChain.load(file, device=device)
+    assert_same(head.run(sliced(base_logits, ids, axis=2), [3, 4]), whole.run(base_logits, [3, 4]))
 
 
 @check

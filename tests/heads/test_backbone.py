@@ -143,3 +143,9 @@ def test_bad_inputs_are_refused_by_name(device, tmp_path):
         with pytest.raises(ValueError, match=named):
             call()
     assert_block(backbone, model, FEATURES[:10], device)
+
+
+def test_it_names_its_feature_layers_and_its_layout(tmp_path):
+    plain = Backbone(drafters.dflash(feature_layers=(0, 3)).save(tmp_path / "plain"), EMBEDDING)
+    assert (plain.feature_layers, plain.sample_from_anchor) == ((1, 4), False)
+    assert Backbone(drafters.dspark().save(tmp_path / "dspark"), EMBEDDING).sample_from_anchor

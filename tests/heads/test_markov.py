@@ -8,9 +8,13 @@ import numpy as np
 import pytest
 
 import pydflash
-from tests.heads.checks import FLOATS, FUSED_TYPES, UNFUSED_TYPES, assert_close, assert_drawn_from
-from tests.heads.markov_case import KINDS, Case, sampling
+from tests.heads.checks import FLOATS, FUSED_TYPES, UNFUSED_TYPES, assert_close, assert_drawn_from, rounding
+from tests.heads.markov_case import KINDS, SPREAD, Case, sampling
+from tests.support import drafters
+from tests.support.reference import markov
 from tests.support.reference.layers import log_softmax, ranking
+from tests.support.tokenizer import VOCAB
+from tests.support.weights import RandomWeights
 
 
 @pytest.mark.parametrize("rows", [1, 9, 33, 130])
@@ -226,3 +230,52 @@ def test_bad_inputs_are_refused_by_name(change, named, device):
     with pytest.raises(ValueError, match=named):
         chain.run(**case.inputs(2) | change)
     case.check(chain, case.inputs(2))
+
+
+@pytest.mark.usefixtures("private_cache")
+@pytest.mark.parametrize(
+    "options",
+    [{"head_type": kind} for kind in KINDS]
+    + [{"draft_vocab": 100}, {"output_multiplier": 0.3, "soft_cap": 2.0}],
+    ids=str,
+)
+def test_load_gives_the_drafters_chain(options, device, tmp_path):
+    model, random = drafters.dspark(**options), RandomWeights(1)
+    hidden, target_head = random.normal(7, 128), random.linear(VOCAB, 128, gain=2)
+    chain = pydflash.MarkovChain.load(model.save(tmp_path), device=device)
+    base_logits = hidden @ model.tensors.get("lm_head.weight", target_head).T
+    cache = np.zeros_like(base_logits[None])
+    tokens = chain.run(base_logits[None], [40], hidden=hidden[None], logits_cache=cache).tokens[0]
+    expected = markov.draft(model, hidden, target_head, 40)
+    assert np.array_equal(tokens, expected.tokens)
+    assert_close(cache[0], expected.logits, 2 * SPREAD * rounding(chain, "f32"), "logits")
+
+
+@pytest.mark.usefixtures("private_cache")
+def test_load_takes_options_and_refuses_other_kinds(tmp_path):
+    file = drafters.dspark().save(tmp_path / "dspark")
+    whole, small = (pydflash.MarkovChain.load(file, top_k=4, w2_type=type) for type in (None, "q8_0"))
+    assert small.top_k == 4 and small.weight_bytes < whole.weight_bytes
+    with pytest.raises(pydflash.ModelError, match="dflash2 drafter, which has no Markov head"):
+        pydflash.MarkovChain.load(drafters.dflash2().save(tmp_path / "dflash2"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batch_is_scored_as_each_row_is(kind, device):
+    case = Case(kind)
+    chain, inputs = case.build(device=device), case.inputs(3)
+    batch = chain.score_candidates(**inputs, top_k=4)
+    assert len(batch) == 3
+    for row, scores in enumerate(batch):
+        alone = chain.score_candidates(**{name: value[row] for name, value in inputs.items()}, top_k=4)
+        ours, theirs = pydflash.build_tree(scores, 9), pydflash.build_tree(alone, 9)
+        assert np.array_equal(ours.tokens, theirs.tokens)
+        assert_close(ours.logprobs, theirs.logprobs, 10 * case.slack(chain), "logprobs")
+
+
+def test_one_temperature_serves_all_slots(device):
+    case = Case()
+    chain, inputs = case.build(device=device), case.inputs(2) | sampling(2)
+    inputs |= {"seeds": np.arange(4), "idx_map": np.repeat([[3], [1]], 5, axis=1)}
+    each, one = (chain.run(**inputs | {"temperatures": given}).tokens for given in ([1.5] * 4, 1.5))
+    assert np.array_equal(one, each)

@@ -25,11 +25,15 @@ pytestmark = pytest.mark.usefixtures("private_cache")
     ],
     ids=str,
 )
-def test_load_takes_the_right_head(tied, options, device, tmp_path):
+@pytest.mark.parametrize("source", ["file", "memory", "padded"])
+def test_load_takes_the_right_head(source, tied, options, device, tmp_path):
     target, model = targets.tiny(tied=tied), drafters.dflash2(**options)
-    selector = pydflash.Selector.load(
-        target.save(tmp_path / "t.gguf"), model.save(tmp_path / "d"), device=device
-    )
+    head = {
+        "file": {"target": target.save(tmp_path / "t.gguf")},
+        "memory": {"lm_head": target.head},
+        "padded": {"lm_head": np.concatenate([target.head, 100 * target.head[:9]])},
+    }[source]
+    selector = pydflash.Selector.load(**head, draft=model.save(tmp_path / "d"), device=device)
     exact, hidden = reference.Selector.from_checkpoint(model, target.head), RandomWeights(1).normal(8, 128)
     scores, expected = selector.score_candidates(hidden, 40), exact.score_candidates(hidden, 40)
     assert np.array_equal(scores.ids, expected.ids)
@@ -62,6 +66,34 @@ def test_load_takes_options_and_refuses_what_does_not_fit(tmp_path):
         pydflash.Selector.load(target, drafters.dflash().save(tmp_path / "plain"))
     with pytest.raises(FileNotFoundError, match="absent"):
         pydflash.Selector.load(target, tmp_path / "absent.gguf")
+    for head, named in (
+        (zeros(9000, 64), "lm_head.*128"),
+        (zeros(100, 128), "100 rows"),
+        (zeros(9000, 128), "9000"),
+    ):
+        with pytest.raises(ValueError, match=named):
+            pydflash.Selector.load(draft=draft, lm_head=head)
+    with pytest.raises(ValueError, match="not both"):
+        pydflash.Selector.load(target, draft, lm_head=zeros(4, 128))
+
+
+@pytest.mark.parametrize("lanes", [0, 1, 3, 40])
+def test_a_batch_is_scored_as_each_block_is(lanes, placement):
+    case = random_case()
+    selector, (hidden, anchors) = case.build(**placement), case.inputs(lanes)
+    batch = selector.score_candidates(hidden, anchors, 0.7)
+    assert len(batch) == lanes
+    for scores, block, anchor in zip(batch, hidden, anchors.tolist(), strict=True):
+        case.check_scores(selector, scores, block, anchor, 0.7)
+
+
+def test_one_temperature_serves_all_lanes(device):
+    case = random_case()
+    selector, (hidden, anchors) = case.build(device=device), case.inputs(3)
+    expected = selector.sample_chains(hidden, anchors, [0.7] * 3, [1, 2, 3], [4, 5, 6])
+    for temperature in 0.7, np.float32(0.7), np.array(0.7):
+        sampled = selector.sample_chains(hidden, anchors, temperature, [1, 2, 3], [4, 5, 6])
+        assert all(map(np.array_equal, sampled, expected))
 
 
 @pytest.mark.parametrize("type", FUSED_TYPES[3:] + UNFUSED_TYPES)
@@ -147,6 +179,8 @@ BLOCK, BLOCKS = zeros(8, 256), zeros(2, 8, 256)
         ("score_candidates", (BLOCK, 0, 0.0), ValueError, "temperature"),
         ("score_candidates", (BLOCK, 0, float("nan")), ValueError, "temperature"),
         ("sample_chains", (BLOCKS, [0, 0], [1.0, -1.0], [0, 0], [0, 0]), ValueError, "temperature"),
+        ("score_candidates", (BLOCKS, [0]), ValueError, "last_tokens"),
+        ("sample_chains", (BLOCKS, [0, 0], -1, [0, 0], [0, 0]), ValueError, "temperature"),
         ("sample_chains", (BLOCKS, [0, 0], [1.0], [0, 0], [0, 0]), ValueError, "temperatures"),
         ("sample_chains", (BLOCKS, [0, 0], [1.0, 1.0], [0], [0, 0]), ValueError, "seeds"),
         ("sample_chains", (BLOCKS, [0, 0], [1.0, 1.0], [0, 0], [0]), ValueError, "positions"),

@@ -36,6 +36,26 @@ struct Dflash2Model final : LmHeadModel {
     Array projection, predecessor, successor;
 };
 
+const Dflash2Model& selector_of(const DraftFile& file) {
+    const auto* model = dynamic_cast<const Dflash2Model*>(file.head.get());
+    require<ModelError>(model, file.path, " is a ", file.kind, " drafter, which has no selector");
+    return *model;
+}
+
+// `target` holds this process's rows of the lm_head of a target that has `tokens` tokens.
+std::unique_ptr<Selector> standalone_selector(const DraftFile& file, const TargetHead& target, int64_t tokens,
+                                              Selector::Options options, const Placement& placement) {
+    const Dflash2Model& model = selector_of(file);
+    file.check_fit(target.weights.shape[1], tokens, 0);
+    static_cast<LogitScale&>(options) = model.scale(target);
+    if (!options.top_k) options.top_k = model.top_k;
+    const Selector::Weights weights{
+        model.own_lm_head ? own_rows(model.own_lm_head, placement.shard) : target.weights,
+        own_rows(model.projection, {}), own_rows(model.predecessor.slice(0, 0, tokens), {}),
+        own_rows(model.successor.slice(0, 0, tokens), {}), model.target_ids};
+    return std::make_unique<Selector>(weights, options, placement);
+}
+
 }  // namespace
 
 extern const DrafterKind kDflash2{
@@ -49,22 +69,22 @@ extern const DrafterKind kDflash2{
 std::unique_ptr<Selector> load_selector(const std::string& target, const std::string& draft,
                                         Selector::Options options, const Placement& placement) {
     const DraftFile file(draft);
-    const auto* model = dynamic_cast<const Dflash2Model*>(file.head.get());
-    require<ModelError>(model, draft, " is a ", file.kind, " drafter, which has no selector");
     const TargetHead head = blaming(target, [&] { return map_lm_head(target); });
-    file.check_fit(head.weights.shape[1], head.weights.shape[0], 0);
+    return standalone_selector(file, {own_rows(head.weights, placement.shard), head.scale},
+                               head.weights.shape[0], options, placement);
+}
 
-    static_cast<LogitScale&>(options) = model->scale(head);
-    if (!options.top_k) options.top_k = model->top_k;
-    Selector::Weights weights = model->weights(head);
-    const int64_t rows = weights.lm_head.shape[0];
-    if (const auto& shard = placement.shard; shard && shard->start >= 0 && shard->start <= rows)
-        weights.lm_head = weights.lm_head.slice(0, shard->start, rows - shard->start);
-    // A head that stands alone copies its weights, so that its files may change.
-    for (Array* array : {&weights.lm_head, &weights.hidden_projection, &weights.predecessor_codebook,
-                         &weights.successor_codebook})
-        array->transient = true;
-    return std::make_unique<Selector>(weights, options, placement);
+std::unique_ptr<Selector> load_selector(const Array& lm_head, const std::string& draft,
+                                        Selector::Options options, const Placement& placement) {
+    const DraftFile file(draft);
+    expect(lm_head, "lm_head", Elements::kWeights, {kAny, file.hidden});
+    // The head may be padded, or a slice, so the drafter says how many tokens there are.
+    const int64_t codebook_rows = selector_of(file).predecessor.shape[0];
+    const int64_t unstated = placement.shard ? codebook_rows : std::min(codebook_rows, lm_head.shape[0]);
+    const int64_t tokens = file.tokens ? file.tokens : unstated;
+    require(placement.shard || lm_head.shape[0] >= tokens, "lm_head has ", lm_head.shape[0],
+            " rows, but the drafter's vocabulary has ", tokens, " tokens");
+    return standalone_selector(file, {lm_head, 1}, tokens, options, placement);
 }
 
 }  // namespace pydflash

@@ -1,6 +1,6 @@
 // DSpark: the backbone, a Markov head, and optionally a confidence head.
+#include "decode/draft_file.h"
 #include "decode/kinds/lm_head.h"
-#include "pydflash/markov.h"
 
 namespace pydflash {
 namespace {
@@ -54,5 +54,20 @@ extern const DrafterKind kDspark{
     .matches = [](const GgufFile& file) { return file.has_tensor("markov_w1.weight"); },
     .read = read_head<DsparkModel>,
 };
+
+std::unique_ptr<MarkovChain> load_markov(const std::string& draft, std::optional<ggml_type> w2_type,
+                                         const Placement& placement) {
+    const DraftFile file(draft);
+    const auto* model = dynamic_cast<const DsparkModel*>(file.head.get());
+    require<ModelError>(model, draft, " is a ", file.kind, " drafter, which has no Markov head");
+    MarkovChain::Weights weights = model->markov;
+    weights.confidence_weight = weights.confidence_bias = {};  // only a generator's drafts use them
+    if (file.tokens && file.tokens < weights.w1.shape[0]) weights.w1 = weights.w1.slice(0, 0, file.tokens);
+    weights.w2 = own_rows(weights.w2, placement.shard);
+    for (Array* array :
+         {&weights.w1, &weights.gate_weight, &weights.gate_bias, &weights.joint_weight, &weights.joint_bias})
+        *array = own_rows(*array, {});
+    return std::make_unique<MarkovChain>(weights, MarkovChain::Options{model->own_scale, w2_type}, placement);
+}
 
 }  // namespace pydflash

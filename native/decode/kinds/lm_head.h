@@ -10,6 +10,15 @@ inline Array without_padding(const Array& table, const TargetHead& target) {
     return table.slice(0, 0, std::min(table.shape[0], target.weights.shape[0]));
 }
 
+// For a head that stands alone: a table from its shard's first row on, to be copied so that the file may
+// change.
+inline Array own_rows(Array table, const std::optional<Shard>& shard) {
+    table.transient = true;
+    if (!shard) return table;
+    const int64_t first = std::clamp<int64_t>(shard->start, 0, table.shape[0]);
+    return table.slice(0, first, table.shape[0] - first);
+}
+
 struct LmHeadModel : HeadModel {
     LmHeadModel(GgufFile& file, int hidden) {
         if (file.number("dflash.logit_scale", 0) != 0)

@@ -3,6 +3,7 @@
 
 #include "pydflash/arctic.h"
 #include "pydflash/generator.h"
+#include "pydflash/markov.h"
 #include "pydflash/selector.h"
 
 namespace pydflash {
@@ -10,6 +11,14 @@ namespace pydflash {
 // The scale comes from the file, and so does top_k if it is 0.
 std::unique_ptr<Selector> load_selector(const std::string& target, const std::string& draft,
                                         Selector::Options options = {{}, 0}, const Placement& placement = {});
+
+// The same, with the target's lm_head [V, H] from memory. It may be padded. Under a shard it is the slice.
+std::unique_ptr<Selector> load_selector(const Array& lm_head, const std::string& draft,
+                                        Selector::Options options = {{}, 0}, const Placement& placement = {});
+
+// A DSpark drafter's Markov head, for a caller who computes the base logits.
+std::unique_ptr<MarkovChain> load_markov(const std::string& draft, std::optional<ggml_type> w2_type = {},
+                                         const Placement& placement = {});
 
 // Of the options, only the head's type is the caller's.
 std::unique_ptr<ArcticSpeculator> load_arctic(const std::string& path,

@@ -25,6 +25,9 @@ struct TreeScores {
     // [positions, previous]: the chance that the best candidate is right. Empty if the drafter does not say.
     std::vector<float> confidence;
 
+    // Whether scores are log-probabilities already. Otherwise they are logits, for a softmax over the K.
+    bool normalized = false;
+
     TreeScores() = default;
 
     // Scores are logits [positions, k], plus pairs [positions, k, k] if there are any.
@@ -74,6 +77,9 @@ struct TreeOptions {
 
 // Takes the most probable remaining path until the budget is spent, so a smaller budget gives a prefix.
 Tree build_tree(const TreeScores& scores, const TreeOptions& options = {});
+
+// The token at `position` of a text, drawn from float32 logits on the host with the heads' own Gumbel noise.
+int32_t sample_token(const Array& logits, float temperature, uint64_t seed, uint32_t position);
 
 // All int64 and [trees, nodes].
 struct TreeLinks {
