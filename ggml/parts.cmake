@@ -7,6 +7,11 @@ function(build_ggml_part out part)
     set(project "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
     set(options -DPART=${part} "-DLLAMA_SOURCE=${llama_source}" -DCMAKE_BUILD_TYPE=Release ${ARGN})
     file(SHA256 "${project}/CMakeLists.txt" recipe)
+    if(part STREQUAL "core")
+        file(SHA256 "${project}/hooks.cmake" hooks)
+        string(APPEND recipe "${hooks}")
+        set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${project}/hooks.cmake")
+    endif()
     string(SHA256 key "${recipe} ${options} ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
     string(SUBSTRING "${key}" 0 12 key)
     set(folder "${user_cache}/${part}-${key}")
@@ -20,6 +25,10 @@ function(build_ggml_part out part)
         message(STATUS "Building the ${part} part of llama.cpp in ${folder}; this happens once")
         # An interrupted build goes on where it stopped, perhaps from another checkout and with other tools.
         file(COPY "${project}/CMakeLists.txt" DESTINATION "${folder}")
+        if(part STREQUAL "core")
+            file(COPY "${project}/hooks.cmake" DESTINATION "${folder}")
+            list(APPEND options "-DCMAKE_PROJECT_llama.cpp_INCLUDE=${folder}/hooks.cmake")
+        endif()
         execute_process(
             COMMAND "${CMAKE_COMMAND}" -S "${folder}" -B "${folder}/work" -G "${CMAKE_GENERATOR}" ${options}
                     "-DOUTPUT_DIR=${folder}/work/lib" "-DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}"

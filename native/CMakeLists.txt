@@ -24,20 +24,9 @@ if(PYDFLASH_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O0 -g1)
 endif()
 
-add_library(pydflash_schema OBJECT)
-foreach(name json json-schema json-schema-to-grammar trie unicode)
-    target_sources(pydflash_schema PRIVATE "${llama_source}/common/${name}.cpp")
-endforeach()
-target_sources(pydflash_schema PRIVATE target/json_schema.cpp)
-target_link_libraries(pydflash_schema PRIVATE pydflash_headers)
-target_include_directories(pydflash_schema SYSTEM PRIVATE "${llama_source}/common" "${llama_source}/include" "${llama_source}/vendor")
-target_compile_options(pydflash_schema PRIVATE -Os -fvisibility=hidden)
-set_source_files_properties("${llama_source}/common/json-schema-to-grammar.cpp" PROPERTIES
-                            COMPILE_OPTIONS "-include;target/json_schema_prelude.h")
-
-file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp decode/kinds/*.cpp heads/*.cpp kernels/cpu/*.cpp target/*.cpp tree/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(tiles|json_schema)\\.cpp$")
-add_library(pydflash SHARED ${sources} $<TARGET_OBJECTS:pydflash_schema>)
+file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp decode/kinds/*.cpp heads/*.cpp kernels/cpu/*.cpp target/*.cpp text/*.cpp tree/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/tiles\\.cpp$")
+add_library(pydflash SHARED ${sources})
 add_library(pydflash::pydflash ALIAS pydflash)
 add_tiles(base)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -56,7 +45,8 @@ target_compile_features(pydflash PUBLIC cxx_std_20)
 target_compile_options(pydflash PRIVATE ${warnings} -O2 ${sanitizers} -fvisibility-inlines-hidden)
 target_include_directories(pydflash PUBLIC include)
 target_include_directories(pydflash SYSTEM PUBLIC "${llama_source}/ggml/include"
-                           PRIVATE "${llama_source}/include" "${llama_source}/src" "${llama_source}/ggml/src")
+                           PRIVATE "${llama_source}/include" "${llama_source}/src" "${llama_source}/ggml/src"
+                                   "${llama_source}/vendor")
 target_link_directories(pydflash PUBLIC "${library_folder}")
 target_link_libraries(pydflash PUBLIC pydflash-ggml-base
                       PRIVATE pydflash_headers pydflash-llama pydflash-ggml OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})

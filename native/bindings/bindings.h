@@ -51,6 +51,7 @@ void bind_arrays(nb::module_& m);
 void bind_trees(nb::module_& m);
 void bind_heads(nb::module_& m);
 void bind_generator(nb::module_& m);
+void bind_grammar(nb::module_& m);
 void bind_models(nb::module_& m);
 
 }  // namespace pydflash

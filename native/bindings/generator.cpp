@@ -110,7 +110,6 @@ void bind_results(nb::module_& m) {
 void bind_generator(nb::module_& m) {
     bind_options(m);
     bind_results(m);
-    m.def("json_schema_grammar", &json_schema_grammar, "schema"_a, WithoutGil());
 
     nb::class_<Tokenizer>(m, "Tokenizer")
         .def("tokenize",

@@ -65,5 +65,6 @@ NB_MODULE(_native, m) {
     bind_trees(m);
     bind_heads(m);
     bind_generator(m);
+    bind_grammar(m);
     bind_models(m);
 }

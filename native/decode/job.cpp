@@ -32,6 +32,7 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
       tokens(given.prompt),
       model_(model),
       sampler_(model, given, given.prompt, info.n_ctx),
+      stops_(request.stop),
       limit_(std::min<int64_t>(info.n_ctx,
                                given.max_tokens < 0 ? INT32_MAX : std::ssize(tokens) + given.max_tokens)) {
     stats.prompt_tokens = tokens.size();
@@ -69,28 +70,14 @@ int32_t Job::pick(const float* logits) {
     if (model_.ends_generation(token)) {
         event_.finish_reason = "stop";
     } else {
-        add_text(model_.piece(token, false));
+        const std::string shown = model_.piece(token, false);
+        shown.empty() ? stops_.add_hidden(model_.piece(token, true)) : stops_.add(shown);
+        if (std::ssize(tokens) == limit_) event_.finish_reason = "length";
     }
-    if (!finished() && std::ssize(tokens) == limit_) event_.finish_reason = "length";
-    if (finished()) event_.text += std::exchange(held_, {});
+    if (finished()) stops_.end();
+    if (stops_.found()) event_.finish_reason = "stop", event_.stop = *stops_.found();
+    event_.text += stops_.take_text();
     return token;
-}
-
-void Job::add_text(const std::string& piece) {
-    held_ += piece;
-    size_t found = std::string::npos, open = held_.size();
-    for (const std::string& stop : request.stop) {
-        if (const size_t at = held_.find(stop); at < found) found = at, event_.stop = stop;
-        for (size_t at = held_.size() - std::min(held_.size(), stop.size()); at < open; at++) {
-            if (stop.starts_with(std::string_view(held_).substr(at))) open = at;
-        }
-    }
-    if (found != std::string::npos) {
-        held_.resize(open = found);
-        event_.finish_reason = "stop";
-    }
-    event_.text += held_.substr(0, open);
-    held_.erase(0, open);
 }
 
 std::vector<int> Job::walk(const Tree& draft, const std::function<const float*(int)>& logits) {

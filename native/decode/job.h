@@ -2,6 +2,7 @@
 #pragma once
 
 #include "target/sampler.h"
+#include "text/stop_finder.h"
 
 namespace pydflash {
 
@@ -47,15 +48,14 @@ private:
     };
 
     int32_t pick(const float* logits);  // and ends the text if that token or a limit says so
-    void add_text(const std::string& piece);
     void follow(int32_t token);
 
     const TargetModel& model_;
     Sampler sampler_;
+    StopFinder stops_;
     int limit_;  // on tokens.size()
     int depth_ = 0, budget_ = 0;
     bool branching_ = false;
-    std::string held_;  // text that may be the start of a stop string
     Event event_;
     std::vector<Watched> watched_;
     std::vector<std::vector<int>> outcomes_;

@@ -44,19 +44,6 @@ llama_split_mode split_mode(const std::string& name) {
                              : LLAMA_SPLIT_MODE_ROW;
 }
 
-template <class T, class Fill>
-T filled(size_t guess, Fill fill) {
-    T out(guess, 0);
-    int32_t size = fill(out.data(), out.size());
-    require(size != INT32_MIN, "the text is too long");
-    if (size < 0) {
-        out.resize(-size);
-        size = fill(out.data(), out.size());
-    }
-    out.resize(size);
-    return out;
-}
-
 }  // namespace
 
 TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial) : path_(path) {
@@ -172,52 +159,6 @@ float TargetModel::lm_head_scale() const {
         ggml_backend_tensor_get(tensor, &scale, 0, sizeof(scale));
     }
     return scale;
-}
-
-std::vector<int32_t> TargetModel::tokenize(std::string_view text, bool add_special,
-                                           bool parse_special) const {
-    in_range("the text's length", text.size(), 0, INT32_MAX / 2);
-    return filled<std::vector<int32_t>>(text.size() + 2, [&](int32_t* out, int size) {
-        return llama_tokenize(vocab_, text.data(), text.size(), out, size, add_special, parse_special);
-    });
-}
-
-std::string TargetModel::detokenize(std::span<const int32_t> tokens, bool special) const {
-    std::string text;
-    for (int32_t token : tokens) text += piece(token, special);
-    return text;
-}
-
-std::string TargetModel::piece(int32_t token, bool special) const {
-    in_range("a token id", token, 0, vocab_size() - 1);
-    return filled<std::string>(
-        15, [&](char* out, int size) { return llama_token_to_piece(vocab_, token, out, size, 0, special); });
-}
-
-std::vector<int32_t> TargetModel::special_tokens() const {
-    std::vector<int32_t> tokens;
-    for (int32_t token = 0; token < vocab_size(); token++) {
-        if (llama_vocab_get_attr(vocab_, token) & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN))
-            tokens.push_back(token);
-    }
-    return tokens;
-}
-
-int32_t TargetModel::bos() const {
-    return llama_vocab_bos(vocab_) < vocab_size() ? llama_vocab_bos(vocab_) : -1;
-}
-
-int32_t TargetModel::eos() const {
-    return llama_vocab_eos(vocab_) < vocab_size() ? llama_vocab_eos(vocab_) : -1;
-}
-
-bool TargetModel::adds_bos() const {
-    return llama_vocab_get_add_bos(vocab_);
-}
-
-std::string TargetModel::chat_template() const {
-    const char* source = llama_model_chat_template(get(), nullptr);
-    return source ? source : "";
 }
 
 }  // namespace pydflash

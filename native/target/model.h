@@ -1,7 +1,10 @@
 // The target's weights and tokenizer, as llama.cpp loads them.
 #pragma once
 
+#include <mutex>
+
 #include "pydflash/generator.h"
+#include "target/grammar_cache.h"
 
 struct llama_model;
 struct llama_vocab;
@@ -36,6 +39,10 @@ public:
     Array lm_head() const;
     float lm_head_scale() const;
 
+    // Follows a GBNF grammar over this vocabulary. One thread may call it at a time.
+    Matcher matcher(const std::string& gbnf) const { return grammars_.matcher(*this, gbnf); }
+
+    // These are in tokenizer.cpp.
     std::vector<int32_t> tokenize(std::string_view text, bool add_special, bool parse_special) const override;
     std::string detokenize(std::span<const int32_t> tokens, bool special) const override;
     std::string piece(int32_t token, bool special) const override;
@@ -50,6 +57,9 @@ private:
     bool on_cpu_;
     std::shared_ptr<llama_model> model_;
     const llama_vocab* vocab_;
+    mutable std::once_flag found_special_;
+    mutable std::vector<int32_t> cut_first_;  // the special tokens, in the order that a text is searched
+    mutable GrammarCache grammars_;
 };
 
 }  // namespace pydflash

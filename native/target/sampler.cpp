@@ -1,12 +1,9 @@
 #include "target/sampler.h"
 
-#include <llama-grammar.h>
 #include <llama.h>
 
-#include <cstring>
 #include <set>
 
-#include "core/backends.h"
 #include "core/checks.h"
 #include "kernels/cpu/fold.h"
 #include "kernels/cpu/products.h"
@@ -15,8 +12,6 @@ namespace pydflash {
 namespace {
 
 constexpr int kMaxShortlist = 512;
-constexpr size_t kMaxGrammarBytes = 1 << 20;
-constexpr int kMaxGrammarNesting = 256;
 
 Best best_logits(const float* logits, int vocab, int k, bool with_sum) {
     TopK args;
@@ -33,43 +28,6 @@ Best best_logits(const float* logits, int vocab, int k, bool with_sum) {
         best.fold(best_tiles(), args, 0, tile, first, count);
     }
     return best;
-}
-
-// llama.cpp's parser recurses at each bracket.
-void check_nesting(const std::string& grammar) {
-    require(grammar.size() <= kMaxGrammarBytes, "the grammar is longer than ", kMaxGrammarBytes, " bytes");
-    require(grammar.find('\0') == std::string::npos, "the grammar holds a NUL character");
-    int depth = 0;
-    char closing = 0;
-    for (size_t i = 0; i < grammar.size(); i++) {
-        const char c = grammar[i];
-        if (closing) {
-            i += c == '\\' && closing != '\n';
-            if (c == closing || (closing == '\n' && c == '\r')) closing = 0;
-        } else {
-            closing = c == '"' ? '"' : c == '[' ? ']' : c == '#' ? '\n' : 0;
-            depth = std::max(0, depth + (c == '(') - (c == ')'));
-            require(depth <= kMaxGrammarNesting, "the grammar nests deeper than ", kMaxGrammarNesting);
-        }
-    }
-}
-
-// The parser's own entry point prints its reason, and returns none.
-void check_syntax(const std::string& grammar, const llama_vocab* vocab) {
-    llama_grammar_parser parser(vocab);
-    const char* rest = grammar.c_str();
-    while (*(rest += std::strspn(rest, " \t\r\n")) == '#') rest += std::strcspn(rest, "\r\n");
-    try {
-        while (*rest) rest = parser.parse_rule(rest);
-    } catch (const std::exception& error) {
-        const std::string reason = error.what();
-        throw std::invalid_argument("the grammar is not valid GBNF: " +
-                                    reason.substr(0, std::min<size_t>(reason.find('\n'), 200)));
-    }
-    for (const auto& [name, id] : parser.symbol_ids) {
-        require(id < parser.rules.size() && !parser.rules[id].empty(), "the grammar has no rule called ",
-                name);
-    }
 }
 
 }  // namespace
@@ -113,13 +71,7 @@ Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::
     }
     for (int32_t token : prompt.last(std::min(remembered_, prompt.size()))) remember(token);
 
-    if (options.grammar.empty()) return;
-    check_nesting(options.grammar);
-    check_syntax(options.grammar, model.vocab());
-    take_logged_errors();
-    grammar_.reset(llama_sampler_init_grammar(model.vocab(), options.grammar.c_str(), "root"),
-                   llama_sampler_free);
-    if (!grammar_) throw std::invalid_argument("the grammar is not valid GBNF: " + take_logged_errors());
+    if (!options.grammar.empty()) grammar_ = model.matcher(options.grammar);
 }
 
 Sampler::~Sampler() = default;
@@ -142,17 +94,17 @@ void Sampler::find_candidates(const float* logits, bool constrained) {
         const float logit = bounded(logits[token]) + (bias == bias_.end() ? 0 : bias->second);
         if (logit > -INFINITY) candidates_.push_back({token, logit, 0});
     };
-    if (constrained || k == 0 || shortlist > kMaxShortlist) {
+    if (constrained) {
+        const std::vector<bool> allowed = grammar_->allowed_tokens();
+        for (int32_t token = 0; token < vocab_; token++) {
+            if (allowed[token]) add(token);
+        }
+    } else if (k == 0 || shortlist > kMaxShortlist) {
         for (int32_t token = 0; token < vocab_; token++) add(token);
     } else {
         for (Key key : best_logits(logits, vocab_, shortlist, false).keys) tokens.insert(key_id(key));
         for (int32_t token : tokens) add(token);
     }
-    if (!constrained) return;
-    llama_token_data_array all{candidates_.data(), candidates_.size(), -1, false};
-    llama_sampler_apply(grammar_.get(), &all);
-    std::erase_if(candidates_,
-                  [](const llama_token_data& candidate) { return candidate.logit == -INFINITY; });
 }
 
 int32_t Sampler::pick(const float* logits, int position, bool constrained) {
@@ -171,18 +123,11 @@ int32_t Sampler::pick(const float* logits, int position, bool constrained) {
     return key_id(best);
 }
 
-bool Sampler::allowed(int32_t token) const {
-    llama_token_data candidate{token, 0, 0};
-    llama_token_data_array one{&candidate, 1, -1, false};
-    llama_sampler_apply(grammar_.get(), &one);
-    return candidate.logit > -INFINITY;
-}
-
 // As in llama.cpp, the grammar goes over the whole vocabulary only if it forbids the free pick.
 int32_t Sampler::next(const float* logits, int position) {
     int32_t token = pick(logits, position, false);
-    if (grammar_ && !allowed(token)) token = pick(logits, position, true);
-    if (grammar_) llama_sampler_accept(grammar_.get(), token);
+    if (grammar_ && !grammar_->allows(token)) token = pick(logits, position, true);
+    if (grammar_) grammar_->accept(token);
     remember(token);
     return token;
 }

@@ -23,7 +23,6 @@ public:
 private:
     int32_t pick(const float* logits, int position, bool constrained);
     void find_candidates(const float* logits, bool constrained);
-    bool allowed(int32_t token) const;
     void remember(int32_t token);
 
     const SamplingOptions options_;
@@ -31,7 +30,8 @@ private:
     std::map<int32_t, float> bias_;
     size_t remembered_ = 0;  // how many tokens the penalties look at
     std::vector<int32_t> history_;
-    std::shared_ptr<llama_sampler> filters_, grammar_;
+    std::shared_ptr<llama_sampler> filters_;
+    std::optional<Matcher> grammar_;
     std::vector<llama_token_data> candidates_;
 };
 

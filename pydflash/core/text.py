@@ -1,30 +1,30 @@
-"""Text as people save it: with a byte-order mark, in UTF-16, or with Windows line ends."""
+"""Text as people save it: with a byte-order mark, in UTF-16, or with other systems' line ends."""
 
-import codecs
 import json
 import os
 import sys
 from pathlib import Path
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
 def decode_text(data: bytes) -> str:
-    """Decode UTF-8, UTF-16 or marked UTF-32, drop the byte-order mark, and turn CRLF into LF."""
+    """Decode UTF-8, UTF-16 or marked UTF-32, drop the byte-order mark, and turn CRLF and CR into LF."""
+    import chardet  # Importing it takes as long as some commands do.
+
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"]
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
         raise ValueError(f"not UTF-8 or UTF-16 text: {error.reason} at byte {error.start}") from None
     if "\0" in text:
-        raise ValueError("not UTF-8 or UTF-16 text: it holds a null character")
-    return text.replace("\r\n", "\n")
+        raise ValueError(f"not UTF-8 or UTF-16 text: character {text.index(chr(0)) + 1} is a NUL")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def well_formed(text: str) -> str:
+    """The text with U+FFFD for each lone surrogate, which JSON and Python can hold and UTF-8 cannot."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -51,16 +51,6 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str]:
     if Path(path).suffix.lower() != ".jsonl" and not "".join(lines[min(lines)].split()).startswith('{"'):
         return list(lines.values())
     return [_json_prompt(line, f"{_name(path)}, line {i}") for i, line in lines.items()]
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    if 0 not in data:
-        return "utf-8"
-    # Text has zero bytes only in UTF-16, where they are the high halves of spaces, digits and Latin letters.
-    return "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
 
 
 def _json_prompt(line: str, where: str) -> str:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args
 
 from pydflash import _native
 from pydflash.core.arguments import assign, whole_number
+from pydflash.core.text import well_formed
 from pydflash.errors import BadTypeError, BadValueError
 from pydflash.generation.schema import schema_grammar
 
@@ -130,6 +131,10 @@ def native_request(options: Options) -> _native.Request:
     values["seed"] = secrets.randbits(32) if seed == -1 else seed % 2**64
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]
+    if isinstance(stops := values.get("stop"), Sequence):
+        values["stop"] = [well_formed(stop) if isinstance(stop, str) else stop for stop in stops]
+    if isinstance(grammar := values.get("grammar"), str):
+        values["grammar"] = well_formed(grammar)
     if (mode := values.get("speculation")) is not None:
         if not isinstance(mode, str) or mode not in _native.Speculation.__members__:
             raise BadValueError(f"speculation must be auto, chain, tree or off, not {mode!r}")

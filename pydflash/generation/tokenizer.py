@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from pydflash import _native
 from pydflash.core.arguments import whole_number
+from pydflash.core.text import well_formed
 from pydflash.errors import BadTypeError, BadValueError
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Tokenizer:
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         if not isinstance(text, str):
             raise BadTypeError(f"text must be a string, not {type(text).__name__}")
-        return self._tokenizer.tokenize(text.encode(), bool(add_special), bool(parse_special))
+        return self._tokenizer.tokenize(well_formed(text).encode(), bool(add_special), bool(parse_special))
 
     def to_bytes(self, tokens: Iterable[int], special: bool = True) -> bytes:
         return self._tokenizer.detokenize(
@@ -48,7 +49,9 @@ class Tokenizer:
         if tools or template_kwargs:
             raise BadValueError("tools and chat_template_kwargs need a prompt of chat messages")
         if isinstance(prompt, str):
-            return self.tokenize(prompt, True, True)
+            tokens = self.tokenize(prompt, True, True)
+            doubled = self._tokenizer.adds_bos and tokens[:2] == [self._tokenizer.bos] * 2
+            return tokens[1:] if doubled else tokens
         return [whole_number(token, "a token of the prompt") for token in prompt]
 
     def _encode_chat(

@@ -38,7 +38,9 @@ class PromptBody(Sampling):
 
     def encode(self, generator: Generator) -> list[list[int]]:
         def tokens(place: int, part: str | int) -> list[int]:
-            return generator.tokenize(part, add_special=place == 0) if isinstance(part, str) else [part]
+            if isinstance(part, int):
+                return [part]
+            return generator.encode(part) if place == 0 else generator.tokenize(part)
 
         return [[token for part in enumerate(prompt) for token in tokens(*part)] for prompt in self.prompts()]
 

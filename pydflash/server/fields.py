@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
 from pydantic import (
@@ -57,6 +58,7 @@ _SYNONYMS = {"n": ("n_cmpl",)} | {name: option.field_synonyms for name, _, optio
 _MAX_STOPS = 256  # each is sought at each token, while the other lanes wait
 _MAX_STOP_CHARACTERS = 1 << 16  # of all together, since each choice keeps a copy
 _LLAMA_RANDOM_SEED = 2**32 - 1
+_TOKEN_ID = re.compile("-?[0-9]{1,100}")
 
 
 def expecting(what: str) -> WrapValidator:
@@ -212,9 +214,7 @@ class Sampling(_OptionFields):
         """A token is an id, or as in llama-server a text, which stands for its tokens. False forbids it."""
         pairs: Any = self.logit_bias
         if isinstance(pairs, dict):
-            pairs = [
-                (int(key) if key.removeprefix("-").isdecimal() else key, bias) for key, bias in pairs.items()
-            ]
+            pairs = [(int(key) if _TOKEN_ID.fullmatch(key) else key, bias) for key, bias in pairs.items()]
         return {
             token: -math.inf if bias is False else bias
             for key, bias in pairs

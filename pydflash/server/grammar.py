@@ -4,11 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from pydflash import _native
+from pydflash.errors import BadValueError
 from pydflash.generation.schema import schema_grammar
 
-# A literal, a class, a count, a token or a comment; or else a rule's name.
+# A literal, a class, a count, a token or a comment; or else a rule's name. One that is never closed runs to
+# the end, so that no part of the text is read twice.
 _LEXEME = re.compile(
-    r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|\{[^}]*}|<[^>]*>|#[^\n]*|([A-Za-z0-9-]+)', re.DOTALL
+    r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^]\\])*+]?|\{[^}]*}?|<[^>]*>?|#[^\r\n]*|([A-Za-z0-9-]+)', re.DOTALL
 )
 
 
@@ -21,6 +24,8 @@ class Grammar:
 
     def __init__(self) -> None:
         self._rules: list[str] = []
+        self._embedded = 0
+        self._work = _native.SchemaWork()
 
     def text(self, root: str) -> str:
         return "\n".join([f"root ::= {root}", *self._rules, ""])
@@ -32,12 +37,15 @@ class Grammar:
 
     def embed(self, gbnf: str) -> str:
         """A whole grammar, with its rules renamed to be its own."""
+        self._embedded += len(gbnf)
+        if self._embedded > _native.MAX_GRAMMAR_BYTES:
+            raise BadValueError(f"the grammar is longer than {_native.MAX_GRAMMAR_BYTES} bytes")
         prefix = self._fresh()
         self._rules.append(_LEXEME.sub(lambda found: prefix + found[1] if found[1] else found[0], gbnf))
         return prefix + "root"
 
     def schema(self, schema: Mapping[str, Any] | str) -> str:
-        return self.embed(schema_grammar(schema))
+        return self.embed(schema_grammar(schema, self._work))
 
     def through(self, tag: str, then: str = "", *, optional: bool = False) -> str:
         """Any text up to the first `tag`, the tag, and `then`. An `optional` tag need never come.

@@ -8,6 +8,7 @@ from dataclasses import astuple
 from typing import Any, ClassVar
 
 from pydflash.generation import Generator, Options, Output, Stats, TokenLogprobs
+from pydflash.generation.schema import schema_grammar
 from pydflash.server import wire
 from pydflash.server.errors import ApiError, refuse
 from pydflash.server.fields import Sampling
@@ -34,6 +35,8 @@ class Reply(ABC):
             raise ApiError(400, message, code="context_length_exceeded")
         if len(options.get("logit_bias") or ()) * len(prompts) * body.n > _MAX_BIASES:
             raise refuse("logit_bias", f"its tokens times the number of replies may be at most {_MAX_BIASES}")
+        if (schema := options.get("json_schema")) is not None:  # Here, no lane waits while it compiles.
+            options = {**options, "grammar": schema_grammar(schema), "json_schema": None}
         self.jobs = [Job(prompt, _for_choice(options, i)) for prompt in prompts for i in range(body.n)]
 
     def opening(self) -> str:

@@ -107,18 +107,25 @@ def _resolved(schema: Any, root: Schema) -> dict[str, Any]:
     return schema if isinstance(schema, dict) else {}
 
 
-def _types(schema: Any, root: Schema, depth: int = 4) -> set[str]:
-    """The JSON types that a schema names. The depth ends a circle of references."""
-    match _resolved(schema, root):
-        case {"type": str(name)}:
-            return {name}
-        case {"type": list(names)}:
-            return set(map(str, names))
-        case {"anyOf": list(members)} | {"oneOf": list(members)} | {"allOf": list(members)} if depth:
-            return {name for member in members for name in _types(member, root, depth - 1)}
-        case {"enum": [str(), *_]} | {"const": str()}:
-            return {"string"}
-    return set()
+def _types(schema: Any, root: Schema) -> set[str]:
+    """The JSON types that a schema names. A part is read once, however many references lead to it."""
+    types: set[str] = set()
+    parts, seen = [schema], dict[int, Schema]()
+    while parts:
+        part = _resolved(parts.pop(), root)
+        if id(part) in seen:
+            continue
+        seen[id(part)] = part
+        match part:
+            case {"type": str(name)}:
+                types.add(name)
+            case {"type": list(names)}:
+                types.update(map(str, names))
+            case {"anyOf": list(members)} | {"oneOf": list(members)} | {"allOf": list(members)}:
+                parts += members
+            case {"enum": [str(), *_]} | {"const": str()}:
+                types.add("string")
+    return types
 
 
 _JSON_TYPES = {

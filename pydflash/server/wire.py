@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from fastapi.responses import Response
 
+from pydflash.core.text import well_formed
+
 MAX_DEPTH = 200  # well below what Python, pydantic and Jinja can recurse through
 
 # ASCII only: some clients end an event at any of Unicode's line breaks.
@@ -23,8 +25,15 @@ def load(text: str | bytes) -> Any:
     with contextlib.suppress(RecursionError):
         value = json.loads(text, parse_constant=reject, strict=False)
         if not any(itertools.islice(_levels(value), MAX_DEPTH, None)):
-            return value
+            return _well_formed(value)
     raise ValueError(f"it nests too deeply: the limit is {MAX_DEPTH} levels")
+
+
+def _well_formed(value: Any) -> Any:
+    """JavaScript leaves half of a surrogate pair where it cuts a string inside an emoji."""
+    spelled = json.dumps(value, ensure_ascii=False)
+    mended = well_formed(spelled)
+    return value if mended == spelled else json.loads(mended)
 
 
 def _levels(value: object) -> Iterator[list[Any]]:

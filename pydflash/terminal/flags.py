@@ -130,7 +130,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
         help=r"""read \n \r \t \' \" \\ \xNN in the prompt and in stop strings (default: on)""",
     )
     flag = flag_adder(groups["constraints"])
-    flag("--grammar-file", "grammar", values.file_text, "FILE", "the grammar, from a file")
+    flag("--grammar-file", "grammar", values.grammar_file, "FILE", "the grammar, from a file")
     flag("-jf --json-schema-file", "json_schema", values.file_text, "FILE", "the schema, from a file")
     flag = flag_adder(groups["chat template"])
     flag("-rea --reasoning", "reasoning", values.switch, "on|off|auto", "sets its enable_thinking")

@@ -33,6 +33,13 @@ def file_text(path: str) -> str:
         raise ArgumentTypeError(explain(error)) from None
 
 
+def grammar_file(path: str) -> str:
+    """An empty grammar stands for none, which nobody means by naming a file."""
+    if grammar := file_text(path):
+        return grammar
+    raise ArgumentTypeError(f"{path} holds no grammar")
+
+
 def unescape(value: str) -> str:
     r"""Replaces \n, \r, \t, \', \", \\ and \xNN. Any other backslash stays."""
 

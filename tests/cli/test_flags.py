@@ -123,6 +123,7 @@ def test_escapes_are_llama_cpps():
         ("-hf model.gguf", "user/model"),
         ("-m a -hf b/c", "not allowed with"),
         ("--grammar a -j {}", "not allowed with"),
+        ("--grammar-file /dev/null", "/dev/null holds no grammar"),
         ("-p a -f /dev/null", "not allowed with"),
         ("--json --show-drafts", "not allowed with"),
         ("--spec-mode fast", "invalid choice"),

@@ -9,7 +9,7 @@ TEXT = "Übersetze 日本語 🙂\n\nsecond line\n"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_every_way_of_saving_gives_the_same_text(encoding, line_end):
     assert decode_text(TEXT.replace("\n", line_end).encode(encoding)) == TEXT
@@ -24,6 +24,12 @@ def test_other_bytes_are_refused_with_the_files_name(data, tmp_path):
     (path := tmp_path / "prompt.txt").write_bytes(data)
     with pytest.raises(ValueError, match=r"prompt\.txt: not UTF-8 or UTF-16"):
         read_text(path)
+
+
+@pytest.mark.parametrize("data", [b"abc\0", b"one\0two\0three\0", b"a longer prompt, then a zero.\0"])
+def test_a_nul_is_named_and_not_taken_for_utf_16(data):
+    with pytest.raises(ValueError, match=f"character {data.index(0) + 1} is a NUL"):
+        decode_text(data)
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
@@ -45,6 +51,11 @@ def test_json_lines(name, encoding, tmp_path):
     lines = "".join(f"\r\n  \r\n{json.dumps(value, ensure_ascii=False)}" for value in values)
     (tmp_path / name).write_bytes(lines.encode(encoding))
     assert read_prompts(tmp_path / name) == prompts
+
+
+def test_lines_that_end_in_a_carriage_return(tmp_path):
+    (path := tmp_path / "prompts.txt").write_bytes(b"one\rtwo\r")
+    assert read_prompts(path) == ["one", "two"]
 
 
 def test_plain_lines(tmp_path):

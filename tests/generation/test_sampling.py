@@ -2,8 +2,6 @@
 
 import json
 import math
-import subprocess
-import sys
 from collections import Counter
 
 import numpy as np
@@ -144,26 +142,6 @@ def test_a_json_schema(rig):
         assert value.keys() == {"on", "n"}
         assert type(value["on"]) is bool
         assert 3 <= value["n"] <= 40
-
-
-@pytest.mark.parametrize(
-    "schema",
-    [
-        '{"type": "string", "pattern": "not anchored"}',
-        '{"type": "object", "properties": {"p" * 100_000: {}}, "additionalProperties": True}',
-        '{"type": "object", "properties": {str(i): {} for i in range(5000)}}',
-        '{"allOf": [{"$ref": "#/d"}], "d": {"$ref": "#/d"}}',
-        '{"$ref": "#/d/0", "d": [*({"items": {"$ref": f"#/d/{i + 1}"}} for i in range(20_000)), {}]}',
-    ],
-    ids=["pattern", "long name", "many properties", "circle of references", "chain of references"],
-)
-def test_a_schema_that_llama_cpp_cannot_convert_is_refused(schema):
-    """Its converter ignores the first, all but hangs on the third, and overflows the stack on the others."""
-    program = (
-        f"from pydflash.generation.options import native_request; native_request({{'json_schema': {schema}}})"
-    )
-    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=20)
-    assert "ValueError: json_schema" in child.stderr
 
 
 def test_a_request_with_no_token_left_fails_alone(rig):

@@ -153,7 +153,6 @@ def test_a_target_that_adds_a_start_token_and_has_no_template(rig, tmp_path):
         (["a", "b"], TypeError, "prompt"),
         (b"bytes", TypeError, "prompt"),
         (None, TypeError, "prompt"),
-        ("\ud800", ValueError, "surrogate"),
     ],
     ids=ascii,
 )

@@ -34,7 +34,6 @@ def nested(depth):
         (CHAT, {"messages": [{"role": "user"}]}, "no content"),
         (CHAT, {"messages": [{"role": "user", "content": 3}]}, "messages[0].content: expected a string"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-        (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
         (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
         (
             CHAT,
