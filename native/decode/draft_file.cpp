@@ -24,6 +24,7 @@ DraftFile::DraftFile(const std::string& path) : path(path) {
         hidden = backbone ? backbone->hidden : head->hidden_size;
         tokens = backbone ? file.integer("pydflash.vocab_size", 1, INT32_MAX, 0) : head->vocab_size;
         target_layers = file.integer("pydflash.target_block_count", 1, INT32_MAX, 0);
+        scales_as_target = backbone && !backbone->embedding && file.number("dflash.embedding_scale", 0) == 0;
         token_tables = head->token_tables;
         if (backbone && backbone->embedding) token_tables.push_back(backbone->embedding);
     });

@@ -41,8 +41,9 @@ struct DraftFile {
     std::string path;
     std::string kind;
     int hidden = 0;
-    int tokens = 0;         // of the target; 0 if the file does not say
-    int target_layers = 0;  // likewise
+    int tokens = 0;                 // of the target; 0 if the file does not say
+    int target_layers = 0;          // likewise
+    bool scales_as_target = false;  // it borrows the target's embeddings, and states no scale for them
     std::optional<BackboneModel> backbone;
     std::shared_ptr<const HeadModel> head;
     std::vector<Array> token_tables;  // the head's and the backbone's

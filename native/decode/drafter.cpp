@@ -202,6 +202,7 @@ std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOpti
     if (!file.backbone)
         return std::make_unique<StateDrafter>(target, std::move(file), draft.screen, n_threads);
     if (draft.sample_from_anchor) file.backbone->sample_from_anchor = *draft.sample_from_anchor;
+    if (file.scales_as_target) file.backbone->embedding_scale = target.embedding_scale();
     return std::make_unique<BlockDrafter>(target, std::move(file), draft.screen, n_threads);
 }
 

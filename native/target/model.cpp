@@ -3,6 +3,7 @@
 #include <llama-model.h>
 
 #include <algorithm>
+#include <cmath>
 #include <mutex>
 
 #include "core/backends.h"
@@ -149,6 +150,11 @@ Array TargetModel::lm_head() const {
     array.owner = model_;
     array.tensor = head;
     return array;
+}
+
+// No key states it. Gemma scales its embeddings, and the drafters for Gemma are trained on the scaled rows.
+float TargetModel::embedding_scale() const {
+    return model_->arch_name().starts_with("gemma") ? std::sqrt(static_cast<float>(hidden_size())) : 1;
 }
 
 float TargetModel::lm_head_scale() const {

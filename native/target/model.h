@@ -38,6 +38,7 @@ public:
     Array embedding() const;
     Array lm_head() const;
     float lm_head_scale() const;
+    float embedding_scale() const;  // what a drafter that borrows the table multiplies its rows by
 
     // Follows a GBNF grammar over this vocabulary. One thread may call it at a time.
     Matcher matcher(const std::string& gbnf) const { return grammars_.matcher(*this, gbnf); }

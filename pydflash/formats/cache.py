@@ -17,7 +17,7 @@ from pydflash.formats.files import state
 from pydflash.formats.header import read_header
 
 # Raise this whenever the same source would convert to different bytes.
-_CONVERTER_REVISION = 1
+_CONVERTER_REVISION = 2
 
 _passed: set[Path] = set()
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydflash import _native
 from pydflash.errors import ModelError
-from pydflash.formats.config import MAX_INTEGER, Config
+from pydflash.formats.config import MAX_INTEGER, Config, read_json
 from pydflash.formats.files import naming
 from pydflash.formats.header import Header, read_header
 
@@ -16,6 +16,9 @@ Role = Literal["target", "drafter", "tokenizer", "any"]
 FORMAT_VERSION = 1
 LUCEBOX = ("qwen35-dflash-draft", "dflash-draft", "gemma4-dflash-draft")
 DRAFTERS = {*LUCEBOX, *(kind.architecture for kind in _native.drafter_kinds())}
+
+_OTHER_DRAFTERS = {"eagle3": "EAGLE-3", "lilicorr": "LiLiCorr"}
+"""Kinds that pydflash does not run, by the word that marks their files."""
 
 LIMITS = {
     "block_count": 512,
@@ -35,6 +38,7 @@ _FLOAT32_ONLY = re.compile(r"(norm\.weight|\.bias|\.ssm_[ad]|\.ssm_conv1d\.weigh
 def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Header:
     with naming(path):
         header = read_header(path)
+        refuse_other_drafters(header.architecture, *(key for key in header.keys if key.startswith("dflash.")))
         check_role(role, header.architecture in DRAFTERS, f"the architecture {header.architecture!r}")
         version = Config(header.keys).integer("pydflash.format_version", FORMAT_VERSION)
         if version > FORMAT_VERSION:
@@ -49,6 +53,30 @@ def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Heade
             raise ModelError("the file has no tensors")
         # The vocabulary is slow to read, so it is read only from a file that has passed the checks.
         return read_header(path, vocabulary=True) if vocabulary else header
+
+
+def leaves_layers_open(header: Header) -> bool:
+    """Some of Lucebox's drafters name no feature layers. They are then spread over the target's depth."""
+    return (
+        header.architecture in LUCEBOX and f"{header.architecture}.dflash.target_layer_ids" not in header.keys
+    )
+
+
+def target_depth(target: Path) -> int:
+    """The layers of a GGUF file or a folder."""
+    if target.is_dir():
+        with naming(target):
+            config = Config(read_json(target / "config.json"))
+            return (config | config.section("text_config")).integer("num_hidden_layers")
+    header = checked_header(target, "tokenizer")
+    with naming(target):
+        return layers_run(header.architecture, Config(header.keys))
+
+
+def layers_run(architecture: str, config: Config) -> int:
+    """llama.cpp does not run a model's layers for multi-token prediction."""
+    unused = config.integer(f"{architecture}.nextn_predict_layers", 0, low=0)
+    return config.integer(f"{architecture}.block_count", low=unused + 1) - unused
 
 
 def _size(header: Header, name: str, default: int = 0) -> int:
@@ -82,11 +110,20 @@ def _check_computable(target: Header) -> None:
         raise ModelError(f"{key} = {reprlib.repr(sections)} does not divide up a head of {head}")
 
 
+def refuse_other_drafters(*labels: str) -> None:
+    for mark, name in _OTHER_DRAFTERS.items():
+        if any(mark in label.lower() for label in labels):
+            raise ModelError(f"{name} drafters are not supported; pydflash runs {_kind_names()}")
+
+
+def _kind_names() -> str:
+    return ", ".join(sorted(kind.name for kind in _native.drafter_kinds()))
+
+
 def check_role(role: Role, is_drafter: bool, found: str) -> None:
     if is_drafter and role in ("target", "tokenizer"):
         raise ModelError("this is a drafter, not a target; name it with -md or draft=")
     if not is_drafter and role == "drafter":
-        kinds = ", ".join(sorted(kind.name for kind in _native.drafter_kinds()))
         raise ModelError(
-            f"{found} is not a DFlash or other drafter ({kinds}); name a target with -m or target="
+            f"{found} is not a DFlash or other drafter ({_kind_names()}); name a target with -m or target="
         )

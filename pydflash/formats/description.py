@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydflash import _native
-from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header
+from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header, layers_run
 from pydflash.formats.config import Config, Keys
 from pydflash.formats.files import naming
 from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, locate, resolve_target
@@ -64,8 +64,12 @@ class _Stored(NamedTuple):
     nbytes: int
 
 
-def describe(model: StrPath, role: Role = "any") -> Description:
-    """Describe a file, a folder or `repo[:quant]`. No weights are read, but a hub name is downloaded."""
+def describe(model: StrPath, role: Role = "any", *, target: StrPath | None = None) -> Description:
+    """Describe a file, a folder or `repo[:quant]`. No weights are read, but a hub name is downloaded.
+
+    `target` is needed only for a drafter whose file leaves its feature layers to the target's depth.
+    """
+    target = None if target is None else locate(target, "target")
     path = resolve_target(model) if model == DEFAULT_TARGET else locate(model, role)
     format: Format
     if path.is_file() and (header := checked_header(path, role)).architecture not in LUCEBOX:
@@ -74,7 +78,7 @@ def describe(model: StrPath, role: Role = "any") -> Description:
     else:
         from pydflash.formats.reader import read_model
 
-        contents = read_model(path, role)
+        contents = read_model(path, role, target)
         format = "Hugging Face folder" if path.is_dir() else "Lucebox GGUF"
         architecture, keys = contents.architecture, contents.keys
         tensors = {name: _Stored(t.shape, t.type.name, t.nbytes) for name, t in contents.tensors.items()}
@@ -85,7 +89,7 @@ def describe(model: StrPath, role: Role = "any") -> Description:
         types[tensor.type] += tensor.nbytes
     shown = {name: key.format(architecture) for name, key in _SETTINGS.items()}
     if architecture in DRAFTERS:
-        with native_file(path, "drafter") as file:
+        with native_file(path, "drafter", target) as file:
             found = _native.describe_draft(file)
         kind, layers, hidden = found.kind, found.layers, found.hidden_size
         vocab_size = found.vocab_size or _token_count(keys, shapes)
@@ -93,7 +97,8 @@ def describe(model: StrPath, role: Role = "any") -> Description:
     else:
         kind, vocab_size = architecture, _token_count(keys, shapes)
         with naming(path):
-            layers, hidden = _target_sizes(architecture, Config(keys))
+            layers = layers_run(architecture, Config(keys))
+            hidden = Config(keys).integer(f"{architecture}.embedding_length")
     return Description(
         path=path,
         format=format,
@@ -115,13 +120,6 @@ def _settings_of_kinds() -> dict[str, str]:
     from pydflash.formats.kinds import KINDS  # It imports the gguf package, which is slow.
 
     return {name: key for kind in KINDS for name, key in kind.shown_settings.items()}
-
-
-def _target_sizes(architecture: str, config: Config) -> tuple[int, int]:
-    # llama.cpp does not run a model's layers for multi-token prediction.
-    unused = config.integer(f"{architecture}.nextn_predict_layers", 0, low=0)
-    layers = config.integer(f"{architecture}.block_count", low=unused + 1) - unused
-    return layers, config.integer(f"{architecture}.embedding_length")
 
 
 def _token_count(keys: Keys, shapes: dict[str, tuple[int, ...]]) -> int | None:

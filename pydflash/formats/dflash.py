@@ -1,4 +1,4 @@
-"""The DFlash backbone and whichever head it has, from z-lab's, DeepSpec's or speculators' settings."""
+"""The DFlash backbone and its head, from z-lab's, DeepSpec's, speculators' or Muse's settings."""
 
 import math
 from pathlib import Path
@@ -13,6 +13,9 @@ from pydflash.formats.kinds import BACKBONE_KINDS
 from pydflash.formats.kinds.kind import calls_itself
 from pydflash.formats.model import Model, Tensor
 
+ANY_VOCABULARY = LIMITS["vocab_size"]
+"""The `vocab_size` of a drafter that does not state one, and takes its target's."""
+
 _SCALES = {
     "output_multiplier": "logit_scale",
     "final_logit_softcapping": "final_logit_softcapping",
@@ -20,6 +23,8 @@ _SCALES = {
 }
 _SPECULATORS_DEFAULTS: dict[str, Keys] = {"dflash": {}}
 _SPECULATORS_DEFAULTS |= {kind.name: kind.speculators_defaults for kind in BACKBONE_KINDS}
+_MUSE_DEFAULTS = {"vocab_size": ANY_VOCABULARY, "is_causal": False}
+_MUSE_NAMES = {"encoder.fc.weight": "fc.weight", "encoder.output_norm_enc.weight": "hidden_norm.weight"}
 
 
 def is_dflash(config: Config) -> bool:
@@ -33,7 +38,13 @@ def read_dflash(folder: Path, config: Config) -> Model:
     if "transformer_layer_config" in config or "aux_hidden_state_layer_ids" in config:
         defaults = _SPECULATORS_DEFAULTS[config.choice("speculators_model_type", *_SPECULATORS_DEFAULTS)]
         config = Config({"block_size": 8, "sample_from_anchor": False} | defaults) | config
+        config = _with_whole_rope(config)
     tensors = checkpoint.read_tensors(folder)
+    if config.text("model_type", "") == "muse_glimmer_assistant":
+        # Its window counts the tokens on each side of a query, where others count the query too.
+        window = {"sliding_window": config.integer("sliding_window", 2048) + 1}
+        config = Config(_MUSE_DEFAULTS) | config | Config(window)
+        tensors = {_MUSE_NAMES.get(name, name): tensor for name, tensor in tensors.items()}
     if not config.flag("has_embed_tokens", True):
         tensors.pop("embed_tokens.weight", None)  # The config marks it as an untrained placeholder.
     if (file := folder / "mask_embedding.pt").is_file():
@@ -44,8 +55,17 @@ def read_dflash(folder: Path, config: Config) -> Model:
     return build_dflash(config, tensors)
 
 
+def _with_whole_rope(config: Config) -> Config:
+    """speculators copies partial_rotary_factor from the target's config, but rotates whole heads."""
+    whole = {"partial_rotary_factor": 1}
+    sections = {key: config.section(key).values | whole for key in ("rope_scaling", "rope_parameters")}
+    return config | Config(whole | sections)
+
+
 def build_dflash(config: Config, tensors: dict[str, Tensor]) -> Model:
     """From flat settings, and tensors under their Hugging Face names."""
+    if calls_itself(config, "gemma") and config.text("model_type", "").startswith("gemma"):
+        raise ModelError("a drafter that is made of Gemma's layers is not supported, only one of Qwen3's")
     sizes = transformer.read_sizes(config)
     config.only("target_hidden_size", sizes["hidden"])
     config.only("attention_value_scale", 1)
@@ -133,7 +153,8 @@ def _vocabulary(config: Config, tensors: dict[str, Tensor], sizes: dict[str, int
     if sizes["head_vocab"] < vocab or "d2t" in tensors:
         groups += ["d2t", "head"]
     mask = config.integer("mask_token_id", low=0, high=vocab - 1)
-    return {"pydflash.vocab_size": vocab, "tokenizer.ggml.mask_token_id": mask}
+    stated = {} if vocab == ANY_VOCABULARY else {"pydflash.vocab_size": vocab}
+    return stated | {"tokenizer.ggml.mask_token_id": mask}
 
 
 def _absolute_ids(offsets: Tensor, vocab: int) -> Tensor:

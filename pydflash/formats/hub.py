@@ -1,18 +1,21 @@
 """Finds `repo[:quant]` in the Hugging Face cache, or downloads it there."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-from pydflash.formats.check import Role
-from pydflash.formats.files import part_names
+from pydflash.formats.check import DRAFTERS, Role
+from pydflash.formats.files import naming, part_names
+from pydflash.formats.header import read_header
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _EXTRAS = ("chat_template.j*", "generation_config.json", "mask_embedding.pt", "*.index.json", *_TOKENIZER)
 _COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-")
+_DRAFTER_NAME = re.compile("dflash-|dspark-", re.IGNORECASE)
 
 
 def is_name(model: str) -> bool:
@@ -25,7 +28,16 @@ def fetch(name: str, role: Role) -> Path:
     snapshot, present = _cached_files(repo)
     wanted = choose(present, quant, role)
     if snapshot is None or not wanted or not set(wanted) <= set(present):
-        snapshot, wanted = _download(repo, quant, role)
+        snapshot, wanted = _download(repo, quant, role, _listing(repo))
+    elif _has_the_other_role(snapshot / wanted[0], role):
+        # A repository may hold both a target and a drafter, of which only one has been downloaded.
+        try:
+            files = _listing(repo)
+        except FileNotFoundError as error:
+            warnings.warn(f"{error}; so the {role} is taken to be {wanted[0]}, from the cache", stacklevel=2)
+        else:
+            if choose(files, quant, role) != wanted:
+                snapshot, wanted = _download(repo, quant, role, files)
     return snapshot / wanted[0] if wanted[0].endswith(".gguf") else snapshot
 
 
@@ -53,9 +65,9 @@ def gguf_models(files: list[str]) -> list[str]:
 def _gguf(files: list[str], quant: str, role: Role) -> list[str]:
     """Picks as llama.cpp's -hf does: the named quantisation, else Q4_K_M, else Q8_0, else the first file."""
     models = gguf_models(files)
-    drafters = [file for file in models if _named(file, "dflash-", "dspark-")]
+    drafters = [file for file in models if _DRAFTER_NAME.search(Path(file).name)]
     others = [file for file in models if file not in drafters]
-    models = {"drafter": drafters or others, "any": drafters or others}.get(role, others)
+    models = (drafters or others) if role in ("drafter", "any") else (others or drafters)
     for tag in [quant] if quant else ["Q4_K_M", "Q8_0", ""]:
         for file in models:
             # Without the look-behind, F16 would pick BF16.
@@ -82,11 +94,23 @@ def _cached_files(repo: str) -> tuple[Path | None, list[str]]:
     return snapshot, [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
 
 
-def _download(repo: str, quant: str, role: Role) -> tuple[Path, list[str]]:
+def _has_the_other_role(path: Path, role: Role) -> bool:
+    if path.suffix != ".gguf" or role == "any":
+        return False
+    with naming(path):
+        return (read_header(path).architecture in DRAFTERS) != (role == "drafter")
+
+
+def _listing(repo: str) -> list[str]:
     import huggingface_hub
 
     with _failing_as(f"{repo} is not a local path, and looking it up on the hub failed"):
-        files = huggingface_hub.list_repo_files(repo)
+        return huggingface_hub.list_repo_files(repo)
+
+
+def _download(repo: str, quant: str, role: Role, files: list[str]) -> tuple[Path, list[str]]:
+    import huggingface_hub
+
     wanted = [file for file in choose(files, quant, role) if file in files]
     if not wanted:
         missing = f"{quant} GGUF file" if quant else "GGUF file or checkpoint"

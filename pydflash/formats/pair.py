@@ -48,11 +48,15 @@ def fit(
     if draft is None and target in (None, DEFAULT_TARGET):
         draft = bundled_drafter()
     target_model = describe(DEFAULT_TARGET if target is None else target, "target")
-    draft_model = None if draft is None or draft is False else describe(draft, "drafter")
+    draft_model = (
+        None if draft is None or draft is False else describe(draft, "drafter", target=target_model.path)
+    )
 
     with (
         native_file(target_model.path, "target") as target_file,
-        native_file(draft_model.path, "drafter") if draft_model else nullcontext("") as draft_file,
+        native_file(draft_model.path, "drafter", target_model.path)
+        if draft_model
+        else nullcontext("") as draft_file,
     ):
         found = _native.dry_run(target_file, draft_file, options)
     memory = {"target weights": target_model.weight_bytes, "target cache": found.target_cache_bytes}

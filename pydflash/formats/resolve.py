@@ -8,7 +8,7 @@ from pydflash import _native
 from pydflash.errors import ModelError
 from pydflash.formats import hub
 from pydflash.formats.cache import cached, check_once
-from pydflash.formats.check import LUCEBOX, Role, checked_header
+from pydflash.formats.check import LUCEBOX, Role, checked_header, leaves_layers_open, target_depth
 from pydflash.formats.files import parts
 from pydflash.formats.trial import trial_load
 
@@ -38,12 +38,20 @@ def resolve_target(model: StrPath | None) -> Path:
     return path
 
 
-def resolve_draft(model: StrPath | None) -> Path:
-    """The GGUF file of a drafter, given as a file, a folder, `repo[:quant]`, or None for the bundled one."""
+def resolve_draft(model: StrPath | None, *, target: StrPath | None = None) -> Path:
+    """The GGUF file of a drafter, given as a file, a folder, `repo[:quant]`, or None for the bundled one.
+
+    `target` is needed only for a drafter whose file leaves its feature layers to the target's depth.
+    """
     if model is None:
         return bundled_drafter()
     path = locate(model, "drafter")
-    return _converted(model, path, "drafter", None) if needs_converting(path, "drafter") else path
+    if not needs_converting(path, "drafter"):
+        return path
+    needs_target = path.is_file() and leaves_layers_open(checked_header(path, "drafter"))
+    return _converted(
+        model, path, "drafter", None, locate(target, "target") if target and needs_target else None
+    )
 
 
 def needs_converting(path: Path, role: Role) -> bool:
@@ -69,10 +77,11 @@ def convert(source: StrPath, output: StrPath, *, type: str = "q8_0", target: Str
         raise FileNotFoundError(f"the output's folder {output.parent} does not exist")
     source = locate(source, "any")
     _refuse_overwriting(source, output)
-    model = reader.read_model(source, "any")
     if target is not None:
         target = locate(target, "tokenizer")
         _refuse_overwriting(target, output)
+    model = reader.read_model(source, "any", target)
+    if target is not None:
         reader.add_tokenizer(model, target)
     writer.write_gguf(model, output, type)
     return output
@@ -134,14 +143,18 @@ def _model_in(folder: Path) -> Path:
     return locate(models[0], "any")
 
 
-def _converted(model: StrPath, source: Path, role: Role, type: str | None) -> Path:
+def _converted(
+    model: StrPath, source: Path, role: Role, type: str | None, target: Path | None = None
+) -> Path:
     label = Path(os.path.abspath(source if os.path.exists(model) else model)).name
+    variant = f"{role} {type}" + (f" for {target_depth(target)} layers" if target else "")
+    rounded = f", quantised to {type.upper()}" if type else ""
 
     def build(output: Path) -> None:
         from pydflash.formats import reader, writer
 
-        contents = reader.read_model(source, role)
-        print(f"converting {label} into {output.parent}", file=sys.stderr)
+        contents = reader.read_model(source, role, target)
+        print(f"converting {label} into {output.parent}{rounded}", file=sys.stderr)
         writer.write_gguf(contents, output, type)
 
-    return cached(source, label, f"{role} {type}", build)
+    return cached(source, f"{label}-{type.upper()}" if type else label, variant, build)

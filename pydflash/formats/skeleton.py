@@ -13,7 +13,7 @@ from pydflash.formats.trial import trial_load
 
 
 @contextmanager
-def native_file(path: Path, role: Role) -> Iterator[Path]:
+def native_file(path: Path, role: Role, target: Path | None = None) -> Iterator[Path]:
     """A GGUF file with the model's keys and shapes: its own, or a temporary sparse one without weights.
 
     A target's file has passed its trial load.
@@ -25,7 +25,7 @@ def native_file(path: Path, role: Role) -> Iterator[Path]:
 
     with tempfile.TemporaryDirectory(prefix="pydflash-") as folder:
         skeleton = Path(folder, "skeleton.gguf")
-        writer.write_skeleton(reader.read_model(path, role), skeleton)
+        writer.write_skeleton(reader.read_model(path, role, target), skeleton)
         if role == "target" and (problem := trial_load(skeleton, Path(_native.__file__))):
             raise ModelError(f"{path}: {problem}")
         try:

@@ -31,6 +31,7 @@ def read_sizes(config: Config) -> dict[str, int]:
 
 def start_model(architecture: str, config: Config, sizes: dict[str, int]) -> Model:
     config.choice("hidden_act", "silu")
+    config.choice("hidden_activation", "silu")
     config.only("mlp_bias", False)
     if "quantization_config" in config:
         raise ModelError("quantization_config is not supported: use unquantised weights or a GGUF file")
@@ -57,17 +58,21 @@ def start_model(architecture: str, config: Config, sizes: dict[str, int]) -> Mod
     scaling = rope.choice(
         "rope_type" if "rope_type" in rope else "type", "default", "linear", "yarn", "llama3"
     )
+    if scaling == "yarn":
+        rope.only("extrapolation_factor", 1)
     if scaling == "llama3":
         model.tensors["rope_freqs.weight"] = Tensor.of(_llama3_divisors(rope, theta, sizes["head"]))
-    elif scaling != "default":
-        factor = rope.number("factor")
-        keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": factor}
-    if scaling == "yarn":
+    elif scaling == "yarn" and architecture == "dflash" and not rope.flag("truncate", True):
+        # ggml's YaRN always rounds the ends of its ramp, so this one is given as a table of divisors.
+        model.tensors["rope_freqs.weight"] = Tensor.of(_yarn_divisors(rope, theta, sizes["head"], context))
+        keys["rope.scaling.attn_factor"] = _yarn_multiplier(rope, rope.number("factor"))
+    elif scaling == "linear":
+        keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": rope.number("factor")}
+    elif scaling == "yarn":
         rope.only("truncate", True)
-        rope.only("extrapolation_factor", 1)
-        keys["rope.scaling.original_context_length"] = rope.integer(
-            "original_max_position_embeddings", context
-        )
+        factor, original = rope.number("factor"), rope.integer("original_max_position_embeddings", context)
+        keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": factor}
+        keys["rope.scaling.original_context_length"] = original
         keys |= {
             f"rope.scaling.yarn_{key}": rope.number(key) for key in ("beta_fast", "beta_slow") if key in rope
         }
@@ -91,6 +96,20 @@ def _yarn_multiplier(rope: Config, factor: float) -> float:
             factor, rope.number("mscale_all_dim")
         )
     return _yarn_mscale(factor, 1.0)
+
+
+def _yarn_divisors(rope: Config, theta: float, head: int, context: int) -> Array:
+    """1 for pairs that turn `beta_fast` times in the original context, ramping to `factor` at `beta_slow`."""
+    if theta <= 1:
+        raise ModelError(f"rope_theta must be above 1 for YaRN, not {theta}")
+    original = rope.integer("original_max_position_embeddings", context)
+    first, last = (
+        head / 2 * math.log(original / (math.tau * turns), theta)
+        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+    )
+    first, last = max(first, 0), min(last, head - 1)
+    slowed = np.clip((np.arange(head // 2) - first) / max(last - first, 0.001), 0, 1)
+    return np.asarray(1 / (1 - slowed + slowed / rope.number("factor")), np.float32)
 
 
 def _llama3_divisors(rope: Config, theta: float, head: int) -> Array:

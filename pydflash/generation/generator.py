@@ -107,7 +107,11 @@ class Generator:
         alone = draft is None and target not in (None, formats.DEFAULT_TARGET)
         plain = alone or draft is False or kinds == ()
         function = as_tree_function(draft) if callable(draft) and not plain else None
-        draft_file = None if plain or draft is False or callable(draft) else formats.resolve_draft(draft)
+        draft_file = (
+            None
+            if plain or draft is False or callable(draft)
+            else formats.resolve_draft(draft, target=target)
+        )
         target_file = formats.resolve_target(target)
         # The garbage collector cannot see a cycle through native code, so that gets a weak reference.
         self._function, borrowed = function, function and weakref.proxy(function)

@@ -99,7 +99,7 @@ class Selector(Head[_native.Selector]):
         options = _native.Selector.Options(
             logit_scale(1, None), top_k, head_type, codebook_type, bool(screen)
         )
-        where, draft = placement(device, path, n_threads, shard), formats.resolve_draft(draft)
+        where, draft = placement(device, path, n_threads, shard), formats.resolve_draft(draft, target=target)
         if lm_head is None:
             head = _native.Selector.load(formats.resolve_target(target), draft, options, where)
         else:

@@ -148,6 +148,7 @@ def test_a_mask_embedding_beside_the_weights(tmp_path):
     ("setting", "value"),
     [
         ("hidden_act", "gelu"),
+        ("hidden_activation", "gelu_pytorch_tanh"),
         ("mlp_bias", True),
         ("quantization_config", {"bits": 4}),
         ("partial_rotary_factor", 0.5),

@@ -123,6 +123,18 @@ def test_failures_name_their_cause_and_a_broken_download_is_finished_later(hub):
     assert "tokenizer.chat_template" in dialects.contents(path)[0]
 
 
+@pytest.mark.parametrize("first", ["target", "draft"])
+@pytest.mark.parametrize("draft_name", ["dflash-tiny-Q8_0.gguf", "tiny-DFlash-Q8_0.gguf"])
+def test_a_repository_that_holds_a_target_and_its_drafter(first, draft_name, hub):
+    repo = hub.repo("lab/both")
+    targets.tiny().save(repo / "tiny-Q8_0.gguf")
+    dialects.as_llama_cpp(drafters.dflash()).save(repo / draft_name)
+    roles = [first, *{"target", "draft"} - {first}]
+    paths = hub.resolve(*(f"{role} lab/both" for role in roles))
+    found = {role: Path(path).name for role, path in zip(roles, paths, strict=True)}
+    assert found == {"target": "tiny-Q8_0.gguf", "draft": draft_name}
+
+
 def test_offline_mode_says_so(hub):
     (message,) = hub.resolve("draft lab/draft", HF_HUB_OFFLINE="1")
     assert "offline" in message.lower()

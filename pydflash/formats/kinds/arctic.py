@@ -16,6 +16,7 @@ from pydflash.formats.model import Model, Tensor, refuse_rest, take
 MAX_STEPS = 64
 
 _GATES = ("forget", "input", "output", "cell")
+_OTHER_GATES_EMBEDDING = re.compile(r"(input|output|cell)_emb\.\d+\.weight")
 
 
 def read_arctic(folder: Path, config: Config) -> Model:
@@ -45,6 +46,8 @@ def read_arctic(folder: Path, config: Config) -> Model:
         gates = [family(f"{gate}_proj.{{}}.weight", inner, inner) for gate in _GATES]
         families["proj.{}.weight"] = [_stacked(step) for step in zip(*gates, strict=True)]
         families["emb.{}.weight"] = family("forget_emb.{}.weight", vocab, inner)
+        # With tie_lstm_embs, a checkpoint may also hold that table under the other gates' names.
+        tensors = {name: t for name, t in tensors.items() if not _OTHER_GATES_EMBEDDING.fullmatch(name)}
         norms = {"ln": "state_ln", "cell_ln": "cell_ln"}
     else:
         families["proj.{}.weight"] = family("proj.{}.weight", inner, inner)

@@ -54,7 +54,10 @@ class StandaloneKind(Kind):
     read: Callable[[Path, Config], Model]
 
 
+def labels(config: Config) -> list[str]:
+    """A config's class names, and its speculators type."""
+    return [*config.items("architectures", str, []), config.text("speculators_model_type", "")]
+
+
 def calls_itself(config: Config, name: str) -> bool:
-    """Whether a config's class names or its speculators type contain a kind's name."""
-    labels = [*config.items("architectures", str, []), config.text("speculators_model_type", "")]
-    return any(name in label.lower() for label in labels)
+    return any(name in label.lower() for label in labels(config))

@@ -54,8 +54,10 @@ def rope(config, x, positions):
         def pair_turning(times):
             return half * math.log(settings["original_max_position_embeddings"] / (math.tau * times), theta)
 
-        first = max(math.floor(pair_turning(settings.get("beta_fast", 32))), 0)
-        last = min(math.ceil(pair_turning(settings.get("beta_slow", 1))), 2 * half - 1)
+        first, last = pair_turning(settings.get("beta_fast", 32)), pair_turning(settings.get("beta_slow", 1))
+        if settings.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * half - 1)
         slowed = np.clip((np.arange(half) - first) / max(last - first, 0.001), 0, 1)
         rates *= 1 - slowed + slowed / settings["factor"]
         gain = settings.get("attention_factor", 1 + 0.1 * math.log(settings["factor"]))
