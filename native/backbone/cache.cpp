@@ -29,6 +29,11 @@ ggml_tensor* DraftCache::view(ggml_context* graph, int layer, int side, int firs
                         (2 * layer + side) * all_->nb[2] + first_lane * all_->nb[3]);
 }
 
+Matrix DraftCache::cells(int layer, int side) const {
+    return {static_cast<uint8_t*>(all_->data) + (2 * layer + side) * all_->nb[2], shape_.type, 0,
+            shape_.width, all_->nb[1]};
+}
+
 int DraftCache::append(int lane) {
     Range& held = held_[lane];
     held.begin = std::max(held.begin, ++held.end - ring_);

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/graph.h"
+#include "kernels/program.h"
 
 namespace pydflash {
 
@@ -35,6 +36,13 @@ public:
 
     // [width, slots, lanes] of one layer's keys (side 0) or values (side 1).
     ggml_tensor* view(ggml_context* graph, int layer, int side, int first_lane, int lanes) const;
+
+    // The same for our kernels: a row for each slot of each lane, and which of them hold a lane's positions.
+    Matrix cells(int layer, int side) const;
+    CellMap cell_map() const { return {nullptr, 2 * shape_.layers * slots_, shape_.block + 1, ring_}; }
+    int cell(int lane, int slot) const { return lane * cell_map().lane_stride + slot; }
+    int oldest(int lane) const { return held_[lane].begin; }
+    int window() const { return shape_.window; }
 
     // Counts in a lane's next position, and gives its slot.
     int append(int lane);

@@ -20,8 +20,8 @@ void refuse_unsupported(const GgufFile& file) {
                         "dflash.attention.value_scale is not supported");
 }
 
-BackboneModel::Rope read_rope(const GgufFile& file) {
-    BackboneModel::Rope rope{static_cast<float>(in_range<ModelError>(
+Rope read_rope(const GgufFile& file) {
+    Rope rope{static_cast<float>(in_range<ModelError>(
         "dflash.rope.freq_base", file.number("dflash.rope.freq_base", 10000), 1.001, 1e20))};
     const std::string kind = file.text("dflash.rope.scaling.type", "linear");
     require<ModelError>(kind == "none" || kind == "linear" || kind == "yarn", "rope scaling ", kind,

@@ -4,17 +4,13 @@
 #include <map>
 
 #include "core/gguf_file.h"
+#include "pass/rope.h"
 
 namespace pydflash {
 
 struct BackboneModel {
     struct Layer {
         bool sliding, causal;
-    };
-
-    struct Rope {
-        float base, scale = 1, yarn = 0, gain = 1, beta_fast = 32, beta_slow = 1;
-        int original_context = 0;
     };
 
     int hidden, heads, kv_heads, head_width, block;

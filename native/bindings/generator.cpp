@@ -21,6 +21,7 @@ void bind_options(nb::module_& m) {
         .def_rw("n_gpu_layers", &T::n_gpu_layers)
         .def_rw("flash_attn", &T::flash_attn)
         .def_rw("split_mode", &T::split_mode)
+        .def_rw("max_draft", &T::max_draft)
         .def_rw("tensor_split", &T::tensor_split);
     def_type(target, "cache_type_k", &T::cache_type_k);
     def_type(target, "cache_type_v", &T::cache_type_v);
@@ -101,6 +102,11 @@ void bind_results(nb::module_& m) {
         .def_ro("draft_weight_bytes", &I::draft_weight_bytes)
         .def_ro("draft_cache_bytes", &I::draft_cache_bytes)
         .def_ro("screen_bytes", &I::screen_bytes)
+        .def_ro("kernels", &I::kernels)
+        .def_ro("draft_kernels", &I::draft_kernels)
+        .def_ro("exact", &I::exact)
+        .def_ro("inexact_reason", &I::inexact_reason)
+        .def_ro("recurrent_bytes", &I::recurrent_bytes)
         .def_ro("chain_refusal", &I::chain_refusal)
         .def_ro("tree_refusal", &I::tree_refusal);
 }

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "backbone/backbone.h"
 #include "bindings/bindings.h"
 #include "core/threads.h"
@@ -173,13 +175,13 @@ void bind_backbone(nb::module_& m) {
                  expect_contiguous(features, "features", Elements::kFloat32,
                                    {kAny, self.model().feature_width()});
                  require(features.gpu == Array::kHost, "features must be on the host");
-                 self.file->read([&] {
-                     self.append(lane, {features.as<float>(), static_cast<size_t>(features.size())});
-                 });
+                 FeatureRows all{features.as<float>(), true, std::vector<int>(features.shape[0])};
+                 std::iota(all.rows.begin(), all.rows.end(), 0);
+                 self.file->read([&] { self.append(lane, all); });
              })
         .def("reset", [](LoadedBackbone& self, int lane) { self.rewind(lane, 0, 0); })
         .def("block", [](LoadedBackbone& self, int lane, int32_t anchor) {
-            self.file->read([&] { self.run(lane, {{in_range("the anchor", anchor, 0, INT32_MAX)}}); });
+            self.file->read([&] { self.run({{{lane, anchor}}}); });
             return self.read_last_block();
         });
 }

@@ -1,6 +1,7 @@
 #include "core/backends.h"
 
 #include <dlfcn.h>
+#include <strings.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -8,6 +9,7 @@
 
 #include "core/checks.h"
 #include "core/forks.h"
+#include "kernels/cpu/instruction_set.h"
 #include "pydflash/device.h"
 
 namespace pydflash {
@@ -137,6 +139,13 @@ void* cpu_symbol(const char* name) {
     return dlsym(cpu().library, name);
 }
 
+bool kernels_enabled() {
+    const char* value = getenv("PYDFLASH_KERNELS");
+    if (!value || !*value || !strcasecmp(value, "on")) return true;
+    require(!strcasecmp(value, "off"), "PYDFLASH_KERNELS must be on or off, not '", value, "'");
+    return false;
+}
+
 const CudaLibrary& cuda_library() {
     return *gpus().kernels;
 }
@@ -187,10 +196,12 @@ std::optional<std::string> gpu_problem() {
 
 std::map<std::string, std::string> build_info() {
     const bool cuda = fs::exists(library_folder() / "libpydflash-cuda.so");
-    return {{"llama.cpp", PYDFLASH_LLAMA_PIN},
-            {"ggml", ggml_version()},
-            {"cpu", cpu().variant},
-            {"cuda", cuda ? PYDFLASH_CUDA_BUILD : "no"}};
+    return {
+        {"llama.cpp", PYDFLASH_LLAMA_PIN},
+        {"ggml", ggml_version()},
+        {"cpu", cpu().variant},
+        {"kernels", kernels_enabled() ? instruction_set_name() + std::string(cuda ? ", cuda" : "") : "off"},
+        {"cuda", cuda ? PYDFLASH_CUDA_BUILD : "no"}};
 }
 
 }  // namespace pydflash

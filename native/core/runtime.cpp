@@ -15,7 +15,7 @@ bool takes_fused_path(const Device& device, Placement::Path path, ggml_type scan
     const bool possible = device.fused && (device.is_cpu() || cuda_reads(scanned));
     require(possible || path != Placement::kFused, "the fused path on ", device.name, " does not read ",
             type_name(scanned));
-    return possible && path != Placement::kGgml;
+    return possible && (path == Placement::kFused || (path == Placement::kAuto && kernels_enabled()));
 }
 
 Matrix as_matrix(const Array& array) {

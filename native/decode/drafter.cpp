@@ -1,6 +1,5 @@
 #include "decode/drafter.h"
 
-#include <bit>
 #include <cmath>
 
 #include "backbone/backbone.h"
@@ -14,7 +13,10 @@ namespace {
 class HeadDrafter : public Drafter {
 public:
     HeadDrafter(const TargetModel& target, DraftFile file, bool screen, int n_threads)
-        : file_(std::move(file)), device_(target.output_device()), n_threads_(n_threads) {
+        : file_(std::move(file)),
+          device_(target.output_device()),
+          n_threads_(n_threads),
+          executor_(target.executor()) {
         file_.check_fit(target.hidden_size(), target.vocab_size(), target.layers());
         head_ = blaming(file_.path, [&] {
             return file_.make_head(target.lm_head(), target.lm_head_scale(), screen,
@@ -63,6 +65,7 @@ protected:
     DraftFile file_;
     const Device& device_;
     const int n_threads_;
+    const std::shared_ptr<Executor> executor_;
     std::unique_ptr<Head> head_;
 };
 
@@ -76,20 +79,20 @@ public:
 
     void describe(GeneratorInfo& info) const override {
         HeadDrafter::describe(info);
+        info.draft_kernels = backbone_->kernels();
         info.sample_from_anchor = model().sample_from_anchor;
         info.draft_weight_bytes += backbone_->weight_bytes();
         info.draft_cache_bytes = backbone_->cache_bytes();
     }
 
     void start(int n_ctx, int lanes) override {
-        lanes_ = lanes;
         blaming(file_.path, [&] {
             backbone_.emplace(model(), embedding_, device_,
-                              Backbone::Options{n_ctx, lanes, n_threads_, true});
+                              Backbone::Options{n_ctx, lanes, n_threads_, true, executor_});
         });
     }
 
-    void observe(int lane, std::span<const float> features) override { backbone_->append(lane, features); }
+    void observe(int lane, const FeatureRows& features) override { backbone_->append(lane, features); }
     int reusable(int lane, int wanted, int length) override {
         return backbone_->reusable(lane, wanted, length);
     }
@@ -97,17 +100,12 @@ public:
     void end_prompt(int lane) override { backbone_->checkpoint(lane); }
 
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
-        int first = requests.front().lane, end = requests.back().lane + 1;
-        if (!device_.is_cpu() && end - first > 1)
-            first = 0, end = std::min<int>(std::bit_ceil<unsigned>(end), lanes_);  // few shapes
-        std::vector<int32_t> anchors(end - first, Backbone::kIdle);
-        std::vector<int> rows;
-        for (const DraftRequest& request : requests)
-            anchors[rows.emplace_back(request.lane - first)] = request.tokens.back();
-        const Backbone::Block block = backbone_->run(first, anchors);
+        std::vector<Backbone::Anchor> anchors;
+        for (const DraftRequest& request : requests) anchors.push_back({request.lane, request.tokens.back()});
+        const Backbone::Block block = backbone_->run(anchors);
         DraftBatch batch{block.hidden.slice(1, first_row(), deepest(requests)), deepest(requests)};
-        batch.stream.after = block.ready;
-        return trees(std::move(batch), requests, rows);
+        batch.stream = block.stream;
+        return trees(std::move(batch), requests, block.places);
     }
 
 private:
@@ -115,7 +113,6 @@ private:
     int first_row() const { return !model().sample_from_anchor; }
 
     Array embedding_;
-    int lanes_ = 0;
     std::optional<Backbone> backbone_;
 };
 
@@ -127,8 +124,11 @@ public:
 
     Features features() const override { return file_.features(final_layer_); }
     void start(int, int lanes) override { newest_.resize(lanes); }
-    void observe(int lane, std::span<const float> hidden) override {
-        newest_[lane].assign(hidden.begin(), hidden.end());
+    void observe(int lane, const FeatureRows& features) override {
+        const size_t width = file_.hidden;
+        const float* hidden = features.data + features.rows.back() * width;
+        if (!features.on_host) hidden = executor_->fetch(hidden, width);
+        newest_[lane].assign(hidden, hidden + width);
     }
 
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
@@ -189,11 +189,9 @@ std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOpti
                                       const TargetOptions& options) {
     require(!draft.path.empty() || (!draft.screen && !draft.sample_from_anchor),
             "draft_screen and sample_from_anchor need a drafter's file");
-    const int deepest =
-        target.recurrent() ? 16 : kMaxTreeBudget;  // each step back costs a copy of the recurrent state
     if (draft.function)
         return std::make_unique<FunctionDrafter>(draft.function, target.vocab_size(),
-                                                 std::clamp(options.max_tree_budget, 1, deepest));
+                                                 std::clamp(options.max_tree_budget, 1, kMaxTreeBudget));
     if (draft.path.empty()) return nullptr;
 
     DraftFile file(draft.path);

@@ -30,8 +30,8 @@ public:
     // Comes once, before any other work.
     virtual void start(int /*n_ctx*/, int /*lanes*/) {}
 
-    // The features of a lane's next committed token.
-    virtual void observe(int /*lane*/, std::span<const float>) {}
+    // The features of a lane's next committed tokens.
+    virtual void observe(int /*lane*/, const FeatureRows&) {}
 
     // How many of a lane's first `wanted` tokens need not be observed again for a prompt of `length`.
     virtual int reusable(int /*lane*/, int wanted, int /*length*/) { return wanted; }

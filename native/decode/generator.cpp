@@ -5,18 +5,20 @@
 #include "core/checks.h"
 #include "core/watched_files.h"
 #include "decode/round.h"
+#include "decode/stopwatch.h"
 
 namespace pydflash {
 
 class Generator::Engine {
 public:
-    Engine(const std::string& path, const DraftOptions& draft, const TargetOptions& options)
-        : model(path, options),
+    Engine(const std::string& path, const DraftOptions& draft, const TargetOptions& options,
+           const std::string& stock_reason)
+        : model(path, options, /*trial=*/false, stock_reason),
           drafter_(make_drafter(model, draft, options)),
           target_(model, options, drafter_ ? drafter_->features() : Features{}),
           jobs_(options.n_parallel),
           last_used_(options.n_parallel),
-          rounds_(model, target_, drafter_.get(), jobs_) {
+          rounds_(target_, drafter_.get(), jobs_) {
         const Device& device = model.output_device();
         info = {device.name,     device.description, model.vocab_size(),
                 target_.n_ctx(), options.n_parallel, options.max_tree_budget};
@@ -25,18 +27,7 @@ public:
             drafter_->describe(info);
             info.draft_max = std::min(drafter_->features().max_depth, target_.max_depth());
         }
-        info.chain_refusal = !drafter_ ? "there is no drafter"
-                             : !model.rolls_back()
-                                 ? "llama.cpp cannot roll this target's recurrent layers back"
-                             : !info.draft_max ? "n_batch or n_ubatch is too small"
-                                               : "";
-        info.tree_refusal = !info.chain_refusal.empty() ? info.chain_refusal
-                            : model.recurrent()
-                                ? "the target has recurrent layers, which keep one state a sequence"
-                            : target_.max_leaves() < 2
-                                ? "llama.cpp's cache has no room for branches with this target and n_parallel"
-                            : options.max_tree_budget == 0 ? "max_tree_budget is 0"
-                                                           : "";
+        describe_pass();
     }
 
     uint64_t submit(const Request& request) {
@@ -57,7 +48,7 @@ public:
 
     std::vector<Event> step() {
         while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
-        read_prompts(target_.prompt_piece(!ready_lanes().empty()));
+        prefill(target_.prefill_budget(!ready_lanes().empty()));
         if (const std::vector<int> ready = ready_lanes(); !ready.empty())
             guarded(ready, [&] { rounds_.run(ready); });
 
@@ -77,6 +68,27 @@ public:
     std::deque<std::unique_ptr<Job>> waiting;
 
 private:
+    void describe_pass() {
+        info.inexact_reason = target_.stock_reason();
+        info.exact = info.inexact_reason.empty();
+        info.kernels = info.exact ? model.executor()->name() : "ggml";
+        info.recurrent_bytes = target_.recurrent_bytes();
+        const bool stock_recurrent = !info.exact && model.recurrent();
+        info.chain_refusal = !drafter_ ? "there is no drafter"
+                             : stock_recurrent && !model.rolls_back()
+                                 ? "llama.cpp cannot roll this target's recurrent layers back"
+                             : !info.draft_max ? "n_batch or n_ubatch is too small"
+                                               : "";
+        info.tree_refusal =
+            !info.chain_refusal.empty() ? info.chain_refusal
+            : stock_recurrent
+                ? "the target's recurrent layers run on ggml's kernels, since " + info.inexact_reason
+            : target_.verifier().max_leaves() < 2
+                ? "llama.cpp's cache has no room for branches with this target and n_parallel"
+            : info.max_tree_budget == 0 ? "max_tree_budget is 0"
+                                        : "";
+    }
+
     // If `work` fails, so do the jobs on these lanes, and their caches start again from nothing.
     template <class Work>
     void guarded(const std::vector<int>& lanes, Work work) {
@@ -147,7 +159,7 @@ private:
     }
 
     // Prompts with little left go first, so that a long one holds nobody up.
-    void read_prompts(int budget) {
+    void prefill(int budget) {
         std::vector<int> lanes;
         for (int lane = 0; lane < std::ssize(jobs_); lane++) {
             if (unread(lane) > 0) lanes.push_back(lane);
@@ -156,16 +168,16 @@ private:
         for (int lane : lanes) {
             const Stopwatch reading;
             guarded({lane}, [&] {
-                while (budget > 0 && unread(lane) > 0) budget -= read_piece(lane, budget);
+                while (budget > 0 && unread(lane) > 0) budget -= prefill_piece(lane, budget);
             });
             jobs_[lane]->stats.prompt_seconds += reading.seconds();
         }
     }
 
-    int read_piece(int lane, int limit) {
-        const int rows = target_.read_prompt(lane, jobs_[lane]->tokens, limit);
-        for (int row = 0; row < rows && target_.has_features(); row++)
-            drafter_->observe(lane, target_.features(row));
+    int prefill_piece(int lane, int limit) {
+        const int rows = target_.prefill(lane, jobs_[lane]->tokens, limit, [&](const FeatureRows& features) {
+            drafter_->observe(lane, features);
+        });
         if (drafter_ && unread(lane) == 0) drafter_->end_prompt(lane);
         return rows;
     }
@@ -180,7 +192,15 @@ private:
 
 Generator::Generator(const std::string& target, const DraftOptions& draft, const TargetOptions& options) {
     auto files = std::make_unique<WatchedFiles>(std::vector{target, draft.path});
-    files->read([&] { engine_ = std::make_unique<Engine>(target, draft, options); });
+    files->read([&] {
+        engine_ = std::make_unique<Engine>(target, draft, options, "");
+        // Only tracing shows that our kernels lack an op. ggml's want the CPU's weights repacked, so load
+        // again.
+        const std::string reason = engine_->info.inexact_reason;
+        if (!engine_->model.on_cpu() || reason == engine_->model.stock_reason()) return;
+        engine_.reset();
+        engine_ = std::make_unique<Engine>(target, draft, options, reason);
+    });
     engine_->files = std::move(files);
 }
 

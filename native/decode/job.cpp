@@ -39,16 +39,15 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
     if (request.max_tokens == 0) event_.finish_reason = "length";
     if (request.speculation == Speculation::kOff) return;
 
-    const bool automatic = request.speculation == Speculation::kAuto;
-    require(automatic || info.chain_refusal.empty(), "no draft can be verified: ", info.chain_refusal);
+    require(automatic() || info.chain_refusal.empty(), "no draft can be verified: ", info.chain_refusal);
     require(request.speculation != Speculation::kTree || info.tree_refusal.empty(),
             "no tree can be verified: ", info.tree_refusal);
     budget_ = depth_ = std::min(request.draft_max.value_or(INT32_MAX), info.draft_max);
     if (request.speculation == Speculation::kChain || !info.tree_refusal.empty()) return;
     branching_ = true;
-    budget_ = request.tree_budget.value_or(
-        std::min({automatic ? info.max_tree_budget : kUsualTreeBudget, info.max_tree_budget, max_rows - 1}));
-    require(automatic || budget_ < max_rows, "a tree of ", budget_,
+    budget_ = request.tree_budget.value_or(std::min(
+        {automatic() ? info.max_tree_budget : kUsualTreeBudget, info.max_tree_budget, max_rows - 1}));
+    require(automatic() || budget_ < max_rows, "a tree of ", budget_,
             " tokens needs an n_batch (and with a sliding window, an n_ubatch) of ", budget_ + 1, ", not ",
             max_rows);
     budget_ = std::min(budget_, max_rows - 1);
@@ -59,12 +58,12 @@ int Job::depth() const {
     return std::min<int>({depth_, budget_, limit_ - static_cast<int>(tokens.size()) - 1});
 }
 
-int32_t Job::pick(const float* logits) {
+int32_t Job::pick(const Logits& logits) {
     const int32_t token = sampler_.next(logits, tokens.size());
     tokens.push_back(token);
     stats.tokens++;
     event_.tokens.push_back(token);
-    if (request.logprobs) event_.logprobs.push_back(sampler_.logprobs(logits, token));
+    if (request.logprobs) event_.logprobs.push_back(sampler_.logprobs(logits.all(), token));
     follow(token);
 
     if (model_.ends_generation(token)) {
@@ -80,7 +79,7 @@ int32_t Job::pick(const float* logits) {
     return token;
 }
 
-std::vector<int> Job::walk(const Tree& draft, const std::function<const float*(int)>& logits) {
+std::vector<int> Job::walk(const Tree& draft, const std::function<Logits(int)>& logits) {
     stats.rounds += started();
     stats.drafted_tokens += draft.size() - 1;
     event_.draft = draft;

@@ -26,10 +26,14 @@ public:
     int depth() const;
     int budget() const { return budget_; }
     bool branching() const { return branching_; }
+    bool automatic() const { return request.speculation == Speculation::kAuto; }
+
+    // How many of a row's best logits a pick needs; 0 if it needs them all.
+    int candidates() const { return sampler_.candidates(); }
 
     // Walks a draft whose rows' logits `logits(node)` gives. Returns the nodes that are committed, the anchor
     // first.
-    std::vector<int> walk(const Tree& draft, const std::function<const float*(int)>& logits);
+    std::vector<int> walk(const Tree& draft, const std::function<Logits(int)>& logits);
 
     // Scores a draft, verified or not, against the text that follows. The result comes from take_outcomes().
     void watch(Tree draft);
@@ -47,7 +51,7 @@ private:
         std::vector<int> followed;
     };
 
-    int32_t pick(const float* logits);  // and ends the text if that token or a limit says so
+    int32_t pick(const Logits& logits);  // and ends the text if that token or a limit says so
     void follow(int32_t token);
 
     const TargetModel& model_;

@@ -1,6 +1,7 @@
 #include "decode/policy.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -62,10 +63,12 @@ double Policy::tokens_a_round(int width) const {
 Policy::Choice Policy::choose(int lanes, int max_width) {
     const float no_cut = -INFINITY;
     if (max_width < 2) return {1, false, no_cut};
+    // A power of two suits a GPU's kernels, so one node more than that is not worth a width of its own.
+    if (max_width > 16 && std::has_single_bit<unsigned>(max_width - 1)) max_width--;
     const auto plain = verifying_.known(lanes);
 
     // The first rounds draft, which tells what drafts bring, and the next ones measure plain decoding.
-    const int opening = std::min(max_width, fixed_shapes_ ? 16 : 4);
+    const int opening = std::min(max_width, on_gpu_ ? 16 : 4);
     if (width_ == 0 && round_ < 16 && !verifying_.known(lanes * opening)) return {opening, true, no_cut};
     if (!plain && (width_ <= 1 || lanes == 1)) return {width_ = 1, drafts_ < kEvidence, no_cut};
 
@@ -80,7 +83,7 @@ Policy::Choice Policy::choose(int lanes, int max_width) {
         const double rate = tokens_a_round(width) * (width == width_ ? margin : 1) / std::max(seconds, 1e-9);
         if (rate <= best_rate || tokens_a_round(width) < kLeastGain) continue;
         // An unmeasured width is tried before any wider one.
-        if (best > 1 && !verifying_.known(lanes * best) && !fixed_shapes_) break;
+        if (best > 1 && !verifying_.known(lanes * best) && !on_gpu_) break;
         best = width, best_rate = rate;
     }
 
@@ -92,7 +95,7 @@ Policy::Choice Policy::choose(int lanes, int max_width) {
             outcomes_ < kFirstDrafts || (round_ - last_draft_) * plain_seconds * kProbeShare >= draft_seconds,
             no_cut};
     const auto wide = verifying_.known(lanes * best);
-    if (fixed_shapes_ || !wide) return {best, true, no_cut};
+    if (on_gpu_ || !wide) return {best, true, no_cut};
     const double row_seconds = std::max(0.0, *wide - plain_seconds) / (best - 1);
     return {best, true, static_cast<float>(std::log(0.5 * row_seconds * best_rate))};
 }
@@ -113,7 +116,7 @@ void Policy::record_round(int rows, double seconds) {
     if (settled(last_rows_, row_repeats_, rows)) verifying_.record(rows, seconds, round_);
     round_++;
     // Evidence fades faster while little of it comes, so that a few good probes can outweigh it.
-    const double fade = width_ == 1 ? 0.95 : fixed_shapes_ ? 0.99 : 0.96;
+    const double fade = width_ == 1 ? 0.95 : on_gpu_ ? 0.99 : 0.96;
     drafts_ *= fade;
     for (double& count : followed_) count *= fade;
 }

@@ -7,6 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "target/pricing.h"
+
 namespace pydflash {
 
 // Seconds for a pass, by its size.
@@ -40,8 +42,8 @@ public:
         float min_logprob;  // nodes less probable than this cost more than they bring
     };
 
-    // With `fixed_shapes`, a change of width costs several slow rounds.
-    explicit Policy(bool fixed_shapes) : fixed_shapes_(fixed_shapes) {}
+    explicit Policy(Pricing pricing)
+        : on_gpu_(pricing != Pricing::kByRow), fixed_shapes_(pricing == Pricing::kFixedShapes) {}
 
     Choice choose(int lanes, int max_width);
 
@@ -55,7 +57,7 @@ private:
     double tokens_a_round(int width) const;
     bool settled(int& last_size, int& repeats, int size) const;
 
-    const bool fixed_shapes_;
+    const bool on_gpu_, fixed_shapes_;
     Costs verifying_, drafting_;
     int64_t round_ = 0, last_draft_ = 0, outcomes_ = 0;
     int width_ = 0;  // the last choice; 0 during the opening rounds

@@ -1,169 +1,98 @@
 #include "decode/round.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <utility>
 
 namespace pydflash {
 namespace {
 
-// A drafter is judged once, by its first drafts. A tree's first level has several tries, so it says more.
-constexpr int kEvidenceToJudge = 48, kTreeEvidence = 6, kChainEvidence = 2;
-
-}  // namespace
-
-Rounds::Rounds(const TargetModel& model, TargetContext& target, Drafter* drafter,
-               const std::vector<std::unique_ptr<Job>>& jobs)
-    : target_(target),
-      drafter_(drafter),
-      jobs_(jobs),
-      fixed_shapes_(!model.on_cpu()),
-      recurrent_(model.recurrent()),
-      policy_(fixed_shapes_) {}
-
-void Rounds::run(const std::vector<int>& lanes) {
-    const Stopwatch round;
-    std::vector<Plan> plans = draft(lanes);
-    const double draft_seconds = round.seconds();
-
-    // A pass takes as many lanes as fit. Recurrent layers roll back only lanes of one length.
-    int total = 0;
-    if (recurrent_) std::ranges::stable_sort(plans, {}, &Plan::width);
-    for (size_t first = 0, end = 0; first < plans.size(); first = end) {
-        int rows = 0;
-        while (end < plans.size() && rows + plans[end].width <= target_.max_rows() &&
-               (!recurrent_ || plans[end].width == plans[first].width)) {
-            rows += plans[end++].width;
-        }
-        // Padding stands in for lanes that have left.
-        const int spare = (padded_lanes(plans.size()) - plans.size()) * plans[0].width;
-        if (end - first == plans.size() && rows + spare <= target_.max_rows())
-            plans.back().width += spare, rows += spare;
-        verify(std::span(plans).subspan(first, end - first));
-        total += rows;
-    }
-
-    const double seconds = round.seconds();
-    policy_.record_round(total, seconds - draft_seconds);
-    for (const Plan& plan : plans) {
-        Stats& stats = plan.job->stats;
-        (stats.rounds ? stats.decode_seconds : stats.prompt_seconds) += seconds;
-        if (stats.rounds) stats.draft_seconds += draft_seconds;
-        for (const std::vector<int>& followed : plan.job->take_outcomes()) {
-            if (plan.job->request.speculation == Speculation::kAuto) policy_.record_outcome(followed);
-            judge(*plan.job, followed);
-        }
-    }
-}
-
-// A GPU runs few shapes, so that each keeps its CUDA graph.
-int Rounds::padded_lanes(size_t lanes) const {
-    return fixed_shapes_ && !recurrent_ ? std::min(std::bit_ceil(lanes), jobs_.size()) : lanes;
-}
-
-std::vector<Rounds::Plan> Rounds::draft(const std::vector<int>& lanes) {
-    int widest = 1;
-    for (int lane : lanes) {
-        const Job& job = *jobs_[lane];
-        if (job.request.speculation == Speculation::kAuto && job.budget() > 0)
-            widest = std::max(widest, 1 + job.budget());
-    }
-    // A power of two suits a GPU's kernels, so one node more than that is not worth a width of its own.
-    if (widest > 16 && std::has_single_bit(static_cast<unsigned>(widest - 1))) widest--;
-    const Policy::Choice choice = policy_.choose(padded_lanes(lanes.size()), widest);
-
-    std::vector<Plan> plans;
-    std::vector<DraftRequest> requests;
-    for (int lane : lanes) {
-        Job& job = *jobs_[lane];
-        const Request& asked = job.request;
-        const bool automatic = asked.speculation == Speculation::kAuto;
-        const bool branching = job.branching();
-        const int width = std::min(1 + job.budget(), automatic ? choice.width : INT32_MAX);
-        plans.push_back({lane, &job, width,
-                         branching && width > 2 ? std::min(width - 1, target_.max_leaves()) : 0,
-                         Tree(job.tokens.back())});
-        if (job.depth() <= 0 || (automatic && !choice.draft)) continue;
-        const TreeOptions tree{branching ? job.budget() : job.depth(), !branching, 0, asked.draft_p_min,
-                               job.depth()};
-        requests.push_back({lane, job.tokens, tree, branching || automatic, asked.temperature, asked.seed});
-    }
-
-    if (!requests.empty()) {
-        const Stopwatch drafting;
-        std::vector<Drafted> drafts = drafter_->draft(requests);
-        for (size_t i = 0; i < drafts.size(); i++) {
-            Plan& plan = *std::ranges::find(plans, requests[i].lane, &Plan::lane);
-            const bool automatic = plan.job->request.speculation == Speculation::kAuto;
-            check_health(*plan.job, drafts[i]);
-            if (!plan.job->branching()) drafts[i].tree = drafts[i].tree.trunk(INT32_MAX);
-            plan.draft = fitted(drafts[i].tree, plan.width, automatic ? choice.min_logprob : -INFINITY);
-            plan.job->watch(std::move(drafts[i].tree));
-        }
-        policy_.record_draft(padded_lanes(lanes.size()), drafting.seconds());
-    }
-    std::erase_if(plans, [](const Plan& plan) { return plan.job->finished(); });
-    for (Plan& plan : plans) {
-        if (!fixed_shapes_ && !(recurrent_ && plans.size() > 1)) plan.width = plan.draft.size();
-        if (!fixed_shapes_ && plan.draft.is_chain()) plan.leaves = 0;
-    }
-    return plans;
-}
-
-// The first nodes of a tree, without those that would give it more leaves than the target has ids for.
-Tree Rounds::fitted(const Tree& tree, int width, float min_logprob) const {
+// The first `width` nodes of a tree that are likely enough, without those that would give it too many leaves.
+Tree pruned(const Tree& tree, int width, int max_leaves, float min_logprob) {
     std::vector<bool> has_child(tree.size());
     int nodes = 1, leaves = 1;
     return tree.filtered([&](int node) {
         const bool forks = has_child[tree.parents[node]];
-        if (nodes == width || leaves + forks > target_.max_leaves() || tree.logprobs[node] < min_logprob)
-            return false;
+        if (nodes == width || leaves + forks > max_leaves || tree.logprobs[node] < min_logprob) return false;
         nodes++, leaves += forks;
-        return static_cast<bool>(has_child[tree.parents[node]] = true);
+        has_child[tree.parents[node]] = true;
+        return true;
     });
 }
 
-void Rounds::check_health(Job& job, const Drafted& drafted) {
-    if (drafted.error) job.fail(drafted.error);
-    if (!drafted.finite && !std::exchange(warned_of_nan_, true)) {
-        job.warn("the drafter's scores are not finite, so its drafts are useless; the text is not affected");
+}  // namespace
+
+Rounds::Rounds(TargetContext& target, Drafter* drafter, const std::vector<std::unique_ptr<Job>>& jobs)
+    : target_(target),
+      verifier_(target.verifier()),
+      drafter_(drafter),
+      jobs_(jobs),
+      policy_(verifier_.pricing()),
+      monitor_(policy_, jobs, target.has_features()) {}
+
+void Rounds::run(const std::vector<int>& lanes) {
+    monitor_.start_round();
+    std::vector<LaneDraft> drafts = draft(lanes);
+    const std::vector<int> passes = verifier_.plan(drafts);
+    for (int first = 0; int count : passes) {
+        verify(std::span(drafts).subspan(first, count));
+        first += count;
     }
+    monitor_.end_round(drafts);
 }
 
-void Rounds::judge(Job& job, const std::vector<int>& followed) {
-    if (evidence_ >= kEvidenceToJudge || warned_of_nan_) return;
-    if (job.request.temperature > 1 || !job.request.grammar.empty() || !job.request.logit_bias.empty())
-        return;
-    const int weight = job.branching() ? kTreeEvidence : kChainEvidence;
-    evidence_ += weight;
-    if (!followed.empty()) hits_ += followed[0] == 1 ? weight : weight / 2;  // node 1 is its best guess
-    if (evidence_ >= kEvidenceToJudge && hits_ * 8 < evidence_ && !drafter_->features().layers.empty()) {
-        job.warn("the drafter is almost never right; it was probably trained for another target");
+// Each lane's draft is a tree whose root, the anchor, is its newest token.
+std::vector<LaneDraft> Rounds::draft(const std::vector<int>& lanes) {
+    int widest = 1;
+    for (int lane : lanes) {
+        if (jobs_[lane]->automatic()) widest = std::max(widest, 1 + jobs_[lane]->budget());
     }
+    const int priced_lanes = verifier_.padded_lanes(lanes.size());
+    const Policy::Choice choice = policy_.choose(priced_lanes, widest);
+
+    std::vector<LaneDraft> drafts;
+    std::vector<DraftRequest> requests;
+    for (int lane : lanes) {
+        const Job& job = *jobs_[lane];
+        const int width = std::min(1 + job.budget(), job.automatic() ? choice.width : INT32_MAX);
+        drafts.push_back(
+            {lane, static_cast<int>(job.tokens.size()) - 1, Tree(job.tokens.back()), width, job.branching()});
+        if (job.depth() <= 0 || (job.automatic() && !choice.draft)) continue;
+        const TreeOptions tree{job.branching() ? job.budget() : job.depth(), !job.branching(), 0,
+                               job.request.draft_p_min, job.depth()};
+        requests.push_back({lane, job.tokens, tree, job.branching() || job.automatic(),
+                            job.request.temperature, job.request.seed});
+    }
+    if (requests.empty()) return drafts;
+
+    std::vector<Drafted> guesses = drafter_->draft(requests);
+    for (size_t i = 0; i < guesses.size(); i++) {
+        LaneDraft& draft = *std::ranges::find(drafts, requests[i].lane, &LaneDraft::lane);
+        Job& job = *jobs_[draft.lane];
+        Tree& tree = guesses[i].tree;
+        if (!job.branching()) tree = tree.trunk(INT32_MAX);
+        draft.tree = pruned(tree, draft.width, verifier_.max_leaves(),
+                            job.automatic() ? choice.min_logprob : -INFINITY);
+        monitor_.watch(job, std::move(guesses[i]));
+    }
+    std::erase_if(drafts, [&](const LaneDraft& draft) { return jobs_[draft.lane]->finished(); });
+    monitor_.end_drafting(priced_lanes);
+    return drafts;
 }
 
-void Rounds::verify(std::span<const Plan> plans) {
-    const Stopwatch verifying;
-    std::vector<TargetContext::Draft> drafts;
-    for (const Plan& plan : plans) {
-        Tree padded = plan.draft;
-        while (padded.size() < plan.width) padded.add(padded.size() - 1, 0);
-        drafts.push_back({plan.lane, std::move(padded), plan.leaves});
-    }
-    target_.verify(std::move(drafts));
-    const double seconds = verifying.seconds();
+// One pass of the target. Each request then follows its draft for as long as the draft holds the target's
+// picks.
+void Rounds::verify(std::span<const LaneDraft> drafts) {
+    int candidates = 0;
+    for (const LaneDraft& draft : drafts) candidates = std::max(candidates, jobs_[draft.lane]->candidates());
+    monitor_.time_pass(drafts, [&] { verifier_.verify(drafts, candidates); });
 
     std::vector<std::vector<int>> paths;
-    for (int first = 0; const Plan& plan : plans) {
-        if (plan.job->started()) plan.job->stats.verify_seconds += seconds;
-        paths.push_back(plan.job->walk(plan.draft, [&](int node) { return target_.logits(first + node); }));
-        for (int node : paths.back()) {
-            if (target_.has_features()) drafter_->observe(plan.lane, target_.features(first + node));
-        }
-        first += plan.width;
+    for (int i = 0; i < std::ssize(drafts); i++) {
+        paths.push_back(
+            jobs_[drafts[i].lane]->walk(drafts[i].tree, [&](int node) { return verifier_.logits(i, node); }));
+        if (target_.has_features()) drafter_->observe(drafts[i].lane, verifier_.features(i, paths.back()));
     }
-    target_.commit(paths);
+    target_.commit(drafts, paths);
 }
 
 }  // namespace pydflash

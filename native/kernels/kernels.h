@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/activation.h"
+#include "kernels/executor.h"
 #include "kernels/scoring.h"
 #include "kernels/views.h"
 
@@ -152,8 +153,6 @@ struct TreeIndices {
     int64_t* next_sibling = nullptr;
 };
 
-using Memory = std::shared_ptr<void>;
-
 // One device's kernels with their scratch. An object serves one call at a time, between begin() and end().
 class Kernels {
 public:
@@ -199,6 +198,7 @@ struct CudaLibrary {
     bool (*has_code_for)(int device);
     void (*memory)(int device, size_t* free, size_t* total);
     std::unique_ptr<Kernels> (*kernels)(int device);
+    std::shared_ptr<Executor> (*executor)(int device);
     void (*tree_indices)(int device, const TreeIndices& args, void* stream);  // without a stream, it waits
 };
 

@@ -9,7 +9,8 @@
 #ifdef __CUDACC__
 #define PYDFLASH_INLINE __host__ __device__ __forceinline__
 #else
-#define PYDFLASH_INLINE inline
+// Never emitted as a function, since the linker could give one instruction set's copy to another.
+#define PYDFLASH_INLINE inline __attribute__((always_inline))
 #endif
 
 namespace pydflash {

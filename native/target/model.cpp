@@ -9,6 +9,8 @@
 #include "core/backends.h"
 #include "core/checks.h"
 #include "core/gguf_file.h"
+#include "core/threads.h"
+#include "pass/pass.h"
 
 namespace pydflash {
 namespace {
@@ -36,6 +38,13 @@ std::vector<ggml_backend_dev_t> gpus_for(const TargetOptions& options) {
     return gpus;
 }
 
+void require_split_buffers(ggml_backend_dev_t gpu) {
+    const ggml_backend_reg_t backend = ggml_backend_dev_backend_reg(gpu);
+    require(ggml_backend_reg_get_proc_address(backend, "ggml_backend_split_buffer_type") != nullptr,
+            "split_mode (-sm) row is not supported on ", ggml_backend_reg_name(backend),
+            ", where llama.cpp cannot split a matrix by rows; use layer");
+}
+
 llama_split_mode split_mode(const std::string& name) {
     require(name == "none" || name == "layer" || name == "row",
             "split_mode must be none, layer or row, not '", name, "'",
@@ -47,7 +56,9 @@ llama_split_mode split_mode(const std::string& name) {
 
 }  // namespace
 
-TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial) : path_(path) {
+TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial,
+                         const std::string& stock_reason)
+    : path_(path), trial_(trial), stock_reason_(stock_reason) {
     std::vector<ggml_backend_dev_t> gpus = gpus_for(options);
     on_cpu_ = gpus.size() == 1;
     static std::once_flag started;
@@ -64,8 +75,10 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     params.n_gpu_layers = on_cpu_ ? 0 : in_range("n_gpu_layers", options.n_gpu_layers, -1, INT32_MAX);
     params.split_mode = split_mode(options.split_mode);
     if (on_cpu_) params.split_mode = LLAMA_SPLIT_MODE_LAYER;
+    if (params.split_mode == LLAMA_SPLIT_MODE_ROW) require_split_buffers(gpus[0]);
     params.tensor_split = options.tensor_split.empty() ? nullptr : split.data();
     params.progress_callback = [](float, void*) { return true; };
+    params.use_extra_bufts = !on_cpu_ || !kernels_enabled() || !stock_reason.empty();
     params.no_alloc = trial;
     if (trial) params.load_mode = LLAMA_LOAD_MODE_NONE;
 
@@ -85,6 +98,12 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
                         path, " is not a model that writes text a token at a time");
     require<ModelError>(llama_vocab_type(vocab_) != LLAMA_VOCAB_TYPE_NONE && vocab_size() > 0, path,
                         " has no tokenizer");
+    try {
+        executor_ = make_executor(output_device(), thread_count(options.n_threads));
+        require<Unsupported>(on_cpu_ == output_device().is_cpu(), "its layers are not all on one device");
+    } catch (const Unsupported& reason) {
+        stock_reason_ = reason.what();
+    }
 }
 
 int TargetModel::vocab_size() const {
@@ -105,6 +124,16 @@ int TargetModel::trained_context() const {
 
 int TargetModel::longest_context() const {
     return model_->pos_embd ? model_->pos_embd->ne[1] : INT32_MAX;
+}
+
+int TargetModel::window() const {
+    return llama_model_n_swa(get());
+}
+
+bool TargetModel::holds(const ggml_tensor* tensor) const {
+    if (!tensor->buffer) return false;
+    if (on_cpu_) return ggml_backend_buffer_is_host(tensor->buffer);
+    return ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(output_device().ggml);
 }
 
 bool TargetModel::all_float32() const {

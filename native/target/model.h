@@ -3,6 +3,7 @@
 
 #include <mutex>
 
+#include "kernels/executor.h"
 #include "pydflash/generator.h"
 #include "target/grammar_cache.h"
 
@@ -13,8 +14,9 @@ namespace pydflash {
 
 class TargetModel final : public Tokenizer {
 public:
-    // A trial reads no weights.
-    TargetModel(const std::string& path, const TargetOptions& options, bool trial = false);
+    // A trial reads no weights. With a `stock_reason`, weights on the CPU are repacked for ggml's kernels.
+    TargetModel(const std::string& path, const TargetOptions& options, bool trial = false,
+                const std::string& stock_reason = "");
 
     llama_model* get() const { return model_.get(); }
     const llama_vocab* vocab() const { return vocab_; }
@@ -25,6 +27,7 @@ public:
     int layers() const;
     int trained_context() const;
     int longest_context() const;  // a table of positions has an end
+    int window() const;           // of its sliding layers; 0: it has none
     bool all_float32() const;
     bool recurrent() const;
     bool rolls_back() const;  // whether rejected tokens can be taken out again
@@ -33,6 +36,14 @@ public:
     // Where lm_head lies, and so where the drafter goes.
     const Device& output_device() const;
     bool on_cpu() const { return on_cpu_; }
+    bool trial() const { return trial_; }
+
+    // Our kernels on the output device, for the drafter too. Null if there are none.
+    const std::shared_ptr<Executor>& executor() const { return executor_; }
+    bool holds(const ggml_tensor* tensor) const;  // whether they can read it in place
+
+    // Why they cannot run the target, as far as that is known before it is traced.
+    const std::string& stock_reason() const { return stock_reason_; }
 
     // Both are views of the model's own memory.
     Array embedding() const;
@@ -55,7 +66,9 @@ public:
 
 private:
     std::string path_;
-    bool on_cpu_;
+    bool on_cpu_, trial_;
+    std::string stock_reason_;
+    std::shared_ptr<Executor> executor_;
     std::shared_ptr<llama_model> model_;
     const llama_vocab* vocab_;
     mutable std::once_flag found_special_;

@@ -82,18 +82,33 @@ void Sampler::remember(int32_t token) {
     llama_sampler_accept(filters_.get(), token);
 }
 
+// Tokens that are only ever lowered can drop out of the best k, but none can climb into them.
+int Sampler::candidates() const {
+    const int64_t k = options_.temperature > 0 ? options_.top_k : 1, needed = k + bias_.size() + remembered_;
+    const bool raises =
+        options_.repeat_penalty < 1 || options_.presence_penalty < 0 || options_.frequency_penalty < 0;
+    if (k == 0 || needed > kMaxTopK || raises) return 0;
+    return std::ranges::any_of(bias_, [](const auto& entry) { return entry.second > 0; }) ? 0 : needed;
+}
+
 // Only a token that has a bias or a penalty can climb into the best k from below them, so few need sorting.
-void Sampler::find_candidates(const float* logits, bool constrained) {
+void Sampler::find_candidates(const Logits& row, bool constrained) {
+    candidates_.clear();
+    const auto offer = [&](int32_t token, float value) {
+        const auto bias = bias_.find(token);
+        const float logit = bounded(value) + (bias == bias_.end() ? 0 : bias->second);
+        if (logit > -INFINITY) candidates_.push_back({token, logit, 0});
+    };
+    if (const size_t few = std::min(candidates(), vocab_); few && !constrained && row.best.size() >= few) {
+        for (Key key : row.best.first(few)) offer(key_id(key), key_value(key));
+        return;
+    }
+
     std::set<int32_t> tokens(history_.end() - std::min(remembered_, history_.size()), history_.end());
     for (const auto& [token, bias] : bias_) tokens.insert(token);
     const int64_t k = options_.temperature > 0 ? options_.top_k : 1, shortlist = k + tokens.size();
-
-    candidates_.clear();
-    const auto add = [&](int32_t token) {
-        const auto bias = bias_.find(token);
-        const float logit = bounded(logits[token]) + (bias == bias_.end() ? 0 : bias->second);
-        if (logit > -INFINITY) candidates_.push_back({token, logit, 0});
-    };
+    const float* logits = row.all();
+    const auto add = [&](int32_t token) { offer(token, logits[token]); };
     if (constrained) {
         const std::vector<bool> allowed = grammar_->allowed_tokens();
         for (int32_t token = 0; token < vocab_; token++) {
@@ -107,7 +122,7 @@ void Sampler::find_candidates(const float* logits, bool constrained) {
     }
 }
 
-int32_t Sampler::pick(const float* logits, int position, bool constrained) {
+int32_t Sampler::pick(const Logits& logits, int position, bool constrained) {
     find_candidates(logits, constrained);
     require(!candidates_.empty(), "the grammar, logit_bias and ignore_eos leave no token to pick");
     llama_token_data_array left{candidates_.data(), candidates_.size(), -1, false};
@@ -124,7 +139,7 @@ int32_t Sampler::pick(const float* logits, int position, bool constrained) {
 }
 
 // As in llama.cpp, the grammar goes over the whole vocabulary only if it forbids the free pick.
-int32_t Sampler::next(const float* logits, int position) {
+int32_t Sampler::next(const Logits& logits, int position) {
     int32_t token = pick(logits, position, false);
     if (grammar_ && !grammar_->allows(token)) token = pick(logits, position, true);
     if (grammar_) grammar_->accept(token);

@@ -1,6 +1,7 @@
 // One request's way from logits to a token: llama.cpp's filters, then a pick that is seeded by its position.
 #pragma once
 
+#include "target/logits.h"
 #include "target/model.h"
 
 struct llama_sampler;
@@ -16,13 +17,16 @@ public:
     ~Sampler();
 
     // Picks the token at `position`, and takes it into the penalties and the grammar.
-    int32_t next(const float* logits, int position);
+    int32_t next(const Logits& logits, int position);
+
+    // How many of a row's best logits the next few picks need, so that the others can stay on a GPU. 0: all.
+    int candidates() const;
 
     Logprobs logprobs(const float* logits, int32_t token) const;
 
 private:
-    int32_t pick(const float* logits, int position, bool constrained);
-    void find_candidates(const float* logits, bool constrained);
+    int32_t pick(const Logits& logits, int position, bool constrained);
+    void find_candidates(const Logits& logits, bool constrained);
     void remember(int32_t token);
 
     const SamplingOptions options_;

@@ -49,6 +49,15 @@ class GeneratorInfo:
     """Why no draft can be verified."""
     tree_refusal: str | None
     """Why no tree can."""
+    kernels: str = "ggml"
+    """What runs the target's pass: ours for "cuda" or for a CPU's instruction set, or stock "ggml"."""
+    draft_kernels: str | None = None
+    """The same for the drafter's layers, if it has any."""
+    exact: bool = False
+    """Whether a token's logits are the same bits in every mode and batch."""
+    inexact_reason: str | None = None
+    recurrent_bytes: int = 0
+    """All lanes' recurrent states, and what is kept to update them."""
 
 
 class Generator:
@@ -57,6 +66,7 @@ class Generator:
     A model is a GGUF file, a Hugging Face folder or a hub name. With none named, the default pair is used.
     `draft` may also be False for no drafter, or a function. `n_ctx` is for each of `n_parallel` lanes.
     `spec_type` is checked against the drafter's file, and `sample_from_anchor` overrides its block layout.
+    `draft_max` bounds the copies of the state that recurrent layers need on ggml's kernels, and so their drafts.
     The other options are llama.cpp's.
     """
 
@@ -81,6 +91,7 @@ class Generator:
         draft_screen: bool = False,
         sample_from_anchor: bool | None = None,
         spec_type: str | None = None,
+        draft_max: int | None = None,
     ) -> None:
         options = _native.TargetOptions()
         assign(
@@ -98,6 +109,7 @@ class Generator:
             cache_type_v=cache_type_v,
             split_mode=split_mode,
             tensor_split=tensor_split,
+            max_draft=draft_max,
         )
         if device != "auto":
             for name in device.split(","):

@@ -189,11 +189,14 @@ def _summary(info: GeneratorInfo) -> Iterator[str]:
     yield f"device:  {info.device} ({info.device_description})"
     lanes = f" in each of {info.n_parallel} lanes" if info.n_parallel > 1 else ""
     yield f"target:  {info.target.name}, context {info.n_ctx}{lanes}"
+    exact = "exact" if info.exact else f"not exact, since {info.inexact_reason}"
+    yield f"kernels: {info.kernels}, {exact}"
     if info.draft is None:
         yield f"drafter: {info.draft_kind or 'none'}"
         return
     facts = [f"{info.draft_kind}", f"{info.draft_path} path", f"{counted(info.draft_max, 'token')} deep"]
     if info.draft_cache_bytes:  # Only a backbone has a cache, and a block.
+        facts.append(f"{info.draft_kernels} layers")
         facts.append(f"drafts {'from' if info.sample_from_anchor else 'after'} the anchor's row")
     if info.screen_bytes:
         facts.append(f"screen {size(info.screen_bytes)}")

@@ -13,8 +13,8 @@ constexpr int kMaxLanes = 128;
 constexpr int kMaxTreeBudget = 255;
 constexpr int kMaxLogprobs = 100;
 
-// How llama.cpp runs the target. What is left unset is float32 without flash attention for an F32 target on
-// the CPU, so that every mode gives exactly the same tokens, and llama.cpp's own default elsewhere.
+// How the target runs. The cache's types, if unset, are float32 for an F32 target on the CPU, and else
+// float16.
 struct TargetOptions {
     std::string device = "auto";  // or several GPUs, with commas between them
     int n_ctx = 4096;  // for each lane; 0: the model's own, which also caps it if positions are learned
@@ -28,6 +28,7 @@ struct TargetOptions {
     std::optional<ggml_type> cache_type_k, cache_type_v;
     std::string split_mode = "layer";
     std::vector<float> tensor_split;
+    std::optional<int> max_draft;  // bounds the copies of a recurrent state that llama.cpp's own pass keeps
 };
 
 // Given all tokens so far, returns a tree whose anchor is the last of them, with up to `budget` more nodes.
@@ -107,6 +108,12 @@ struct GeneratorInfo {
     bool sample_from_anchor = false;
     size_t draft_weight_bytes = 0, draft_cache_bytes = 0, screen_bytes = 0;
     std::string chain_refusal, tree_refusal;  // why the target cannot verify such drafts; empty: it can
+
+    std::string kernels;         // of the target's pass: "cuda", an instruction set, or "ggml"
+    std::string draft_kernels;   // likewise of the drafter's layers; empty: it has none
+    bool exact = false;          // whether a token's logits are the same bits in every pass
+    std::string inexact_reason;  // why not
+    size_t recurrent_bytes = 0;  // all lanes' recurrent states, and what is kept to update them
 };
 
 // The target's tokenizer. Threads may share it.

@@ -1,5 +1,7 @@
 #include "kernels/cpu/products.h"
 
+#include "kernels/cpu/instruction_set.h"
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -11,15 +13,8 @@ namespace pydflash {
 
 const Tiles& best_tiles() {
 #ifdef __x86_64__
-    static const Tiles& best = []() -> const Tiles& {
-        const std::string_view limit = getenv("PYDFLASH_CPU_KERNELS") ? getenv("PYDFLASH_CPU_KERNELS") : "";
-        if (limit == "base" || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
-            return tiles_base;
-        return limit != "avx2" && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl")
-                   ? tiles_avx512
-                   : tiles_avx2;
-    }();
-    return best;
+    if (instruction_set() == InstructionSet::kBase) return tiles_base;
+    return instruction_set() == InstructionSet::kAvx512 ? tiles_avx512 : tiles_avx2;
 #else
     return tiles_base;
 #endif

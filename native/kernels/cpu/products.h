@@ -9,7 +9,7 @@
 
 namespace pydflash {
 
-// The best code that this CPU runs. PYDFLASH_CPU_KERNELS=base or avx2 asks for less.
+// The best code that this CPU runs.
 const Tiles& best_tiles();
 
 class Products {

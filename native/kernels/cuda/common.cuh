@@ -40,6 +40,10 @@ struct Queue {
     int shared_per_block = 0;
     int shared_per_sm = 0;
 
+    // If set, the per cent of an SM's L1 that every kernel takes as shared memory. Kernels that split it
+    // differently cannot run side by side.
+    int carveout = 0;
+
     template <class... Params, class... Args>
     void launch(void (*kernel)(Params...), dim3 grid, int threads, size_t shared, const Args&... args) const {
         if (shared > 40 << 10) {
@@ -49,6 +53,10 @@ struct Queue {
             check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
                   "raise a kernel's shared memory");
         }
+        if (carveout) {
+            check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout),
+                  "set a kernel's share of shared memory");
+        }
         cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
         overlap.val.programmaticStreamSerializationAllowed = 1;
         const cudaLaunchConfig_t config{grid, dim3(threads), shared, stream, &overlap, arch >= 90 ? 1u : 0u};
@@ -56,23 +64,24 @@ struct Queue {
     }
 };
 
-// From Hopper on, a kernel may start while the one before it still runs. Until it has waited, it may touch
-// only weights. Every kernel waits before it ends, so the order is transitive.
-__device__ __forceinline__ void wait_for_previous_kernel() {
+// Programmatic dependent launch (PDL): from Hopper on, a kernel may start while the one before it still runs.
+// Until it has waited, it may touch only weights. Every kernel waits before it ends, so the order is
+// transitive.
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void start_next_kernel() {
+__device__ __forceinline__ void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void take_turn() {
-    wait_for_previous_kernel();
-    start_next_kernel();
+__device__ __forceinline__ void pdl_wait_and_trigger() {
+    pdl_wait();
+    pdl_trigger();
 }
 
 __device__ __forceinline__ void prefetch(const void* address) {
@@ -116,7 +125,7 @@ __device__ __forceinline__ ExpSum warp_sum(ExpSum x) {
 
 // Barriers for a block's first kThreads threads, which leave its others to their own work.
 template <int kThreads>
-__device__ __forceinline__ void meet_first() {
+__device__ __forceinline__ void sync_first() {
     asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 

@@ -64,9 +64,9 @@ __device__ __forceinline__ bool elected() {
 }
 #endif
 
-// Tells when copies by Hopper's copy engine have landed. They take no load instructions, which would queue in
+// Tells when copies by Hopper's TMA have landed. They take no load instructions, which would queue in
 // front of the decoders' own. Whoever copies calls expect() first, and arrive() last.
-struct Arrival {
+struct Mbarrier {
     uint64_t state;
 
 #if __CUDA_ARCH__ >= 900
@@ -132,10 +132,9 @@ inline CUtensorMap tensor_map(const void* data, const cuuint64_t (&sizes)[3], co
         const char* name = "cuTensorMapEncodeTiled";
         void* function;
 #if CUDART_VERSION >= 12050
-        check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
-              "find its copy engine");
+        check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "find TMA");
 #else
-        check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "find its copy engine");
+        check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "find TMA");
 #endif
         return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
     }();
@@ -145,7 +144,7 @@ inline CUtensorMap tensor_map(const void* data, const cuuint64_t (&sizes)[3], co
         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, const_cast<void*>(data), sizes, strides, box, steps,
                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    check(static_cast<cudaError_t>(result), "describe a matrix to its copy engine");
+    check(static_cast<cudaError_t>(result), "describe a matrix to TMA");
     return map;
 }
 

@@ -10,56 +10,56 @@ template <class C, int kWarps>
 class Feed {
 public:
     __host__ __device__ static constexpr int bytes(int stages) {
-        return kWarps * (stages * C::kWarpBytes + kMaxStages * sizeof(Arrival));  // a multiple of 128
+        return kWarps * (stages * C::kWarpBytes + kMaxStages * sizeof(Mbarrier));  // a multiple of 128
     }
 
     // Weights do not depend on the kernel before, so this starts to fetch at once.
-    __device__ __forceinline__ Feed(const Source& source, const Deal<kWarps>& deal, uint8_t* shared,
-                                    int stages)
+    __device__ __forceinline__ Feed(const Source& source, const TileScheduler<kWarps>& scheduler,
+                                    uint8_t* shared, int stages)
         : source_(source), stages_(stages), chunks_(C::count(source.matrix)) {
         const int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // tells the compiler that all lanes agree
         ring_ = shared + warp * stages * C::kWarpBytes;
-        arrivals_ = reinterpret_cast<Arrival*>(shared + kWarps * stages * C::kWarpBytes) + warp * kMaxStages;
-        row_ = deal.first_row(0, warp);
-        row_step_ = deal.first_row(1, warp) - row_;
-        left_ = deal.tiles * chunks_;
+        arrivals_ = reinterpret_cast<Mbarrier*>(shared + kWarps * stages * C::kWarpBytes) + warp * kMaxStages;
+        row_ = scheduler.first_row(0, warp);
+        row_step_ = scheduler.first_row(1, warp) - row_;
+        left_ = scheduler.tiles * chunks_;
 #pragma unroll 1
         for (int i = 0; i < stages && lane_id() == 0; i++) arrivals_[i].init(32);
         __syncwarp();
 #pragma unroll 1
         for (int i = 0; i < stages; i++) refill();
-        turn_.lap = 0;
+        state_.parity = 0;
     }
 
-    __device__ Turn turn() const { return turn_; }
+    __device__ RingState state() const { return state_; }
 
     __device__ __forceinline__ typename C::Mine wait(int chunk) const {
         if (!kHopper) wait_for_copies(stages_ - 1);
-        arrivals_[turn_.stage].wait(turn_.lap);
+        arrivals_[state_.stage].wait(state_.parity);
         __syncwarp();
-        return C::mine(ring_ + turn_.stage * C::kWarpBytes, source_, chunk);
+        return C::mine(ring_ + state_.stage * C::kWarpBytes, source_, chunk);
     }
 
     // Gives the stage that has been read to the next chunk, and moves on.
     __device__ __forceinline__ void refill() {
         __syncwarp();
         if (left_ > 0)
-            C::fetch(ring_ + turn_.stage * C::kWarpBytes, arrivals_[turn_.stage], source_, row_, chunk_);
+            C::fetch(ring_ + state_.stage * C::kWarpBytes, arrivals_[state_.stage], source_, row_, chunk_);
         __syncwarp();
-        arrivals_[turn_.stage].arrive();
+        arrivals_[state_.stage].arrive();
         if (!kHopper) commit_copies();
         left_--;
         if (++chunk_ == chunks_) chunk_ = 0, row_ += row_step_;
-        turn_.advance(stages_);
+        state_.advance(stages_);
     }
 
 private:
     const Source& source_;
     const int stages_, chunks_;
     uint8_t* ring_;
-    Arrival* arrivals_;
+    Mbarrier* arrivals_;
     int row_, row_step_, left_, chunk_ = 0;  // of the next fetch
-    Turn turn_;
+    RingState state_;
 };
 
 // The operand's ring of slots, which all of a block's warps read. The last to be done with a slot refills it.
@@ -88,39 +88,39 @@ public:
         if (!kHopper) wait_for_copies(0);
     }
 
-    // Without a copy engine, the weights' wait has covered this thread's share too.
-    __device__ __forceinline__ const uint8_t* wait(Turn turn) const {
-        kHopper ? state().arrivals[turn.stage].wait(turn.lap) : __syncthreads();
-        return shared_ + 128 + turn.stage * kBytes;
+    // Without TMA, the weights' wait has covered this thread's share too.
+    __device__ __forceinline__ const uint8_t* wait(RingState ring) const {
+        kHopper ? state().arrivals[ring.stage].wait(ring.parity) : __syncthreads();
+        return shared_ + 128 + ring.stage * kBytes;
     }
 
     // The count only picks who refills, so that nobody waits. The barrier orders the others' reads before
     // that.
-    __device__ __forceinline__ void refill(Turn turn) {
-        const auto [slot, lap] = turn;
+    __device__ __forceinline__ void refill(RingState ring) {
+        const auto [slot, parity] = ring;
         state().departures[slot].arrive();
         kHopper ? __syncwarp() : __syncthreads();
         bool last = false;
         if (kHopper && lane_id() == 0) {
             last = atomicInc(&state().readers[slot], kWarps - 1) == kWarps - 1;
-            if (last) state().departures[slot].wait(lap);
+            if (last) state().departures[slot].wait(parity);
         }
         fetch(slot, last);
     }
 
 private:
     struct State {
-        Arrival arrivals[kMaxStages], departures[kMaxStages];
+        Mbarrier arrivals[kMaxStages], departures[kMaxStages];
         unsigned readers[kMaxStages];
     };
 
     __device__ State& state() const { return *reinterpret_cast<State*>(shared_); }
 
-    __device__ __forceinline__ void fetch(int slot, bool my_turn) {
+    __device__ __forceinline__ void fetch(int slot, bool issues_copy) {
         uint8_t* to = shared_ + 128 + slot * kBytes;
         const uint8_t* from = operand_ + piece_ * kBytes;
 #if __CUDA_ARCH__ >= 900
-        if (my_turn && left_ > 0) {
+        if (issues_copy && left_ > 0) {
             state().arrivals[slot].expect(kBytes);
             state().arrivals[slot].copy(to, from, kBytes);
             state().arrivals[slot].arrive();

@@ -137,7 +137,7 @@ private:
     // Until the first fold, the tile holds the high half of each row's best key.
     __device__ uint32_t* tops() const { return reinterpret_cast<uint32_t*>(tile_); }
 
-    __device__ static void meet() { meet_first<kThreads>(); }
+    __device__ static void meet() { sync_first<kThreads>(); }
 
     // With few products, a thread has the registers to make them logits at once, base and all. Else they stay
     // as they are.

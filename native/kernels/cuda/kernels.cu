@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launchers.cuh"
 
 namespace pydflash::cuda {
@@ -15,34 +16,11 @@ __global__ void probe(int* has_wgmma) {
 #endif
 }
 
-// The calling thread's device belongs to the caller, so it is put back.
-class OnDevice {
-public:
-    explicit OnDevice(int device) : device_(device), previous_(device) {
-        cudaGetDevice(&previous_);
-        if (previous_ != device_) cudaSetDevice(device_);
-    }
-    ~OnDevice() {
-        if (previous_ != device_) cudaSetDevice(previous_);
-    }
-
-private:
-    int device_, previous_;
-};
-
 class CudaKernels final : public Kernels {
 public:
     explicit CudaKernels(int device) : device_(device) {
         const OnDevice on(device_);
-        const auto attribute = [&](cudaDeviceAttr which) {
-            int value;
-            check(cudaDeviceGetAttribute(&value, which, device_), "describe the GPU");
-            return value;
-        };
-        queue_.sms = attribute(cudaDevAttrMultiProcessorCount);
-        queue_.shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-        queue_.shared_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-
+        queue_ = describe_queue(device);
         cudaStream_t stream;
         check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
         own_stream_.reset(stream, cudaStreamDestroy);
@@ -53,13 +31,10 @@ public:
         check(cudaMallocHost(&pinned, kPinnedBytes), "allocate pinned memory");
         pinned_.reset(pinned, cudaFreeHost);
 
-        cudaFuncAttributes code;
-        check(cudaFuncGetAttributes(&code, probe), "find kernels built for this GPU");
         int& has_wgmma = *reinterpret_cast<int*>(pinned) = 0;
         queue_.stream = stream;
         queue_.launch(probe, 1, 1, 0, &has_wgmma);
         wait();
-        queue_.arch = code.ptxVersion;
         queue_.wgmma = has_wgmma;
     }
 
@@ -291,10 +266,6 @@ void memory(int device, size_t* free, size_t* total) {
     check(cudaMemGetInfo(free, total), "measure its memory");
 }
 
-std::unique_ptr<Kernels> kernels(int device) {
-    return std::make_unique<CudaKernels>(device);
-}
-
 void link_trees(int device, const TreeIndices& args, void* stream) {
     const OnDevice on(device);
     cudaFuncAttributes code;
@@ -304,11 +275,30 @@ void link_trees(int device, const TreeIndices& args, void* stream) {
 }
 
 }  // namespace
+
+Queue describe_queue(int device) {
+    const auto attribute = [&](cudaDeviceAttr which) {
+        int value;
+        check(cudaDeviceGetAttribute(&value, which, device), "describe the GPU");
+        return value;
+    };
+    cudaFuncAttributes code;
+    check(cudaFuncGetAttributes(&code, probe), "find kernels built for this GPU");
+    return {.sms = attribute(cudaDevAttrMultiProcessorCount),
+            .arch = code.ptxVersion,
+            .shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+            .shared_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+}
+
+std::unique_ptr<Kernels> make_kernels(int device) {
+    return std::make_unique<CudaKernels>(device);
+}
+
 }  // namespace pydflash::cuda
 
 const pydflash::CudaLibrary* pydflash_cuda_library() {
     using namespace pydflash::cuda;
-    static const pydflash::CudaLibrary library{device_count, describe, has_code_for,
-                                               memory,       kernels,  link_trees};
+    static const pydflash::CudaLibrary library{device_count, describe,      has_code_for, memory,
+                                               make_kernels, make_executor, link_trees};
     return &library;
 }

@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     extern __shared__ __align__(128) float staged[];
     const int row = blockIdx.x, k = args.k, n = args.positions, lane = row / n;
     float* scores = staged + staged_floats(k);
-    take_turn();
+    pdl_wait_and_trigger();
     const float values[2] = {args.values[row * k + min(lane_id(), k - 1)],
                              args.values[row * k + min(lane_id() + 32, k - 1)]};
     const Draw draw = args.sampling.draw(row);

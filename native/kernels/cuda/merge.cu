@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) merge_row(const __grid_constant__ Pa
     BlockBest best(pass.k);
     const TopK& args = pass.args;
     const int row = blockIdx.x, out = pass.first + row;
-    take_turn();
+    pdl_wait_and_trigger();
     if (args.log_sums && warp_id() == kThreads / 32 - 1) {
         const ExpSum total = merge_sums(pass.sums + row * pass.parts, pass.parts);
         if (lane_id() == 0) args.log_sums[out] = total.log();

@@ -8,7 +8,7 @@ namespace {
 // A block for each row of the pass's width, and a thread for each run of 8 columns.
 template <class D>
 __global__ void __launch_bounds__(1024, 1) lay_out(const __grid_constant__ Pass pass) {
-    take_turn();
+    pdl_wait_and_trigger();
     const TopK& args = pass.args;
     const int row = blockIdx.x, runs = pass.padded_cols / 8;
     const bool real = row < pass.count;

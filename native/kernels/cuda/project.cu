@@ -9,12 +9,12 @@ constexpr int kWarps = 8;
 
 // Whoever waits for a kernel that runs beside another must thereby wait for both.
 __device__ void begin(bool beside) {
-    if (!beside) wait_for_previous_kernel();
-    start_next_kernel();
+    if (!beside) pdl_wait();
+    pdl_trigger();
 }
 
 __device__ void end(bool beside) {
-    if (beside && blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_previous_kernel();
+    if (beside && blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) pdl_wait();
 }
 
 // A block splits the columns among its threads, so that even a small matrix has many loads in flight.

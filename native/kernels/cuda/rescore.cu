@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kThreads, 2) rescore_part(const __grid_constan
     const TopK& args = pass.args;
     const int row = blockIdx.y, part = blockIdx.x, out = row * pass.parts + part, k = pass.k,
               me = threadIdx.x;
-    take_turn();
+    pdl_wait_and_trigger();
     ExpSum sum =
         scan_row(rough, pass, row, pass.rough.row(row), pass.rough.type,
                  {part, pass.parts, pass.parts * kThreads}, pass.info[row].scale, pass.info[row].bias);

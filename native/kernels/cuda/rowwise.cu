@@ -15,17 +15,17 @@ struct BlockTeam {
 };
 
 __global__ void __launch_bounds__(1024) activate_rows(const __grid_constant__ Activation args) {
-    take_turn();
+    pdl_wait_and_trigger();
     args.apply(blockIdx.x, BlockTeam{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)});
 }
 
 __global__ void gather_rows(const __grid_constant__ Gather args) {
-    take_turn();
+    pdl_wait_and_trigger();
     gather_row(args, blockIdx.x);
 }
 
 __global__ void take_ints(const Take args) {
-    take_turn();
+    pdl_wait_and_trigger();
     for (int i = threadIdx.x; i < args.count; i += blockDim.x) args.apply(i);
 }
 

@@ -14,7 +14,7 @@ template <class D>
 __global__ void __launch_bounds__(32 * kWarps)
     scan(const Matrix matrix, const Rows x, const __grid_constant__ Pass pass) {
     extern __shared__ __align__(128) uint8_t shared[];
-    take_turn();
+    pdl_wait_and_trigger();
     Lists lists(pass, shared, pass.width);
     for (int first = blockIdx.x * kTokens; first < matrix.rows; first += gridDim.x * kTokens) {
         for (int row = 0; row < pass.count; row += Lists::kBatch) {

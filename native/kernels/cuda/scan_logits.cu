@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) scan(const __grid_cons
     const Rows& base = pass.args.base;
     const int row = blockIdx.y, part = blockIdx.x, out = row * pass.parts + part;
     const uint8_t* logits = base.row(pass.first + row);
-    take_turn();
+    pdl_wait_and_trigger();
     const ExpSum sum =
         scan_row(best, pass, row, logits, base.type, {part * kThreads, 1, pass.parts * kThreads});
     if (threadIdx.x < pass.k) pass.lists[out * pass.k + threadIdx.x] = best[threadIdx.x];

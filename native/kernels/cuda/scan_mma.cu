@@ -1,36 +1,12 @@
 // The scan for a few rows, on any tensor cores. It is bound by memory, so its job is to keep loads in flight.
 #include "kernels/cuda/feed.cuh"
+#include "kernels/cuda/mma.cuh"
 
 namespace pydflash::cuda {
 namespace {
 
 constexpr int kWarps = 8;
 constexpr int kChunkBytes = 272, kLongChunkBytes = 544;
-
-template <bool kBfloat>
-__device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#if __CUDA_ARCH__ >= 800
-#define PYDFLASH_MMA(type)                                     \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "       \
-        "%9}, {%0, %1, %2, %3};"                               \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])       \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (kBfloat) {
-        PYDFLASH_MMA("bf16");
-    } else {
-        PYDFLASH_MMA("f16");
-    }
-#else
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, "
-            "%3};"
-            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-            : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
-    }
-#endif
-}
 
 // Four 8 x 8 pieces of the operand, 512 bytes in a row.
 __device__ __forceinline__ void load_operand(const uint8_t* from, uint32_t (&b)[4]) {
@@ -43,28 +19,30 @@ template <class D, int kFragments, int kAimBytes>
 __global__ void __launch_bounds__(32 * kWarps, 2)
     scan(const __grid_constant__ Source source, const __grid_constant__ Pass pass, const int stages) {
     using C = Chunks<D, kAimBytes>;
+    static_assert(kColumnPad % (C::kSlabs * kSlab) == 0);
     using Weights = Feed<C, kWarps>;
     using Operand = OperandFeed<C::kSlabs * kFragments * 1024, kWarps>;
     extern __shared__ __align__(128) uint8_t shared[];
-    const Deal<kWarps> deal(source.matrix, pass);
+    const TileScheduler<kWarps> scheduler(source.matrix, pass);
     const int chunks = C::count(source.matrix);
 
-    Weights weights(source, deal, shared, stages);
-    take_turn();
-    Operand operand(pass, shared + Weights::bytes(stages), stages, chunks, deal.tiles);
+    Weights weights(source, scheduler, shared, stages);
+    pdl_wait_and_trigger();
+    Operand operand(pass, shared + Weights::bytes(stages), stages, chunks, scheduler.tiles);
     ListsFor<D, kWarps> lists(pass, shared + Weights::bytes(stages) + Operand::bytes(stages), 8 * kFragments);
     __syncthreads();
 
-    for (int tile = 0; tile < deal.tiles; tile++) {
-        const bool dealt = __any_sync(kAllLanes, deal.first_row(tile, warp_id()) < source.matrix.rows);
-        lists.prefetch_base(deal.tokens(tile));
+    for (int tile = 0; tile < scheduler.tiles; tile++) {
+        const bool has_rows =
+            __any_sync(kAllLanes, scheduler.first_row(tile, warp_id()) < source.matrix.rows);
+        lists.prefetch_base(scheduler.tokens(tile));
         float products[4 * kFragments] = {};
 #pragma unroll 1
         for (int chunk = 0; chunk < chunks; chunk++) {
             const auto rows = weights.wait(chunk);
-            const uint8_t* x = operand.wait(weights.turn());
+            const uint8_t* x = operand.wait(weights.state());
 #pragma unroll
-            for (int slab = 0; slab < C::kSlabs && dealt; slab++) {
+            for (int slab = 0; slab < C::kSlabs && has_rows; slab++) {
                 uint32_t a[4][4], b[4];
                 C::decode(rows, slab, a);
 #pragma unroll
@@ -75,10 +53,10 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
                     mma<D::kType == GGML_TYPE_BF16>(products + 4 * fragment, a[2 * half + 1], b[2], b[3]);
                 }
             }
-            operand.refill(weights.turn());
+            operand.refill(weights.state());
             weights.refill();
         }
-        lists.fold_fragments(products, deal.tokens(tile));
+        lists.fold_fragments(products, scheduler.tokens(tile));
     }
     lists.publish();
 }

@@ -21,7 +21,7 @@ struct Depths {
 
 // The barriers between the warp that fills a ring and those that read it.
 struct Ring {
-    Arrival filled[kMostStages], emptied[kMostStages];
+    Mbarrier filled[kMostStages], emptied[kMostStages];
 };
 
 // Shared memory holds a Ring for each warpgroup's weights and one for the operand, the lists, and then the
@@ -54,16 +54,16 @@ __device__ __forceinline__ Ring& ring(int i) {
 template <class C>
 __device__ __forceinline__ void fetch_weights(const Source& source, const Pass& pass, Layout<C> layout,
                                               int group) {
-    const Deal<kWarps> deal(source.matrix, pass);
-    Turn turn;
-    for (int tile = 0; tile < deal.tiles; tile++) {
-        for (int chunk = 0; chunk < C::count(source.matrix); chunk++, turn.advance(layout.depths.weights)) {
-            Arrival& filled = ring(group).filled[turn.stage];
-            ring(group).emptied[turn.stage].wait(turn.lap ^ 1);
+    const TileScheduler<kWarps> scheduler(source.matrix, pass);
+    RingState state;
+    for (int tile = 0; tile < scheduler.tiles; tile++) {
+        for (int chunk = 0; chunk < C::count(source.matrix); chunk++, state.advance(layout.depths.weights)) {
+            Mbarrier& filled = ring(group).filled[state.stage];
+            ring(group).emptied[state.stage].wait(state.parity ^ 1);
 #pragma unroll 1
             for (int warp = 4 * group; warp < 4 * group + 4; warp++)
-                C::fetch(shared + layout.weights(turn.stage, warp), filled, source,
-                         deal.first_row(tile, warp), chunk);
+                C::fetch(shared + layout.weights(state.stage, warp), filled, source,
+                         scheduler.first_row(tile, warp), chunk);
             __syncwarp();
             filled.arrive();
         }
@@ -74,15 +74,15 @@ template <class C>
 __device__ __forceinline__ void fetch_operand(const Source& source, const Pass& pass, Layout<C> layout) {
     const int slabs = C::count(source.matrix) * C::kSlabs, bytes = layout.slab_bytes();
     const uint8_t* from = reinterpret_cast<const uint8_t*>(pass.operand);
-    wait_for_previous_kernel();
+    pdl_wait();
     if (!elected()) return;
-    Turn turn;
-    for (int tiles = Deal<kWarps>(source.matrix, pass).tiles; tiles > 0; tiles--) {
-        for (int slab = 0; slab < slabs; slab++, turn.advance(layout.depths.operand)) {
-            Arrival& filled = ring(kGroups).filled[turn.stage];
-            ring(kGroups).emptied[turn.stage].wait(turn.lap ^ 1);
+    RingState state;
+    for (int tiles = TileScheduler<kWarps>(source.matrix, pass).tiles; tiles > 0; tiles--) {
+        for (int slab = 0; slab < slabs; slab++, state.advance(layout.depths.operand)) {
+            Mbarrier& filled = ring(kGroups).filled[state.stage];
+            ring(kGroups).emptied[state.stage].wait(state.parity ^ 1);
             filled.expect(bytes);
-            filled.copy(shared + layout.operand(turn.stage), from + slab * bytes, bytes);
+            filled.copy(shared + layout.operand(state.stage), from + slab * bytes, bytes);
             filled.arrive();
         }
     }
@@ -91,25 +91,26 @@ __device__ __forceinline__ void fetch_operand(const Source& source, const Pass& 
 template <class C, int kWidth>
 __device__ __forceinline__ void multiply(const Source& source, const Pass& pass, Layout<C> layout, int warp) {
     using D = typename C::Decoder;
-    const Deal<kWarps> deal(source.matrix, pass);
-    take_turn();
+    const TileScheduler<kWarps> scheduler(source.matrix, pass);
+    pdl_wait_and_trigger();
     ListsFor<D, kWarps> lists(pass, shared + layout.lists(), kWidth);
-    for (int tile = 0; tile < deal.tiles; tile++) {
-        if (kWidth <= 64) lists.prefetch_base(deal.tokens(tile));
+    for (int tile = 0; tile < scheduler.tiles; tile++) {
+        if (kWidth <= 64) lists.prefetch_base(scheduler.tokens(tile));
         float products[kWidth / 2] = {};
         // Found anew for each tile, since whatever lives through a fold is spilled.
-        Turn weights = Turn::after(tile * C::count(source.matrix), layout.depths.weights);
-        Turn operand = Turn::after(tile * C::count(source.matrix) * C::kSlabs, layout.depths.operand);
+        RingState weights = RingState::after(tile * C::count(source.matrix), layout.depths.weights);
+        RingState operand =
+            RingState::after(tile * C::count(source.matrix) * C::kSlabs, layout.depths.operand);
 #pragma unroll 1
         for (int chunk = 0; chunk < C::count(source.matrix);
              chunk++, weights.advance(layout.depths.weights)) {
             const auto rows = C::mine(shared + layout.weights(weights.stage, warp), source, chunk);
-            ring(warp / 4).filled[weights.stage].wait(weights.lap);
+            ring(warp / 4).filled[weights.stage].wait(weights.parity);
 #pragma unroll
             for (int slab = 0; slab < C::kSlabs; slab++, operand.advance(layout.depths.operand)) {
                 uint32_t a[4][4];
                 C::decode(rows, slab, a);
-                ring(kGroups).filled[operand.stage].wait(operand.lap);
+                ring(kGroups).filled[operand.stage].wait(operand.parity);
                 __syncwarp();
                 begin_products(products, a);
 #pragma unroll
@@ -121,7 +122,7 @@ __device__ __forceinline__ void multiply(const Source& source, const Pass& pass,
                 if (lane_id() == 0) ring(kGroups).emptied[operand.stage].arrive();
             }
         }
-        lists.fold_fragments(products, deal.tokens(tile));
+        lists.fold_fragments(products, scheduler.tokens(tile));
     }
     lists.publish();
 }

@@ -42,7 +42,7 @@ __device__ int read_node(const TreeIndices& args, int tree, int node) {
 
 // For trees that one block would take long to read. The parents wait in next_sibling.
 __global__ void __launch_bounds__(kThreads) read_nodes(const TreeIndices args) {
-    take_turn();
+    pdl_wait_and_trigger();
     const int tree = blockIdx.x, node = blockIdx.y * kNodesAtOnce + threadIdx.x / kLanesPerNode;
     const int parent = read_node(args, tree, node);
     if (threadIdx.x % kLanesPerNode == 0 && node < args.nodes) {
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads) read_nodes(const TreeIndices args) {
 __global__ void __launch_bounds__(kThreads) link_nodes(const TreeIndices args) {
     __shared__ int16_t links[kMaxTreeNodes],
         first_child[kMaxTreeNodes];  // a link is a parent, then a sibling
-    take_turn();
+    pdl_wait_and_trigger();
     const int64_t first = static_cast<int64_t>(blockIdx.x) * args.nodes;
     if (args.nodes <= kNodesAtOnce) {
         const int node = threadIdx.x / kLanesPerNode, parent = read_node(args, blockIdx.x, node);

@@ -1,0 +1,78 @@
+// What changes from pass to pass. It is one block of memory, so a GPU gets it in one copy, and a CUDA graph
+// serves any context length and any shape of tree.
+#pragma once
+
+#include "kernels/program.h"
+
+namespace pydflash {
+
+// Keys are read in tiles, at fixed positions.
+constexpr int kKeyTile = 16;
+
+struct BatchRow {
+    int token, position;
+    int depth;  // in its lane's tree
+    int cells[kMaxCaches];
+
+    struct Visible {
+        int begin, end;  // positions
+        int first_span, end_span;
+    } visible[kMaxMasks];
+};
+
+// Attention of some queries that see the same keys, over the part begin..end of one span.
+struct AttentionTask {
+    int span, begin, end;
+    int first_query, queries;  // query i is head i % group of row i / group
+    int lane, length;          // positions from `length` on are rows of this pass:
+    int path;                  // the entry of Batch::paths for the first of them
+};
+
+// The recurrence visits a lane's tree one root-to-leaf path after another.
+struct Visit {
+    int row, depth;
+    bool first;  // the visit that writes the row's output
+};
+
+struct Walk {
+    int state;   // the lane's index in the recurrent states
+    bool empty;  // the lane has no tokens, so its state counts as zeros
+    int first_visit, visits;
+};
+
+struct alignas(16) Batch {
+    // An array that follows this header.
+    template <class T>
+    struct List {
+        int offset = 0, size = 0;
+    };
+
+    List<BatchRow> rows;
+    List<int> paths;
+    List<AttentionTask> tasks[kMaxMasks];
+    List<Walk> walks;
+    List<Visit> visits;
+    List<uint8_t> looked_up[kMaxLookups];
+    int bytes = 0;
+
+    template <class T>
+    PYDFLASH_INLINE const T* operator[](const List<T>& list) const {
+        return reinterpret_cast<const T*>(reinterpret_cast<const uint8_t*>(this) + list.offset);
+    }
+
+    PYDFLASH_INLINE const BatchRow& row(int i) const { return (*this)[rows][i]; }
+
+    PYDFLASH_INLINE int cell(const AttentionLaunch& attention, const AttentionTask& task,
+                             int position) const {
+        if (position < task.length) return attention.cells(task.lane, position);
+        return row((*this)[paths][task.path + position - task.length]).cells[attention.cache];
+    }
+
+    // The table's row that a kLookup reads.
+    PYDFLASH_INLINE const uint8_t* lookup(const Step& step, int i) const {
+        if (step.count) return (*this)[looked_up[step.count - 1]] + i * step.table.stride;
+        return step.table.row(step.kind ? row(i).position : row(i).token);
+    }
+};
+
+}  // namespace pydflash

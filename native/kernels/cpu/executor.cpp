@@ -1,0 +1,239 @@
+// A pass is one OpenMP region. Its threads share out each launch, and meet at a barrier after it.
+#include "kernels/cpu/executor.h"
+
+#include <omp.h>
+
+#include <algorithm>
+
+#include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/rows.h"
+#include "kernels/functions.h"
+
+namespace pydflash {
+namespace {
+
+constexpr int kUsualPiece = 8 * kChunk;  // of a pipeline that can be cut anywhere
+constexpr int kSweepsPerThread = 4;      // more even out cores of different speeds, and fewer prefetch better
+
+const PassKernels& best_kernels() {
+#ifdef __x86_64__
+    const PassKernels* all[] = {&base::kernels, &avx2::kernels, &avx_vnni::kernels, &avx512::kernels};
+    return *all[static_cast<int>(instruction_set())];
+#else
+    return base::kernels;
+#endif
+}
+
+size_t vector_bytes(int format, int cols) {
+    if (format == kByteOperand) return cols / 32 * sizeof(ByteRun);
+    return ggml_row_size(static_cast<ggml_type>(format - kGgmlOperand), cols);
+}
+
+// What a thread needs for the largest piece of work: attention's queries and sums, a padded tile of weights,
+// or a table's row.
+size_t scratch_bytes(const Program& program) {
+    size_t bytes =
+        sizeof(float) * std::max(2 * 512 * (kKeyTile + kQueriesPerTask), 4 * 128 * program.max_rows);
+    for (const Launch& launch : program.launches) {
+        if (const auto* product = std::get_if<ProductLaunch>(&launch)) {
+            for (const Segment& segment : product->segments)
+                bytes = std::max(bytes, kRowTile * segment.matrix.stride);
+        } else if (const auto* rows = std::get_if<RowLaunch>(&launch)) {
+            for (const Pipeline& pipeline : rows->pipelines)
+                bytes = std::max(bytes, sizeof(float) * (kMaxVectorWidth + pipeline.steps[0].table.cols));
+        }
+    }
+    return bytes;
+}
+
+// One thread's way through a pass.
+class Thread {
+public:
+    explicit Thread(const Worker& worker) : worker_(worker), batch_(worker.batch) {}
+
+    void operator()(const RowLaunch& launch) const {
+        int turn = 0;
+        for (const Pipeline& pipeline : launch.pipelines) {
+            const int piece = pipeline.piece ? pipeline.piece : kUsualPiece;
+            for (int row = 0; row < batch_.rows.size; row++) {
+                for (int first = 0; first < pipeline.size; first += piece) {
+                    if (turn++ % threads_ != index_) continue;
+                    kernels_.pipeline(worker_, pipeline.steps.data(), pipeline.steps.size(), row, first,
+                                      std::min(piece, pipeline.size - first));
+                }
+            }
+        }
+#pragma omp barrier
+    }
+
+    void operator()(const ProductLaunch& launch) {
+        list_sweeps(launch);
+#pragma omp for schedule(dynamic)
+        for (const Sweep& sweep : sweeps_) kernels_.product(worker_, sweep);
+    }
+
+    void operator()(const AttentionLaunch& launch) const {
+        const auto& tasks = batch_.tasks[launch.mask];
+#pragma omp for schedule(dynamic)
+        for (int i = 0; i < tasks.size * launch.key_heads; i++)
+            kernels_.attention(worker_, launch, batch_[tasks][i / launch.key_heads], i % launch.key_heads);
+    }
+
+    void operator()(const DeltaLaunch& layer, bool replay = false) const {
+        const Walk* walks = batch_[batch_.walks];
+#pragma omp for schedule(dynamic)
+        for (int i = 0; i < batch_.walks.size * layer.heads; i++)
+            kernels_.delta_rule(worker_, layer, walks[i / layer.heads], i % layer.heads, replay);
+        if (!replay) return;
+#pragma omp for nowait
+        for (int i = 0; i < batch_.walks.size * layer.channels(); i++)
+            advance_conv_state(layer, batch_, walks[i / layer.channels()], i % layer.channels());
+    }
+
+private:
+    // Every thread makes the same list, which is quicker than waiting for one to make it.
+    void list_sweeps(const ProductLaunch& launch) {
+        const int vectors = batch_.rows.size * launch.used;
+        by_expert_.clear(), sweeps_.clear();
+        for (int i = 0; i < vectors; i++) {
+            const int expert =
+                launch.experts ? as_index(*launch.ids.at(i / launch.used, i % launch.used), launch.experts)
+                               : 0;
+            by_expert_.emplace_back(expert, i);
+        }
+        if (launch.experts) std::ranges::sort(by_expert_);
+        inputs_.resize(launch.segments.size() * vectors), outputs_.resize(inputs_.size());
+
+        int all_rows = 0, place = 0;
+        for (const Segment& segment : launch.segments) all_rows += segment.out.width * launch.used;
+        const int most = GGML_PAD(all_rows / (threads_ * kSweepsPerThread) + 1, kRowTile);
+        for (const Segment& segment : launch.segments) {
+            Matrix matrix = segment.matrix;
+            const int rows = segment.out.width, cols = matrix.cols;
+            for (int begin = 0, end = 0; begin < vectors; begin = end) {
+                for (; end < vectors && by_expert_[end].first == by_expert_[begin].first; end++, place++) {
+                    const int vector = by_expert_[end].second, row = vector / launch.used,
+                              slot = vector % launch.used;
+                    outputs_[place] = segment.out.at(row, slot * rows);
+                    if (segment.format == kFloatOperand) {
+                        inputs_[place] = segment.x.at(row, launch.input_per_expert ? slot * cols : 0);
+                    } else {
+                        inputs_[place] =
+                            static_cast<const uint8_t*>(segment.operand) +
+                            (launch.input_per_expert ? vector : row) * vector_bytes(segment.format, cols);
+                    }
+                }
+                matrix.data = segment.matrix.row(int64_t{by_expert_[begin].first} * rows);
+                const int count = end - begin;
+                for (int first = 0; first < rows; first += most) {
+                    sweeps_.push_back({matrix, first, std::min(rows, first + most), segment.format, count,
+                                       &inputs_[place - count], &outputs_[place - count]});
+                }
+            }
+        }
+    }
+
+    const Worker worker_;
+    const Batch& batch_;
+    const PassKernels& kernels_ = best_kernels();
+    const int threads_ = omp_get_num_threads(), index_ = omp_get_thread_num();
+    std::vector<std::pair<int, int>> by_expert_;
+    std::vector<const void*> inputs_;
+    std::vector<float*> outputs_;
+    std::vector<Sweep> sweeps_;
+};
+
+class CpuExecutable final : public Executable {
+public:
+    CpuExecutable(const Program& program, int n_threads, CpuTraits traits)
+        : program_(program), traits_(traits) {
+        for (int i = 0; i < n_threads; i++) scratch_.push_back(allocate_host(scratch_bytes(program)));
+    }
+
+    void run(const Batch& batch, int launches) override {
+#pragma omp parallel num_threads(scratch_.size())
+        {
+            Thread thread(worker(batch));
+            for (int i = 0; i < launches; i++) std::visit(thread, program_.launches[i]);
+        }
+    }
+
+    void replay(const Batch& batch) override {
+#pragma omp parallel num_threads(scratch_.size())
+        for (const Launch& launch : program_.launches) {
+            if (const auto* layer = std::get_if<DeltaLaunch>(&launch))
+                Thread(worker(batch))(*layer, /*replay=*/true);
+        }
+    }
+
+private:
+    Worker worker(const Batch& batch) const {
+        return {batch, traits_, static_cast<float*>(scratch_[omp_get_thread_num()].get())};
+    }
+
+    const Program& program_;
+    const CpuTraits traits_;
+    std::vector<Memory> scratch_;
+};
+
+class CpuExecutor final : public Executor {
+public:
+    CpuExecutor(int n_threads, CpuTraits traits) : n_threads_(n_threads), traits_(traits) {}
+
+    const char* name() const override { return instruction_set_name(); }
+    bool on_host() const override { return true; }
+    bool reads_weights(ggml_type type) const override { return traits_(type)->vec_dot; }
+    bool keeps_cache(ggml_type type) const override { return traits_(type)->from_float; }
+    int split_k(const ProductLaunch&) const override { return 1; }
+    int queries_per_task() const override { return kQueriesPerTask; }
+
+    int operand_format(const Matrix& matrix, int) const override {
+        const ggml_type type = matrix.type;
+        if (type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16) return kFloatOperand;
+        return best_kernels().multiplies_bytes(type) ? kByteOperand
+                                                     : kGgmlOperand + traits_(type)->vec_dot_type;
+    }
+
+    size_t operand_bytes(int format, int cols, int vectors) const override {
+        return vector_bytes(format, cols) * vectors;
+    }
+
+    std::unique_ptr<Executable> load(const Program& program, size_t) override {
+        return std::make_unique<CpuExecutable>(program, n_threads_, traits_);
+    }
+
+    // calloc() leaves the pages that no pass reaches untouched.
+    Memory allocate(size_t bytes) override {
+        const Memory block(std::calloc(bytes + 64, 1), std::free);
+        if (!block)
+            throw OutOfMemory("could not allocate " + std::to_string(bytes >> 20) + " MiB on the host");
+        return {block, reinterpret_cast<void*>(GGML_PAD(reinterpret_cast<uintptr_t>(block.get()), 64))};
+    }
+
+    void upload(void* to, const void* from, size_t bytes) override {
+        std::copy_n(static_cast<const uint8_t*>(from), bytes, static_cast<uint8_t*>(to));
+    }
+
+    void copy_rows(float* to, const float* from, int width, std::span<const RowCopy> copies) override {
+        const size_t stride = width;
+        for (const RowCopy& copy : copies)
+            std::copy_n(from + copy.from * stride, width, to + copy.to * stride);
+    }
+
+    void wait() override {}
+    void* stream() const override { return nullptr; }
+    const float* fetch(const float* values, size_t) override { return values; }
+    std::span<const Key> best(const float*, int, int, int) override { return {}; }
+
+private:
+    const int n_threads_;
+    const CpuTraits traits_;
+};
+
+}  // namespace
+
+std::shared_ptr<Executor> cpu_executor(int n_threads, CpuTraits traits) {
+    return std::make_shared<CpuExecutor>(n_threads, traits);
+}
+
+}  // namespace pydflash

@@ -1,0 +1,80 @@
+// A matrix times a few inputs: floats here, our integer kernels, or ggml's dot product for rare types.
+#include "kernels/cpu/isa/vectors.h"
+
+namespace pydflash::PYDFLASH_ISA {
+namespace {
+
+constexpr int kRows = 4, kInputs = kLanes == 16 ? 4 : 2;  // whose sums stay in registers
+
+// Every product is summed in the same order, whatever else is in the block. Rows past the end repeat the
+// last.
+template <ggml_type kType, int kCount>
+void multiply_block(const Sweep& sweep, int row, int first) {
+    constexpr int kSize = kType == GGML_TYPE_F32 ? 4 : 2;
+    const int cols = sweep.matrix.cols, whole = cols / kLanes * kLanes,
+              rows = min(kRows, sweep.end_row - row);
+    const uint8_t* weights[kRows];
+    for (int r = 0; r < kRows; r++) weights[r] = sweep.matrix.row(row + min(r, rows - 1));
+    const uint8_t* next = sweep.matrix.row(row + kRows);
+
+    Floats sums[kCount][kRows] = {};
+    const auto add = [&](int at, int count) __attribute__((always_inline)) {
+        Floats w[kRows];
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; r++) {
+            uint8_t bytes[4 * kLanes] = {};
+            if (count < kLanes) __builtin_memcpy(bytes, weights[r] + kSize * at, kSize * count);
+            w[r] = load_floats<kType>(count < kLanes ? bytes : weights[r] + kSize * at);
+        }
+#pragma GCC unroll 4
+        for (int i = 0; i < kCount; i++) {
+            Floats x{};
+            __builtin_memcpy(&x, static_cast<const float*>(sweep.inputs[first + i]) + at,
+                             count * sizeof(float));
+#pragma GCC unroll 4
+            for (int r = 0; r < kRows; r++) sums[i][r] = fma(w[r], x, sums[i][r]);
+        }
+    };
+    for (int at = 0; at < whole; at += kLanes) {
+        for (int line = 0; line < kRows * kSize * kLanes && first == 0; line += 64)
+            __builtin_prefetch(next + kRows * kSize * at + line, 0, 2);
+        add(at, kLanes);
+    }
+    if (whole < cols) add(whole, cols - whole);
+#pragma GCC unroll 16
+    for (int i = 0; i < kCount * kRows; i++) {
+        if (i % kRows < rows)
+            sweep.outputs[first + i / kRows][row + i % kRows] = total(sums[i / kRows][i % kRows]);
+    }
+}
+
+template <ggml_type kType>
+void multiply_floats(const Sweep& sweep) {
+    for (int row = sweep.first_row; row < sweep.end_row; row += kRows) {
+        int first = 0;
+        for (; first + kInputs <= sweep.vectors; first += kInputs)
+            multiply_block<kType, kInputs>(sweep, row, first);
+        for (; first < sweep.vectors; first++) multiply_block<kType, 1>(sweep, row, first);
+    }
+}
+
+}  // namespace
+
+void product(const Worker& worker, const Sweep& sweep) {
+    const Matrix& matrix = sweep.matrix;
+    if (sweep.format == kByteOperand) return multiply_bytes(worker, sweep);
+    if (sweep.format == kFloatOperand) {
+        if (matrix.type == GGML_TYPE_F32) return multiply_floats<GGML_TYPE_F32>(sweep);
+        return matrix.type == GGML_TYPE_F16 ? multiply_floats<GGML_TYPE_F16>(sweep)
+                                            : multiply_floats<GGML_TYPE_BF16>(sweep);
+    }
+    const ggml_vec_dot_t vec_dot = worker.traits(matrix.type)->vec_dot;
+    for (int row = sweep.first_row; row < sweep.end_row; row++) {
+        for (int i = 0; i < sweep.vectors; i++)
+            vec_dot(matrix.cols, sweep.outputs[i] + row, 0, matrix.row(row), 0, sweep.inputs[i], 0, 1);
+    }
+}
+
+const PassKernels kernels{multiplies_bytes, pipeline, product, attention, delta_rule};
+
+}  // namespace pydflash::PYDFLASH_ISA

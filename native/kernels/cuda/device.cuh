@@ -1,0 +1,29 @@
+// What the heads' kernels and the executor need of a GPU.
+#pragma once
+
+#include "kernels/cuda/common.cuh"
+
+namespace pydflash::cuda {
+
+// The calling thread's device belongs to the caller, so it is put back.
+class OnDevice {
+public:
+    explicit OnDevice(int device) : device_(device), previous_(device) {
+        cudaGetDevice(&previous_);
+        if (previous_ != device_) cudaSetDevice(device_);
+    }
+    ~OnDevice() {
+        if (previous_ != device_) cudaSetDevice(previous_);
+    }
+
+private:
+    int device_, previous_;
+};
+
+// A queue without a stream, for the calling thread's device.
+Queue describe_queue(int device);
+
+std::unique_ptr<Kernels> make_kernels(int device);
+std::shared_ptr<Executor> make_executor(int device);
+
+}  // namespace pydflash::cuda

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "kernels/cuda/common.cuh"
+
+namespace pydflash::cuda {
+
+// c[16 x 8] += a[16 x 16] * b[16 x 8] on tensor cores, in the fragments of PTX's mma.m16n8k16.
+template <bool kBfloat = false>
+__device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+#define PYDFLASH_MMA(type)                                     \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "       \
+        "%9}, {%0, %1, %2, %3};"                               \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (kBfloat) {
+        PYDFLASH_MMA("bf16");
+    } else {
+        PYDFLASH_MMA("f16");
+    }
+#else
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, "
+            "%3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
+    }
+#endif
+}
+
+}  // namespace pydflash::cuda

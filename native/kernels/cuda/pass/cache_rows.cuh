@@ -1,0 +1,101 @@
+// Runs of 8 values in a cell of the attention cache, in ggml's layouts.
+#pragma once
+
+#include "kernels/cuda/decoders.cuh"
+
+namespace pydflash::cuda {
+
+constexpr float kLargestHalf = 65504;
+
+constexpr bool is_cache_type(ggml_type type) {
+    return type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 ||
+           type == GGML_TYPE_Q8_0 || type == GGML_TYPE_Q4_0;
+}
+
+// An infinity would become NaN in the rows that mask it, so large values are clamped.
+__device__ __forceinline__ uint32_t pack_halves(float low, float high) {
+    const auto finite = [](float x) { return fminf(fmaxf(x, -kLargestHalf), kLargestHalf); };
+    return bits_as<uint32_t>(__floats2half2_rn(finite(low), finite(high)));
+}
+
+__device__ __forceinline__ uint4 pack_halves(const float (&v)[8]) {
+    return {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]),
+            pack_halves(v[6], v[7])};
+}
+
+// The run from `col` on, as float16.
+template <ggml_type kType>
+__device__ __forceinline__ uint4 load_cache_run(const uint8_t* cell, int col) {
+    if constexpr (kType == GGML_TYPE_F16) {
+        return load<uint4>(cell + 2 * col);
+    } else if constexpr (kType == GGML_TYPE_F32 || kType == GGML_TYPE_BF16) {
+        float v[8];
+        load_whole_run<8>(cell, kType, col, v);
+        return pack_halves(v);
+    } else {
+        constexpr bool kBytes = kType == GGML_TYPE_Q8_0;
+        const uint8_t* block = cell + col / 32 * (kBytes ? 34 : 18);
+        const half2 d = __half2half2(load<half>(block));
+        uint32_t words[2], pairs[4];
+        load_words(block + 2, col % (kBytes ? 32 : 16), words);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint32_t bytes =
+                kBytes ? words[i / 2] ^ 0x80808080u : words[i / 2] >> col % 32 / 16 * 4 & 0x0f0f0f0fu;
+            pairs[i] = scaled(byte_pair(bytes, i % 2, kBytes ? 128 : 8), d);
+        }
+        return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+}
+
+// Calls f with the type as a constant.
+template <class F>
+__device__ __forceinline__ void with_cache_type(ggml_type type, F f) {
+    switch (type) {
+        case GGML_TYPE_F16: return f(std::integral_constant<ggml_type, GGML_TYPE_F16>{});
+        case GGML_TYPE_BF16: return f(std::integral_constant<ggml_type, GGML_TYPE_BF16>{});
+        case GGML_TYPE_Q8_0: return f(std::integral_constant<ggml_type, GGML_TYPE_Q8_0>{});
+        case GGML_TYPE_Q4_0: return f(std::integral_constant<ggml_type, GGML_TYPE_Q4_0>{});
+        default: return f(std::integral_constant<ggml_type, GGML_TYPE_F32>{});
+    }
+}
+
+// A whole warp stores runs, four neighbouring lanes to a block of 32. Those that are not `real` only take
+// part.
+__device__ __forceinline__ void store_cache_run(ggml_type type, uint8_t* cell, int col, const float (&v)[8],
+                                                bool real) {
+    if (type == GGML_TYPE_F16) [[likely]] {
+        if (real) *reinterpret_cast<uint4*>(cell + 2 * col) = pack_halves(v);
+        return;
+    }
+    if (type == GGML_TYPE_F32 || type == GGML_TYPE_BF16) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            if (real) store_float(cell, type, col + i, v[i]);
+        }
+        return;
+    }
+    // The block's value of the largest magnitude, with its sign.
+    const auto larger = [](float a, float b) {
+        return fabsf(a) > fabsf(b) || (fabsf(a) == fabsf(b) && a < b) ? a : b;
+    };
+    float top = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++) top = larger(v[i], top);
+    for (int step = 1; step < 4; step *= 2) top = larger(top, __shfl_xor_sync(kAllLanes, top, step));
+
+    const bool bytes = type == GGML_TYPE_Q8_0;
+    const float d = bytes ? fabsf(top) / 127 : top / -8, inverse = d ? 1 / d : 0;
+    uint8_t* block = cell + col / 32 * (bytes ? 34 : 18);
+    if (real && col % 32 == 0) *reinterpret_cast<half*>(block) = __float2half(d);
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const int code =
+            bytes ? __float2int_rn(v[i] * inverse) : min(15, static_cast<int>(v[i] * inverse + 8.5f));
+        const int later =
+            __shfl_down_sync(kAllLanes, code, 2);  // 16 columns on, which Q4_0 keeps in the high nibble
+        if (real && (bytes || col % 32 < 16)) block[2 + col % 32 + i] = bytes ? code : code | later << 4;
+    }
+}
+
+}  // namespace pydflash::cuda

@@ -1,0 +1,48 @@
+// Gathers the vectors that chose the same expert, so that its weights are read once for up to 8 of them.
+#pragma once
+
+#include "kernels/cuda/pass/launches.cuh"
+#include "kernels/functions.h"
+
+namespace pydflash::cuda {
+
+// A product's choices: one vector of results for each of a row's `used` experts.
+struct Choices {
+    View ids;
+    int experts, used;
+    bool input_per_expert;
+
+    static Choices of(const ProductLaunch& product) {
+        return {product.ids, product.experts, product.used, product.input_per_expert};
+    }
+
+    __device__ int expert(int vector) const {
+        return as_index(*ids.at(vector / used, vector % used), experts);
+    }
+    __device__ int input(int vector) const { return input_per_expert ? vector : vector / used; }
+};
+
+struct ExpertGroup {
+    int expert;
+    int size;    // 0 if another leader has this vector in its group
+    int member;  // lane i holds the group's vector i % 8, or the leader past the group's end
+};
+
+// Every eighth vector that chose an expert leads a group. A whole warp finds that of `leader`.
+__device__ __forceinline__ ExpertGroup find_group(const Choices& choices, int vectors, int leader) {
+    ExpertGroup group{choices.expert(leader), 0, leader};
+    int before = 0;
+    for (int first = 0; first < vectors && group.size < 8; first += 32) {
+        const int vector = first + lane_id();
+        const bool same = vector < vectors && choices.expert(vector) == group.expert;
+        before += __popc(__ballot_sync(kAllLanes, same && vector < leader));
+        for (uint32_t left = __ballot_sync(kAllLanes, same && vector >= leader); left && group.size < 8;
+             left &= left - 1) {
+            if (lane_id() % 8 == group.size++) group.member = first + __ffs(left) - 1;
+        }
+    }
+    if (before % 8) group.size = 0;
+    return group;
+}
+
+}  // namespace pydflash::cuda

@@ -1,0 +1,54 @@
+// What each kind of launch offers the executor.
+//
+// A launch is made for a number of `rows`, and serves any batch with no more. The batch reaches the device
+// before the first kernel starts, so kernels may read it, like weights, before their PDL wait.
+#pragma once
+
+#include "kernels/cuda/common.cuh"
+
+namespace pydflash::cuda {
+
+constexpr int kQueriesPerTask = 16;  // the rows of a tensor-core fragment
+
+struct Target {
+    const Queue& queue;
+    const Batch* batch;  // on the device
+    int rows;
+};
+
+// kFloatOperand for matrices that tensor cores cannot take.
+int operand_format(const Queue& queue, const Matrix& matrix, int experts);
+int split_k(const Queue& queue, const ProductLaunch& product);
+int product_carveout(const Queue& queue);
+void launch_product(const Target& target, const ProductLaunch& product);
+
+int general_split_k(const Queue& queue, const ProductLaunch& product);
+void launch_general_product(const Target& target, const ProductLaunch& product);
+
+// `steps` is a copy on the device of all the pipelines' steps, in order.
+void launch_pipelines(const Target& target, const RowLaunch& launch, const Step* steps);
+
+void launch_attention(const Target& target, const AttentionLaunch& attention);
+
+// `layers` is on the device, and all are shaped like `shape`.
+void launch_delta_rule(const Target& target, const DeltaLaunch& shape, const DeltaLaunch* layer);
+void launch_replay(const Target& target, const DeltaLaunch& shape, const DeltaLaunch* layers, int count);
+
+__device__ __forceinline__ void prefetch_l2(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// One value, with its partial sums added up.
+__device__ __forceinline__ float read_value(const View& view, int row, int element) {
+    const float* at = view.at(row, element);
+    float sum = *at;
+    for (int part = 1; part < view.parts; part++) sum += at[part * view.part_stride];
+    return sum;
+}
+
+// The first chunk of a part of split-K.
+__host__ __device__ constexpr int first_chunk(int chunks, int part, int split) {
+    return chunks * part / split;
+}
+
+}  // namespace pydflash::cuda

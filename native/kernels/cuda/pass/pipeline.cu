@@ -1,0 +1,447 @@
+// Runs pipelines. A block takes one piece of one row, and each thread holds 8 of its values through all the
+// steps.
+#include "kernels/cuda/pass/any_row.cuh"
+#include "kernels/cuda/pass/cache_rows.cuh"
+#include "kernels/cuda/pass/launches.cuh"
+#include "kernels/cuda/pass/operand.cuh"
+#include "kernels/functions.h"
+
+namespace pydflash::cuda {
+namespace {
+
+constexpr int kMaxPipelines = 16, kUsualThreads = 128;
+
+struct Args {
+    struct Entry {
+        const Step* steps;
+        int count, size, piece, first_block;
+    } pipelines[kMaxPipelines];
+
+    const Batch* batch;
+    int count;
+};
+
+#define PYDFLASH_EACH(i) _Pragma("unroll") for (int i = 0; i < 8; i++)
+
+// A thread's values are first..first + count of a row.
+struct Place {
+    int row, first, count;
+};
+
+// Fills a thread's values one at a time, for the shapes that have no quicker way.
+template <class F>
+__device__ __forceinline__ Eight one_by_one(Place place, F value) {
+    Eight out{};
+#pragma unroll 1
+    for (int element = 0; element < place.count; element++) {
+        const float x = value(place.first + element);
+        PYDFLASH_EACH(i) out.v[i] = i == element ? x : out.v[i];
+    }
+    return out;
+}
+
+__device__ __noinline__ Eight read_scattered(const View& view, Place place) {
+    Eight out{};
+    const float* at[8];
+    PYDFLASH_EACH(i) at[i] = view.at(place.row, place.first + min(i, place.count - 1));
+    for (int part = 0; part < view.parts; part++) PYDFLASH_EACH(i) out.v[i] += at[i][part * view.part_stride];
+    return out;
+}
+
+// Where a thread's values lie, if they are 8 in a row that start on 16 bytes, in every row and part alike.
+__device__ __forceinline__ float* whole_run(const View& view, Place place) {
+    float* at = view.at(place.row, place.first);
+    const bool whole = place.count == 8 && view.step == 1 && (view.width | place.first) % 8 == 0;
+    return whole && (reinterpret_cast<uintptr_t>(at) / 4 | view.row_stride) % 4 == 0 ? at : nullptr;
+}
+
+__device__ __forceinline__ Eight load_eight(const float* at) {
+    const float4 both[2] = {reinterpret_cast<const float4*>(at)[0], reinterpret_cast<const float4*>(at)[1]};
+    Eight out;
+    memcpy(out.v, both, sizeof(both));
+    return out;
+}
+
+// Partial sums are added in order, and fetched four at a time.
+__device__ __forceinline__ Eight read(const View& view, Place place) {
+    if (!place.count) return {};
+    const float* at = whole_run(view, place);
+    if (!at) return read_scattered(view, place);
+    if (view.parts == 1) return load_eight(at);
+    Eight sum{};
+#pragma unroll 1
+    for (int first = 0; first < view.parts; first += 4) {
+        Eight parts[4] = {};
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            if (first + j < view.parts) parts[j] = load_eight(at + (first + j) * view.part_stride);
+        }
+#pragma unroll
+        for (int j = 0; j < 4; j++) PYDFLASH_EACH(i) sum.v[i] += parts[j].v[i];
+    }
+    return sum;
+}
+
+__device__ __forceinline__ bool reads_x_in_place(const Step& step) {
+    return step.op == Op::kLoad || (step.op >= Op::kAdd && step.op <= Op::kDivide) || step.op == Op::kGate;
+}
+
+// Combines a value of each thread over vectors of `width`: a few lanes of a warp, or else the whole block.
+template <class Combine>
+__device__ __forceinline__ float reduce(float x, int width, float nothing, Combine combine) {
+    const bool in_warp = width >= 8 && width <= kChunk && (width & (width - 1)) == 0;
+    for (int step = 1; step < (in_warp ? width / 8 : 32); step *= 2)
+        x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
+    if (in_warp) return x;
+    __shared__ float of_warps[32];
+    __syncthreads();
+    if (lane_id() == 0) of_warps[warp_id()] = x;
+    __syncthreads();
+    x = lane_id() < blockDim.x / 32 ? of_warps[lane_id()] : nothing;
+    for (int step = 1; step < 32; step *= 2) x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
+    return x;
+}
+
+template <class Term>
+__device__ __forceinline__ float vector_sum(const Eight& own, Place place, int width, Term term) {
+    float sum = 0;
+    PYDFLASH_EACH(i) sum += i < place.count ? term(own.v[i]) : 0;
+    return reduce(sum, width, 0, [](float a, float b) { return a + b; });
+}
+
+// Lets the block's threads read each other's values. Neighbouring threads use neighbouring banks.
+struct Exchange {
+    float* values;
+
+    __device__ __forceinline__ explicit Exchange(const Eight& own) {
+        extern __shared__ float exchanged[];
+        values = exchanged;
+        __syncthreads();
+        PYDFLASH_EACH(i) values[i * blockDim.x + threadIdx.x] = own.v[i];
+        __syncthreads();
+    }
+
+    // The value `distance` after this thread's first.
+    __device__ __forceinline__ float operator[](int distance) const {
+        const unsigned at = 8 * threadIdx.x + distance;
+        return values[at % 8 * blockDim.x + at / 8];
+    }
+};
+
+__device__ __forceinline__ void rope(const Step& step, Place place, Eight& own) {
+    const Exchange others(own);
+    const float* angles = step.x.at(place.row, 0);
+    const int column = place.first % step.width, pairs = step.count;
+    float cos[8], sin[8];
+    PYDFLASH_EACH(i) {
+        const int at = column + i, pair = min(pairs - 1, step.kind ? at / 2 : at < pairs ? at : at - pairs);
+        cos[i] = angles[pair], sin[i] = angles[pairs + pair];
+    }
+    PYDFLASH_EACH(i) {
+        const bool second = step.kind ? i % 2 : column + i >= pairs,
+                   turned = i < place.count && column + i < 2 * pairs;
+        const float other = others[turned ? i + (second ? -1 : 1) * (step.kind ? 1 : pairs) : i];
+        if (turned) own.v[i] = own.v[i] * cos[i] + (second ? other : -other) * sin[i];
+    }
+}
+
+// Each thread ranks values of its vector, and puts their indices in place. Small vectors share their warp's
+// work.
+__device__ __noinline__ Eight argsort(int width, Place place, Eight own) {
+    extern __shared__ float exchanged[];
+    __shared__ int piece_size;
+    uint32_t* keys = reinterpret_cast<uint32_t*>(exchanged);
+    float* order = exchanged + 8 * blockDim.x;
+    __syncthreads();
+    if (threadIdx.x == 0) piece_size = 0;
+    PYDFLASH_EACH(i) keys[8 * threadIdx.x + i] = make_key(own.v[i], 0) >> 32;
+    __syncthreads();
+    if (place.count) atomicMax(&piece_size, 8 * threadIdx.x + place.count);
+    __syncthreads();
+    for (int at = threadIdx.x; at < piece_size; at += blockDim.x) {
+        const int first = at / width * width;
+        const uint32_t key = keys[at];
+        int rank = 0;
+#pragma unroll 8
+        for (int other = first; other < first + width; other++)
+            rank += keys[other] > key || (keys[other] == key && other < at);
+        order[first + rank] = at - first;
+    }
+    __syncthreads();
+    PYDFLASH_EACH(i) own.v[i] = i < place.count ? order[8 * threadIdx.x + i] : 0;
+    return own;
+}
+
+__device__ __noinline__ Eight hadamard(int width, Eight own) {
+#pragma unroll
+    for (int half = 1; half < 8; half *= 2) {
+        const Eight before = own;
+        PYDFLASH_EACH(i) own.v[i] = before.v[i ^ half] + (i & half ? -before.v[i] : before.v[i]);
+    }
+    for (int half = 1; half < width / 8; half *= 2) {
+        const Exchange others(own);
+        const bool second = threadIdx.x & half;
+        PYDFLASH_EACH(i) own.v[i] = others[i + (second ? -8 : 8) * half] + (second ? -own.v[i] : own.v[i]);
+    }
+    PYDFLASH_EACH(i) own.v[i] *= rsqrtf(width);
+    return own;
+}
+
+// An online softmax over the spans' partial results, which are fetched four at a time.
+__device__ __forceinline__ Eight merge_spans(const Step& step, const BatchRow& row, Place place) {
+    Eight sum{};
+    if (!place.count) return sum;
+    const int head = place.first / step.width, begin = row.visible[step.kind].first_span,
+              end = row.visible[step.kind].end_span;
+    const float* entry = step.x.at(place.row, head * step.width);
+    const int column = place.first - head * step.width;
+    float top = step.y.data ? kLog2E * *step.y.at(0, head) : -kHuge, weights = step.y.data ? 1 : 0;
+#pragma unroll 1
+    for (int first = begin; first < end; first += 4) {
+        Eight partials[4];
+        float2 softmaxes[4];
+        float new_top = top;
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const float* at = entry + min(first + j, end - 1) * step.x.part_stride;
+            partials[j] = load_eight(at + column),
+            softmaxes[j] = *reinterpret_cast<const float2*>(at + step.width);
+            new_top = fmaxf(new_top, softmaxes[j].x);
+        }
+        const float fade = power_of_two(top - new_top);
+        top = new_top, weights *= fade;
+        PYDFLASH_EACH(i) sum.v[i] *= fade;
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const float share = first + j < end ? power_of_two(softmaxes[j].x - top) : 0;
+            weights += share * softmaxes[j].y;
+            PYDFLASH_EACH(i) sum.v[i] += share * partials[j].v[i];
+        }
+    }
+    const float inverse = 1 / weights;
+    PYDFLASH_EACH(i) sum.v[i] *= inverse;
+    return sum;
+}
+
+__device__ __noinline__ Eight sum_vectors(const Step& step, Place place) {
+    Eight sum{};
+#pragma unroll 1
+    for (int j = 0; j < step.count; j++) {
+        const float weight = step.y.data ? read_value(step.y, place.row, j) : 1;
+        const Eight term = read(step.x, {place.row, place.first + j * step.width, place.count});
+        PYDFLASH_EACH(i) sum.v[i] += weight * term.v[i];
+    }
+    return sum;
+}
+
+__device__ __noinline__ Eight block_conv(const Step& step, int depth, Place place) {
+    Eight sum{};
+    for (int tap = 0; tap < step.count && tap <= depth && place.count; tap++) {
+        const auto by_group = [&](int channel) {
+            return read_value(step.y, place.row, tap * step.y.width + channel / step.kind);
+        };
+        const View base{reinterpret_cast<float*>(const_cast<uint8_t*>(step.table.row(tap))), 0, step.width};
+        const Eight x = read(step.x, {place.row - tap, place.first, place.count}), fixed = read(base, place);
+        Eight varying;
+        if ((step.kind | place.first) % 8 == 0) {
+            const float shared = by_group(place.first);
+            PYDFLASH_EACH(i) varying.v[i] = shared;
+        } else {
+            varying = one_by_one(place, by_group);
+        }
+        PYDFLASH_EACH(i) sum.v[i] += (fixed.v[i] + varying.v[i]) * x.v[i];
+    }
+    return sum;
+}
+
+// The steps that come once in a pass or in few models. They are a function call, so that the usual ones stay
+// together in the instruction cache.
+__device__ __noinline__ Eight rare_step(const Step& step, const Batch& batch, Place place, Eight own) {
+    switch (step.op) {
+        case Op::kLookup: {
+            const uint8_t* row = batch.lookup(step, place.row);
+            if (place.first % 8 == 0)
+                return place.count ? read_eight(step.table.type, row, place.first, step.table.cols) : own;
+            return one_by_one(place, [&](int at) {
+                return read_eight(step.table.type, row, at / 8 * 8, step.table.cols).v[at % 8];
+            });
+        }
+        case Op::kAngles:
+            return one_by_one(place,
+                              [&](int at) { return rope_angle(step, batch.row(place.row).position, at); });
+        case Op::kGather: {
+            const Eight ids = read(step.y, place);
+            PYDFLASH_EACH(i)
+            own.v[i] = place.count ? *step.x.at(place.row, as_index(ids.v[i], step.count)) : 0;
+            for (int part = 1; part < step.x.parts && place.count; part++)
+                PYDFLASH_EACH(i)
+                own.v[i] += step.x.at(place.row, as_index(ids.v[i], step.count))[part * step.x.part_stride];
+            return own;
+        }
+        case Op::kAddExpertBias: {
+            const auto in_table = [&](int at) {
+                return as_index(*step.y.at(place.row, at / step.width), step.count) * step.width +
+                       at % step.width;
+            };
+            const Eight bias = (step.width | place.first) % 8 == 0 && place.count
+                                   ? read(step.x, {0, in_table(place.first), place.count})
+                                   : one_by_one(place, [&](int at) { return *step.x.at(0, in_table(at)); });
+            PYDFLASH_EACH(i) own.v[i] += bias.v[i];
+            return own;
+        }
+        case Op::kSoftmax: {
+            float top = -INFINITY;
+            PYDFLASH_EACH(i) top = i < place.count ? fmaxf(top, own.v[i]) : top;
+            top = reduce(top, step.width, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
+            PYDFLASH_EACH(i) own.v[i] = power_of_two(kLog2E * (own.v[i] - top));
+            [[fallthrough]];
+        }
+        default: {
+            const float sum = vector_sum(own, place, step.width, [](float x) { return x; });
+            const float inverse = 1 / (step.op == Op::kNormalize ? fmaxf(sum + step.a, step.b) : sum);
+            PYDFLASH_EACH(i)
+            own.v[i] = step.op == Op::kLayerNorm ? own.v[i] - sum / step.width : own.v[i] * inverse;
+            return own;
+        }
+    }
+}
+
+__device__ __noinline__ Eight rare_function(Function function, Eight own) {
+    activate(function, own.v, 8);
+    return own;
+}
+
+__device__ __forceinline__ void run_step(const Step& step, const Batch& batch, const BatchRow& row,
+                                         Place place, Eight& own) {
+    Eight x;
+    if (reads_x_in_place(step)) x = read(step.x, place);
+    switch (step.op) {
+        case Op::kLoad: own = x; return;
+        case Op::kAdd: PYDFLASH_EACH(i) own.v[i] += x.v[i]; return;
+        case Op::kMultiply: PYDFLASH_EACH(i) own.v[i] *= x.v[i]; return;
+        case Op::kDivide: PYDFLASH_EACH(i) own.v[i] = __fdividef(own.v[i], x.v[i]); return;
+        case Op::kAffine: PYDFLASH_EACH(i) own.v[i] = step.a * own.v[i] + step.b; return;
+        case Op::kClamp: PYDFLASH_EACH(i) own.v[i] = clamped(own.v[i], step.a, step.b); return;
+        case Op::kGate: clamp_gate(step, own.v, x.v, 8); [[fallthrough]];
+        case Op::kActivate:
+            if (static_cast<Function>(step.kind) == Function::kSilu) {
+                activate(Function::kSilu, own.v, 8);
+            } else {
+                own = rare_function(static_cast<Function>(step.kind), own);
+            }
+            if (step.op == Op::kGate) PYDFLASH_EACH(i) own.v[i] *= x.v[i];
+            return;
+        case Op::kLayerNorm:
+            own = rare_step(step, batch, place, own);
+            [[fallthrough]];  // which takes out the mean
+        case Op::kRmsNorm: {
+            const float scale = rsqrtf(
+                vector_sum(own, place, step.width, [](float v) { return v * v; }) / step.width + step.a);
+            PYDFLASH_EACH(i) own.v[i] *= scale;
+            return;
+        }
+        case Op::kRope: return rope(step, place, own);
+        case Op::kMergeSpans: own = merge_spans(step, row, place); return;
+        case Op::kSumVectors: own = sum_vectors(step, place); return;
+        case Op::kBlockConv: own = block_conv(step, row.depth, place); return;
+        case Op::kArgsort: own = argsort(step.width, place, own); return;
+        case Op::kHadamard: own = hadamard(step.width, own); return;
+        case Op::kStore: {
+            float* to = step.x.data + place.row * step.x.row_stride + place.first;
+            if (place.count == 8 && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
+                reinterpret_cast<float4*>(to)[0] = {own.v[0], own.v[1], own.v[2], own.v[3]};
+                reinterpret_cast<float4*>(to)[1] = {own.v[4], own.v[5], own.v[6], own.v[7]};
+            } else {
+                PYDFLASH_EACH(i) if (i < place.count) to[i] = own.v[i];
+            }
+            return;
+        }
+        case Op::kStoreCache:
+            return store_cache_run(step.table.type,
+                                   const_cast<uint8_t*>(step.table.row(row.cells[step.kind])), place.first,
+                                   own.v, place.count);
+        case Op::kStoreOperand: {
+            if (!__shfl_sync(kAllLanes, place.count, 0)) return;
+            const int first = place.first - 8 * lane_id(), vector = first / step.width;
+            PYDFLASH_EACH(i) x.v[i] = i < place.count ? own.v[i] : 0;
+            return store_operand(
+                OperandFormat::from(step.kind), static_cast<uint8_t*>(const_cast<void*>(step.table.data)),
+                step.width, place.row * step.count + vector, (first - vector * step.width) / kChunk, x.v);
+        }
+        default: own = rare_step(step, batch, place, own);
+    }
+}
+
+// Steps run one after another, so what they will read is asked for at once.
+__device__ __forceinline__ void prefetch_inputs(const Step* steps, int count, Place place, bool weights) {
+#pragma unroll 1
+    for (int i = 0; i < count && place.count; i++) {
+        const Step& step = steps[i];
+        const View& x = step.x;
+        if (weights && x.row_stride) continue;
+        if (step.op == Op::kRope) prefetch(x.at(place.row, place.first % x.width));
+        if (!reads_x_in_place(step) && step.op != Op::kSumVectors) continue;
+#pragma unroll 1
+        for (int j = 0; j < (step.op == Op::kSumVectors ? step.count : 1); j++) {
+            const float* at = x.at(place.row, place.first + j * step.width);
+#pragma unroll 1
+            for (int part = 0; part < x.parts; part++) prefetch(at + part * x.part_stride);
+        }
+    }
+}
+
+__global__ void __launch_bounds__(kMaxVectorWidth / 8) run_pipelines(const __grid_constant__ Args args) {
+    __shared__ __align__(16) uint8_t step_bytes[kMaxSteps * sizeof(Step)];
+    __shared__ BatchRow row;
+    const Batch& batch = *args.batch;
+    int index = 0;
+    while (index + 1 < args.count && blockIdx.x >= args.pipelines[index + 1].first_block) index++;
+    const Args::Entry& pipeline = args.pipelines[index];
+    for (int i = threadIdx.x; i < pipeline.count * sizeof(Step) / 8; i += blockDim.x)
+        reinterpret_cast<uint64_t*>(step_bytes)[i] = reinterpret_cast<const uint64_t*>(pipeline.steps)[i];
+    if (blockIdx.y >= batch.rows.size) return;
+    if (threadIdx.x < sizeof(BatchRow) / 4)
+        reinterpret_cast<int*>(&row)[threadIdx.x] =
+            reinterpret_cast<const int*>(&batch.row(blockIdx.y))[threadIdx.x];
+    __syncthreads();
+
+    const Step* steps = reinterpret_cast<const Step*>(step_bytes);
+    const int start = (blockIdx.x - pipeline.first_block) * pipeline.piece, first = start + 8 * threadIdx.x;
+    const Place place{static_cast<int>(blockIdx.y), first,
+                      min(8, max(0, min(pipeline.size, start + pipeline.piece) - first))};
+    prefetch_inputs(steps, pipeline.count, place, /*weights=*/true);
+    pdl_wait_and_trigger();
+    prefetch_inputs(steps + 1, pipeline.count - 1, place, /*weights=*/false);
+
+    Eight own{};
+#pragma unroll 1
+    for (int i = 0; i < pipeline.count; i++) run_step(steps[i], batch, row, place, own);
+}
+
+}  // namespace
+
+void launch_pipelines(const Target& target, const RowLaunch& launch, const Step* steps) {
+    for (size_t first = 0; first < launch.pipelines.size(); first += kMaxPipelines) {
+        const auto pipelines =
+            std::span(launch.pipelines)
+                .subspan(first, std::min<size_t>(kMaxPipelines, launch.pipelines.size() - first));
+        int threads = kUsualThreads, exchanged = 0, blocks = 0;
+        for (const Pipeline& pipeline : pipelines) {
+            threads = std::max(threads, 32 * ceil_div(pipeline.piece, kChunk));
+            for (const Step& step : pipeline.steps)
+                exchanged = std::max(exchanged, step.op == Op::kArgsort                            ? 2
+                                                : step.op == Op::kRope || step.op == Op::kHadamard ? 1
+                                                                                                   : 0);
+        }
+        Args args{.batch = target.batch};
+        for (const Pipeline& pipeline : pipelines) {
+            const int piece = pipeline.piece ? pipeline.piece : 8 * threads, count = pipeline.steps.size();
+            args.pipelines[args.count++] = {steps, count, pipeline.size, piece, blocks};
+            steps += count, blocks += ceil_div(pipeline.size, piece);
+        }
+        target.queue.launch(run_pipelines, dim3(blocks, target.rows), threads,
+                            exchanged * threads * sizeof(Eight), args);
+    }
+}
+
+}  // namespace pydflash::cuda

@@ -1,0 +1,61 @@
+// One device's kernels for programs. Work runs in the order of the calls, and only those that say so wait.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "kernels/batch.h"
+#include "kernels/scoring.h"
+
+namespace pydflash {
+
+using Memory = std::shared_ptr<void>;
+
+// A program that is ready to run.
+class Executable {
+public:
+    virtual ~Executable() = default;
+
+    // Runs the first `launches` of the program.
+    virtual void run(const Batch& batch, int launches) = 0;
+
+    // Advances the recurrent states along the batch's walks, over rows of the last run.
+    virtual void replay(const Batch& batch) = 0;
+};
+
+struct RowCopy {
+    int to, from;
+};
+
+class Executor {
+public:
+    virtual ~Executor() = default;
+
+    virtual const char* name() const = 0;
+
+    // What the kernels take, and how they want it.
+    virtual bool on_host() const = 0;
+    virtual bool reads_weights(ggml_type type) const = 0;
+    virtual bool keeps_cache(ggml_type type) const = 0;
+    virtual int operand_format(const Matrix& matrix, int experts) const = 0;
+    virtual size_t operand_bytes(int format, int cols, int vectors) const = 0;
+    virtual int split_k(const ProductLaunch& product) const = 0;
+    virtual int queries_per_task() const = 0;
+
+    virtual std::unique_ptr<Executable> load(const Program& program, size_t max_batch_bytes) = 0;
+
+    virtual Memory allocate(size_t bytes) = 0;  // filled with zeros
+    virtual void upload(void* to, const void* from, size_t bytes) = 0;
+    virtual void copy_rows(float* to, const float* from, int width, std::span<const RowCopy> copies) = 0;
+    virtual void wait() = 0;
+    virtual void* stream() const = 0;  // a cudaStream_t, or null
+
+    // Both wait, and give host memory that lasts until their next call.
+    virtual const float* fetch(const float* values, size_t count) = 0;
+
+    // The best k of each row, best first. Empty where the logits are on the host anyway.
+    virtual std::span<const Key> best(const float* logits, int rows, int vocab, int k) = 0;
+};
+
+}  // namespace pydflash

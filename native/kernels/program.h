@@ -1,0 +1,219 @@
+// A model's forward pass over a few rows, as the kernels see it: a list of launches on raw pointers.
+//
+// A program describes the work of one row. A pass runs it for any number of rows, and every kernel keeps one
+// rule: a row's arithmetic does not depend on the other rows. So a token's logits are the same bits alone, in
+// a chain, in a tree and beside other lanes.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "kernels/views.h"
+
+namespace pydflash {
+
+constexpr int kMaxPassRows = 256;
+constexpr int kChunk = 256;            // columns that share a scale in an operand, and the unit of split-K
+constexpr int kMaxVectorWidth = 8192;  // of a norm, which one thread block holds in its registers
+constexpr int kMaxSegments = 4;        // matrices in one product
+constexpr int kMaxSteps = 24;          // in one pipeline
+constexpr int kMaxCaches = 2;          // full attention, and a sliding window
+constexpr int kMaxMasks = 4;
+constexpr int kMaxLookups = 4;
+constexpr int kMaxConvTaps = 4;
+
+// Float32 values of each row, as vectors of `width`: a hidden state is one vector, and queries are one a
+// head.
+struct View {
+    float* data = nullptr;
+    int64_t row_stride = 0;  // 0 for weights, which all rows share
+    int width = 1;
+    int stride = 0;  // between vectors; 0 repeats one
+    int step = 1;    // inside a vector; 0 repeats one value
+    int parts = 1;   // a product with split-K leaves partial sums, which its readers add up in order
+    int64_t part_stride = 0;
+
+    PYDFLASH_INLINE float* at(int row, int element) const {
+        const int vector = element / width;
+        return data + row * row_stride + vector * stride + (element - vector * width) * step;
+    }
+};
+
+// What a step does to the values `v` that pass through a pipeline. Letters name the fields of Step.
+enum class Op : uint8_t {
+    // Sources, with which a pipeline starts.
+    kLoad,        // x
+    kLookup,      // the table's row for the token, or with `kind` 1 for the position. `count`: see Lookup
+    kAngles,      // RoPE's a * cos(position * x) and then a * sin(position * x), for `count` frequencies x
+    kGather,      // x[y], for indices below `count`
+    kSumVectors,  // the sum of the `count` vectors of x, each times its y if there is one
+    kBlockConv,   // DFlash2's convolution of x along a block's rows: `count` taps of y + table, with
+                  // a value of y for `kind` channels
+    kMergeSpans,  // Attention's partial results x under mask `kind`, with the heads' sinks y if there are any
+
+    // Element by element.
+    kAdd,            // v + x
+    kMultiply,       // v * x
+    kDivide,         // v / x
+    kAddExpertBias,  // v + x[y], where y holds each vector's expert
+    kAffine,         // a * v + b
+    kClamp,          // to a..b
+    kActivate,       // the Function `kind` of v
+    kGate,           // the same, times x; `count` is the Gating, whose limit is b
+
+    // On each vector of `width`.
+    kRmsNorm,    // with epsilon a
+    kLayerNorm,  // likewise
+    kSoftmax,
+    kNormalize,  // v / max(sum + a, b)
+    kArgsort,    // indices, largest value first
+    kRope,       // turns the first 2 * `count` values by the angles x; pairs are halves, or with `kind` 1
+                 // neighbours
+    kHadamard,
+
+    // Sinks, which leave v as it is.
+    kStore,         // to x
+    kStoreCache,    // to the row's cell of `table`, in cache `kind`
+    kStoreOperand,  // to `table.data`, in the operand format `kind`: `count` vectors of `width` a row
+};
+
+enum class Function {
+    kSilu,
+    kSigmoid,
+    kTanh,
+    kRelu,
+    kGelu,
+    kGeluErf,
+    kGeluQuick,
+    kSoftplus,
+    kExp,
+    kSquare,
+    kSqrt
+};
+enum class Gating { kPlain, kClamped, kClampedPlusOne };
+
+struct Step {
+    Op op = Op::kLoad;
+    int kind = 0, count = 0, width = 0;
+    float a = 0, b = 0;
+    View x, y;
+    Matrix table;
+};
+
+// Steps that run on a row's `size` values without leaving registers. The values are cut into independent
+// pieces: of `piece` values each, or where that is 0, of any multiple of kChunk.
+struct Pipeline {
+    int size = 0, piece = 0;
+    std::vector<Step> steps;
+};
+
+// Pipelines that do not depend on each other.
+struct RowLaunch {
+    std::vector<Pipeline> pipelines;
+};
+
+// The format of a product's input that needs no kStoreOperand. All others are a device's own.
+constexpr int kFloatOperand = 0;
+
+struct Segment {
+    Matrix matrix;  // the experts' matrices follow each other
+    int format = kFloatOperand;
+    const void* operand = nullptr;
+    View x;    // in place of the operand, for kFloatOperand
+    View out;  // its vectors follow each other, from row to row too
+};
+
+// Matrices that multiply the same input.
+struct ProductLaunch {
+    std::vector<Segment> segments;
+    int split = 1;  // of K
+
+    // With experts, a row gives a vector for each of the `used` ones that `ids` names.
+    int experts = 0, used = 1;
+    View ids;
+    bool input_per_expert = false;
+};
+
+// Where a cache keeps a lane's committed positions: in the cells that a table names, or else in a ring.
+struct CellMap {
+    const int32_t* table = nullptr;
+    int lane_stride = 0;  // in the table, or without one in cells
+    int ring_start = 0, ring_size = 1;
+
+    PYDFLASH_INLINE int operator()(int lane, int position) const {
+        return table ? table[static_cast<int64_t>(lane) * lane_stride + position]
+                     : lane * lane_stride + ring_start + position % ring_size;
+    }
+};
+
+// Which keys a row sees, and how many query heads share a key head.
+struct Mask {
+    int cache = 0;
+    int window = INT32_MAX;
+    bool chunked = false;  // windows are fixed blocks of positions
+    bool causal = true;
+    int group = 1;
+
+    bool operator==(const Mask&) const = default;
+};
+
+// Attention over each span of positions by itself; kMergeSpans makes one result of them. For each row, span
+// and head, `out` holds the weighted sum of values, then the largest score (in log2 units) and the sum of
+// weights.
+struct AttentionLaunch {
+    static constexpr int kExtra = 4;  // floats after each sum, two of which only keep the alignment
+
+    View q, out;
+    Matrix keys, values;  // a row for each cell; `cols` is a head's width
+    int key_heads = 0;
+    int mask = 0, cache = 0, group = 1;
+    CellMap cells;
+    float scale = 1, soft_cap = 0;
+};
+
+// A gated delta rule layer: a causal convolution with SiLU, L2 norms of queries and keys, and the recurrence.
+// A pass leaves the lanes' states alone. Its inputs stay, so that the accepted path can be replayed into
+// them.
+struct DeltaLaunch {
+    View mixed;  // the convolution's input: queries, keys and values
+    View log_decay, beta, out;
+    const float* conv_weights = nullptr;  // [channels, taps]
+    float* conv_states = nullptr;         // [lanes' states, channels, taps - 1]
+    float* states = nullptr;              // [lanes' states, heads, width, width], values by keys
+    int taps = 0, width = 0, key_heads = 0, heads = 0;
+    bool neighbours_share =
+        false;  // a key head serves heads that follow each other, and not every key_heads-th
+    float epsilon = 0;
+
+    PYDFLASH_INLINE int key_head(int head) const {
+        return neighbours_share ? head / (heads / key_heads) : head % key_heads;
+    }
+    PYDFLASH_INLINE int channels() const { return (2 * key_heads + heads) * width; }
+
+    PYDFLASH_INLINE float* state(int index, int head) const {
+        return states + (static_cast<size_t>(index) * heads + head) * width * width;
+    }
+    PYDFLASH_INLINE float* conv_state(int index, int channel) const {
+        return conv_states + (static_cast<size_t>(index) * channels() + channel) * (taps - 1);
+    }
+};
+
+using Launch = std::variant<RowLaunch, ProductLaunch, AttentionLaunch, DeltaLaunch>;
+
+// A table that a GPU cannot read. The rows that a pass needs of it travel with the batch, and a kLookup names
+// it by `count`, from 1.
+struct Lookup {
+    Matrix table;
+    bool by_position = false;
+};
+
+struct Program {
+    std::vector<Launch> launches;
+    int prefill_launches = 0;  // the rest lead only to the logits
+    int max_rows = 0;
+    std::vector<Mask> masks;
+    std::vector<Lookup> lookups;
+    bool recurrent = false;
+};
+
+}  // namespace pydflash

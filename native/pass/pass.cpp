@@ -1,0 +1,148 @@
+#include "pass/pass.h"
+
+#include "core/backends.h"
+#include "core/checks.h"
+#include "kernels/cpu/executor.h"
+#include "kernels/cpu/rows.h"
+#include "pass/spans.h"
+
+namespace pydflash {
+namespace {
+
+// The positions that a row sees. `end` is the position after its lane's deepest row.
+BatchRow::Visible visible_from(int position, const Mask& mask, int oldest, int end) {
+    const int reach = mask.chunked ? position % mask.window : mask.window - 1;
+    const int first = std::max(oldest, position - reach);
+    const int last = mask.causal ? position : position + std::min(reach, end - 1 - position);
+    return {first, last + 1, span_of(first), span_of(last) + 1};
+}
+
+}  // namespace
+
+std::shared_ptr<Executor> make_executor(const Device& device, int n_threads) {
+    require<Unsupported>(kernels_enabled(), "PYDFLASH_KERNELS is off");
+    require<Unsupported>(device.fused, "pydflash has no kernels for ", device.name);
+    if (device.cuda >= 0) return cuda_library().executor(device.cuda);
+    return cpu_executor(n_threads, reinterpret_cast<CpuTraits>(cpu_symbol("ggml_get_type_traits_cpu")));
+}
+
+Pass::Pass(std::shared_ptr<Executor> executor, RowGraph graph, int max_rows)
+    : executor_(std::move(executor)) {
+    const int max_positions = graph.max_positions;
+    scheduled_ = schedule(std::move(graph), max_rows);
+    const size_t batch_bytes = max_batch_bytes(max_positions);
+    packed_ = allocate_host(batch_bytes);
+    executable_ = executor_->load(scheduled_.program, batch_bytes);
+}
+
+size_t Pass::max_batch_bytes(int max_positions) const {
+    const size_t rows = max_rows(), spans = span_of(max_positions - 1) + 1;
+    const size_t path_entries = rows * (rows + 1) / 2;
+    size_t bytes = 2 * sizeof(Batch) + 16 * 16 + rows * (sizeof(BatchRow) + sizeof(Walk)) +
+                   path_entries * (sizeof(int) + sizeof(Visit));
+    for (const Mask& mask : scheduled_.program.masks)
+        bytes += rows * spans * (mask.group / executor_->queries_per_task() + 1) * sizeof(AttentionTask);
+    for (const Lookup& lookup : scheduled_.program.lookups) bytes += rows * lookup.table.stride;
+    return bytes;
+}
+
+void Pass::clear() {
+    rows_.clear(), paths_.clear(), walks_.clear(), visits_.clear();
+    for (std::vector<AttentionTask>& tasks : tasks_) tasks.clear();
+}
+
+void Pass::run(std::span<const Lane> lanes, bool prefill) {
+    clear();
+    for (const Lane& lane : lanes) add_lane(lane);
+    in_range<std::logic_error>("the number of rows in a pass", rows_.size(), 1, max_rows());
+    const Program& program = scheduled_.program;
+    executable_->run(pack(), prefill ? program.prefill_launches : program.launches.size());
+}
+
+void Pass::add_lane(const Lane& lane) {
+    const std::vector<Mask>& masks = scheduled_.program.masks;
+    const int first_row = rows_.size(), count = lane.tokens.size(), first_visit = visits_.size();
+    const int end = lane.length + std::ranges::max(lane.depths) + 1;
+    for (int i = 0; i < count; i++) {
+        BatchRow& row = rows_.emplace_back(lane.tokens[i], lane.length + lane.depths[i], lane.depths[i]);
+        for (int c = 0; c < kMaxCaches; c++) row.cells[c] = lane.cells[c].empty() ? 0 : lane.cells[c][i];
+        for (size_t m = 0; m < masks.size(); m++)
+            row.visible[m] = visible_from(row.position, masks[m], lane.oldest[masks[m].cache], end);
+    }
+
+    // Spans that end with the anchor or before it hold the same keys for all rows. The later ones differ
+    // from branch to branch, and the rows of a branch share the path to its leaf.
+    const int shared_spans = span_of(lane.length + 1), anchor_path = paths_.size();
+    std::vector<int> path;
+    for (int i = 0, branch = 0; i < count; i++) {
+        path.resize(lane.depths[i]);
+        path.push_back(first_row + i);
+        if (i + 1 < count && lane.depths[i + 1] > lane.depths[i]) continue;
+        for (size_t m = 0; m < masks.size(); m++)
+            add_tasks(m, lane, first_row + branch, first_row + i + 1, paths_.size(), shared_spans, INT32_MAX);
+        paths_.insert(paths_.end(), path.begin(), path.end());
+        for (int depth = 0; depth < std::ssize(path) && scheduled_.program.recurrent; depth++)
+            visits_.push_back({path[depth], depth, path[depth] >= first_row + branch});
+        branch = i + 1;
+    }
+    for (size_t m = 0; m < masks.size(); m++)
+        add_tasks(m, lane, first_row, first_row + count, anchor_path, 0, shared_spans);
+    walks_.push_back(
+        {lane.state, lane.length == 0, first_visit, static_cast<int>(visits_.size()) - first_visit});
+}
+
+// The longest spans come first, so that a GPU's warps end together.
+void Pass::add_tasks(int mask, const Lane& lane, int first_row, int end_row, int path, int first_span,
+                     int end_span) {
+    int begin = INT32_MAX, end = 0;
+    for (int row = first_row; row < end_row; row++) {
+        const BatchRow::Visible& visible = rows_[row].visible[mask];
+        begin = std::min(begin, visible.begin), end = std::max(end, visible.end);
+    }
+    const int group = scheduled_.program.masks[mask].group, most = executor_->queries_per_task();
+    first_span = std::max(first_span, span_of(begin));
+    for (int span = std::min(end_span - 1, span_of(end - 1)); span >= first_span; span--) {
+        const int from = std::max(begin, span_starts()[span]), to = std::min(end, span_starts()[span + 1]);
+        int query = first_row * group;
+        while (rows_[query / group].visible[mask].end <= from) query += group;  // they end before the span
+        for (; query < end_row * group; query += most) {
+            tasks_[mask].push_back({span, from, to, query, std::min(most, end_row * group - query), lane.lane,
+                                    lane.length, path});
+        }
+    }
+}
+
+void Pass::replay(std::span<const Lane> lanes, const std::vector<std::vector<int>>& paths) {
+    if (!scheduled_.program.recurrent) return;
+    clear();
+    for (int i = 0, first_row = 0; i < std::ssize(lanes); first_row += lanes[i++].tokens.size()) {
+        const int visits = paths[i].size();
+        walks_.push_back({lanes[i].state, lanes[i].length == 0, static_cast<int>(visits_.size()), visits});
+        for (int depth = 0; depth < visits; depth++)
+            visits_.push_back({first_row + paths[i][depth], depth, false});
+    }
+    executable_->replay(pack());
+}
+
+const Batch& Pass::pack() {
+    Batch& batch = *new (packed_.get()) Batch{.bytes = sizeof(Batch)};
+    const auto reserve = [&]<class T>(Batch::List<T>& list, size_t size) {
+        list = {batch.bytes, static_cast<int>(size)};
+        batch.bytes += GGML_PAD(size * sizeof(T), 16);
+        return const_cast<T*>(batch[list]);
+    };
+    const auto add = [&](auto& list, const auto& items) {
+        std::ranges::copy(items, reserve(list, items.size()));
+    };
+    add(batch.rows, rows_), add(batch.paths, paths_), add(batch.walks, walks_), add(batch.visits, visits_);
+    for (int m = 0; m < kMaxMasks; m++) add(batch.tasks[m], tasks_[m]);
+    for (size_t i = 0; i < scheduled_.program.lookups.size(); i++) {
+        const auto& [table, by_position] = scheduled_.program.lookups[i];
+        uint8_t* to = reserve(batch.looked_up[i], rows_.size() * table.stride);
+        for (const BatchRow& row : rows_)
+            to = std::copy_n(table.row(by_position ? row.position : row.token), table.stride, to);
+    }
+    return batch;
+}
+
+}  // namespace pydflash

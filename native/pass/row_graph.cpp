@@ -1,0 +1,168 @@
+#include "pass/row_graph.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/checks.h"
+#include "pass/spans.h"
+
+namespace pydflash {
+
+Value RowGraph::add(Node node) {
+    nodes.push_back(std::move(node));
+    const Node& added = nodes.back();
+    return {static_cast<int>(nodes.size()) - 1, nullptr, 0, added.width, added.count, added.width};
+}
+
+bool RowGraph::recurrent() const {
+    return std::ranges::any_of(
+        nodes, [](const Node& node) { return std::holds_alternative<DeltaLaunch>(node.work); });
+}
+
+bool RowGraph::is_whole(const Value& v) const {
+    return v.node >= 0 && v.contiguous() && v.size() == nodes[v.node].width * nodes[v.node].count;
+}
+
+Value RowGraph::apply(Step step, Value v, Value x, Value y) {
+    if (step.op >= Op::kRmsNorm) {
+        require<Unsupported>(v.width <= kMaxVectorWidth, "it has a norm over ", v.width, " values");
+        require<Unsupported>(
+            step.op != Op::kHadamard || (v.width >= 8 && std::has_single_bit<unsigned>(v.width)),
+            "it has a Hadamard transform of ", v.width, " values");
+        step.width = v.width;
+    }
+    const bool commutes = step.op == Op::kAdd || step.op == Op::kMultiply;
+    if (commutes && x.size() > v.size()) std::swap(v, x);
+    if (commutes || step.op == Op::kDivide || step.op == Op::kGate) {
+        require<Unsupported>((x.width == v.width || x.width == 1) && (x.count == v.count || x.count == 1),
+                             "it broadcasts ", x.count, " x ", x.width, " values over ", v.count, " x ",
+                             v.width);
+    }
+    return add({step, v.width, v.count, {v, x, y}});
+}
+
+Value RowGraph::source(Step step, int width, int count, Value x, Value y) {
+    step.width = width;
+    return add({step, width, count, {{}, x, y}});
+}
+
+Value RowGraph::contiguous(Value v) {
+    return v.contiguous() ? v : source({Op::kLoad}, v.width, v.count, v);
+}
+
+// The value as the whole result of a step, which can be given sinks.
+Value RowGraph::computed(Value v) {
+    if (is_whole(v) && std::holds_alternative<Step>(nodes[v.node].work)) return v;
+    return source({Op::kLoad}, v.width, v.count, v);
+}
+
+Value RowGraph::lookup(const Matrix& table, bool on_host, bool by_position) {
+    require<Unsupported>(executor.reads_weights(table.type), "it has a table of type ",
+                         type_name(table.type));
+    Step step{.op = Op::kLookup, .kind = by_position, .table = table};
+    if (on_host && !executor.on_host()) {
+        require<Unsupported>(lookups.size() < kMaxLookups, "it has too many tables on the host");
+        lookups.push_back({table, by_position});
+        step.count = lookups.size();
+    }
+    return source(step, table.cols, 1);
+}
+
+Value RowGraph::constant(const std::vector<float>& values) {
+    const size_t bytes = values.size() * sizeof(float);
+    void* memory = constants.emplace_back(executor.allocate(bytes)).get();
+    executor.upload(memory, values.data(), bytes);
+    return Value::of(static_cast<float*>(memory), values.size());
+}
+
+// Layers mostly share their angles, which are then worked out once a pass.
+Value RowGraph::angles(const std::vector<float>& frequencies, float gain) {
+    std::vector<float> key = frequencies;
+    key.push_back(gain);
+    for (const auto& [known, value] : angles_) {
+        if (known == key) return value;
+    }
+    const int count = frequencies.size();
+    const Value made =
+        source({.op = Op::kAngles, .count = count, .a = gain}, 2 * count, 1, constant(frequencies));
+    return angles_.emplace_back(key, made).second;
+}
+
+// Kernels that read floats take neither partial sums nor weights. The others take what a step has stored.
+Value RowGraph::operand(const Matrix& matrix, int experts, Value x) {
+    require<Unsupported>(executor.reads_weights(matrix.type), "it has weights of type ",
+                         type_name(matrix.type));
+    require<Unsupported>(x.count == 1 || x.width % kChunk == 0 || x.width <= kMaxVectorWidth,
+                         "its experts have ", x.width, " columns");
+    x = computed(x);
+    const int format = executor.operand_format(matrix, experts);
+    std::vector<Step>& sinks = nodes[x.node].sinks;
+    const bool stored = std::ranges::any_of(sinks, [&](const Step& sink) {
+        return sink.op == Op::kStoreOperand && sink.kind == format && sink.width == x.width;
+    });
+    if (format != kFloatOperand && !stored) sinks.push_back({Op::kStoreOperand, format, x.count, x.width});
+    return x;
+}
+
+Value RowGraph::product(const Matrix& matrix, Value x) {
+    require<Unsupported>(x.count == 1, "it multiplies several vectors of a token by one matrix");
+    return add({ProductNode{matrix}, matrix.rows, 1, {operand(matrix, 0, x)}});
+}
+
+Value RowGraph::expert_product(const Matrix& matrices, int experts, Value x, Value ids) {
+    require<Unsupported>(ids.count == 1 && (x.count == 1 || x.count == ids.width),
+                         "it shares inputs among experts in an unusual way");
+    return add({ProductNode{matrices, experts},
+                matrices.rows / experts,
+                ids.width,
+                {operand(matrices, experts, x), ids}});
+}
+
+Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache) {
+    require<Unsupported>(executor.keeps_cache(cells.type), "its cache is of type ", type_name(cells.type));
+    v = computed(v);
+    nodes[v.node].sinks.push_back({.op = Op::kStoreCache, .kind = cache, .table = cells});
+    nodes[v.node].needed_by_prefill = true;
+    return v;
+}
+
+Value RowGraph::attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
+                          Value sinks) {
+    for (int width : {attention.keys.cols, attention.values.cols})
+        require<Unsupported>(width % 8 == 0 && width <= 512, "its heads are ", width, " wide");
+    attention.mask = std::ranges::find(masks, mask) - masks.begin();
+    if (attention.mask == std::ssize(masks)) masks.push_back(mask);
+    require<Unsupported>(masks.size() <= kMaxMasks, "its layers have too many kinds of attention");
+    attention.cache = mask.cache, attention.group = mask.group;
+
+    const int width = attention.values.cols, entry = width + AttentionLaunch::kExtra;
+    const int spans = span_of(max_positions - 1) + 1;
+    const Value partial = add({attention, entry, spans * q.count, {computed(q), keys, values}});
+    return source({Op::kMergeSpans, attention.mask}, width, q.count, partial.part(0, width, q.count, entry),
+                  sinks);
+}
+
+Value RowGraph::delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta) {
+    require<Unsupported>(
+        layer.taps <= kMaxConvTaps && (layer.width == 32 || layer.width == 64 || layer.width == 128),
+        "its recurrent heads are ", layer.width, " wide, with ", layer.taps, " taps");
+    for (const Node& node : nodes) {
+        const auto* other = std::get_if<DeltaLaunch>(&node.work);
+        require<Unsupported>(!other || (other->width == layer.width && other->heads == layer.heads &&
+                                        other->key_heads == layer.key_heads),
+                             "its recurrent layers differ in shape");
+    }
+    return add(
+        {layer, layer.width, layer.heads, {computed(mixed), computed(log_decay), computed(beta)}, {}, true});
+}
+
+// A product can write there itself, unless it has several readers.
+void RowGraph::output(Value v, float* to, int row_stride, bool needed_by_prefill) {
+    const bool direct = is_whole(v) && v.node + 1 == std::ssize(nodes) && row_stride == v.size() &&
+                        std::holds_alternative<ProductNode>(nodes[v.node].work);
+    Node& node = nodes[direct ? v.node : computed(v).node];
+    node.sinks.push_back({.op = Op::kStore, .x = {to, row_stride, v.size(), v.size()}});
+    node.needed_by_prefill |= needed_by_prefill;
+}
+
+}  // namespace pydflash

@@ -1,0 +1,92 @@
+// The work of one row as a graph of values, from which schedule() makes a program.
+#pragma once
+
+#include <stdexcept>
+
+#include "kernels/executor.h"
+
+namespace pydflash {
+
+// Our kernels cannot run this model. The message says why, and the model runs on ggml's.
+struct Unsupported : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+// `count` vectors of `width` floats, `stride` apart, in a node's result or in weights.
+struct Value {
+    int node = -1;
+    const float* weights = nullptr;
+    int offset = 0, width = 0, count = 1, stride = 0;
+    int row_stride = 0;  // if `weights` is really an input, with values for each row
+
+    static Value of(const float* weights, int width, int count = 1) {
+        return {-1, weights, 0, width, count, width};
+    }
+
+    explicit operator bool() const { return width > 0; }
+    int size() const { return width * count; }
+    bool contiguous() const { return count == 1 || stride == width; }
+    Value part(int first, int new_width, int new_count, int new_stride) const {
+        return {node, weights, offset + first, new_width, new_count, new_stride, row_stride};
+    }
+    Value in_vectors_of(int new_width) const { return part(0, new_width, size() / new_width, new_width); }
+};
+
+class RowGraph {
+public:
+    struct ProductNode {
+        Matrix matrix;
+        int experts = 0;
+    };
+
+    struct Node {
+        std::variant<Step, ProductNode, AttentionLaunch, DeltaLaunch> work;
+        int width, count;  // of the result
+        std::vector<Value> inputs;
+        std::vector<Step> sinks;
+        bool needed_by_prefill = false;
+    };
+
+    // `max_positions` bounds the positions that attention reads.
+    RowGraph(Executor& executor, int max_positions) : executor(executor), max_positions(max_positions) {}
+
+    // A step that works on `v`, with the other inputs that its Op names. They broadcast as in NumPy.
+    Value apply(Step step, Value v, Value x = {}, Value y = {});
+    Value source(Step step, int width, int count, Value x = {}, Value y = {});
+    Value contiguous(Value v);
+
+    Value lookup(const Matrix& table, bool on_host, bool by_position);
+    Value angles(const std::vector<float>& frequencies, float gain);
+    Value input(const float* rows, int width) const { return {-1, rows, 0, width, 1, width, width}; }
+    Value constant(const std::vector<float>& values);
+    Value product(const Matrix& matrix, Value x);
+    Value expert_product(const Matrix& matrices, int experts, Value x, Value ids);
+
+    // Gives the value to pass to attention(), which then comes after the store.
+    Value store_in_cache(Value v, const Matrix& cells, int cache);
+    Value attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
+                    Value sinks = {});
+    Value delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta);
+
+    // Writes a value to `to`, whose rows are `row_stride` floats apart.
+    void output(Value v, float* to, int row_stride, bool needed_by_prefill);
+
+    Executor& executor;
+    const int max_positions;
+    std::vector<Node> nodes;
+    std::vector<Mask> masks;
+    std::vector<Lookup> lookups;
+    std::vector<Memory> constants;
+
+    bool recurrent() const;
+    bool is_whole(const Value& v) const;  // all of its node's result, in order
+
+private:
+    Value add(Node node);
+    Value computed(Value v);
+    Value operand(const Matrix& matrix, int experts, Value x);
+
+    std::vector<std::pair<std::vector<float>, Value>> angles_;
+};
+
+}  // namespace pydflash

@@ -1,0 +1,188 @@
+#include "target/llama_context.h"
+
+#include <llama-batch.h>
+#include <llama-context.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/backends.h"
+#include "core/checks.h"
+#include "core/threads.h"
+#include "kernels/program.h"
+
+namespace pydflash {
+namespace {
+
+constexpr int kMaxContext = 1 << 24;
+constexpr int kMaxRolledBack = 16;  // tokens, each of which costs a copy of the recurrent state
+
+ggml_type cache_type(const char* name, std::optional<ggml_type> asked, bool float32) {
+    const ggml_type type = asked.value_or(float32 ? GGML_TYPE_F32 : GGML_TYPE_F16);
+    constexpr ggml_type kAllowed[] = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16,
+                                      GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_Q4_1,
+                                      GGML_TYPE_Q5_0, GGML_TYPE_Q5_1, GGML_TYPE_IQ4_NL};
+    require(std::ranges::count(kAllowed, type), name, " cannot be ", type_name(type));
+    return type;
+}
+
+}  // namespace
+
+LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
+                           Layout layout)
+    : n_ctx(in_range("n_ctx", options.n_ctx ? options.n_ctx : model.trained_context(), 2, kMaxContext)),
+      model_(model),
+      features_(features),
+      wants_final_hidden_(std::ranges::count(features.layers, model.layers())) {
+    n_ctx = std::min(n_ctx, model.longest_context());
+    const int lanes = in_range("n_parallel", options.n_parallel, 1, kMaxLanes);
+    const int width = 1 + std::max(features.max_depth,
+                                   in_range("max_tree_budget", options.max_tree_budget, 0, kMaxTreeBudget));
+    const int64_t cells = int64_t{layout == kFused ? GGML_PAD(n_ctx + width, 256) : n_ctx + width} * lanes;
+    require(cells <= kMaxContext * 2, "n_ctx times n_parallel must be below ", 2 * kMaxContext);
+
+    llama_context_params params = llama_context_default_params();
+    params.n_ctx = cells;
+    params.n_batch = std::min<int64_t>(in_range("n_batch", options.n_batch, 1, 1 << 20), cells);
+    require(options.n_batch >= lanes, "n_batch (", options.n_batch, ") must be at least n_parallel (", lanes,
+            ")");
+    params.n_ubatch = std::min<int>(in_range("n_ubatch", options.n_ubatch, 1, 1 << 20), params.n_batch);
+    params.n_seq_max = lanes;
+    params.kv_unified = params.swa_full =
+        layout == kStock;  // llama.cpp never evicts a cell that has several ids
+
+    // A sliding window has room for one micro-batch more. llama.cpp rolls recurrent layers back only within
+    // one.
+    const bool rolled_back = layout == kStock && model.recurrent();
+    max_rows = std::min<int>(rolled_back || model.window() ? params.n_ubatch : params.n_batch, lanes * width);
+    if (layout == kFused) max_rows = std::min(max_rows, kMaxPassRows);
+    max_depth = max_rows - 1;
+    if (rolled_back) {
+        const int asked =
+            std::min(features.max_depth, std::max(1, options.max_draft.value_or(kMaxRolledBack)));
+        params.n_rs_seq = max_depth = model.rolls_back() ? std::clamp<int>(params.n_ubatch - 2, 0, asked) : 0;
+    }
+    max_outputs_ = params.n_outputs_max = std::min<int>(
+        params.n_batch, std::max({layout == kStock ? max_rows : 1, lanes, wants_final_hidden_ ? 128 : 1}));
+
+    // An F32 target on the CPU keeps float32 throughout, which ggml's flash attention would not.
+    const bool float32 = model.on_cpu() && model.all_float32();
+    params.n_threads = params.n_threads_batch = thread_count(options.n_threads);
+    params.type_k = cache_type("cache_type_k", options.cache_type_k, float32);
+    params.type_v = cache_type("cache_type_v", options.cache_type_v, float32);
+    if (layout == kStock && float32 && !ggml_is_quantized(params.type_v))
+        params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    if (options.flash_attn)
+        params.flash_attn_type =
+            *options.flash_attn ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    params.pooling_type = LLAMA_POOLING_TYPE_NONE;
+
+    take_logged_errors();
+    llama_context* context = llama_init_from_model(model.get(), params);
+    if (!context) {
+        const std::string reason = take_logged_errors();
+        require<OutOfMemory>(reason.find("alloc") == std::string::npos, "there is no memory for n_ctx ",
+                             n_ctx, " x n_parallel ", lanes, ": ", reason);
+        throw std::invalid_argument(
+            concat("llama.cpp cannot run ", model.path(), " with these options: ", reason));
+    }
+    context_.reset(context, llama_free);
+    require<ModelError>(memory(), model.path(), " is not a model that writes text a token at a time");
+    enable_features(layout);
+}
+
+llama_memory_i* LlamaContext::memory() const {
+    return llama_get_memory(get());
+}
+
+void LlamaContext::enable_features(Layout layout) {
+    const std::vector<int>& layers = features_.layers;
+    const llm_graph_result& graph = *context_->get_gf_res_reserve();
+    for (int layer : layers) {
+        const ggml_tensor* source = layer == model_.layers() ? graph.get_embd() : graph.get_layer_inp(layer);
+        char architecture[64] = "";
+        llama_model_meta_val_str(model_.get(), "general.architecture", architecture, sizeof(architecture));
+        require<ModelError>(source && source->ne[0] == model_.hidden_size(),
+                            "llama.cpp gives no features for the architecture ", architecture, " of ",
+                            model_.path(), ", so it cannot have this drafter");
+    }
+    for (int layer : layers) {
+        if (layer < model_.layers()) llama_set_embeddings_layer_inp(get(), layer, true);
+    }
+    // On the GPU, llama.cpp puts layers side by side in ascending order.
+    const bool ascending = std::ranges::adjacent_find(layers, std::greater_equal()) == layers.end();
+    if (layout == kFused && !model_.on_cpu() && !model_.trial() && ascending && !wants_final_hidden_)
+        llama_set_embeddings_layer_inp_dev(get(), true);
+}
+
+void LlamaContext::decode(std::span<const Row> rows) {
+    decode(rows, true);
+}
+
+void LlamaContext::decode(std::span<const Row> rows, bool with_logits) {
+    if (has_final_hidden_ != (with_logits && wants_final_hidden_))
+        llama_set_embeddings(get(), has_final_hidden_ = !has_final_hidden_);
+
+    // The batch states its own count of sequences. As the context's, the leaf ids would each reserve memory.
+    const llama_batch_ext usual(get());
+    int sequences = usual.n_seq_max;
+    for (const Row& row : rows) sequences = std::max(sequences, std::ranges::max(row.sequences) + 1);
+    llama_batch_ext batch(usual.n_tokens_max, usual.n_embd_inp, usual.n_embd_inp_enc, sequences, usual.mem,
+                          usual.n_vocab, usual.n_pos_per_embd);
+    for (const Row& row : rows) {
+        batch.tokens.push_back({.id = row.token,
+                                .output = with_logits,
+                                .seq_ids = {row.sequences.begin(), row.sequences.end()},
+                                .pos = {row.position}});
+    }
+    take_logged_errors();
+    const int status = llama_process(get(), LLAMA_PROCESS_TYPE_DECODE, &batch);
+    llama_synchronize(get());
+    if (status != 0)
+        throw std::runtime_error(
+            concat("llama.cpp failed to decode (status ", status, "): ", take_logged_errors()));
+}
+
+// The final hidden state comes only with logits, which are dear. A drafter that wants only the newest one
+// gets it from the first round.
+void LlamaContext::prefill(int lane, int length, std::span<const int32_t> tokens,
+                           const Verifier::Observe& observe) {
+    const bool with_logits = wants_final_hidden_ && !features_.newest_only;
+    const int count = tokens.size(), most = with_logits ? max_outputs_ : count;
+    for (int first = 0; first < count; first += most) {
+        std::vector<Row> rows;
+        for (int i = first; i < std::min(count, first + most); i++)
+            rows.push_back({tokens[i], length + i, {lane}});
+        decode(rows, with_logits);
+        std::vector<int> all(rows.size());
+        std::iota(all.begin(), all.end(), 0);
+        if (!features_.layers.empty() && !features_.newest_only) observe(features(all));
+    }
+}
+
+const float* LlamaContext::logits(int row) const {
+    return llama_get_logits_ith(get(), row);
+}
+
+FeatureRows LlamaContext::features(std::span<const int> rows) {
+    if (const ggml_tensor* on_gpu = context_->get_layer_inp_dev())
+        return {static_cast<const float*>(on_gpu->data), false, {rows.begin(), rows.end()}};
+
+    const size_t width = model_.hidden_size();
+    gathered_.resize(rows.size() * features_.layers.size() * width);
+    FeatureRows result{gathered_.data()};
+    float* to = gathered_.data();
+    for (int row : rows) {
+        result.rows.push_back(result.rows.size());
+        for (int layer : features_.layers) {
+            // The context has been waited for, which llama.cpp's C functions would do again for each row.
+            const float* from = layer == model_.layers()
+                                    ? context_->get_embeddings_ith(row)
+                                    : context_->get_embeddings_layer_inp(layer) + row * width;
+            to = std::copy_n(from, width, to);
+        }
+    }
+    return result;
+}
+
+}  // namespace pydflash

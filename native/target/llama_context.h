@@ -1,0 +1,56 @@
+// A context of llama.cpp's: its cache, and passes on ggml's kernels.
+#pragma once
+
+#include "target/model.h"
+#include "target/verifier.h"
+
+struct llama_context;
+struct llama_memory_i;
+
+namespace pydflash {
+
+class LlamaContext {
+public:
+    // The cache is laid out for the verifier. Ours gives each lane a stream of cells, sliding windows no more
+    // than they need, and recurrent layers one state. llama.cpp's own needs one cache that holds every
+    // position, and a copy of the state for each drafted token.
+    enum Layout { kFused, kStock };
+
+    struct Row {
+        int32_t token;
+        int position;
+        std::vector<int32_t> sequences;
+    };
+
+    LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
+                 Layout layout);
+
+    llama_context* get() const { return context_.get(); }
+    llama_memory_i* memory() const;
+    const Features& wanted_features() const { return features_; }
+
+    int n_ctx;      // of a lane
+    int max_rows;   // in one pass
+    int max_depth;  // of a draft
+
+    // Runs rows, all with logits, and waits.
+    void decode(std::span<const Row> rows);
+    const float* logits(int row) const;
+    FeatureRows features(std::span<const int> rows);
+
+    void prefill(int lane, int length, std::span<const int32_t> tokens, const Verifier::Observe& observe);
+
+private:
+    void enable_features(Layout layout);
+    void decode(std::span<const Row> rows, bool with_logits);
+
+    const TargetModel& model_;
+    const Features features_;
+    const bool wants_final_hidden_;
+    bool has_final_hidden_ = false;
+    int max_outputs_;
+    std::shared_ptr<llama_context> context_;
+    std::vector<float> gathered_;
+};
+
+}  // namespace pydflash

@@ -1,0 +1,95 @@
+#include "target/stock_verifier.h"
+
+#include <llama.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "core/checks.h"
+
+namespace pydflash {
+
+StockVerifier::StockVerifier(const TargetModel& model, LlamaContext& context, int lanes, bool fixed_shapes)
+    : model_(model),
+      context_(context),
+      branches_(context.memory(), lanes),
+      lanes_(lanes),
+      fixed_shapes_(fixed_shapes) {}
+
+int StockVerifier::padded_lanes(int lanes) const {
+    return fixed_shapes_ && !model_.recurrent() ? std::min<int>(std::bit_ceil<unsigned>(lanes), lanes_)
+                                                : lanes;
+}
+
+// Padding hangs below a draft's last node, and must not run off a model's table of positions.
+int StockVerifier::widest(const LaneDraft& draft, int wanted) const {
+    const int64_t room = int64_t{model_.longest_context()} - 1 - draft.length - draft.tree.depths.back();
+    return std::min<int64_t>(wanted, draft.tree.size() + room);
+}
+
+std::vector<int> StockVerifier::plan(std::vector<LaneDraft>& drafts) {
+    // Recurrent layers roll back only lanes of one length.
+    const bool recurrent = model_.recurrent(), padded = fixed_shapes_ || (recurrent && drafts.size() > 1);
+    for (LaneDraft& draft : drafts) {
+        draft.branching &= fixed_shapes_ ? draft.width > 2 : !draft.tree.is_chain();
+        draft.width = padded ? widest(draft, draft.width) : draft.tree.size();
+    }
+    if (recurrent) std::ranges::stable_sort(drafts, {}, &LaneDraft::width);
+
+    std::vector<int> passes;
+    int rows = 0;
+    for (size_t i = 0; i < drafts.size(); rows += drafts[i++].width, passes.back()++) {
+        const bool fits = i > 0 && rows + drafts[i].width <= context_.max_rows;
+        if (!fits || (recurrent && drafts[i].width != drafts[i - 1].width)) passes.push_back(rows = 0);
+    }
+    // More padding stands in for lanes that have left.
+    if (passes.size() == 1) {
+        const int spare = (padded_lanes(drafts.size()) - drafts.size()) * drafts[0].width;
+        if (rows + spare <= context_.max_rows)
+            drafts.back().width = widest(drafts.back(), drafts.back().width + spare);
+    }
+    return passes;
+}
+
+void StockVerifier::verify(std::span<const LaneDraft> drafts, int) {
+    padded_.clear();
+    std::vector<LlamaContext::Row> rows;
+    for (const LaneDraft& draft : drafts) {
+        Padded& own = padded_.emplace_back(draft.tree, rows.size(), draft.branching);
+        Tree& tree = own.tree;
+        while (tree.size() < draft.width) tree.add(tree.size() - 1, 0);
+        own.sequences.assign(tree.size(), {draft.lane});
+        if (own.labelled)
+            own.sequences = branches_.label(draft.lane, tree, std::min(draft.width - 1, max_leaves()));
+        for (int node = 0; node < tree.size(); node++)
+            rows.push_back({tree.tokens[node], draft.length + tree.depths[node], own.sequences[node]});
+    }
+    context_.decode(rows);
+}
+
+Logits StockVerifier::logits(int draft, int node) {
+    return {{}, [row = context_.logits(padded_[draft].first_row + node)] { return row; }};
+}
+
+FeatureRows StockVerifier::features(int draft, std::span<const int> nodes) {
+    std::vector<int> rows;
+    for (int node : nodes) rows.push_back(padded_[draft].first_row + node);
+    return context_.features(rows);
+}
+
+void StockVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
+    for (size_t i = 0; i < drafts.size(); i++) {
+        const auto& [lane, length] = std::pair(drafts[i].lane, drafts[i].length);
+        const Padded& own = padded_[i];
+        if (own.labelled) {
+            branches_.keep(lane, length, own.tree, own.sequences, paths[i]);
+        } else if (std::ssize(paths[i]) < own.tree.size()) {
+            require<std::runtime_error>(
+                llama_memory_seq_rm(context_.memory(), lane, length + paths[i].size(), -1),
+                "llama.cpp could not take rejected tokens out of its cache");
+        }
+    }
+    branches_.sweep();
+}
+
+}  // namespace pydflash

@@ -1,0 +1,75 @@
+#include "target/token_graph.h"
+
+#include <llama-adapter.h>
+#include <llama-batch.h>
+#include <llama-context.h>
+#include <llama-graph.h>
+#include <llama-memory.h>
+#include <llama-model.h>
+
+namespace pydflash {
+
+TokenGraph::TokenGraph(llama_context* context)
+    : layers_(context->get_model().hparams.n_layer()),
+      result_(std::make_unique<llm_graph_result>(context->graph_max_nodes())) {
+    const llama_model& model = context->get_model();
+
+    // The graph's views of the cache come from a token that the first lane takes in, and then gives back.
+    llama_batch_ext batch(context);
+    batch.tokens.push_back({.id = 0, .output = true, .seq_ids = {0}});
+    llama_batch_allocr splitter(model.hparams.n_pos_per_embd());
+    splitter.init(batch, model.vocab, true);
+    const llama_memory_context_ptr memory = context->get_memory()->init_batch(splitter, 1, false);
+    memory->apply();
+
+    const llama_adapter_cvec no_control_vector;
+    const llama_adapter_loras no_adapters;
+    llm_graph_params params{
+        .model = &model, .cparams = context->get_cparams(), .ubatch = memory->get_ubatch()};
+    params.cparams.flash_attn = true;  // which shows attention as one op, whether or not ggml can run that
+    params.gtype = LLM_GRAPH_TYPE_DEFAULT;
+    params.cvec = &no_control_vector, params.loras = &no_adapters;
+    params.mctx = memory.get();
+    params.n_outputs = 1;
+    params.res = result_.get();
+    model.build_graph(params);
+    context->get_memory()->seq_rm(0, -1, -1);
+}
+
+TokenGraph::~TokenGraph() = default;
+
+ggml_cgraph* TokenGraph::graph() const {
+    return result_->get_gf();
+}
+
+const ggml_tensor* TokenGraph::logits() const {
+    return result_->get_logits();
+}
+
+const ggml_tensor* TokenGraph::feature(int layer) const {
+    return layer == layers_ ? result_->get_embd() : result_->get_layer_inp(layer);
+}
+
+TokenGraph::Input TokenGraph::input(const ggml_tensor* tensor) const {
+    for (const llm_graph_input_ptr& input : result_->inputs) {
+        if (const auto* embedding = dynamic_cast<const llm_graph_input_embd*>(input.get())) {
+            if (tensor == embedding->tokens) return Input::kToken;
+            if (tensor == embedding->scale_rows) return Input::kEmbeddingScale;
+        } else if (const auto* positions = dynamic_cast<const llm_graph_input_pos*>(input.get())) {
+            if (tensor == positions->pos) return Input::kPosition;
+        } else if (const auto* outputs = dynamic_cast<const llm_graph_input_out_ids*>(input.get())) {
+            if (tensor == outputs->out_ids) return Input::kOutputRows;
+        }
+    }
+    return Input::kUnknown;
+}
+
+float TokenGraph::embedding_scale() const {
+    for (const llm_graph_input_ptr& input : result_->inputs) {
+        const auto* embedding = dynamic_cast<const llm_graph_input_embd*>(input.get());
+        if (embedding && embedding->scale_rows) return embedding->scale_tok;
+    }
+    return 1;
+}
+
+}  // namespace pydflash

@@ -1,0 +1,34 @@
+// llama.cpp's graph of the target for a single token, which is never run.
+#pragma once
+
+#include <ggml.h>
+
+#include <memory>
+
+struct llama_context;
+class llm_graph_result;
+
+namespace pydflash {
+
+class TokenGraph {
+public:
+    explicit TokenGraph(llama_context* context);
+    ~TokenGraph();
+
+    ggml_cgraph* graph() const;
+    const ggml_tensor* logits() const;
+
+    // The input of a layer, or after the last layer the final hidden state. Null if the model gives none.
+    const ggml_tensor* feature(int layer) const;
+
+    // What one of the graph's inputs holds.
+    enum class Input { kUnknown, kToken, kPosition, kOutputRows, kEmbeddingScale };
+    Input input(const ggml_tensor* tensor) const;
+    float embedding_scale() const;
+
+private:
+    const int layers_;
+    std::unique_ptr<llm_graph_result> result_;
+};
+
+}  // namespace pydflash

@@ -1,0 +1,47 @@
+// Translates llama.cpp's graph of one token into a RowGraph. So every architecture that is made of ops we
+// know runs on our kernels, and none is described twice.
+#pragma once
+
+#include <map>
+
+#include "target/memory.h"
+#include "target/model.h"
+#include "target/token_graph.h"
+
+namespace pydflash {
+
+// Works backwards from the values that are asked for, and throws Unsupported at the first op that it lacks.
+class Tracer {
+public:
+    Tracer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph);
+
+    Value value(const ggml_tensor* tensor);
+
+private:
+    using Tensor = const ggml_tensor*;
+
+    Value translate(Tensor t);
+    Value view(Tensor t);
+    Value leaf(Tensor t);
+    Value binary(Op op, Tensor t);
+    Value sum_of_experts(Tensor t);
+    Value normalized(Tensor t);
+    Value gate(Tensor t);
+    Value rows(Tensor t);
+    Value product(Tensor t);
+    Value rope(Tensor t);
+    Value attention(Tensor t);
+    Value stored(Tensor cache_tensor, int cache);
+    Value delta_rule(Tensor t);
+
+    Matrix matrix(Tensor weights, bool may_be_on_host = false) const;
+
+    const TargetModel& model_;
+    const TokenGraph& source_;
+    const MemoryParts& memory_;
+    RowGraph& graph_;
+    std::map<Tensor, Value> values_;
+    std::map<Tensor, Tensor> cache_writes_;  // by the cache's tensor
+};
+
+}  // namespace pydflash
