@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import gguf
@@ -35,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-dev", "--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("-t", "--threads", type=positive, help="default: each contender's own")
     add("-n", "--n-predict", type=positive, default=256, help="default: %(default)s")
+    add("--context", type=positive, metavar="N", help="repeat or cut each prompt to N tokens")
+    add("--prompts", type=positive, metavar="N", help="use only the first N prompts")
     add("--modes", nargs="+", default=["off", "chain", "auto"], help="ours: off, chain, tree, tree:N or auto")
     add("-bs", "--backend-sampling", action="store_true", help="also run llama.cpp with its -bs")
     add("--draft-screen", action="store_true", help="draft from the screened head")
@@ -78,10 +81,13 @@ def compare(args: argparse.Namespace, target: Path, draft: Path, texts: list[str
         sys.exit(f"{args.peer} does not exist; build it as benchmarks/peer/CMakeLists.txt says")
     device = find_device(args.device)
     options = {"max_tokens": args.n_predict, "temperature": 0.0}
+    n_ctx = max(4096, (args.context or 0) + args.n_predict + 64)
     generator = pydflash.Generator(
-        target, draft, device=device.name, n_threads=args.threads, draft_screen=args.draft_screen
+        target, draft, device=device.name, n_ctx=n_ctx, n_threads=args.threads, draft_screen=args.draft_screen
     )
-    prompts: Prompts = decoding.encode(generator, texts)
+    prompts: Prompts = decoding.encode(generator, texts[: args.prompts])
+    if args.context:
+        prompts = [list(islice(cycle(prompt), args.context)) for prompt in prompts]
     decoders = {mode: decoding.ours(generator, options | decoding.mode_options(mode)) for mode in args.modes}
 
     with ExitStack() as stack:
@@ -89,6 +95,8 @@ def compare(args: argparse.Namespace, target: Path, draft: Path, texts: list[str
         common = [
             "-m",
             target,
+            "-c",
+            n_ctx,
             "-dev",
             device.name.split(":")[0],
             *(["-t", args.threads] if args.threads else []),

@@ -61,7 +61,8 @@ common_params parse(int argc, char** argv) {
             require(flag == "-dev" && value == "cpu", usage);
         }
     }
-    const auto variants = {"cpu-icelake", "cpu-haswell", "cpu-x64", "cpu"};
+    const auto variants = {"cpu-sapphirerapids", "cpu-icelake",   "cpu-alderlake", "cpu-haswell", "cpu-x64",
+                           "cpu-armv8.6_1",      "cpu-armv8.2_2", "cpu-armv8.0_1", "cpu"};
     require(
         std::any_of(variants.begin(), variants.end(), [&](auto name) { return load_backend(argv[1], name); }),
         std::string("no CPU backend in ") + argv[1]);
@@ -82,6 +83,7 @@ common_params parse(int argc, char** argv) {
 struct Output {
     llama_tokens tokens;
     int rounds = 0;
+    double prompt_seconds = 0;
     double decode_seconds = 0;  // from the first token, which comes from the prompt, to the last
 };
 
@@ -102,7 +104,7 @@ public:
     }
 
     Output generate(const llama_tokens& prompt, int limit) {
-        require(!prompt.empty() && prompt.size() <= llama_n_batch(context_), "the prompt must fit one batch");
+        require(!prompt.empty(), "the prompt is empty");
         require(limit > 0 && prompt.size() + limit < llama_n_ctx(context_),
                 "the answer must fit the context");
         common_sampler* sampler = target_->sampler(0);
@@ -111,7 +113,11 @@ public:
         if (drafter_) forget(drafter_->context(), 0);
 
         llama_tokens committed = prompt;
-        evaluate(prompt, 0, false);
+        const int64_t reading = ggml_time_us();
+        for (size_t first = 0, end; first < prompt.size(); first = end) {
+            end = std::min<size_t>(prompt.size(), first + llama_n_batch(context_));
+            evaluate({prompt.begin() + first, prompt.begin() + end}, first, false);
+        }
         Output out{{common_sampler_sample(sampler, context_, -1)}};
         common_sampler_accept(sampler, out.tokens[0], true);
         if (speculation_) {
@@ -124,6 +130,7 @@ public:
             return int(out.tokens.size()) == limit || llama_vocab_is_eog(vocab, out.tokens.back());
         };
         const int64_t start = ggml_time_us();
+        out.prompt_seconds = (start - reading) / 1e6;
         for (; !done(); out.rounds++) {
             const llama_tokens draft = propose(committed, out.tokens.back());
             llama_tokens block{out.tokens.back()};
@@ -191,7 +198,8 @@ int main(int argc, char** argv) try {
         numbers >> limit;
         const Output out = peer.generate({std::istream_iterator<llama_token>(numbers), {}}, limit);
         std::cout << R"({"rounds": )" << out.rounds << R"(, "decode_seconds": )" << out.decode_seconds
-                  << R"(, "tokens": )" << string_from(out.tokens) << "}" << std::endl;
+                  << R"(, "prompt_seconds": )" << out.prompt_seconds << R"(, "tokens": )"
+                  << string_from(out.tokens) << "}" << std::endl;
     }
 } catch (const std::exception& error) {
     std::cerr << "llama-peer: " << error.what() << "\n";

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from pydflash.bench import arctic, generate, indices, markov, selector
+from pydflash.bench import arctic, generate, indices, markov, rounds, selector
 from pydflash.terminal.console import explain, note
 from pydflash.terminal.parser import Parser
 
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "arctic": arctic,
     "indices": indices,
     "generate": generate,
+    "round": rounds,
 }
 
 

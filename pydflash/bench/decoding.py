@@ -18,6 +18,7 @@ class Answer:
     tokens: list[int]
     rounds: int
     decode_seconds: float | None  # None in a batch, where requests share their time
+    prompt_seconds: float | None = None
 
 
 Decoder = Callable[[Prompts], list[Answer]]
@@ -36,6 +37,7 @@ class Figures:
     overall_tokens_per_second: float | None = None
     same_texts: int | None = None
     error: str | None = None
+    prompt_ms: float | None = None
 
 
 _COLUMNS = {
@@ -45,6 +47,7 @@ _COLUMNS = {
     "round_ms": ("ms a round", ".2f"),
     "tokens_per_second": ("a second", ".1f"),
     "overall_tokens_per_second": ("with prompts", ".1f"),
+    "prompt_ms": ("ms a prompt", ".1f"),
     "same_texts": ("same texts", ""),
 }
 
@@ -76,6 +79,7 @@ class Summary:
         notes = [
             "- a round, a second: the tokens after each answer's first, over their rounds and their time",
             "- with prompts: all tokens, over the whole time on the clock",
+            "- ms a prompt: until an answer's first token",
             f"- same texts: how many answers equal those of {self.rows[0].mode}",
             *(f"- {row.mode} failed: {row.error}" for row in self.rows if row.error),
         ]
@@ -108,7 +112,8 @@ def ours(generator: Generator, options: Mapping[str, Any], batched: bool = False
         start = time.perf_counter()
         out = generator.generate(prompt, **options)
         # Not stats.decode_seconds, which leaves out what Python spends between rounds.
-        return Answer(out.tokens, out.stats.rounds, time.perf_counter() - start - out.stats.prompt_seconds)
+        decode_seconds = time.perf_counter() - start - out.stats.prompt_seconds
+        return Answer(out.tokens, out.stats.rounds, decode_seconds, out.stats.prompt_seconds)
 
     def together(prompts: Prompts) -> list[Answer]:
         outputs = generator.generate_batch(prompts, **options)
@@ -152,6 +157,7 @@ def _figures(mode: str, answers: list[Answer], seconds: float, reference: list[A
         round_ms=decode_seconds / rounds * 1e3 if timed else None,
         tokens_per_second=decoded / decode_seconds if timed else None,
         overall_tokens_per_second=tokens / seconds,
+        prompt_ms=sum(answer.prompt_seconds or 0 for answer in answers) / len(answers) * 1e3 or None,
         same_texts=sum(a.tokens == b.tokens for a, b in zip(answers, reference, strict=True))
         if reference
         else None,

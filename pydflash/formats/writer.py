@@ -59,7 +59,8 @@ def write_skeleton(model: Model, path: Path) -> None:
 
 
 def _stored_type(tensor: Tensor, wanted: Type | None) -> Type:
-    if len(tensor.shape) != 2:
+    # Quantised tensors of three axes hold a matrix for each expert.
+    if len(tensor.shape) != 2 and tensor.type not in _K_QUANTS:
         return Type.I64 if tensor.type == Type.I64 else Type.F32
     if wanted is None:
         return tensor.type

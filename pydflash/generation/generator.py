@@ -66,7 +66,7 @@ class Generator:
     A model is a GGUF file, a Hugging Face folder or a hub name. With none named, the default pair is used.
     `draft` may also be False for no drafter, or a function. `n_ctx` is for each of `n_parallel` lanes.
     `spec_type` is checked against the drafter's file, and `sample_from_anchor` overrides its block layout.
-    `draft_max` bounds the copies of the state that recurrent layers need on ggml's kernels, and so their drafts.
+    `draft_max` bounds the copies of a recurrent state on ggml's kernels, and so the depth of drafts there.
     The other options are llama.cpp's.
     """
 
