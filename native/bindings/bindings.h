@@ -53,5 +53,6 @@ void bind_heads(nb::module_& m);
 void bind_generator(nb::module_& m);
 void bind_grammar(nb::module_& m);
 void bind_models(nb::module_& m);
+void bind_test_hooks(nb::module_& m);
 
 }  // namespace pydflash

@@ -67,4 +67,5 @@ NB_MODULE(_native, m) {
     bind_generator(m);
     bind_grammar(m);
     bind_models(m);
+    bind_test_hooks(m);
 }

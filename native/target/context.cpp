@@ -18,6 +18,18 @@ namespace {
 // them.
 constexpr int kCheckpointMargin = 8;
 
+void show_logits(Verifier& verifier, int draft, const Tree& tree, std::span<const int32_t> before,
+                 int vocab) {
+    for (int node = 0; node < tree.size(); node++) {
+        std::vector<int32_t> text(before.begin(), before.end());
+        text.resize(before.size() + tree.depths[node] + 1);
+        for (int on = node; on >= 0; on = tree.parents[on])
+            text[before.size() + tree.depths[on]] = tree.tokens[on];
+        const float* logits = verifier.logits(draft, node).all();
+        test_hooks().on_logits(std::move(text), {logits, logits + vocab});
+    }
+}
+
 }  // namespace
 
 TargetContext::TargetContext(const TargetModel& model, const TargetOptions& options, const Features& features)
@@ -115,6 +127,8 @@ void TargetContext::save_checkpoint(int index) {
 }
 
 void TargetContext::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
+    for (size_t i = 0; i < drafts.size() && test_hooks().on_logits; i++)
+        show_logits(*verifier_, i, drafts[i].tree, tokens(drafts[i].lane), model_.vocab_size());
     verifier_->commit(drafts, paths);
     for (size_t i = 0; i < drafts.size(); i++) {
         for (int node : paths[i]) lanes_[drafts[i].lane].tokens.push_back(drafts[i].tree.tokens[node]);

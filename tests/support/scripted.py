@@ -3,6 +3,8 @@
 Each is a `draft=` callable, made from one or more texts: a prompt's tokens, then what plain decoding gave.
 """
 
+import random
+
 
 def wrong(token):
     """Another token, in any vocabulary that has `token`."""
@@ -72,3 +74,31 @@ class SideBranch(Chain):
                 add_branch(tip, [wrong(token), *truth[depth : depth + self.decoy_length - 1]])
             tip = add_branch(tip, [token])
         return nodes[:budget], parents[:budget]
+
+
+class RandomTree(Chain):
+    """Fills the budget with a tree of random shape, in which the true continuation runs for a random depth.
+
+    A node hangs below the anchor with the chance `bushiness`, and else below any node.
+    """
+
+    def __init__(self, *texts, bushiness=0.1, deepest_truth=6, seed=0):
+        super().__init__(*texts)
+        self.bushiness, self.deepest_truth, self.random = bushiness, deepest_truth, random.Random(seed)
+
+    def __call__(self, tokens, budget):
+        truth = self.truth(tokens, min(budget, self.random.randint(0, self.deepest_truth)))
+        true_nodes = dict(zip(sorted(self.random.sample(range(budget), len(truth))), truth, strict=True))
+        decoys = iter(self.random.sample(sorted(set(range(256)) - set(truth)), budget - len(truth)))
+        nodes, parents, tip = [], [], -1
+        for node in range(budget):
+            if node in true_nodes:
+                nodes.append(true_nodes[node])
+                parents.append(tip)
+                tip = node
+            else:
+                nodes.append(next(decoys))
+                parents.append(
+                    -1 if self.random.random() < self.bushiness else self.random.randrange(-1, node)
+                )
+        return nodes, parents

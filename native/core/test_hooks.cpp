@@ -1,0 +1,10 @@
+#include "core/test_hooks.h"
+
+namespace pydflash {
+
+TestHooks& test_hooks() {
+    static TestHooks hooks;
+    return hooks;
+}
+
+}  // namespace pydflash
