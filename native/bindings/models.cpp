@@ -36,7 +36,9 @@ void bind_models(nb::module_& m) {
                          return problems;
                      })
         .def_ro("target_cache_bytes", &DryRun::target_cache_bytes)
-        .def_ro("draft_cache_bytes", &DryRun::draft_cache_bytes);
+        .def_ro("draft_cache_bytes", &DryRun::draft_cache_bytes)
+        .def_ro("kernels", &DryRun::kernels)
+        .def_ro("inexact_reason", &DryRun::inexact_reason);
     m.def(
         "dry_run",
         [](nb::handle target, nb::handle draft, const TargetOptions& options) {

@@ -30,6 +30,8 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
     features.layers.clear();
     if (!context) blaming(target, [&] { context.emplace(model, options, features); });
     result.target_cache_bytes = context->cache_bytes();
+    result.inexact_reason = context->stock_reason();
+    result.kernels = result.inexact_reason.empty() ? model.executor()->name() : "ggml";
 
     if (file && file->backbone) {
         const auto shapes = Network::cache_shapes(*file->backbone, model.output_device(), context->n_ctx(),

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from pydflash.bench import arctic, generate, indices, markov, rounds, selector
+from pydflash.bench import arctic, exact, generate, indices, markov, rounds, selector
 from pydflash.terminal.console import explain, note
 from pydflash.terminal.parser import Parser
 
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "indices": indices,
     "generate": generate,
     "round": rounds,
+    "exact": exact,
 }
 
 

@@ -1,5 +1,6 @@
 """Runs ways of generating over the same prompts, and sums up what each achieved."""
 
+import argparse
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,8 @@ from typing import Any
 
 from pydflash.bench.report import describe, table
 from pydflash.core.hardware import build_info
-from pydflash.generation import Generator
+from pydflash.generation import Generator, GeneratorInfo
+from pydflash.terminal import flags
 
 Prompts = Sequence[list[int]]
 
@@ -94,6 +96,24 @@ def mode_options(mode: str) -> dict[str, Any]:
     if colon or name not in ("off", "chain", "tree", "auto"):
         raise ValueError(f"the mode {mode!r} is not off, chain, tree, tree:N or auto")
     return {"speculation": name}
+
+
+def possible_modes(info: GeneratorInfo) -> list[str]:
+    if info.draft_kind is None or info.chain_refusal:
+        return []
+    return ["chain", "auto"] if info.tree_refusal else ["chain", "tree", "auto"]
+
+
+def settings(args: argparse.Namespace) -> tuple[dict[str, Any], Mapping[str, Any] | None, list[str]]:
+    """The options that all modes share, the chat template's variables, and the modes that were asked for."""
+    options: dict[str, Any] = dict(flags.request_options(args))
+    if options["seed"] == -1:
+        raise ValueError("--seed -1 would give each mode another text; name a seed")
+    template = options.pop("chat_template_kwargs", None)
+    asked = [*(args.modes or []), *([options.pop("speculation")] if args.speculation else [])]
+    budgets = [(options | mode_options(mode)).get("tree_budget", 0) for mode in asked]
+    args.tree_budget = max(budgets, default=args.tree_budget)  # The generator makes room for it.
+    return options, template, asked
 
 
 def encode(

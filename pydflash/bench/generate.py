@@ -1,14 +1,12 @@
 """Time generation in each mode, greedy unless told otherwise. With -np N, also in batches of N."""
 
 import argparse
-from typing import Any
 
 from pydflash.bench import decoding
 from pydflash.bench.contest import positive
 from pydflash.bench.decoding import Summary
 from pydflash.bench.prompts import PROMPTS
 from pydflash.core.text import read_prompts
-from pydflash.generation import GeneratorInfo
 from pydflash.terminal import flags
 
 
@@ -30,18 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Summary:
     texts = read_prompts(args.file) if args.file else PROMPTS
-    options: dict[str, Any] = dict(flags.request_options(args))
-    if options["seed"] == -1:
-        raise ValueError("--seed -1 would give each mode another text; name a seed")
-    template = options.pop("chat_template_kwargs", None)
-    asked = [*(args.modes or []), *([options.pop("speculation")] if args.speculation else [])]
-    budgets = [(options | decoding.mode_options(mode)).get("tree_budget", 0) for mode in asked]
-    args.tree_budget = max(budgets, default=args.tree_budget)  # The generator makes room for it.
-
+    options, template, asked = decoding.settings(args)
     with flags.make_generator(args) as generator:
         info, decoders = generator.info, {}
         prompts = decoding.encode(generator, texts, template)
-        for mode in ["off", *(asked or _possible_modes(info))]:
+        for mode in ["off", *(asked or decoding.possible_modes(info))]:
             decoders[mode] = decoding.ours(generator, options | decoding.mode_options(mode))
         if info.n_parallel > 1:
             for mode in list(decoders):
@@ -49,9 +40,3 @@ def run(args: argparse.Namespace) -> Summary:
                 decoders[f"{mode}, {info.n_parallel} lanes"] = together
         rows = decoding.race(decoders, prompts, args.repeats, warm_up=max(2, info.n_parallel))
     return Summary(f"{info.device} ({info.device_description})", len(prompts), options, rows)
-
-
-def _possible_modes(info: GeneratorInfo) -> list[str]:
-    if info.draft_kind is None or info.chain_refusal:
-        return []
-    return ["chain", "auto"] if info.tree_refusal else ["chain", "tree", "auto"]

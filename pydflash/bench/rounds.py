@@ -133,7 +133,7 @@ def run(args: argparse.Namespace) -> Summary:
             Row(_mode(info, count)["speculation"], count, _floor(info, count, bandwidth), ours, stock)
             for count, ours, stock in zip(args.rows, timings["ours"], timings["stock"], strict=True)
         ]
-    kernels = f"{info.kernels} kernels" + ("" if info.exact else f", since {info.inexact_reason}")
+    kernels = flags.describe_kernels(info.kernels, info.inexact_reason)
     recurrent = {side: own.recurrent_bytes for side, own in infos.items()}
     return Summary(
         f"{info.device} ({info.device_description})", kernels, args.context, bandwidth, recurrent, rows

@@ -11,7 +11,7 @@ from pydflash._version import __version__
 from pydflash.core.hardware import build_info, devices, gpu_problem
 from pydflash.errors import ModelError
 from pydflash.terminal.console import print_json, size
-from pydflash.terminal.flags import add_pair_flags, given
+from pydflash.terminal.flags import add_pair_flags, describe_kernels, given
 from pydflash.terminal.parser import Parser
 
 Record = dict[str, Any]
@@ -119,6 +119,9 @@ def _pair_record(pair: formats.Fit) -> Record:
         "problems": pair.problems,
         "memory": pair.memory,
         "total_bytes": pair.total_bytes,
+        "kernels": pair.kernels,
+        "exact": pair.inexact_reason is None,
+        "inexact_reason": pair.inexact_reason,
     }
 
 
@@ -129,5 +132,6 @@ def _pair_rows(pair: formats.Fit) -> Rows:
     for name, nbytes in pair.memory.items():
         yield name, size(nbytes)
     yield "memory", f"{size(pair.total_bytes)}, and compute buffers"
+    yield "kernels", describe_kernels(pair.kernels, pair.inexact_reason)
     if pair.draft:
         yield "they fit", _setting(pair.fits)

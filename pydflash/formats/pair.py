@@ -20,6 +20,9 @@ class Fit:
     """Why the two do not fit; empty if they do."""
     memory: dict[str, int]
     """Bytes of "target weights", "target cache", "draft weights" and "draft cache", without scratch."""
+    kernels: str = "ggml"
+    inexact_reason: str | None = None
+    """Both are what a generator's `info` would hold."""
 
     @property
     def fits(self) -> bool:
@@ -62,4 +65,5 @@ def fit(
     memory = {"target weights": target_model.weight_bytes, "target cache": found.target_cache_bytes}
     if draft_model:
         memory |= {"draft weights": draft_model.weight_bytes, "draft cache": found.draft_cache_bytes}
-    return Fit(target_model, draft_model, list(map(os.fsdecode, found.problems)), memory)
+    problems = list(map(os.fsdecode, found.problems))
+    return Fit(target_model, draft_model, problems, memory, found.kernels, found.inexact_reason or None)

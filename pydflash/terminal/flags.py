@@ -185,12 +185,15 @@ def flag_adder(group: Group) -> Callable[..., None]:
     return add
 
 
+def describe_kernels(kernels: str, inexact_reason: str | None) -> str:
+    return f"{kernels}, not exact, since {inexact_reason}" if inexact_reason else f"{kernels}, exact"
+
+
 def _summary(info: GeneratorInfo) -> Iterator[str]:
     yield f"device:  {info.device} ({info.device_description})"
     lanes = f" in each of {info.n_parallel} lanes" if info.n_parallel > 1 else ""
     yield f"target:  {info.target.name}, context {info.n_ctx}{lanes}"
-    exact = "exact" if info.exact else f"not exact, since {info.inexact_reason}"
-    yield f"kernels: {info.kernels}, {exact}"
+    yield f"kernels: {describe_kernels(info.kernels, info.inexact_reason)}"
     if info.draft is None:
         yield f"drafter: {info.draft_kind or 'none'}"
         return

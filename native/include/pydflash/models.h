@@ -45,6 +45,7 @@ void check_target(const std::string& path, const std::vector<int>& feature_layer
 struct DryRun {
     std::vector<std::string> problems;  // why the drafter does not fit the target; empty if it does
     size_t target_cache_bytes = 0, draft_cache_bytes = 0;
+    std::string kernels, inexact_reason;  // as in GeneratorInfo
 };
 
 // What a Generator would find and allocate, without reading weights. An empty `draft` is no drafter. The
