@@ -138,7 +138,9 @@ void FusedVerifier::commit_rows(const std::vector<std::vector<int>>& paths) {
 }
 
 void FusedVerifier::prefill(int lane, int length, std::span<const int32_t> tokens, const Observe& observe) {
-    if (!executor_.on_host() && tokens.size() > kMaxOwnPrefill) {
+    // How many micro-batches a piece has depends on the other lanes, so that must not decide who reads it.
+    if (!executor_.on_host() &&
+        std::min<size_t>(tokens.size(), llama_n_ubatch(context_.get())) > kMaxOwnPrefill) {
         before_cache_use(lane, false);
         context_.prefill(lane, length, tokens,
                          [&](const FeatureRows& rows) { observe(rows), executor_.wait(); });
