@@ -24,7 +24,7 @@ class Result(NamedTuple):
         lines = [
             line
             for line in self.err.splitlines()
-            if line.split(":")[0] not in ("device", "target", "drafter")
+            if line.split(":")[0] not in ("device", "target", "kernels", "drafter")
         ]
         assert len(lines) == 1
         assert "error: " in lines[0]

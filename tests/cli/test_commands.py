@@ -45,6 +45,24 @@ def test_info_sizes_a_pair(run, files):
     assert "target cache" not in rows(run("info", files.target))
 
 
+def test_info_names_the_kernels_that_a_generator_gets(run, files, tmp_path):
+    kernels = pydflash.Generator(files.target, False).info.kernels
+    assert rows(run("info", files.target, files.dflash2))["kernels"] == f"{kernels}, exact"
+    alibi = targets.tiny(targets.ALIBI).save(tmp_path / "alibi.gguf")
+    reason = pydflash.Generator(alibi, False).info.inexact_reason
+    assert rows(run("info", alibi, "-c", 64))["kernels"] == f"ggml, not exact, since {reason}"
+    record = json.loads(run("info", alibi, "-c", 64, "--json").out)
+    assert (record["kernels"], record["exact"], record["inexact_reason"]) == ("ggml", False, reason)
+
+
+@pytest.mark.parametrize("architecture", targets.ARCHITECTURES)
+def test_a_dry_run_traces_every_architecture_as_a_generator_does(architecture, tmp_path):
+    file = targets.tiny(architecture).save(tmp_path / "target.gguf")
+    fit, info = formats.fit(file, False, 64), pydflash.Generator(file, False, n_ctx=64).info
+    assert (fit.kernels, fit.inexact_reason) == (info.kernels, info.inexact_reason)
+    assert info.exact == (architecture != targets.ALIBI)
+
+
 def test_info_fails_on_a_pair_that_does_not_fit(run, files, tmp_path):
     result = run("info", "-m", files.target, "-md", drafters.dflash2(hidden=64).save(tmp_path / "narrow"))
     assert (result.status, rows(result)["they fit"]) == (1, "no")
@@ -76,8 +94,11 @@ def test_convert_warns_and_fails_in_one_line(run, files, tmp_path):
     assert "required" in run("convert", source).error(status=2)
 
 
-def test_a_hybrid_target_says_why_it_takes_no_tree(ask, tmp_path):
+def test_a_hybrid_target_on_ggmls_kernels_says_why_it_takes_no_tree(ask, tmp_path, monkeypatch):
     hybrid = ("-m", targets.tiny(targets.HYBRID).save(tmp_path / "hybrid.gguf"), "-p", "hello")
+    assert ", exact\n" in ask(*hybrid, "--spec-mode", "tree").err
+    monkeypatch.setenv("PYDFLASH_KERNELS", "off")
+    assert "kernels: ggml, not exact, since PYDFLASH_KERNELS is off" in ask(*hybrid).err
     assert "recurrent layers" in ask(*hybrid, "--spec-mode", "tree").error()
 
 

@@ -37,7 +37,9 @@ class Plain:
         """Fails unless `output` is the plain one, or parts from it at a near tie. True if it is whole."""
         expected = self.generate(prompt, **options)
         parting = self.check_parting(output.tokens, expected.tokens, prompt, **options)
-        if expected.logprobs is not None:
+        if self.generator.info.exact and not self.slack:
+            assert output.logprobs == expected.logprobs
+        elif expected.logprobs is not None:
             values = (_values(own.logprobs[:parting]) for own in (output, expected))
             np.testing.assert_allclose(*values, atol=2 * self.slack or 1e-3)
         if parting is None:

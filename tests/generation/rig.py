@@ -8,6 +8,7 @@ import pydflash
 from tests.generation.plain import DEFAULTS, Plain
 from tests.support import drafters, targets
 from tests.support.drafters import FULL, SLIDING
+from tests.support.hooks import kernels
 from tests.support.tokenizer import BOS
 
 N_CTX = 512
@@ -108,7 +109,7 @@ class Rig:
 
     def __init__(self, folder, device):
         self.folder, self.device = folder, device
-        self.exact = device == "cpu"
+        self.exact = device == "cpu"  # float32 throughout, as NumPy's references need
         self.plain = cache(self._plain)
 
     def target_file(self, name):
@@ -126,6 +127,8 @@ class Rig:
             **{"device": self.device, "n_ctx": N_CTX, "n_threads": 1} | options,
         )
 
-    def _plain(self, target="llama", *, slack=0.0, **options):
-        """Float32 on the CPU is exact. CUDA multiplies it as TF32, and keeps keys and values in float16."""
-        return Plain(self.load(target, **options), slack + (0 if self.exact else 0.1))
+    def _plain(self, target="llama", *, ours=True, slack=0.0, **options):
+        """Only ggml's kernels get any slack. On CUDA they multiply float32 as TF32."""
+        with kernels(ours):
+            generator = self.load(target, **options)
+        return Plain(generator, 0 if generator.info.exact else max(slack, 0 if self.device == "cpu" else 0.1))

@@ -36,9 +36,9 @@ def test_the_default_pair_drafts_and_gives_the_plain_text(device):
     prompt = [{"role": "user", "content": "Write a Python function that merges two sorted lists."}]
     generator = pydflash.Generator(device=device, n_ctx=256)
     assert (generator.info.draft_kind, generator.info.draft_path) == ("dflash2", "fused")
-    plain = Plain(pydflash.Generator(draft=False, device=device, n_ctx=256), slack=0.25)
+    plain = Plain(pydflash.Generator(draft=False, device=device, n_ctx=256), slack=0)
     for mode in MODES[1:]:
-        output = plain.compare(generator, prompt, speculation=mode, tree_budget=15, max_tokens=20)
+        output = plain.compare(generator, prompt, speculation=mode, tree_budget=15, max_tokens=20, logprobs=5)
         assert "merge" in output.text
         assert mode == "auto" or output.stats.tokens_per_round > 2
 

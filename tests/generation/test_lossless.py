@@ -14,7 +14,7 @@ from tests.support.reference.layers import log_softmax
 from tests.support.reference.target import forward
 
 PROMPT = random_prompt(20)
-WITH_TREES = ["llama", "sliding", "featureless"]
+TARGETS = ["llama", "sliding", "featureless", "hybrid"]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "tied"])
@@ -25,8 +25,8 @@ def test_off_is_the_numpy_target(name, rig):
     for own, expected in zip(output.logprobs, log_softmax(logits), strict=True):
         ids, values = map(list, zip(*own.top, strict=True))
         assert (own.token, own.logprob) == pytest.approx(own.top[0])
-        np.testing.assert_allclose(values, expected[ids], atol=plain.slack or 1e-3)
-        np.testing.assert_allclose(values, np.sort(expected)[:-6:-1], atol=plain.slack or 1e-3)
+        np.testing.assert_allclose(values, expected[ids], atol=1e-3 if rig.exact else 0.1)
+        np.testing.assert_allclose(values, np.sort(expected)[:-6:-1], atol=1e-3 if rig.exact else 0.1)
     assert [own.token for own in output.logprobs] == output.tokens == plain.generate(PROMPT).tokens
 
 
@@ -52,8 +52,6 @@ def test_the_comparison_allows_only_near_ties(rig):
 def test_every_mode_with_every_drafter(name, draft, rig):
     generator, accepted = rig.load(name, draft), 0
     for mode in MODES:
-        if mode == "tree" and "hybrid" in name:
-            continue
         for sampling in {}, SEEDED | {"logprobs": 5}:
             options = {"speculation": mode, "tree_budget": 12, "max_tokens": 16} | sampling
             stats = rig.plain(name).compare(generator, PROMPT, **options).stats
@@ -62,28 +60,28 @@ def test_every_mode_with_every_drafter(name, draft, rig):
     assert accepted
 
 
-@pytest.mark.parametrize("name", [*WITH_TREES, "hybrid"])
+@pytest.mark.parametrize("name", TARGETS)
 def test_a_chain_spoiled_at_each_depth(name, rig):
     plain = rig.plain(name)
     script = scripted.Chain(plain.text(PROMPT, logprobs=5))
     generator = rig.load(name, script)
     for script.spoil_at in range(1, 9):
         output = generator.generate(PROMPT, **DEFAULTS, speculation="chain", draft_max=7, logprobs=5)
-        if plain.check(output, PROMPT, logprobs=5):
-            assert output.stats.rounds == math.ceil(23 / script.spoil_at)
-            assert output.stats.accepted_tokens == 23 - output.stats.rounds
-            assert output.stats.tokens_per_round == 23 / output.stats.rounds
+        assert plain.check(output, PROMPT, logprobs=5)
+        assert output.stats.rounds == math.ceil(23 / script.spoil_at)
+        assert output.stats.accepted_tokens == 23 - output.stats.rounds
+        assert output.stats.tokens_per_round == 23 / output.stats.rounds
 
 
-@pytest.mark.parametrize("name", WITH_TREES)
+@pytest.mark.parametrize("name", TARGETS)
 def test_the_truth_on_a_side_branch(name, rig):
     plain = rig.plain(name)
     script = scripted.SideBranch(plain.text(PROMPT, logprobs=5))
     generator = rig.load(name, script)
     for script.depths, script.decoy_length in [((1,), 1), ((2,), 4), ((5,), 2), ((1, 2, 3, 4, 5), 3)]:
         output = generator.generate(PROMPT, **DEFAULTS, speculation="tree", draft_max=5, logprobs=5)
-        if plain.check(output, PROMPT, logprobs=5):
-            assert output.stats.rounds == 4
+        assert plain.check(output, PROMPT, logprobs=5)
+        assert output.stats.rounds == 4
 
 
 @pytest.mark.parametrize(("mode", "option"), [("chain", "draft_max"), ("tree", "tree_budget")])
@@ -96,12 +94,12 @@ def test_every_width_to_64(mode, option, rig):
         request = generator.submit(PROMPT, **DEFAULTS | options, speculation=mode, **{option: width})
         finish(generator)
         widest = max(len(chunk.draft or [0]) for chunk in request.poll()) - 1
-        if plain.check(request.result(), PROMPT, **options):
-            assert widest == width
+        assert plain.check(request.result(), PROMPT, **options)
+        assert widest == width
 
 
 @pytest.mark.parametrize("n_parallel", [1, 8])
-def test_a_tree_with_more_leaves_than_there_are_ids(n_parallel, rig):
+def test_a_tree_of_255_leaves(n_parallel, rig):
     """All of the budget goes to children of the anchor. The true one is the first, or the last."""
     plain, places = rig.plain(), iter([0, 254] * 4)
     text = plain.text(PROMPT)
@@ -113,7 +111,7 @@ def test_a_tree_with_more_leaves_than_there_are_ids(n_parallel, rig):
 
     generator = rig.load("llama", bush, n_parallel=n_parallel, max_tree_budget=255)
     output = plain.compare(generator, PROMPT, speculation="tree", tree_budget=255, max_tokens=7)
-    assert output.stats.accepted_tokens
+    assert output.stats.accepted_tokens == 3
 
 
 @pytest.mark.parametrize("name", ["llama", "sliding", "hybrid"])
@@ -125,8 +123,8 @@ def test_batches_smaller_than_the_prompt_or_the_tree(name, n_batch, n_ubatch, ri
     assert len(recwarn) == bool(generator.info.chain_refusal)
     for budget in 1, 22, 64:
         options = {"speculation": "tree", "tree_budget": budget, "draft_max": 4, "logprobs": 1}
-        if budget >= (min(n_batch, n_ubatch) if name == "sliding" else n_batch) or name == "hybrid":
-            with pytest.raises(ValueError, match=r"n_u?batch|recurrent"):
+        if budget >= (min(n_batch, n_ubatch) if name == "sliding" else n_batch):
+            with pytest.raises(ValueError, match=r"n_u?batch"):
                 generator.submit(PROMPT, **options)
         else:
             plain.compare(generator, PROMPT, **options)
@@ -134,14 +132,13 @@ def test_batches_smaller_than_the_prompt_or_the_tree(name, n_batch, n_ubatch, ri
 
 
 @pytest.mark.parametrize("type", ["f16", "q8_0", "q4_0"])
-def test_a_quantised_pair_parts_only_at_near_ties(type, rig, tmp_path):
+def test_a_quantised_pair(type, rig, tmp_path):
     file = target("narrow llama").save(tmp_path / "target.gguf", type.upper())
     draft = pydflash.formats.convert(rig.draft_folder("dflash2"), tmp_path / "draft.gguf", type=type)
-    # For Q4_0, CUDA's kernels for one row and for many treat the rounding of activations differently.
-    generator, plain = rig.load(file, draft), rig.plain(file, slack=0.75 if type == "q4_0" else 0.25)
+    generator, plain = rig.load(file, draft), rig.plain(file)
     for mode in "chain", "tree":
         for sampling in {}, SEEDED:
-            plain.compare(generator, PROMPT, speculation=mode, **sampling)
+            plain.compare(generator, PROMPT, speculation=mode, logprobs=2, **sampling)
 
 
 @pytest.mark.parametrize(
