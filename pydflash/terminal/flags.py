@@ -198,8 +198,9 @@ def _summary(info: GeneratorInfo) -> Iterator[str]:
         yield f"drafter: {info.draft_kind or 'none'}"
         return
     facts = [f"{info.draft_kind}", f"{info.draft_path} path", f"{counted(info.draft_max, 'token')} deep"]
-    if info.draft_cache_bytes:  # Only a backbone has a cache, and a block.
-        facts.append(f"{info.draft_kernels} layers")
+    if info.draft_kernels:
+        facts.insert(2, f"{info.draft_kernels} layers")
+    if info.draft_kind in ("dflash", "dflash2", "dspark"):
         facts.append(f"drafts {'from' if info.sample_from_anchor else 'after'} the anchor's row")
     if info.screen_bytes:
         facts.append(f"screen {size(info.screen_bytes)}")

@@ -11,12 +11,12 @@ from tests.support import targets
 def test_text_goes_to_standard_output_and_the_rest_to_standard_error(ask, plain):
     result = ask("-p", "hello", "--spec-mode", "chain")
     assert (result.status, result.out) == (0, greedy(plain, [user("hello")]).text + "\n")
-    device, target, drafter, figures = result.err.splitlines()
+    device, target, kernels, drafter, figures = result.err.splitlines()
     assert device.startswith("device:  cpu (")
     assert target == "target:  target.gguf, context 256"
-    assert (
-        drafter == "drafter: dflash2.gguf (dflash2, fused path, 7 tokens deep, drafts after the anchor's row)"
-    )
+    assert kernels == f"kernels: {plain.info.kernels}, exact"
+    facts = f"dflash2, fused path, {plain.info.kernels} layers, 7 tokens deep, drafts after the anchor's row"
+    assert drafter == f"drafter: dflash2.gguf ({facts})"
     assert re.fullmatch(
         r"16 tokens in \d+ rounds, \S+ tokens a round, \S+ tokens a second, .* accepted; .*", figures
     )

@@ -111,7 +111,8 @@ def test_pasting_editing_and_history(pair, plain):
 
 
 def only_the_models_are_named(stderr):
-    return [line.split(b":")[0] for line in stderr.splitlines()] == [b"device", b"target", b"drafter"]
+    names = [line.split(b":")[0] for line in stderr.splitlines()]
+    return names == [b"device", b"target", b"kernels", b"drafter"]
 
 
 def test_ctrl_c_ends_a_single_answer_quietly(endless):
