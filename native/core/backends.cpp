@@ -43,6 +43,7 @@ struct Cpu {
 
     Cpu() {
         ggml_log_set(capture_log, nullptr);
+        instruction_set();  // A bad PYDFLASH_CPU_KERNELS is refused here, and not inside a kernel.
         fs::path best;
         int best_score = 0;
         for (const fs::path& path : fs::directory_iterator(library_folder())) {

@@ -17,7 +17,8 @@ constexpr int kSweepsPerThread = 4;      // more even out cores of different spe
 
 const PassKernels& best_kernels() {
 #ifdef __x86_64__
-    const PassKernels* all[] = {&base::kernels, &avx2::kernels, &avx_vnni::kernels, &avx512::kernels};
+    const PassKernels* all[] = {&base::kernels, &avx2::kernels, &avx_vnni::kernels, &avx512::kernels,
+                                &avx512_vnni::kernels};
     return *all[static_cast<int>(instruction_set())];
 #else
     return base::kernels;

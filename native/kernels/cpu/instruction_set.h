@@ -2,9 +2,9 @@
 
 namespace pydflash {
 
-enum class InstructionSet { kBase, kAvx2, kAvxVnni, kAvx512 };
+enum class InstructionSet { kBase, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni };
 
-// The best that this CPU runs. PYDFLASH_CPU_KERNELS=base, avx2 or avx-vnni asks for less.
+// The best that this CPU runs. PYDFLASH_CPU_KERNELS may name a lesser one.
 InstructionSet instruction_set();
 const char* instruction_set_name();
 

@@ -65,5 +65,8 @@ extern const PassKernels kernels;
 namespace avx512 {
 extern const PassKernels kernels;
 }
+namespace avx512_vnni {
+extern const PassKernels kernels;
+}
 
 }  // namespace pydflash

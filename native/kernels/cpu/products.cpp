@@ -14,7 +14,7 @@ namespace pydflash {
 const Tiles& best_tiles() {
 #ifdef __x86_64__
     if (instruction_set() == InstructionSet::kBase) return tiles_base;
-    return instruction_set() == InstructionSet::kAvx512 ? tiles_avx512 : tiles_avx2;
+    return instruction_set() == InstructionSet::kAvx512Vnni ? tiles_avx512 : tiles_avx2;
 #else
     return tiles_base;
 #endif

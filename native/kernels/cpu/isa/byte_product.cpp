@@ -72,11 +72,42 @@ PYDFLASH_INLINE Floats low_halves(Bits words) {
 #endif
 }
 
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+
+// The sums of neighbouring products of unsigned codes and signed bytes.
+PYDFLASH_INLINE Shorts pair_products(Bits codes, Words bytes) {
+#ifdef __AVX512F__
+    return Shorts(_mm512_maddubs_epi16(__m512i(codes), __m512i(bytes)));
+#else
+    return Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(bytes)));
+#endif
+}
+
+// The same for signed codes, whose signs move to the bytes.
+PYDFLASH_INLINE Shorts signed_pair_products(Bits codes, Words bytes) {
+#ifdef __AVX512F__
+    using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
+    return pair_products(Bits(_mm512_abs_epi8(__m512i(codes))),
+                         Words(Bytes(codes) < 0 ? -Bytes(bytes) : Bytes(bytes)));
+#else
+    return pair_products(Bits(_mm256_abs_epi8(__m256i(codes))),
+                         Words(_mm256_sign_epi8(__m256i(bytes), __m256i(codes))));
+#endif
+}
+
+PYDFLASH_INLINE Words pair_sums(Shorts pairs) {
+#ifdef __AVX512F__
+    return Words(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+#else
+    return Words(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+#endif
+}
+
 // Adds the products of kWords words of codes, which are at most kLargest, and the bytes at `x`. Without VNNI,
 // a kLargest of 0 means signed codes.
 template <int kWords, int kLargest>
 PYDFLASH_INLINE Words add_products(Words sums, const Bits* codes, const int8_t* x) {
-    [[maybe_unused]] __m256i pairs{};
+    [[maybe_unused]] Shorts pairs{};
 #pragma GCC unroll 8
     for (int j = 0; j < kWords; j++) {
         const Words four = load<int32_t>(x + 4 * j) + Words{};
@@ -87,12 +118,8 @@ PYDFLASH_INLINE Words add_products(Words sums, const Bits* codes, const int8_t* 
 #else
         // Sums stay in 16 bits for as long as they cannot overflow.
         constexpr int kFit = kLargest == 0 ? 1 : kLargest < 16 ? 8 : kLargest < 32 ? 4 : 2;
-        const __m256i w = __m256i(codes[j]), v = __m256i(four);
-        pairs = _mm256_add_epi16(pairs,
-                                 kLargest ? _mm256_maddubs_epi16(w, v)
-                                          : _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(v, w)));
-        if ((j + 1) % kFit == 0)
-            sums += Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))), pairs = __m256i{};
+        pairs += kLargest ? pair_products(codes[j], four) : signed_pair_products(codes[j], four);
+        if ((j + 1) % kFit == 0) sums += pair_sums(pairs), pairs = Shorts{};
 #endif
     }
     return sums;
