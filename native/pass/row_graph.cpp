@@ -68,11 +68,15 @@ Value RowGraph::lookup(const Matrix& table, bool on_host, bool by_position) {
     return source(step, table.cols, 1);
 }
 
-Value RowGraph::constant(const std::vector<float>& values) {
-    const size_t bytes = values.size() * sizeof(float);
+const void* RowGraph::on_device(const void* data, size_t bytes) {
     void* memory = constants.emplace_back(executor.allocate(bytes)).get();
-    executor.upload(memory, values.data(), bytes);
-    return Value::of(static_cast<float*>(memory), values.size());
+    executor.upload(memory, data, bytes);
+    return memory;
+}
+
+Value RowGraph::constant(const std::vector<float>& values) {
+    return Value::of(static_cast<const float*>(on_device(values.data(), values.size() * sizeof(float))),
+                     values.size());
 }
 
 // Layers mostly share their angles, which are then worked out once a pass.

@@ -58,6 +58,7 @@ public:
     Value lookup(const Matrix& table, bool on_host, bool by_position);
     Value angles(const std::vector<float>& frequencies, float gain);
     Value input(const float* rows, int width) const { return {-1, rows, 0, width, 1, width, width}; }
+    const void* on_device(const void* data, size_t bytes);  // a copy that lasts as long as the program
     Value constant(const std::vector<float>& values);
     Value product(const Matrix& matrix, Value x);
     Value expert_product(const Matrix& matrices, int experts, Value x, Value ids);

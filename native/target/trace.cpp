@@ -160,10 +160,17 @@ Matrix Tracer::matrix(Tensor t, bool may_be_on_host) const {
         owner->op == GGML_OP_NONE && owner->buffer && ggml_is_contiguous(t) &&
             ggml_backend_buffer_get_usage(owner->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS,
         "it takes ", owner->name[0] ? owner->name : "an input", " where pydflash's kernels want weights");
-    require<Unsupported>(
-        model_.holds(owner) || (may_be_on_host && ggml_backend_buffer_is_host(owner->buffer)),
-        "its layers are not all on one device");
-    return {t->data, t->type, static_cast<int>(ggml_nrows(t)), static_cast<int>(t->ne[0]), t->nb[1]};
+    Matrix found{t->data, t->type, static_cast<int>(ggml_nrows(t)), static_cast<int>(t->ne[0]), t->nb[1]};
+    const bool on_host = ggml_backend_buffer_is_host(owner->buffer);
+    if (model_.holds(owner) || (may_be_on_host && on_host)) return found;
+
+    // llama.cpp leaves weights on the host where its GPU backend has no kernel for them. Ours may have one.
+    const llama_model& model = *model_.get();
+    require<Unsupported>(on_host && model.devices.size() == 1 && !model.has_tensor_overrides() &&
+                             static_cast<int>(model.n_gpu_layers()) > model_.layers(),
+                         "its layers are not all on one device");
+    if (!model_.trial()) found.data = graph_.on_device(t->data, ggml_nbytes(t));
+    return found;
 }
 
 Value Tracer::binary(Op op, Tensor t) {

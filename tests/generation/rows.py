@@ -65,5 +65,7 @@ def logits_along(load, text, first, width=16):
             stream = generator.stream(text[:start], **SAMPLED, **options, speculation="chain")
             next(stream), next(stream)
             stream.close()
+        if not np.isfinite(first_row := rows.logits[tuple(text[:start])]).all():  # No bias decides then.
+            return np.full((len(text) - first, len(first_row)), np.nan)
         found.extend(rows.along(text[: start + width], start))
     return np.array(found)

@@ -38,6 +38,8 @@ def model(kind, type="f32", **shape):
     if type != "f32":
         return model(kind, **shape).quantized(type)
     shape = {"hidden": 256, "layers": 2, "heads": 4, "kv_heads": 2, "window": 40, "context": 8192} | shape
+    if kind == "capped":  # ggml's CUDA backend has soft caps only for heads of 128 and 256.
+        shape = {"head_dim": 128} | shape
     return targets.tiny(KINDS[kind], **{"state_shape": (128, 2, 4)} | shape)
 
 
@@ -326,7 +328,7 @@ def test_exact_is_false_with_some_layers_on_the_cpu(gpu, loader, device):
     assert load().info.inexact_reason == (None if device == "cpu" else "its layers are not all on one device")
 
 
-@pytest.mark.parametrize("limit", ["base", "avx2", "avx-vnni"])
+@pytest.mark.parametrize("limit", ["base", "avx2", "avx-vnni", "avx512"])
 def test_older_instruction_sets(limit):
     """The kernels are chosen once in a process."""
     chosen = "(every_kind and q4_K and hybrid) or (product and usual and output)"
