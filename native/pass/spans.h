@@ -11,8 +11,8 @@ namespace pydflash {
 inline const std::vector<int>& span_starts() {
     static const std::vector<int> starts = [] {
         std::vector<int> all = {0};
-        for (int length = 32; all.back() < 1 << 26; all.push_back(all.back() + length)) {
-            if (all.back() == length * (length < 512 ? 16 : 64)) length *= 2;
+        for (int length = 64; all.back() < 1 << 26; all.push_back(all.back() + length)) {
+            if (all.back() == length * (length < 512 ? 8 : 64)) length *= 2;
         }
         return all;
     }();
