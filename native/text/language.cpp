@@ -62,7 +62,10 @@ Languages::Languages(WorkLimit& limit) : limit_(limit) {
 Language Languages::intern(Node node) {
     limit_.spend(8 + node.parts.size());
     const auto [known, is_new] = numbers_.try_emplace(std::move(node), nodes_.size());
-    if (is_new) nodes_.push_back(&known->first);
+    if (is_new) {
+        limit_.spend(24);
+        nodes_.push_back(&known->first);
+    }
     return known->second;
 }
 
@@ -172,9 +175,13 @@ Languages::Rest Languages::before(const Regex& regex, Rest rest) {
 }
 
 Language Languages::matching(std::u32string_view pattern) {
-    limit_.spend(pattern.size());
+    limit_.spend(8 * pattern.size());
     const std::u32string key(pattern);
     if (const auto known = patterns_.find(key); known != patterns_.end()) return known->second;
+    // A Unicode category, as in \p{L}, has hundreds of ranges.
+    for (size_t i = 1; i < pattern.size(); i++) {
+        if (pattern[i - 1] == '\\' && (pattern[i] == 'p' || pattern[i] == 'P')) limit_.spend(2000);
+    }
     const Rest match = before(parse_regex(pattern), {kAnyText, kAnyText});
     return patterns_[key] = either({match.at_start, then(other_than(kEmptyText), match.later)});
 }

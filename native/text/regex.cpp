@@ -141,7 +141,7 @@ private:
             return set.ranges().size() == 1 && set.ranges()[0].first == set.ranges()[0].second;
         };
         const bool negated = take(U"^");
-        CharSet all;
+        std::vector<CharSet::Range> all;
         while (!take(U"]")) {
             require(!rest_.starts_with(U"[:"), "POSIX classes are not supported");
             CharSet item = character();
@@ -151,9 +151,9 @@ private:
                 item = is_single(last) ? CharSet(item.ranges()[0].first, last.ranges()[0].first)
                                        : item | CharSet('-', '-') | last;
             }
-            all = all | item;
+            all.insert(all.end(), item.ranges().begin(), item.ranges().end());
         }
-        return negated ? ~all : all;
+        return negated ? ~CharSet(all) : CharSet(all);
     }
 
     CharSet character() {

@@ -240,6 +240,7 @@ def test_a_large_schema(schema, text):
         ({"$ref": "#/d", "d": {"$ref": "#/d"}}, "in a circle"),
         (references(300, lambda next: next), "more than 256 follow"),
         ({"allOf": [{"anyOf": [{"minLength": i}, {"maxLength": 99}]} for i in range(40)]}, "too much work"),
+        ({"anyOf": [{"pattern": f"[{i}" + r"\p{L}" * 800 + "]"} for i in range(50)]}, "too much work"),
         (record({str(i): {} for i in range(1001)}), "more than 1000 entries"),
         (json.loads('{"items":' * 70 + "{}" + "}" * 70), "nests deeper than 64"),
         ({"title": "x" * 2**20}, "longer than 1048576"),
