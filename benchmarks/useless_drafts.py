@@ -1,40 +1,72 @@
-"""What `auto` costs beside plain decoding when drafts never help, or when verifying them is dear.
+"""What `auto` costs beside plain decoding when drafts never help, from a generator's first request on.
 
 The useless drafter is the bundled one read in the wrong block layout, so it costs all that a real one does.
+Noise is text that nothing predicts: the target's, at a temperature that makes its best 40 tokens equal.
 """
 
 import argparse
+import os
 import statistics
+import tempfile
 import warnings
+from typing import Any
 
 import pydflash
+from pydflash import formats
 from pydflash.bench.prompts import PROMPTS
 
+GREEDY: pydflash.Options = {"temperature": 0}
+NOISE: pydflash.Options = {"temperature": 1000, "top_p": 1, "min_p": 0, "seed": 1}
 
-def ratio(generator: pydflash.Generator, prompts: int, tokens: int) -> tuple[float, float]:
-    """The median speed of "off", and the median of "auto" over "off", from runs that take turns."""
+# The generator's options, and the requests'.
+CASES: dict[str, tuple[dict[str, Any], pydflash.Options]] = {
+    "the bundled drafter": ({"spec_type": "draft-dflash"}, GREEDY),
+    "a useless drafter": ({"spec_type": "draft-dflash", "sample_from_anchor": True}, GREEDY),
+    "the lookup on noise": ({"spec_type": "lookup"}, NOISE),
+    "the drafter and the lookup on noise": ({}, NOISE),
+}
 
-    def speed(prompt: str, mode: str) -> float:
-        options: pydflash.Options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        options["speculation"] = "auto" if mode == "auto" else "off"
-        return generator.generate([{"role": "user", "content": prompt}], **options).stats.tokens_per_second
 
-    speed(PROMPTS[-1], "off"), speed(PROMPTS[-1], "auto")
-    pairs = [(speed(prompt, "off"), speed(prompt, "auto")) for prompt in PROMPTS[:prompts]]
-    return statistics.median(off for off, _ in pairs), statistics.median(auto / off for off, auto in pairs)
+def speed(generator: pydflash.Generator, prompt: str, options: pydflash.Options) -> float:
+    messages = [{"role": "user", "content": prompt}]
+    return generator.generate(messages, ignore_eos=True, **options).stats.tokens_per_second
+
+
+def measure(args: argparse.Namespace, settings: dict[str, Any], sampling: pydflash.Options) -> str:
+    """Each prompt gets a new generator that knows no costs. Its first two requests take turns with "off"."""
+    off: pydflash.Options = {**sampling, "max_tokens": args.tokens, "speculation": "off"}
+    auto: pydflash.Options = {**off, "speculation": "auto"}
+    target = formats.resolve_target(None)
+    draft = None if settings.get("spec_type") == "lookup" else formats.resolve_draft(None)
+    speeds, firsts, seconds = [], [], []
+    with pydflash.Generator(target, False, device=args.device, n_threads=args.threads) as plain:
+        speed(plain, PROMPTS[-1], off)
+        for first, second in zip(PROMPTS[: args.prompts], reversed(PROMPTS), strict=False):
+            with tempfile.TemporaryDirectory() as cache:
+                os.environ["PYDFLASH_CACHE"] = cache
+                with pydflash.Generator(
+                    target, draft, device=args.device, n_threads=args.threads, **settings
+                ) as generator:
+                    for prompt, ratios in (first, firsts), (second, seconds):
+                        speeds.append(speed(plain, prompt, off))
+                        ratios.append(speed(generator, prompt, auto) / speeds[-1])
+        return (
+            f"off {statistics.median(speeds):.1f} tokens a second on {plain.info.device}; auto "
+            f"{statistics.median(firsts):.3f} x that in the first request, "
+            f"{statistics.median(seconds):.3f} x in the second"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-dev", "--device", default="auto")
+    parser.add_argument("-t", "--threads", type=int)
     parser.add_argument("-n", "--tokens", type=int, default=256)
-    parser.add_argument("--prompts", type=int, default=7)
+    parser.add_argument("--prompts", type=int, default=5)
     args = parser.parse_args()
     warnings.simplefilter("ignore", pydflash.DraftWarning)
-    for name, wrong in ("the bundled drafter", None), ("a useless drafter", True):
-        with pydflash.Generator(device=args.device, sample_from_anchor=wrong) as generator:
-            off, gain = ratio(generator, args.prompts, args.tokens)
-            print(f"{generator.info.device}, {name}: off {off:.1f} tokens a second, auto {gain:.3f} x that")
+    for name, case in CASES.items():
+        print(f"{name}: {measure(args, *case)}", flush=True)
 
 
 if __name__ == "__main__":

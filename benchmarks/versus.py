@@ -1,6 +1,7 @@
-"""Time generation beside llama.cpp's plain decoding and its own DFlash or DSpark, on the same prompt tokens.
+"""Time generation beside llama.cpp's plain decoding and its own speculation, on the same prompt tokens.
 
 Build the peer first, as peer/CMakeLists.txt says. Each contender is warm, greedy, and has the same libraries.
+Both sides' lookups start each pass with no memory of earlier ones.
 """
 
 import argparse
@@ -17,14 +18,17 @@ from pathlib import Path
 import gguf
 
 import pydflash
-from pydflash import formats
+from pydflash import _native, formats
 from pydflash.bench import decoding
 from pydflash.bench.contest import positive
 from pydflash.bench.decoding import Answer, Decoder, Prompts, Summary
+from pydflash.bench.edits import EDITS
 from pydflash.bench.machine import find_device
 from pydflash.bench.prompts import PROMPTS
 from pydflash.core.text import read_prompts
 from pydflash.formats import reader, writer
+
+NGRAM_TYPES = ["ngram-mod", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-cache"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context", type=positive, metavar="N", help="repeat or cut each prompt to N tokens")
     add("--prompts", type=positive, metavar="N", help="use only the first N prompts")
     add("--modes", nargs="+", default=["off", "chain", "auto"], help="ours: off, chain, tree, tree:N or auto")
+    add(
+        "--spec-type", help="ours, such as draft-dflash,ngram-mod (default: the drafter alone, or the lookup)"
+    )
+    add(
+        "--ngram",
+        nargs="*",
+        metavar="TYPE[:MATCH,DRAFT]",
+        help="llama.cpp's lookups to run, with their default sizes or those given, as in ngram-mod:3,8 "
+        "(default: every type if there is no drafter)",
+    )
     add("-bs", "--backend-sampling", action="store_true", help="also run llama.cpp with its -bs")
     add("--draft-screen", action="store_true", help="draft from the screened head")
     add("--repeats", type=positive, default=1, help="passes to take the median of")
@@ -62,7 +76,12 @@ def llama_cpp(args: argparse.Namespace, flags: list[object]) -> Iterator[Decoder
                 raise RuntimeError(f"{args.peer} ended with status {peer.wait()}")
             return Answer(**json.loads(line))
 
-        yield lambda prompts: [answer(prompt) for prompt in prompts]
+        def decode(prompts: Prompts) -> list[Answer]:
+            assert peer.stdin
+            peer.stdin.write(b"\n")
+            return [answer(prompt) for prompt in prompts]
+
+        yield decode
 
 
 def with_tokenizer(draft: Path, target: Path, folder: str) -> Path:
@@ -75,7 +94,15 @@ def with_tokenizer(draft: Path, target: Path, folder: str) -> Path:
     return copy
 
 
-def compare(args: argparse.Namespace, target: Path, draft: Path, texts: list[str]) -> int:
+def ngram_variants(names: list[str]) -> dict[str, list[object]]:
+    variants: dict[str, list[object]] = {}
+    for name in names:
+        kind, colon, sizes = name.partition(":")
+        variants[f"llama.cpp {name}"] = ["--spec-type", kind, *(["--ngram", sizes] if colon else [])]
+    return variants
+
+
+def compare(args: argparse.Namespace, target: Path, draft: Path | None, texts: list[str]) -> int:
     """Prints the comparison, and returns the exit status."""
     if not args.peer.is_file():
         sys.exit(f"{args.peer} does not exist; build it as benchmarks/peer/CMakeLists.txt says")
@@ -83,7 +110,13 @@ def compare(args: argparse.Namespace, target: Path, draft: Path, texts: list[str
     options = {"max_tokens": args.n_predict, "temperature": 0.0}
     n_ctx = max(4096, (args.context or 0) + args.n_predict + 64)
     generator = pydflash.Generator(
-        target, draft, device=device.name, n_ctx=n_ctx, n_threads=args.threads, draft_screen=args.draft_screen
+        target,
+        draft,
+        device=device.name,
+        n_ctx=n_ctx,
+        n_threads=args.threads,
+        draft_screen=args.draft_screen,
+        spec_type=args.spec_type or (f"draft-{_native.describe_draft(draft).kind}" if draft else "lookup"),
     )
     prompts: Prompts = decoding.encode(generator, texts[: args.prompts])
     if args.context:
@@ -91,7 +124,6 @@ def compare(args: argparse.Namespace, target: Path, draft: Path, texts: list[str
     decoders = {mode: decoding.ours(generator, options | decoding.mode_options(mode)) for mode in args.modes}
 
     with ExitStack() as stack:
-        draft = with_tokenizer(draft, target, stack.enter_context(tempfile.TemporaryDirectory()))
         common = [
             "-m",
             target,
@@ -101,7 +133,11 @@ def compare(args: argparse.Namespace, target: Path, draft: Path, texts: list[str
             device.name.split(":")[0],
             *(["-t", args.threads] if args.threads else []),
         ]
-        variants: dict[str, list[object]] = {"llama.cpp plain": [], "llama.cpp drafting": ["-md", draft]}
+        variants: dict[str, list[object]] = {"llama.cpp plain": []}
+        if draft:
+            draft = with_tokenizer(draft, target, stack.enter_context(tempfile.TemporaryDirectory()))
+            variants["llama.cpp drafting"] = ["-md", draft]
+        variants |= ngram_variants(args.ngram if args.ngram is not None else [] if draft else NGRAM_TYPES)
         if args.backend_sampling:
             variants |= {f"{name} -bs": [*flags, "-bs", 1] for name, flags in variants.items()}
         peers = {
@@ -120,12 +156,14 @@ def compare(args: argparse.Namespace, target: Path, draft: Path, texts: list[str
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", help="default: the default target")
-    parser.add_argument("-md", "--model-draft", help="default: the bundled drafter")
+    parser.add_argument("-md", "--model-draft", help="a drafter, or none (default: the bundled one)")
     parser.add_argument("-f", "--file", help="a prompt a line, or JSON Lines (default: the built-in prompts)")
+    parser.add_argument("--edits", action="store_true", help="use the built-in prompts that edit a file")
     add_arguments(parser)
     args = parser.parse_args()
-    texts = read_prompts(args.file) if args.file else PROMPTS
-    return compare(args, formats.resolve_target(args.model), formats.resolve_draft(args.model_draft), texts)
+    texts = read_prompts(args.file) if args.file else EDITS if args.edits else PROMPTS
+    draft = None if args.model_draft == "none" else formats.resolve_draft(args.model_draft)
+    return compare(args, formats.resolve_target(args.model), draft, texts)
 
 
 if __name__ == "__main__":

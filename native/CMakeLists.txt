@@ -34,7 +34,7 @@ if(PYDFLASH_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O0 -g1)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp decode/kinds/*.cpp heads/*.cpp kernels/cpu/*.cpp pass/*.cpp target/*.cpp text/*.cpp tree/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp decode/kinds/*.cpp heads/*.cpp kernels/cpu/*.cpp lookup/*.cpp pass/*.cpp target/*.cpp text/*.cpp tree/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/tiles\\.cpp$")
 add_library(pydflash SHARED ${sources})
 add_library(pydflash::pydflash ALIAS pydflash)

@@ -10,7 +10,7 @@ from pydflash.core.hardware import Device, build_info, devices, gpu_problem
 from pydflash.errors import DraftWarning, ModelError
 from pydflash.generation.generator import Generator, GeneratorInfo
 from pydflash.generation.options import Options
-from pydflash.generation.results import Chunk, Output, Request, Stats, TokenLogprobs
+from pydflash.generation.results import Chunk, Output, Request, SourceStats, Stats, TokenLogprobs
 from pydflash.heads.arctic import ArcticSpeculator
 from pydflash.heads.backbone import Backbone
 from pydflash.heads.head import Head, Shard
@@ -43,6 +43,7 @@ __all__ = [
     "Selector",
     "SelectorScores",
     "Shard",
+    "SourceStats",
     "Stats",
     "TokenLogprobs",
     "Tree",

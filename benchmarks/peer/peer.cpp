@@ -1,5 +1,6 @@
-// Greedy generation by llama.cpp alone, plainly or with its own DFlash and DSpark, in a process that stays
-// warm. Each line of input is a token limit and a prompt's token ids; each line of output is a JSON object.
+// Greedy generation by llama.cpp alone, plainly or with its own speculation, in a process that stays warm.
+// Each line of input is a token limit and a prompt's token ids; each line of output is a JSON object. An
+// empty line makes the n-gram types forget the texts so far.
 #include <algorithm>
 #include <filesystem>
 #include <iostream>
@@ -16,7 +17,8 @@
 namespace {
 
 constexpr const char* usage =
-    "usage: llama-peer LIBRARY_FOLDER -m TARGET [-md DRAFT] [-dev cpu|cuda] [-c N] [-t N] [-bs 0|1]";
+    "usage: llama-peer LIBRARY_FOLDER -m TARGET [-md DRAFT] [--spec-type ngram-...] "
+    "[--ngram MATCH,DRAFT] [-dev cpu|cuda] [-c N] [-t N] [-bs 0|1]";
 
 void require(bool condition, const std::string& message) {
     if (!condition) throw std::runtime_error(message);
@@ -35,6 +37,13 @@ int block_size(const std::string& draft) {
     return gguf_get_val_u32(file.get(), key);
 }
 
+// How many tokens must match, and how many are then drafted.
+void set_ngram_sizes(common_params_speculative& params, int match, int draft) {
+    params.ngram_mod.n_match = match, params.ngram_mod.n_max = draft, params.ngram_mod.n_min = 1;
+    for (auto* type : {&params.ngram_simple, &params.ngram_map_k, &params.ngram_map_k4v})
+        type->size_n = match, type->size_m = draft;
+}
+
 // Loads the backends too. Whatever no flag sets is llama.cpp's default.
 common_params parse(int argc, char** argv) {
     require(argc >= 4 && argc % 2 == 0, usage);
@@ -42,12 +51,18 @@ common_params parse(int argc, char** argv) {
     params.n_ctx = 4096;
     params.fit_params = false;
     params.sampling.temp = 0;
+    std::vector<common_speculative_type> ngram_types;
     for (int i = 2; i < argc; i += 2) {
         const std::string flag = argv[i], value = argv[i + 1];
         if (flag == "-m") {
             params.model.path = value;
         } else if (flag == "-md") {
             params.speculative.draft.mparams.path = value;
+        } else if (flag == "--spec-type") {
+            ngram_types = common_speculative_types_from_names({value});
+        } else if (flag == "--ngram") {
+            set_ngram_sizes(params.speculative, std::stoi(value),
+                            std::stoi(value.substr(value.find(',') + 1)));
         } else if (flag == "-c") {
             params.n_ctx = std::stoi(value);
         } else if (flag == "-t") {
@@ -73,6 +88,7 @@ common_params parse(int argc, char** argv) {
         params.speculative.draft.n_max = block_size(params.speculative.draft.mparams.path);
         params.speculative.types = common_speculative_types_from_gguf(params.speculative.draft.mparams.path);
     }
+    params.speculative.types.insert(params.speculative.types.end(), ngram_types.begin(), ngram_types.end());
     const auto limits = common_speculative_get_output_limits(params.n_batch, 1,
                                                              common_speculative_n_max(&params.speculative));
     params.n_outputs_max = limits.total;
@@ -90,9 +106,10 @@ struct Output {
 class Peer {
 public:
     explicit Peer(common_params& params)
-        : target_(common_init_from_params(params)), context_(target_->context()) {
+        : params_(params), target_(common_init_from_params(params)), context_(target_->context()) {
         require(context_, "llama.cpp could not load the target");
         batch_ = common_batch(context_);
+        start_lookup();
         if (!params.speculative.has_dft()) return;
         auto draft_params = common_base_params_to_speculative(params);
         drafter_ = common_speculative_init_from_params(draft_params, target_->model(), context_);
@@ -101,6 +118,13 @@ public:
         params.speculative.draft.ctx_dft = drafter_->context();
         speculation_.reset(common_speculative_init(params.speculative, 1));
         require(bool(speculation_), "llama.cpp could not start speculating");
+    }
+
+    void start_lookup() {
+        if (params_.speculative.has_dft() || params_.speculative.types.back() == COMMON_SPECULATIVE_TYPE_NONE)
+            return;
+        speculation_.reset(common_speculative_init(params_.speculative, 1));
+        require(bool(speculation_), "llama.cpp could not start its lookup");
     }
 
     Output generate(const llama_tokens& prompt, int limit) {
@@ -122,7 +146,7 @@ public:
         common_sampler_accept(sampler, out.tokens[0], true);
         if (speculation_) {
             common_speculative_begin(speculation_.get(), 0, committed);
-            llama_synchronize(drafter_->context());
+            if (drafter_) llama_synchronize(drafter_->context());
         }
 
         const llama_vocab* vocab = llama_model_get_vocab(target_->model());
@@ -141,9 +165,10 @@ public:
             committed.insert(committed.end(), block.begin(), block.begin() + picks.size());
             for (size_t i = 0; i < picks.size() && !done(); i++) out.tokens.push_back(picks[i]);
             if (speculation_) {
-                common_speculative_accept(speculation_.get(), 0, picks.size() - 1);
+                if (drafter_ || !draft.empty())
+                    common_speculative_accept(speculation_.get(), 0, picks.size() - 1);
                 forget(context_, committed.size());
-                forget(drafter_->context(), committed.size());
+                if (drafter_) forget(drafter_->context(), committed.size());
             }
         }
         out.decode_seconds = (ggml_time_us() - start) / 1e6;
@@ -162,7 +187,7 @@ private:
         common_speculative_get_draft_params(speculation_.get(), 0) = {true,   -1,         position,
                                                                       anchor, &committed, &draft};
         common_speculative_draft(speculation_.get());
-        forget(drafter_->context(), position);
+        if (drafter_) forget(drafter_->context(), position);
         return draft;
     }
 
@@ -176,6 +201,7 @@ private:
                 "the drafter failed");
     }
 
+    common_params& params_;
     common_init_result_ptr target_;
     llama_context* context_;
     common_batch batch_;
@@ -193,6 +219,10 @@ int main(int argc, char** argv) try {
     Peer peer(params);
 
     for (std::string line; std::getline(std::cin, line);) {
+        if (line.empty()) {
+            peer.start_lookup();
+            continue;
+        }
         std::istringstream numbers(line);
         int limit = 0;
         numbers >> limit;

@@ -55,10 +55,16 @@ void bind_options(nb::module_& m) {
         .def_rw("draft_max", &R::draft_max)
         .def_rw("draft_p_min", &R::draft_p_min)
         .def_rw("tree_budget", &R::tree_budget)
-        .def_rw("cache_prompt", &R::cache_prompt);
+        .def_rw("cache_prompt", &R::cache_prompt)
+        .def_rw("lookup_max", &R::lookup_max)
+        .def_rw("cache_salt", &R::cache_salt);
 }
 
 void bind_results(nb::module_& m) {
+    nb::class_<SourceStats>(m, "SourceStats")
+        .def_ro("name", &SourceStats::name)
+        .def_ro("drafted_tokens", &SourceStats::drafted_tokens)
+        .def_ro("accepted_tokens", &SourceStats::accepted_tokens);
     nb::class_<Stats>(m, "Stats")
         .def_ro("prompt_tokens", &Stats::prompt_tokens)
         .def_ro("cached_tokens", &Stats::cached_tokens)
@@ -69,7 +75,8 @@ void bind_results(nb::module_& m) {
         .def_ro("prompt_seconds", &Stats::prompt_seconds)
         .def_ro("decode_seconds", &Stats::decode_seconds)
         .def_ro("draft_seconds", &Stats::draft_seconds)
-        .def_ro("verify_seconds", &Stats::verify_seconds);
+        .def_ro("verify_seconds", &Stats::verify_seconds)
+        .def_ro("sources", &Stats::sources);
     nb::class_<Logprobs>(m, "Logprobs").def_ro("logprob", &Logprobs::logprob).def_ro("top", &Logprobs::top);
     nb::class_<Event>(m, "Event")
         .def_ro("request", &Event::request)
@@ -98,6 +105,8 @@ void bind_results(nb::module_& m) {
         .def_ro("draft_kind", &I::draft_kind)
         .def_ro("draft_path", &I::draft_path)
         .def_ro("draft_max", &I::draft_max)
+        .def_ro("draft_sources", &I::draft_sources)
+        .def_ro("lookup_max", &I::lookup_max)
         .def_ro("sample_from_anchor", &I::sample_from_anchor)
         .def_ro("draft_weight_bytes", &I::draft_weight_bytes)
         .def_ro("draft_cache_bytes", &I::draft_cache_bytes)
@@ -137,8 +146,9 @@ void bind_generator(nb::module_& m) {
         .def(
             "__init__",
             [](Generator* self, nb::handle target, const TargetOptions& options, nb::handle draft_path,
-               const std::optional<Function>& function, bool screen, std::optional<bool> sample_from_anchor) {
-                DraftOptions draft{from_path(draft_path), {}, screen, sample_from_anchor};
+               const std::optional<Function>& function, bool screen, std::optional<bool> sample_from_anchor,
+               bool lookup) {
+                DraftOptions draft{from_path(draft_path), {}, screen, sample_from_anchor, lookup};
                 if (function)
                     draft.function = [f = Callback<Tree>(*function)](auto tokens, int budget) {
                         return f(Tokens(tokens.begin(), tokens.end()), budget);
@@ -148,11 +158,13 @@ void bind_generator(nb::module_& m) {
                 new (self) Generator(path, draft, options);
             },
             "target"_a, "options"_a, "draft_path"_a, "draft_function"_a.none(), "screen"_a,
-            "sample_from_anchor"_a.none())
+            "sample_from_anchor"_a.none(), "lookup"_a)
         .def_prop_ro("info", &Generator::info)
         .def_prop_ro("tokenizer", &Generator::tokenizer)
         .def("submit", &Generator::submit, "request"_a, WithoutGil())
         .def("cancel", &Generator::cancel, "request"_a)
+        .def("pass_costs", &Generator::pass_costs)
+        .def("restore_pass_costs", &Generator::restore_pass_costs, "seconds"_a)
         .def("step", &Generator::step, WithoutGil());
 }
 

@@ -1,7 +1,7 @@
 // Sets up a generator's caches without allocating them, to learn their sizes and whether the models fit.
 #include "backbone/network.h"
 #include "decode/draft_file.h"
-#include "target/context.h"
+#include "decode/sources.h"
 
 namespace pydflash {
 
@@ -9,7 +9,7 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
     const TargetModel model(target, options, /*trial=*/true);
     DryRun result;
     std::optional<DraftFile> file;
-    Features features;
+    Features features = lookup_features(options);
     if (!draft.empty()) {
         file.emplace(draft);
         result.problems = file->fit_problems(model.hidden_size(), model.vocab_size(), model.layers());

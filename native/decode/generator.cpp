@@ -14,19 +14,16 @@ public:
     Engine(const std::string& path, const DraftOptions& draft, const TargetOptions& options,
            const std::string& stock_reason)
         : model(path, options, /*trial=*/false, stock_reason),
-          drafter_(make_drafter(model, draft, options)),
-          target_(model, options, drafter_ ? drafter_->features() : Features{}),
+          sources_(model, draft, options),
+          target_(model, options, sources_.features()),
           jobs_(options.n_parallel),
           last_used_(options.n_parallel),
-          rounds_(target_, drafter_.get(), jobs_) {
+          salts_(options.n_parallel),
+          rounds_(model, target_, sources_, jobs_) {
         const Device& device = model.output_device();
         info = {device.name,     device.description, model.vocab_size(),
                 target_.n_ctx(), options.n_parallel, options.max_tree_budget};
-        if (drafter_) {
-            drafter_->start(target_.n_ctx(), options.n_parallel);
-            drafter_->describe(info);
-            info.draft_max = std::min(drafter_->features().max_depth, target_.max_depth());
-        }
+        sources_.start(target_, info);
         describe_pass();
     }
 
@@ -62,6 +59,8 @@ public:
         return events;
     }
 
+    Costs& pass_costs() { return rounds_.policy.verifying; }
+
     std::unique_ptr<WatchedFiles> files;
     TargetModel model;
     GeneratorInfo info;
@@ -74,11 +73,11 @@ private:
         info.kernels = info.exact ? model.executor()->name() : "ggml";
         info.recurrent_bytes = target_.recurrent_bytes();
         const bool stock_recurrent = !info.exact && model.recurrent();
-        info.chain_refusal = !drafter_ ? "there is no drafter"
+        info.chain_refusal = info.draft_sources.empty() ? "there is no drafter"
                              : stock_recurrent && !model.rolls_back()
                                  ? "llama.cpp cannot roll this target's recurrent layers back"
-                             : !info.draft_max ? "n_batch or n_ubatch is too small"
-                                               : "";
+                             : !info.draft_max && !info.lookup_max ? "n_batch or n_ubatch is too small"
+                                                                   : "";
         info.tree_refusal =
             !info.chain_refusal.empty() ? info.chain_refusal
             : stock_recurrent
@@ -104,11 +103,11 @@ private:
 
     void rewind(int lane, int kept, int length) {
         target_.rewind(lane, kept);
-        if (drafter_) drafter_->rewind(lane, kept, length);
+        sources_.rewind(lane, kept, length);
     }
 
     int shared_prefix(int lane, const Job& job) const {
-        if (!job.request.cache_prompt) return 0;
+        if (!job.request.cache_prompt || job.request.cache_salt != salts_[lane]) return 0;
         // The last token is read again, for its logits.
         const auto most = std::span(job.tokens).first(job.tokens.size() - 1);
         return std::ranges::mismatch(most, target_.tokens(lane)).in1 - most.begin();
@@ -136,9 +135,10 @@ private:
             const Stopwatch rewinding;
             int kept = shared_prefix(lane, job);
             // A drafter can also keep fewer tokens than it offers. The target may not, so it is asked last.
-            if (drafter_) kept = drafter_->reusable(lane, kept, job.tokens.size());
+            kept = sources_.reusable(lane, kept, job.tokens.size());
             kept = target_.reusable(lane, kept);
             rewind(lane, kept, job.tokens.size());
+            salts_[lane] = job.request.cache_salt;
             job.stats.cached_tokens = kept;
             job.stats.prompt_seconds = rewinding.seconds();
         });
@@ -176,16 +176,17 @@ private:
 
     int prefill_piece(int lane, int limit) {
         const int rows = target_.prefill(lane, jobs_[lane]->tokens, limit, [&](const FeatureRows& features) {
-            drafter_->observe(lane, features);
+            sources_.observe(lane, features);
         });
-        if (drafter_ && unread(lane) == 0) drafter_->end_prompt(lane);
+        if (unread(lane) == 0) sources_.end_prompt(lane);
         return rows;
     }
 
-    std::unique_ptr<Drafter> drafter_;
+    Sources sources_;
     TargetContext target_;
     std::vector<std::unique_ptr<Job>> jobs_;
     std::vector<int64_t> last_used_;
+    std::vector<std::string> salts_;  // of the requests that filled the lanes' caches
     Rounds rounds_;
     uint64_t last_id_ = 0;
 };
@@ -234,6 +235,14 @@ std::vector<Event> Generator::step() {
     std::vector<Event> events;
     engine_->files->read([&] { events = engine_->step(); });
     return events;
+}
+
+std::map<int, double> Generator::pass_costs() const {
+    return engine_->pass_costs().save();
+}
+
+void Generator::restore_pass_costs(const std::map<int, double>& seconds) {
+    engine_->pass_costs().restore(seconds);
 }
 
 }  // namespace pydflash

@@ -8,6 +8,7 @@ namespace pydflash {
 namespace {
 
 constexpr int kUsualTreeBudget = 31;
+constexpr int kUsualLookupChain = 15;
 
 const Request& checked(const Request& request, const GeneratorInfo& info) {
     require(!request.prompt.empty(), "the prompt is empty");
@@ -19,6 +20,7 @@ const Request& checked(const Request& request, const GeneratorInfo& info) {
     for (const std::string& stop : request.stop) require(!stop.empty(), "a stop string is empty");
     in_range("draft_p_min", request.draft_p_min, 0, 1);
     if (request.draft_max) in_range("draft_max", *request.draft_max, 0, INT32_MAX);
+    if (request.lookup_max) in_range("lookup_max", *request.lookup_max, 0, INT32_MAX);
     if (request.tree_budget)
         in_range("tree_budget (max_tree_budget is its limit)", *request.tree_budget, 1, info.max_tree_budget);
     return request;
@@ -36,14 +38,21 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
       limit_(std::min<int64_t>(info.n_ctx,
                                given.max_tokens < 0 ? INT32_MAX : std::ssize(tokens) + given.max_tokens)) {
     stats.prompt_tokens = tokens.size();
+    for (const std::string& name : info.draft_sources) stats.sources.push_back({name});
     if (request.max_tokens == 0) event_.finish_reason = "length";
     if (request.speculation == Speculation::kOff) return;
 
     require(automatic() || info.chain_refusal.empty(), "no draft can be verified: ", info.chain_refusal);
     require(request.speculation != Speculation::kTree || info.tree_refusal.empty(),
             "no tree can be verified: ", info.tree_refusal);
-    budget_ = depth_ = std::min(request.draft_max.value_or(INT32_MAX), info.draft_max);
-    if (request.speculation == Speculation::kChain || !info.tree_refusal.empty()) return;
+    depth_ = std::min(request.draft_max.value_or(INT32_MAX), info.draft_max);
+    // A chain is verified whole, so the lookup makes it no longer than the drafter's unless it is told to.
+    const int usual = request.speculation != Speculation::kChain ? INT32_MAX
+                      : depth_                                   ? depth_
+                                                                 : kUsualLookupChain;
+    lookup_depth_ = std::min(request.lookup_max.value_or(request.draft_max.value_or(usual)), info.lookup_max);
+    budget_ = std::max(depth_, lookup_depth_);
+    if (request.speculation == Speculation::kChain || !info.tree_refusal.empty() || !budget_) return;
     branching_ = true;
     budget_ = request.tree_budget.value_or(std::min(
         {automatic() ? info.max_tree_budget : kUsualTreeBudget, info.max_tree_budget, max_rows - 1}));
@@ -53,9 +62,9 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
     budget_ = std::min(budget_, max_rows - 1);
 }
 
-int Job::depth() const {
+int Job::depth_now(int depth) const {
     if (!started()) return 0;
-    return std::min<int>({depth_, budget_, limit_ - static_cast<int>(tokens.size()) - 1});
+    return std::min<int>({depth, budget_, limit_ - static_cast<int>(tokens.size()) - 1});
 }
 
 int32_t Job::pick(const Logits& logits) {
@@ -79,7 +88,16 @@ int32_t Job::pick(const Logits& logits) {
     return token;
 }
 
-std::vector<int> Job::walk(const Tree& draft, const std::function<Logits(int)>& logits) {
+void Job::count(uint8_t sources, int SourceStats::* tokens) {
+    for (int drafter = 0; drafter < kMaxDrafters; drafter++) {
+        if (sources & 1 << drafter) stats.sources[drafter].*tokens += 1;
+    }
+    if (sources & 1 << kLookupSource) stats.sources.back().*tokens += 1;
+}
+
+std::vector<int> Job::walk(const Draft& merged, const std::function<Logits(int)>& logits) {
+    const Tree& draft = merged.tree;
+    for (uint8_t sources : merged.sources) count(sources, &SourceStats::drafted_tokens);
     stats.rounds += started();
     stats.drafted_tokens += draft.size() - 1;
     event_.draft = draft;
@@ -89,6 +107,7 @@ std::vector<int> Job::walk(const Tree& draft, const std::function<Logits(int)>& 
             const int child = draft.child(path.back(), pick(logits(path.back())));
             stats.accepted_tokens += child >= 0;
             event_.accepted += child >= 0;
+            if (child >= 0) count(merged.sources[child], &SourceStats::accepted_tokens);
             if (child < 0 || finished()) break;
             path.push_back(child);
         }

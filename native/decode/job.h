@@ -1,6 +1,7 @@
 // One request, from its checks to its last token.
 #pragma once
 
+#include "decode/merger.h"
 #include "target/sampler.h"
 #include "text/stop_finder.h"
 
@@ -22,8 +23,13 @@ public:
         return stats.tokens > 0;
     }  // the first token comes from the prompt alone, with no draft
 
-    // How deep a draft may go, and how many nodes it may have; 0 where none is wanted.
-    int depth() const;
+    int limit() const { return limit_; }  // on tokens.size()
+
+    // How deep the drafters and the lookup may go now, and how many nodes a draft may have; 0 where none is
+    // wanted.
+    int depth() const { return depth_now(depth_); }
+    int lookup_depth() const { return depth_now(lookup_depth_); }
+    bool looks_up() const { return lookup_depth_ > 0 && budget_ > 0; }
     int budget() const { return budget_; }
     bool branching() const { return branching_; }
     bool automatic() const { return request.speculation == Speculation::kAuto; }
@@ -33,7 +39,7 @@ public:
 
     // Walks a draft whose rows' logits `logits(node)` gives. Returns the nodes that are committed, the anchor
     // first.
-    std::vector<int> walk(const Tree& draft, const std::function<Logits(int)>& logits);
+    std::vector<int> walk(const Draft& draft, const std::function<Logits(int)>& logits);
 
     // Scores a draft, verified or not, against the text that follows. The result comes from take_outcomes().
     void watch(Tree draft);
@@ -51,14 +57,16 @@ private:
         std::vector<int> followed;
     };
 
+    int depth_now(int depth) const;
+    void count(uint8_t sources, int SourceStats::* tokens);
     int32_t pick(const Logits& logits);  // and ends the text if that token or a limit says so
     void follow(int32_t token);
 
     const TargetModel& model_;
     Sampler sampler_;
     StopFinder stops_;
-    int limit_;  // on tokens.size()
-    int depth_ = 0, budget_ = 0;
+    int limit_;
+    int depth_ = 0, lookup_depth_ = 0, budget_ = 0;
     bool branching_ = false;
     Event event_;
     std::vector<Watched> watched_;

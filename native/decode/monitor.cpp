@@ -15,15 +15,17 @@ void Monitor::start_round() {
     draft_seconds_ = 0;
 }
 
-void Monitor::watch(Job& job, Drafted drafted) {
+void Monitor::time_drafter(int drafter, int lanes, const std::function<void()>& work) {
+    const Stopwatch drafting;
+    work();
+    policy_.record_draft(drafter, lanes, drafting.seconds());
+}
+
+void Monitor::watch(Job& job, const Drafted& drafted) {
     if (drafted.error) job.fail(drafted.error);
     if (!drafted.finite && !std::exchange(warned_of_nan_, true))
         job.warn("the drafter's scores are not finite, so its drafts are useless; the text is not affected");
-    job.watch(std::move(drafted.tree));
-}
-
-void Monitor::end_drafting(int lanes) {
-    policy_.record_draft(lanes, draft_seconds_ = round_.seconds());
+    if (judges(job)) job.watch(drafted.tree);
 }
 
 void Monitor::time_pass(std::span<const LaneDraft> drafts, const std::function<void()>& pass) {
@@ -39,22 +41,22 @@ void Monitor::end_round(std::span<const LaneDraft> drafts) {
     const double seconds = round_.seconds();
     int rows = 0;
     for (const LaneDraft& draft : drafts) rows += draft.width;
-    policy_.record_round(rows, seconds - draft_seconds_);
+    if (rows) policy_.record_round(rows, seconds - draft_seconds_);
     for (const LaneDraft& draft : drafts) {
         Job& job = *jobs_[draft.lane];
         (job.stats.rounds ? job.stats.decode_seconds : job.stats.prompt_seconds) += seconds;
-        if (job.stats.rounds) job.stats.draft_seconds += draft_seconds_;
-        for (const std::vector<int>& followed : job.take_outcomes()) {
-            if (job.automatic()) policy_.record_outcome(followed);
-            judge(job, followed);
-        }
+        if (job.stats.rounds && job.budget()) job.stats.draft_seconds += draft_seconds_;
+        for (const std::vector<int>& followed : job.take_outcomes()) judge(job, followed);
     }
 }
 
+bool Monitor::judges(const Job& job) const {
+    return evidence_ < kEvidenceToJudge && !warned_of_nan_ && trained_ && job.request.temperature <= 1 &&
+           job.request.grammar.empty() && job.request.logit_bias.empty();
+}
+
 void Monitor::judge(Job& job, const std::vector<int>& followed) {
-    if (evidence_ >= kEvidenceToJudge || warned_of_nan_ || !trained_) return;
-    if (job.request.temperature > 1 || !job.request.grammar.empty() || !job.request.logit_bias.empty())
-        return;
+    if (!judges(job)) return;
     const int weight = job.branching() ? kTreeEvidence : kChainEvidence;
     evidence_ += weight;
     if (!followed.empty()) hits_ += followed[0] == 1 ? weight : weight / 2;  // node 1 is its best guess

@@ -15,10 +15,14 @@ public:
         : policy_(policy), jobs_(jobs), trained_(trained) {}
 
     void start_round();
-    void watch(Job& job, Drafted drafted);
-    void end_drafting(int lanes);
+    void time_drafter(int drafter, int lanes, const std::function<void()>& work);
+    void watch(Job& job, const Drafted& drafted);
+    void end_drafting() { draft_seconds_ = round_.seconds(); }
     void time_pass(std::span<const LaneDraft> drafts, const std::function<void()>& pass);
     void end_round(std::span<const LaneDraft> drafts);
+
+    // Whether this job's drafts still count towards the verdict on a trained drafter.
+    bool judges(const Job& job) const;
 
 private:
     void judge(Job& job, const std::vector<int>& followed);

@@ -8,126 +8,142 @@
 namespace pydflash {
 namespace {
 
-constexpr int kSamples = 2;              // timings that make a size known
-constexpr int64_t kCostLifetime = 4000;  // rounds
-constexpr double kEvidence = 3;          // drafts that it takes to start drafting again
-constexpr double kLeastGain = 1.1;  // tokens a round; below it, only noise in the timings could favour drafts
-constexpr int kFirstDrafts = 8;     // that are made even if the very first look useless
-constexpr double kProbeShare = 0.015;  // of the time, while not drafting
+constexpr float kLeastProbability = 0.003;
+constexpr double kPaceFade = 0.9;     // a round
+constexpr double kProbeShare = 0.01;  // of the time, for a drafter that does not pay
+constexpr double kSavedProbes = 5;    // so that a short run of bad luck does not stop a good drafter
+constexpr double kFirstProbes = 2;
+constexpr double kSteadyMargin = 1.08;  // by which another fixed shape must be better
 
 }  // namespace
 
-void Costs::record(int size, double seconds, int64_t round) {
-    std::erase_if(entries_, [&](const auto& entry) { return round - entry.second.round > kCostLifetime; });
-    Entry& entry = entries_[size];
-    // Noise only ever adds time, so a slow sample moves the estimate little.
-    const double sample = entry.samples ? std::min(seconds, 1.25 * entry.seconds) : seconds;
-    entry.seconds +=
-        (sample - entry.seconds) * (entry.samples == 0 || sample < 0.75 * entry.seconds ? 1 : 0.15);
-    entry.samples = std::min(entry.samples + 1, kSamples);
-    entry.round = round;
+void Payoff::record(double sample) {
+    samples = std::min(samples + 1, 12);
+    tokens += (sample - tokens) / samples;
 }
 
-std::optional<double> Costs::known(int size) const {
-    const std::pair<const int, Entry>* below = nullptr;
-    for (const auto& above : entries_) {
-        if (above.second.samples < kSamples) continue;
-        if (above.first == size) return above.second.seconds;
-        if (above.first < size) {
-            below = &above;
-        } else if (below && above.first <= 3 * below->first) {
-            return std::lerp(below->second.seconds, above.second.seconds,
-                             1.0 * (size - below->first) / (above.first - below->first));
-        } else {
-            break;
-        }
+Policy::Policy(Pricing pricing, int lanes, int drafters)
+    : verifying(pricing != Pricing::kByRow),
+      fixed_shapes_(pricing == Pricing::kFixedShapes),
+      paces_(lanes),
+      drafters_(drafters, {verifying, kFirstProbes}) {}
+
+void Policy::start_round(std::span<const int> lanes, int padded_lanes, int most_rows) {
+    padded_lanes_ = padded_lanes, draft_seconds_ = 0;
+    plain_seconds_ = std::max(verifying.seconds(padded_lanes), 1e-9);
+    tokens_per_second_ = 0;
+    for (int lane : lanes)
+        tokens_per_second_ += std::max(1.0, paces_[lane].tokens / paces_[lane].passes) / plain_seconds_;
+
+    // A row costs no less than it does on average in the step where that is least.
+    double row_seconds = fixed_shapes_ ? 0 : INFINITY;  // padding takes the rows that a tree leaves
+    for (int rows = padded_lanes; rows < most_rows;) {
+        rows = verifying.next_step(rows);
+        row_seconds =
+            std::min(row_seconds, (verifying.seconds(rows) - plain_seconds_) / (rows - padded_lanes));
     }
-    return {};
+    threshold_ = std::clamp<float>(0.5 * row_seconds * tokens_per_second_, kLeastProbability, 0.5);
 }
 
-double Costs::hopeful(int size) const {
-    if (const auto seconds = known(size)) return *seconds;
-    double guess = 0;
-    for (const auto& [measured, entry] : entries_) {
-        if (measured < size && entry.samples >= kSamples)
-            guess = entry.seconds * std::pow(1.0 * size / measured, 0.1);
+bool Policy::wants(int drafter, std::span<Payoff* const> payoffs) {
+    DrafterCosts& own = drafters_[drafter];
+    const double seconds = own.costs.seconds(payoffs.size());
+    double tokens = 0;
+    for (const Payoff* payoff : payoffs) tokens += payoff->samples ? payoff->tokens : INFINITY;
+    const bool pays = tokens > seconds * tokens_per_second_;
+    const double earned = pays ? 0.2 : kProbeShare * plain_seconds_ / std::max(seconds, 1e-9);
+    own.probes = std::min(own.probes + earned, kSavedProbes);
+    own.probing = !pays && own.probes >= 1;
+    own.probes -= own.probing;
+    return pays || own.probing;
+}
+
+Policy::Allocation Policy::allocate(std::span<const Bid> bids) const {
+    // The lanes share a pass, so their nodes compete for its rows.
+    Allocation best;
+    std::vector<std::pair<float, int>> nodes;
+    for (int bid = 0; bid < std::ssize(bids); bid++) {
+        best.sizes.push_back(bids[bid].fixed ? bids[bid].logprobs.size() : 1);
+        for (float logprob : bids[bid].logprobs.subspan(best.sizes.back())) nodes.emplace_back(logprob, bid);
     }
-    return guess;
+    if (bids.size() > 1) std::ranges::sort(nodes, std::greater<>());
+
+    const int least = std::accumulate(best.sizes.begin(), best.sizes.end(), 0);
+    best.value = -tokens_per_second_ * verifying.seconds(least);
+    int taken = 0;
+    double tokens = 0;
+    for (int count = 0; count < std::ssize(nodes);) {
+        const int end = std::min<int>(verifying.next_step(least + count) - least, nodes.size());
+        for (; count < end; count++) tokens += std::exp(nodes[count].first);
+        const double value = tokens - tokens_per_second_ * verifying.seconds(least + count);
+        if (value > best.value) best.value = value, taken = count;
+    }
+    for (int i = 0; i < taken; i++) best.sizes[nodes[i].second]++;
+    return best;
 }
 
-double Policy::tokens_a_round(int width) const {
-    const auto end = followed_.begin() + std::min<size_t>(width, followed_.size());
-    return 1 + std::accumulate(followed_.begin(), end, 0.0) / std::max(drafts_, 1e-9);
-}
-
-Policy::Choice Policy::choose(int lanes, int max_width) {
-    const float no_cut = -INFINITY;
-    if (max_width < 2) return {1, false, no_cut};
-    // A power of two suits a GPU's kernels, so one node more than that is not worth a width of its own.
-    if (max_width > 16 && std::has_single_bit<unsigned>(max_width - 1)) max_width--;
-    const auto plain = verifying_.known(lanes);
-
-    // The first rounds draft, which tells what drafts bring, and the next ones measure plain decoding.
-    const int opening = std::min(max_width, on_gpu_ ? 16 : 4);
-    if (width_ == 0 && round_ < 16 && !verifying_.known(lanes * opening)) return {opening, true, no_cut};
-    if (!plain && (width_ <= 1 || lanes == 1)) return {width_ = 1, drafts_ < kEvidence, no_cut};
-
-    // Where plain decoding has not run with this many lanes, fewer lanes give a floor for its cost.
-    const double plain_seconds = verifying_.hopeful(lanes), draft_seconds = drafting_.hopeful(lanes);
-    const double margin = fixed_shapes_ ? 1.08 : 1.02;
+// A change of shape costs several slow rounds, so the width goes by the trees of late, and not by this one.
+int Policy::steady_width(std::span<const Bid> bids) {
+    const int lanes = std::ranges::count(bids, false, &Bid::fixed);
+    if (!lanes) return width_;
+    int widest = 1;
+    for (double& gain : mean_gains_) gain *= kPaceFade;
+    for (const Bid& bid : bids) {
+        if (bid.fixed) continue;
+        widest = std::max(widest, bid.widest);
+        mean_gains_.resize(std::max<size_t>(mean_gains_.size(), widest));
+        for (size_t node = 1; node < bid.logprobs.size(); node++)
+            mean_gains_[node] += (1 - kPaceFade) * std::exp(bid.logprobs[node]) / lanes;
+    }
+    // One node more than a power of two is not worth a shape of its own.
+    if (widest > 16 && std::has_single_bit<unsigned>(widest - 1)) widest--;
     int best = 1;
-    double best_rate = plain_seconds > 0 ? (width_ == 1 ? 1.06 : 1.02) / plain_seconds : 0;
-    for (int width = 2, before = 1; before < max_width;
-         before = width, width = std::min(2 * width, max_width)) {
-        const double seconds = draft_seconds + verifying_.hopeful(lanes * width);
-        const double rate = tokens_a_round(width) * (width == width_ ? margin : 1) / std::max(seconds, 1e-9);
-        if (rate <= best_rate || tokens_a_round(width) < kLeastGain) continue;
-        // An unmeasured width is tried before any wider one.
-        if (best > 1 && !verifying_.known(lanes * best) && !on_gpu_) break;
-        best = width, best_rate = rate;
+    double best_rate = 0;
+    for (int step = 1; step < 2 * widest; step *= 2) {
+        const int width = std::min(step, widest);
+        const double tokens = std::accumulate(mean_gains_.begin(), mean_gains_.begin() + width, 1.0);
+        const double rate = tokens * (width == width_ ? kSteadyMargin : 1) /
+                            (draft_seconds_ + verifying.seconds(padded_lanes_ * width));
+        if (rate > best_rate) best = width, best_rate = rate;
+    }
+    return width_ = best;
+}
+
+std::pair<Policy::Allocation, int> Policy::choose(std::span<const Bid> bids) {
+    Allocation chosen = allocate(bids);
+    int width = fixed_shapes_ ? steady_width(bids) : 1;
+    for (size_t i = 0; i < bids.size(); i++) {
+        if (bids[i].fixed) continue;
+        if (fixed_shapes_) chosen.sizes[i] = std::min<int>(width, bids[i].logprobs.size());
+        width = std::max(width, chosen.sizes[i]);
     }
 
-    if (best > 1 && width_ == 1 && drafts_ < kEvidence) return {1, true, no_cut};
-    width_ = best;
-    if (best == 1)
-        return {
-            1,
-            outcomes_ < kFirstDrafts || (round_ - last_draft_) * plain_seconds * kProbeShare >= draft_seconds,
-            no_cut};
-    const auto wide = verifying_.known(lanes * best);
-    if (on_gpu_ || !wide) return {best, true, no_cut};
-    const double row_seconds = std::max(0.0, *wide - plain_seconds) / (best - 1);
-    return {best, true, static_cast<float>(std::log(0.5 * row_seconds * best_rate))};
+    const int rows =
+        fixed_shapes_ ? padded_lanes_ * width : std::accumulate(chosen.sizes.begin(), chosen.sizes.end(), 0);
+    const double passes = std::max(1.0, (draft_seconds_ + verifying.seconds(rows)) / plain_seconds_);
+    for (size_t i = 0; i < bids.size(); i++) {
+        Pace& pace = paces_[bids[i].lane];
+        pace = {pace.tokens * kPaceFade, pace.passes * kPaceFade + passes};
+        for (float logprob : bids[i].logprobs.first(chosen.sizes[i])) pace.tokens += std::exp(logprob);
+    }
+    return {chosen, width};
+}
+
+void Policy::record_draft(int drafter, int lanes, double seconds) {
+    DrafterCosts& own = drafters_[drafter];
+    // After a rest, a drafter first catches up with the text, which a steady one need not.
+    const double usual = own.costs.seconds(lanes);
+    if (own.last_round == round_ - 1 || usual == 0 || seconds < usual) own.costs.record(lanes, seconds);
+    own.last_round = round_;
+    draft_seconds_ += own.costs.seconds(lanes);
 }
 
 // ggml captures a CUDA graph on a shape's second run, so only the third is at full speed.
-bool Policy::settled(int& last_size, int& repeats, int size) const {
-    repeats = size == last_size ? std::min(repeats + 1, 2) : 0;
-    last_size = size;
-    return !fixed_shapes_ || repeats == 2;
-}
-
-void Policy::record_draft(int lanes, double seconds) {
-    last_draft_ = round_;
-    if (settled(last_lanes_, lane_repeats_, lanes)) drafting_.record(lanes, seconds, round_);
-}
-
 void Policy::record_round(int rows, double seconds) {
-    if (settled(last_rows_, row_repeats_, rows)) verifying_.record(rows, seconds, round_);
+    repeats_ = rows == last_rows_ ? std::min(repeats_ + 1, 2) : 0;
+    last_rows_ = rows;
+    if (!fixed_shapes_ || repeats_ == 2) verifying.record(rows, seconds);
     round_++;
-    // Evidence fades faster while little of it comes, so that a few good probes can outweigh it.
-    const double fade = width_ == 1 ? 0.95 : on_gpu_ ? 0.99 : 0.96;
-    drafts_ *= fade;
-    for (double& count : followed_) count *= fade;
-}
-
-void Policy::record_outcome(const std::vector<int>& followed) {
-    drafts_++;
-    outcomes_++;
-    for (size_t node : followed) {
-        followed_.resize(std::max(followed_.size(), node + 1));
-        followed_[node]++;
-    }
 }
 
 }  // namespace pydflash

@@ -1,71 +1,88 @@
-// How wide to draft: the width that gives the most tokens a second, by what this machine and drafter have
-// shown.
+// What `auto` drafts and verifies: whatever brings more tokens than its time would bring at the present pace.
 #pragma once
 
-#include <cstdint>
-#include <map>
-#include <optional>
+#include <span>
 #include <vector>
 
+#include "decode/costs.h"
 #include "target/pricing.h"
 
 namespace pydflash {
 
-// Seconds for a pass, by its size.
-class Costs {
-public:
-    // Sizes that have not run for long are forgotten, and so get measured again.
-    void record(int size, double seconds, int64_t round);
+// The tokens a round that a drafter adds to what the other sources bring, net of the rows that they take.
+struct Payoff {
+    double tokens = 0;
+    int samples = 0;
 
-    // Between two measured sizes the cost is interpolated, and outside them it is unknown.
-    std::optional<double> known(int size) const;
-
-    // A guess on the cheap side, which makes an unmeasured size worth a try.
-    double hopeful(int size) const;
-
-private:
-    struct Entry {
-        double seconds = 0;
-        int samples = 0;
-        int64_t round = 0;
-    };
-
-    std::map<int, Entry> entries_;
+    void record(double sample);
 };
 
 class Policy {
 public:
-    struct Choice {
-        int width = 1;  // rows for each lane, the anchor's included
-        bool draft =
-            false;          // at width 1, a draft is a probe: it is scored against the text, but not verified
-        float min_logprob;  // nodes less probable than this cost more than they bring
+    // One lane's tree.
+    struct Bid {
+        int lane;
+        std::span<const float> logprobs;  // of its nodes, the anchor's first; they fall unless it is fixed
+        int widest;                       // the most nodes that the lane may have
+        bool fixed;                       // the request chose its own mode, so the tree is verified whole
     };
 
-    explicit Policy(Pricing pricing)
-        : on_gpu_(pricing != Pricing::kByRow), fixed_shapes_(pricing == Pricing::kFixedShapes) {}
+    struct Allocation {
+        std::vector<int> sizes;  // nodes of each bid to verify
+        double value;            // the tokens that they promise, less those that their time is worth
+    };
 
-    Choice choose(int lanes, int max_width);
+    Policy(Pricing pricing, int lanes, int drafters);
 
-    void record_draft(int lanes, double seconds);
+    void start_request(int lane) { paces_[lane] = {}; }
+    void start_round(std::span<const int> lanes, int padded_lanes, int most_rows);
+
+    // A node less probable than this cannot pay for its row.
+    float threshold() const { return threshold_; }
+
+    // Whether a drafter should run for the lanes that have these payoffs. One that does not pay gets a small
+    // share of the time, which shows when it would again.
+    bool wants(int drafter, std::span<Payoff* const> payoffs);
+    bool wants_payoff(int drafter) const { return drafters_[drafter].probing || round_ % 4 == 0; }
+
+    Allocation allocate(std::span<const Bid> bids) const;
+
+    // The same, as the round's choice. Also gives the width that a stock pass pads these lanes to.
+    std::pair<Allocation, int> choose(std::span<const Bid> bids);
+
+    void record_draft(int drafter, int lanes, double seconds);
     void record_round(int rows, double seconds);
 
-    // The nodes of a draft, in its builder's order, that the text went on to follow.
-    void record_outcome(const std::vector<int>& followed);
+    Costs verifying;
 
 private:
-    double tokens_a_round(int width) const;
-    bool settled(int& last_size, int& repeats, int size) const;
+    // A request's recent tokens, and their time in plain passes.
+    struct Pace {
+        double tokens = 1, passes = 1;
+    };
 
-    const bool on_gpu_, fixed_shapes_;
-    Costs verifying_, drafting_;
-    int64_t round_ = 0, last_draft_ = 0, outcomes_ = 0;
-    int width_ = 0;  // the last choice; 0 during the opening rounds
-    int last_rows_ = 0, row_repeats_ = 0, last_lanes_ = 0, lane_repeats_ = 0;
+    struct DrafterCosts {
+        Costs costs;
+        double probes;  // that it may still make while it does not pay
+        bool probing = false;
+        int64_t last_round = -2;
+    };
 
-    // How often the text followed each node, and how many drafts that is of. Both fade.
-    std::vector<double> followed_;
-    double drafts_ = 0;
+    int steady_width(std::span<const Bid> bids);
+
+    const bool fixed_shapes_;
+    std::vector<Pace> paces_;
+    std::vector<DrafterCosts> drafters_;
+    int64_t round_ = 0;
+
+    // Of this round.
+    int padded_lanes_ = 1;
+    double plain_seconds_ = 0, draft_seconds_ = 0, tokens_per_second_ = 0;
+    float threshold_ = 0;
+
+    // Where shapes are fixed.
+    std::vector<double> mean_gains_;  // of each node of a tree
+    int width_ = 1, last_rows_ = 0, repeats_ = 0;
 };
 
 }  // namespace pydflash

@@ -6,32 +6,41 @@
 namespace pydflash {
 namespace {
 
-// The first `width` nodes of a tree that are likely enough, without those that would give it too many leaves.
-Tree pruned(const Tree& tree, int width, int max_leaves, float min_logprob) {
+// In a chain, the lookup's tokens go only as far as the path is this probable.
+constexpr float kChainThreshold = 0.1;
+
+// Where a stock pass on a GPU leaves whole rows on the host, a rejected node after these is not worth a scan.
+constexpr int kScannedNodes = 8;
+
+// A tree without the nodes that would give it too many leaves.
+Tree pruned(const Tree& tree, int max_leaves) {
     std::vector<bool> has_child(tree.size());
-    int nodes = 1, leaves = 1;
+    int leaves = 1;
     return tree.filtered([&](int node) {
         const bool forks = has_child[tree.parents[node]];
-        if (nodes == width || leaves + forks > max_leaves || tree.logprobs[node] < min_logprob) return false;
-        nodes++, leaves += forks;
-        has_child[tree.parents[node]] = true;
-        return true;
+        if (leaves + forks > max_leaves) return false;
+        leaves += forks;
+        return (has_child[tree.parents[node]] = true), true;
     });
 }
 
 }  // namespace
 
-Rounds::Rounds(TargetContext& target, Drafter* drafter, const std::vector<std::unique_ptr<Job>>& jobs)
-    : target_(target),
+Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources,
+               const std::vector<std::unique_ptr<Job>>& jobs)
+    : policy(target.verifier().pricing(), jobs.size(), sources.drafters()),
+      vocab_(model.vocab_size()),
+      target_(target),
       verifier_(target.verifier()),
-      drafter_(drafter),
+      sources_(sources),
       jobs_(jobs),
-      policy_(verifier_.pricing()),
-      monitor_(policy_, jobs, target.has_features()) {}
+      monitor_(policy, jobs, target.has_features()),
+      drafts_(jobs.size()) {}
 
-void Rounds::run(const std::vector<int>& lanes) {
+void Rounds::run(std::vector<int> lanes) {
     monitor_.start_round();
-    std::vector<LaneDraft> drafts = draft(lanes);
+    std::vector<LaneDraft> drafts = draft(std::move(lanes));
+    monitor_.end_drafting();
     const std::vector<int> passes = verifier_.plan(drafts);
     for (int first = 0; int count : passes) {
         verify(std::span(drafts).subspan(first, count));
@@ -41,58 +50,156 @@ void Rounds::run(const std::vector<int>& lanes) {
 }
 
 // Each lane's draft is a tree whose root, the anchor, is its newest token.
-std::vector<LaneDraft> Rounds::draft(const std::vector<int>& lanes) {
-    int widest = 1;
+std::vector<LaneDraft> Rounds::draft(std::vector<int> lanes) {
+    int most_rows = 0;
     for (int lane : lanes) {
-        if (jobs_[lane]->automatic()) widest = std::max(widest, 1 + jobs_[lane]->budget());
+        if (sources_.follow(lane, *jobs_[lane])) policy.start_request(lane);
+        most_rows += 1 + jobs_[lane]->budget();
+        drafts_[lane] = {Tree(jobs_[lane]->tokens.back())};
     }
-    const int priced_lanes = verifier_.padded_lanes(lanes.size());
-    const Policy::Choice choice = policy_.choose(priced_lanes, widest);
+    policy.start_round(lanes, verifier_.padded_lanes(lanes.size()), most_rows);
+
+    std::vector<int> to_price;
+    for (int drafter = 0; drafter < sources_.drafters(); drafter++) {
+        if (ask_drafter(drafter, lanes)) to_price.push_back(drafter);
+    }
+    std::erase_if(lanes, [&](int lane) { return jobs_[lane]->finished(); });
+    if (lanes.empty()) return {};
+
+    // A drafter's payoff is what the trees would lose without it. The trees to verify are merged last.
+    std::vector<double> values_without;
+    for (int drafter : to_price)
+        values_without.push_back(policy.allocate(bids(lanes, merge(lanes, drafter))).value);
+    std::vector<Draft> merged = merge(lanes);
+    const auto [chosen, width] = policy.choose(bids(lanes, merged));
+    std::vector<int> priced = lanes;
+    std::erase_if(priced, [&](int lane) { return !jobs_[lane]->automatic() || !jobs_[lane]->depth(); });
+    for (size_t i = 0; i < to_price.size(); i++) {
+        for (int lane : priced)
+            sources_.payoff(lane, to_price[i]).record((chosen.value - values_without[i]) / priced.size());
+    }
 
     std::vector<LaneDraft> drafts;
+    for (size_t i = 0; i < lanes.size(); i++) {
+        const Job& job = *jobs_[lanes[i]];
+        Draft& own = drafts_[lanes[i]] = std::move(merged[i]);
+        own.truncate(chosen.sizes[i]);
+        drafts.push_back({lanes[i], static_cast<int>(job.tokens.size()) - 1, own.tree,
+                          std::min(1 + job.budget(), job.automatic() ? width : INT32_MAX), job.branching()});
+    }
+    return drafts;
+}
+
+// Hands a drafter's trees to the lanes' mergers. Says whether its payoff is to be worked out in this round.
+bool Rounds::ask_drafter(int drafter, const std::vector<int>& lanes) {
+    std::vector<Payoff*> payoffs;
+    bool on_trial = false;  // a drafter that rested too soon would never earn the warning that it is useless
+    for (int lane : lanes) {
+        if (!jobs_[lane]->automatic() || !jobs_[lane]->depth()) continue;
+        payoffs.push_back(&sources_.payoff(lane, drafter));
+        on_trial |= monitor_.judges(*jobs_[lane]);
+    }
+    const bool wanted = on_trial || (!payoffs.empty() && policy.wants(drafter, payoffs));
+
     std::vector<DraftRequest> requests;
     for (int lane : lanes) {
         const Job& job = *jobs_[lane];
-        const int width = std::min(1 + job.budget(), job.automatic() ? choice.width : INT32_MAX);
-        drafts.push_back(
-            {lane, static_cast<int>(job.tokens.size()) - 1, Tree(job.tokens.back()), width, job.branching()});
-        if (job.depth() <= 0 || (job.automatic() && !choice.draft)) continue;
-        const TreeOptions tree{job.branching() ? job.budget() : job.depth(), !job.branching(), 0,
-                               job.request.draft_p_min, job.depth()};
-        requests.push_back({lane, job.tokens, tree, job.branching() || job.automatic(),
+        if (!job.depth() || (job.automatic() && !wanted)) continue;
+        // Other sources may raise a node's probability, so the drafter's threshold is lower than the round's.
+        const TreeOptions tree{job.branching() ? job.budget() : job.depth(), !job.branching(),
+                               job.automatic() ? policy.threshold() / 4 : 0, job.request.draft_p_min,
+                               job.depth()};
+        requests.push_back({lane, job.tokens, tree, job.branching() || sources_.merger(lane),
                             job.request.temperature, job.request.seed});
     }
-    if (requests.empty()) return drafts;
+    if (requests.empty()) return false;
 
-    std::vector<Drafted> guesses = drafter_->draft(requests);
+    std::vector<Drafted> guesses;
+    monitor_.time_drafter(drafter, requests.size(),
+                          [&] { guesses = sources_.drafter(drafter).draft(requests); });
     for (size_t i = 0; i < guesses.size(); i++) {
-        LaneDraft& draft = *std::ranges::find(drafts, requests[i].lane, &LaneDraft::lane);
-        Job& job = *jobs_[draft.lane];
+        const int lane = requests[i].lane;
         Tree& tree = guesses[i].tree;
-        if (!job.branching()) tree = tree.trunk(INT32_MAX);
-        draft.tree = pruned(tree, draft.width, verifier_.max_leaves(),
-                            job.automatic() ? choice.min_logprob : -INFINITY);
-        monitor_.watch(job, std::move(guesses[i]));
+        if (!jobs_[lane]->branching()) tree = tree.trunk(INT32_MAX);
+        monitor_.watch(*jobs_[lane], guesses[i]);
+        if (Merger* merger = sources_.merger(lane)) {
+            merger->offer(drafter, std::move(tree));
+        } else {
+            drafts_[lane].tree = pruned(tree, verifier_.max_leaves());
+            drafts_[lane].sources.resize(drafts_[lane].tree.size(), 1 << drafter);
+        }
     }
-    std::erase_if(drafts, [&](const LaneDraft& draft) { return jobs_[draft.lane]->finished(); });
-    monitor_.end_drafting(priced_lanes);
+    return wanted &&
+           (policy.wants_payoff(drafter) || std::ranges::min(payoffs, {}, &Payoff::samples)->samples < 4);
+}
+
+std::vector<Draft> Rounds::merge(const std::vector<int>& lanes, int without) {
+    std::vector<Draft> drafts;
+    for (int lane : lanes) {
+        const Job& job = *jobs_[lane];
+        Merger* merger = sources_.merger(lane);
+        const MergeOptions options{
+            .budget = job.started() ? job.budget() : 0,
+            .max_leaves = job.branching() ? verifier_.max_leaves() : 1,
+            .lookup_depth = job.lookup_depth(),
+            .threshold = job.automatic() ? policy.threshold() : 0,
+            .lookup_threshold = job.automatic() || job.branching() ? 0 : kChainThreshold,
+            .p_min = job.request.draft_p_min,
+            .without = job.automatic() ? without : -1};
+        drafts.push_back(merger ? merger->merge(options) : drafts_[lane]);
+    }
     return drafts;
+}
+
+std::vector<Policy::Bid> Rounds::bids(const std::vector<int>& lanes, const std::vector<Draft>& drafts) const {
+    std::vector<Policy::Bid> all;
+    for (size_t i = 0; i < lanes.size(); i++) {
+        const Job& job = *jobs_[lanes[i]];
+        all.push_back({lanes[i], drafts[i].tree.logprobs, 1 + job.budget(), !job.automatic()});
+    }
+    return all;
 }
 
 // One pass of the target. Each request then follows its draft for as long as the draft holds the target's
 // picks.
 void Rounds::verify(std::span<const LaneDraft> drafts) {
     int candidates = 0;
-    for (const LaneDraft& draft : drafts) candidates = std::max(candidates, jobs_[draft.lane]->candidates());
+    for (const LaneDraft& draft : drafts) {
+        const Job& job = *jobs_[draft.lane];
+        candidates = std::max({candidates, job.candidates(), job.looks_up() ? Recycler::kTokens : 0});
+    }
     monitor_.time_pass(drafts, [&] { verifier_.verify(drafts, candidates); });
 
     std::vector<std::vector<int>> paths;
     for (int i = 0; i < std::ssize(drafts); i++) {
+        const int lane = drafts[i].lane;
         paths.push_back(
-            jobs_[drafts[i].lane]->walk(drafts[i].tree, [&](int node) { return verifier_.logits(i, node); }));
-        if (target_.has_features()) drafter_->observe(drafts[i].lane, verifier_.features(i, paths.back()));
+            jobs_[lane]->walk(drafts_[lane], [&](int node) { return verifier_.logits(i, node); }));
+        if (target_.has_features()) sources_.observe(lane, verifier_.features(i, paths.back()));
+        learn(i, drafts[i], paths.back());
     }
     target_.commit(drafts, paths);
+}
+
+// The merger learns from the new tokens, and the lookup from every row's best logits.
+void Rounds::learn(int draft, const LaneDraft& verified, const std::vector<int>& path) {
+    const Job& job = *jobs_[verified.lane];
+    Merger* merger = sources_.merger(verified.lane);
+    if (!merger) return;
+    merger->accept(std::span(job.tokens).subspan(verified.length + 1));
+    // Unless it was left to chance, a pick says more about the next time than the logits do.
+    const Request& request = job.request;
+    const bool steered = request.temperature == 0 || !request.grammar.empty() || !request.logit_bias.empty();
+    for (int node = 0; job.looks_up() && node < verified.tree.size(); node++) {
+        const size_t next = verified.length + 1 + verified.tree.depths[node];
+        const bool in_text = std::ranges::binary_search(path, node) && next < job.tokens.size();
+        if (!in_text && node >= kScannedNodes && verifier_.pricing() == Pricing::kFixedShapes) continue;
+        const Logits row = verifier_.logits(draft, node);
+        const std::vector<Key> scanned =
+            row.best.empty() ? best_keys(row.all(), vocab_, Recycler::kTokens) : std::vector<Key>();
+        merger->recycle(node, row.best.empty() ? scanned : row.best, in_text,
+                        in_text && steered ? job.tokens[next] : -1);
+    }
 }
 
 }  // namespace pydflash

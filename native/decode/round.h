@@ -2,26 +2,35 @@
 #pragma once
 
 #include "decode/monitor.h"
+#include "decode/sources.h"
 
 namespace pydflash {
 
 class Rounds {
 public:
-    // `jobs` holds each lane's job, or null. The drafter may be null.
-    Rounds(TargetContext& target, Drafter* drafter, const std::vector<std::unique_ptr<Job>>& jobs);
+    // `jobs` holds each lane's job, or null.
+    Rounds(const TargetModel& model, TargetContext& target, Sources& sources,
+           const std::vector<std::unique_ptr<Job>>& jobs);
 
-    void run(const std::vector<int>& lanes);
+    void run(std::vector<int> lanes);
+
+    Policy policy;
 
 private:
-    std::vector<LaneDraft> draft(const std::vector<int>& lanes);
+    bool ask_drafter(int drafter, const std::vector<int>& lanes);
+    std::vector<Draft> merge(const std::vector<int>& lanes, int without = -1);
+    std::vector<Policy::Bid> bids(const std::vector<int>& lanes, const std::vector<Draft>& drafts) const;
+    std::vector<LaneDraft> draft(std::vector<int> lanes);
     void verify(std::span<const LaneDraft> drafts);
+    void learn(int draft, const LaneDraft& verified, const std::vector<int>& path);
 
+    const int vocab_;
     TargetContext& target_;
     Verifier& verifier_;
-    Drafter* drafter_;
+    Sources& sources_;
     const std::vector<std::unique_ptr<Job>>& jobs_;
-    Policy policy_;
     Monitor monitor_;
+    std::vector<Draft> drafts_;  // of each lane, in this round
 };
 
 }  // namespace pydflash

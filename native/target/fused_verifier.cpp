@@ -67,9 +67,7 @@ std::vector<int> FusedVerifier::plan(std::vector<LaneDraft>& drafts) {
     std::vector<int> passes;
     int rows = 0;
     for (LaneDraft& draft : drafts) {
-        // A draft that is shorter than usual is priced as a usual one, since the GPU takes as long.
-        const int size = draft.tree.size();
-        if (executor_.on_host()) draft.width = size;
+        const int size = draft.width = draft.tree.size();
         if (passes.empty() || rows + size > context_.max_rows) passes.push_back(rows = 0);
         rows += size, passes.back()++;
     }

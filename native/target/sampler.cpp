@@ -32,6 +32,10 @@ Best best_logits(const float* logits, int vocab, int k, bool with_sum) {
 
 }  // namespace
 
+std::vector<Key> best_keys(const float* logits, int vocab, int k) {
+    return best_logits(logits, vocab, k, false).keys;
+}
+
 Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::span<const int32_t> prompt,
                  int n_ctx)
     : options_(options), vocab_(model.vocab_size()), bias_(options.logit_bias) {
@@ -117,7 +121,7 @@ void Sampler::find_candidates(const Logits& row, bool constrained) {
     } else if (k == 0 || shortlist > kMaxShortlist) {
         for (int32_t token = 0; token < vocab_; token++) add(token);
     } else {
-        for (Key key : best_logits(logits, vocab_, shortlist, false).keys) tokens.insert(key_id(key));
+        for (Key key : best_keys(logits, vocab_, shortlist)) tokens.insert(key_id(key));
         for (int32_t token : tokens) add(token);
     }
 }

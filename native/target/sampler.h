@@ -9,6 +9,9 @@ struct llama_token_data;
 
 namespace pydflash {
 
+// The best k of a row of logits on the host, best first.
+std::vector<Key> best_keys(const float* logits, int vocab, int k);
+
 class Sampler {
 public:
     // Checks the options.

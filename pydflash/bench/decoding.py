@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -99,7 +100,7 @@ def mode_options(mode: str) -> dict[str, Any]:
 
 
 def possible_modes(info: GeneratorInfo) -> list[str]:
-    if info.draft_kind is None or info.chain_refusal:
+    if info.chain_refusal:
         return []
     return ["chain", "auto"] if info.tree_refusal else ["chain", "tree", "auto"]
 
@@ -126,20 +127,25 @@ def encode(
 
 
 def ours(generator: Generator, options: Mapping[str, Any], batched: bool = False) -> Decoder:
-    options = {**options, "cache_prompt": False}
+    """Each pass starts with no memory of earlier ones, whose answers the lookup would otherwise know."""
+    own = {**options, "cache_prompt": False}
 
     def alone(prompt: list[int]) -> Answer:
         start = time.perf_counter()
-        out = generator.generate(prompt, **options)
+        out = generator.generate(prompt, **own)
         # Not stats.decode_seconds, which leaves out what Python spends between rounds.
         decode_seconds = time.perf_counter() - start - out.stats.prompt_seconds
         return Answer(out.tokens, out.stats.rounds, decode_seconds, out.stats.prompt_seconds)
 
     def together(prompts: Prompts) -> list[Answer]:
-        outputs = generator.generate_batch(prompts, **options)
+        outputs = generator.generate_batch(prompts, **own)
         return [Answer(out.tokens, out.stats.rounds, None) for out in outputs]
 
-    return together if batched else lambda prompts: list(map(alone, prompts))
+    def decode(prompts: Prompts) -> list[Answer]:
+        own["cache_salt"] = uuid.uuid4().hex
+        return together(prompts) if batched else list(map(alone, prompts))
+
+    return decode
 
 
 def race(decoders: Mapping[str, Decoder], prompts: Prompts, repeats: int, warm_up: int = 2) -> list[Figures]:

@@ -5,6 +5,7 @@ import argparse
 from pydflash.bench import decoding
 from pydflash.bench.contest import positive
 from pydflash.bench.decoding import Summary
+from pydflash.bench.edits import EDITS
 from pydflash.bench.prompts import PROMPTS
 from pydflash.core.text import read_prompts
 from pydflash.terminal import flags
@@ -13,6 +14,7 @@ from pydflash.terminal import flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-f", "--file", help="a prompt a line, or JSON Lines (default: a dozen built-in prompts)")
+    add("--edits", action="store_true", help="use a dozen built-in prompts that ask for a file back, edited")
     add(
         "--modes",
         nargs="+",
@@ -27,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Summary:
-    texts = read_prompts(args.file) if args.file else PROMPTS
+    texts = read_prompts(args.file) if args.file else EDITS if args.edits else PROMPTS
     options, template, asked = decoding.settings(args)
     with flags.make_generator(args) as generator:
         info, decoders = generator.info, {}

@@ -152,7 +152,9 @@ def _time(generator: Generator, prompt: Sequence[int], rows: int, rounds: int) -
     mode = _mode(generator.info, rows)
     if rows > 1 and getattr(generator.info, f"{mode['speculation']}_refusal"):
         return None
-    stream = generator.stream(list(prompt), temperature=0.0, ignore_eos=True, max_tokens=-1, **mode)
+    stream = generator.stream(
+        list(prompt), temperature=0.0, ignore_eos=True, max_tokens=-1, lookup_max=0, **mode
+    )
     marks = []
     for _, chunk in zip(range(_WARM_UP_ROUNDS + rounds + 1), stream, strict=False):
         marks.append((chunk.stats.draft_seconds, chunk.stats.verify_seconds, time.perf_counter()))

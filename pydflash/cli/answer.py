@@ -72,6 +72,11 @@ def figures(stats: Stats) -> str:
         parts.append(f"{stats.tokens_per_second:.1f} tokens a second")
     if stats.drafted_tokens:
         parts.append(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens accepted")
+        if len(stats.sources) > 1:
+            shares = (
+                f"{name} {own.accepted_tokens} of {own.drafted_tokens}" for name, own in stats.sources.items()
+            )
+            parts[-1] += f" ({', '.join(shares)})"
     cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     prompt = f"prompt: {counted(stats.prompt_tokens, 'token')}{cached} in {stats.prompt_seconds:.2f} s"
     return f"{', '.join(parts)}; {prompt}"

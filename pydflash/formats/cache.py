@@ -1,4 +1,4 @@
-"""The user's cache: converted models, and a marker for each file that passed a check."""
+"""The user's cache: converted models, a marker for each file that passed a check, and notes on models."""
 
 import atexit
 import fcntl
@@ -62,6 +62,11 @@ def check_once(check: Callable[[], None], *sources: Path) -> None:
         marker.touch()
     except OSError:
         _passed.add(marker)
+
+
+def note_path(topic: str, model: Path, circumstances: object) -> Path:
+    """Where to keep what is found out about a model's file as it is now."""
+    return cache_dir() / topic / _digest(str(model.resolve()), state(model), circumstances)
 
 
 def _is_whole(path: Path) -> bool:

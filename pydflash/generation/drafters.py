@@ -1,7 +1,7 @@
-"""What a generator may be told of its drafter besides a file: its kind, or a function that stands for it."""
+"""What a generator may be told of its drafts besides a file: their sources, or a function that makes them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from pydflash import _native
 from pydflash.core.arguments import whole_number
@@ -9,18 +9,42 @@ from pydflash.core.arguments import whole_number
 DraftFunction = Callable[[list[int], int], Sequence[int] | tuple[Sequence[int], Sequence[int]]]
 """Given all tokens so far and a budget, gives a chain, or a tree's tokens and parents (-1: the anchor)."""
 
+LOOKUP_TYPES = ("ngram-mod", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-cache", "lookup")
+"""llama.cpp's kinds of lookup, which all mean ours."""
 
-def allowed_kinds(spec_type: str | None) -> tuple[str, ...] | None:
-    """None allows any kind, and an empty tuple no drafter."""
-    if spec_type in (None, "none"):
-        return None if spec_type is None else ()
-    name = str(spec_type).removeprefix("draft-")
+_LACKING = {"eagle3": "EAGLE-3", "lilicorr": "LiLiCorr"}
+
+
+class SpecTypes(NamedTuple):
+    """What llama.cpp's list of types asks for."""
+
+    kinds: tuple[str, ...]
+    """The drafter must be of one of these. Empty: the list names no drafter."""
+    lookup: bool
+
+
+def parse_spec_type(spec_type: str | Sequence[str]) -> SpecTypes:
+    """Takes names with commas between them, or a list of names."""
+    text = ",".join(map(str, spec_type)) if isinstance(spec_type, list | tuple) else str(spec_type)
+    names = dict.fromkeys(name.strip() for name in text.split(","))
+    drafters = [_kinds(name) for name in names if name not in ("none", *LOOKUP_TYPES)]
+    if "none" in names:
+        return SpecTypes((), False)
+    if len(drafters) > 1:
+        raise ValueError(f"spec_type may name one drafter beside the lookup, not {text!r}")
+    return SpecTypes(drafters[0] if drafters else (), any(name in LOOKUP_TYPES for name in names))
+
+
+def _kinds(spec_type: str) -> tuple[str, ...]:
+    name = spec_type.removeprefix("draft-")
+    if name in _LACKING:
+        raise ValueError(f"spec_type is {spec_type}, but pydflash cannot run {_LACKING[name]} drafters")
     kinds = _native.drafter_kinds()
     # llama.cpp's name may stand for several of our kinds, as "dflash" does for DFlash2 too.
     allowed = tuple(kind.name for kind in kinds if name in (kind.name, kind.spec_type))
     if not allowed:
-        known = ", ".join(sorted(f"draft-{kind.name}" for kind in kinds))
-        raise ValueError(f"spec_type must be none or one of {known}, not {spec_type!r}")
+        known = ", ".join([*sorted(f"draft-{kind.name}" for kind in kinds), *LOOKUP_TYPES])
+        raise ValueError(f"spec_type must be none or a list of {known}, not {spec_type!r}")
     return allowed
 
 

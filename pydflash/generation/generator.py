@@ -16,7 +16,8 @@ from pydflash.core.arguments import assign
 from pydflash.core.hardware import warn_of_unused_gpu
 from pydflash.errors import DraftWarning, ModelError, warn
 from pydflash.formats.resolve import StrPath
-from pydflash.generation.drafters import DraftFunction, allowed_kinds, as_tree_function
+from pydflash.generation.costs import SavedCosts
+from pydflash.generation.drafters import DraftFunction, SpecTypes, as_tree_function, parse_spec_type
 from pydflash.generation.options import Options, native_request
 from pydflash.generation.results import Chunk, Output, Request
 from pydflash.generation.tokenizer import Prompt, Tokenizer
@@ -36,7 +37,7 @@ class GeneratorInfo:
     n_parallel: int
     max_tree_budget: int
     draft_kind: str | None
-    """One of dflash, dflash2, dspark, arctic and function."""
+    """One of dflash, dflash2, dspark, arctic and function; None with the lookup alone, or no drafts."""
     draft_path: str | None
     """Whether the drafter's head runs "fused", or on stock "ggml" ops."""
     draft_max: int
@@ -58,14 +59,19 @@ class GeneratorInfo:
     inexact_reason: str | None = None
     recurrent_bytes: int = 0
     """All lanes' recurrent states, and what is kept to update them."""
+    draft_sources: tuple[str, ...] = ()
+    """The drafter's kind, and "lookup" if drafts also come from the text itself."""
+    lookup_max: int = 0
+    """The deepest that the lookup can draft."""
 
 
 class Generator:
     """Generates what the target alone would, in fewer passes. Threads may share one.
 
     A model is a GGUF file, a Hugging Face folder or a hub name. With none named, the default pair is used.
-    `draft` may also be False for no drafter, or a function. `n_ctx` is for each of `n_parallel` lanes.
-    `spec_type` is checked against the drafter's file, and `sample_from_anchor` overrides its block layout.
+    Drafts come from the drafter's file, if there is one, and from a lookup in the text itself.
+    `draft` may also be False for no drafts, or a function. `n_ctx` is for each of `n_parallel` lanes.
+    `spec_type` names the sources as llama.cpp does, and `sample_from_anchor` overrides the block layout.
     `draft_max` bounds the copies of a recurrent state on ggml's kernels, and so the depth of drafts there.
     The other options are llama.cpp's.
     """
@@ -90,7 +96,7 @@ class Generator:
         tensor_split: Sequence[float] | None = None,
         draft_screen: bool = False,
         sample_from_anchor: bool | None = None,
-        spec_type: str | None = None,
+        spec_type: str | Sequence[str] | None = None,
         draft_max: int | None = None,
     ) -> None:
         options = _native.TargetOptions()
@@ -114,10 +120,12 @@ class Generator:
         if device != "auto":
             for name in device.split(","):
                 _native.find_device(name)  # fails before any download
-        kinds = allowed_kinds(spec_type)
+        usual = SpecTypes((), lookup=draft is not False and not callable(draft))
+        kinds, lookup = usual if spec_type is None else parse_spec_type(spec_type)
 
-        alone = draft is None and target not in (None, formats.DEFAULT_TARGET)
-        plain = alone or draft is False or kinds == ()
+        bundled = target in (None, formats.DEFAULT_TARGET) and (spec_type is None or bool(kinds))
+        none = spec_type is not None and not kinds and not lookup
+        plain = none or draft is False or (draft is None and not bundled)
         function = as_tree_function(draft) if callable(draft) and not plain else None
         draft_file = (
             None
@@ -128,8 +136,9 @@ class Generator:
         # The garbage collector cannot see a cycle through native code, so that gets a weak reference.
         self._function, borrowed = function, function and weakref.proxy(function)
         engine = _native.Generator(
-            target_file, options, draft_file or "", borrowed, bool(draft_screen), sample_from_anchor
+            target_file, options, draft_file or "", borrowed, bool(draft_screen), sample_from_anchor, lookup
         )
+        self._costs = SavedCosts(engine, target_file, options)
 
         self._engine: _native.Generator | None = engine
         self._tokenizer: Tokenizer | None = Tokenizer(engine.tokenizer)
@@ -146,9 +155,7 @@ class Generator:
             raise ModelError(
                 f"spec_type is {spec_type}, but the drafter is {self.info.draft_kind or 'missing'}"
             )
-        if alone and kinds is None:
-            warn("no drafter was named, so the target decodes plainly", DraftWarning)
-        elif not plain and self.info.chain_refusal:
+        if not plain and self.info.chain_refusal:
             warn(f"the drafter cannot be used: {self.info.chain_refusal}", DraftWarning)
         if n_gpu_layers != 0:
             warn_of_unused_gpu(device, self.info.device)
@@ -216,6 +223,8 @@ class Generator:
             finally:
                 self._stepping = False
             self._deliver()
+            if not self._requests:
+                self._costs.save(engine)
             return bool(self._requests)
 
     def encode(
@@ -241,6 +250,8 @@ class Generator:
         with self._lock:
             for request in self._requests.values():
                 request.cancel()
+            if self._engine and not self._stepping:
+                self._costs.save(self._engine, now=True)
             self._engine = self._tokenizer = self._function = None
 
     def __enter__(self) -> Self:
@@ -323,7 +334,7 @@ os.register_at_fork(after_in_child=_after_fork)
 def _info(
     info: _native.GeneratorInfo, target: pathlib.Path, draft: pathlib.Path | None, tokenizer: Tokenizer
 ) -> GeneratorInfo:
-    values: dict[str, Any] = {"target": target, "draft": draft}
+    values: dict[str, Any] = {"target": target, "draft": draft, "draft_sources": tuple(info.draft_sources)}
     values["has_chat_template"] = tokenizer.chat_template is not None
     for name in {field.name for field in fields(GeneratorInfo)} - values.keys():
         value = getattr(info, name)

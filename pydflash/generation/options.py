@@ -84,10 +84,19 @@ class Options(TypedDict, total=False):
     draft_max: Annotated[
         int | None,
         Option(
-            "the most tokens on a draft's path (default: the drafter's whole block)",
+            "the most tokens on a draft's path (default: the drafter's whole block; see --lookup-max)",
             "--spec-draft-n-max --draft-max --draft-n --draft",
             "speculation",
             field_synonyms=("speculative.n_max",),
+        ),
+    ]
+    lookup_max: Annotated[
+        int | None,
+        Option(
+            "the same for the lookup (default: --draft-max if given, else the budget; 0 is off)",
+            "--lookup-max --spec-ngram-mod-n-max --spec-ngram-simple-size-m --spec-ngram-map-k-size-m "
+            "--spec-ngram-map-k4v-size-m --spec-ngram-size-m",
+            "speculation",
         ),
     ]
     draft_p_min: Annotated[
@@ -106,6 +115,14 @@ class Options(TypedDict, total=False):
         ),
     ]
     cache_prompt: Annotated[bool | None, Option("reuse the cache of an earlier prompt's prefix", flags=None)]
+    cache_salt: Annotated[
+        str | None,
+        Option(
+            "requests share the prompt cache and the lookup's memory only if this is the same",
+            flags=None,
+            field=False,
+        ),
+    ]
     tools: Annotated[
         Sequence[Mapping[str, Any]] | None, Option("for the chat template", flags=None, field=False)
     ]

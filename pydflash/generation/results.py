@@ -2,8 +2,8 @@
 
 import codecs
 from collections import deque
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple, Self, cast
 
 from pydflash import _native
@@ -11,6 +11,11 @@ from pydflash.errors import DraftWarning, warn
 from pydflash.heads.tree import Tree
 
 FinishReason = Literal["stop", "length"]
+
+
+class SourceStats(NamedTuple):
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Stats:
     """The time of all rounds, of which the next two are parts."""
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
+    sources: Mapping[str, SourceStats] = field(default_factory=dict, hash=False)
+    """By the names in `GeneratorInfo.draft_sources`. A token that two sources proposed counts for both."""
 
     @property
     def tokens_per_round(self) -> float:
@@ -39,10 +46,14 @@ class Stats:
         return (self.tokens - 1) / self.decode_seconds if self.rounds else 0.0
 
     def as_dict(self) -> dict[str, float]:
-        return asdict(self) | {
-            "tokens_per_round": self.tokens_per_round,
-            "tokens_per_second": self.tokens_per_second,
-        }
+        """A source's counts get keys like `lookup_accepted_tokens`."""
+        values = {name: getattr(self, name) for name in (*_TOTALS, "tokens_per_round", "tokens_per_second")}
+        for source, counts in self.sources.items():
+            values |= {f"{source}_{name}": count for name, count in counts._asdict().items()}
+        return values
+
+
+_TOTALS = [total.name for total in fields(Stats) if total.name != "sources"]
 
 
 class TokenLogprobs(NamedTuple):
@@ -118,7 +129,8 @@ class Chunk(str):
     def stats(self) -> Stats:
         """So far."""
         stats = self._event.stats
-        return Stats(*(getattr(stats, field.name) for field in fields(Stats)))
+        sources = {own.name: SourceStats(own.drafted_tokens, own.accepted_tokens) for own in stats.sources}
+        return Stats(**{name: getattr(stats, name) for name in _TOTALS}, sources=sources)
 
 
 class Request:

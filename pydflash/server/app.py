@@ -40,8 +40,8 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
         "meta": meta,
     }
 
-    async def open_ticket() -> AsyncIterator[Ticket]:
-        with closing(Ticket(worker)) as ticket:
+    async def open_ticket(request: Request) -> AsyncIterator[Ticket]:
+        with closing(Ticket(worker, request.state.client)) as ticket:
             yield ticket
 
     async def generate(

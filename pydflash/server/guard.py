@@ -26,7 +26,7 @@ class Guard:
         try:
             if scope["path"] not in _PUBLIC:
                 self._check_origin(request.headers)
-                self._check_key(request.headers)
+                request.state.client = self._check_key(request.headers)
             body = await self._read(request)
         except ApiError as error:
             await _turn_away(error, receive, send)
@@ -47,14 +47,17 @@ class Guard:
         if origin is not None and not {origin, "*"} & set(self._settings.cors_origins):
             raise ApiError(403, f"pages from {origin} may not call this server; see --cors-origins")
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_key(self, headers: Headers) -> str | None:
+        """Gives the key's number, which stands for the client."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = (
             (token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip().encode("latin-1")
         )
         keys = self._settings.api_keys
-        if keys and not any(hmac.compare_digest(given, key.encode()) for key in keys):
+        matches = [hmac.compare_digest(given, key.encode()) for key in keys]
+        if keys and not any(matches):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        return str(matches.index(True)) if keys else None
 
     async def _read(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))

@@ -4,7 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import fields
 from typing import Any, ClassVar
 
 from pydflash.generation import Generator, Options, Output, Stats, TokenLogprobs
@@ -154,7 +154,9 @@ def _pace(name: str, tokens: int, seconds: float, rate: float) -> Json:
 
 
 def _sum(stats: Sequence[Stats]) -> Stats:
-    return Stats(*map(sum, zip(*map(astuple, stats), strict=True)))
+    names = [field.name for field in fields(Stats) if field.name != "sources"]
+    totals: dict[str, Any] = {name: sum(getattr(own, name) for own in stats) for name in names}
+    return Stats(**totals)
 
 
 def _for_choice(options: Options, choice: int) -> Options:

@@ -34,8 +34,9 @@ class Update(NamedTuple):
 class Ticket:
     """An HTTP request's places in the queue. It belongs to the event loop, and must be closed."""
 
-    def __init__(self, worker: "Worker") -> None:
+    def __init__(self, worker: "Worker", client: str | None) -> None:
         self._worker = worker
+        self._own: Options = {} if client is None else {"cache_salt": client}
         self._places = self._unfinished = 0
         self._loop = asyncio.get_running_loop()
         self._inbox = asyncio.Queue[Update | ApiError | None]()
@@ -54,7 +55,7 @@ class Ticket:
     async def start(self, jobs: Sequence[Job], stream: bool) -> None:
         """Returns once the generator has accepted all the jobs."""
         self._unfinished = len(jobs)
-        self._worker.admit(self, jobs, stream)
+        self._worker.admit(self, [job._replace(options=job.options | self._own) for job in jobs], stream)
         await self._next()
 
     async def updates(self) -> AsyncIterator[list[Update]]:

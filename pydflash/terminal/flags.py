@@ -36,6 +36,14 @@ _OWN_SYNTAX: dict[str, dict[str, Any]] = {
 }
 
 
+class _Joined(argparse.Action):
+    """Adds to a list that has commas between its items."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        earlier, value = getattr(namespace, self.dest), self.const or values
+        setattr(namespace, self.dest, value if earlier is None else f"{earlier},{value}")
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that `make_generator` reads."""
     add_pair_flags(parser)
@@ -59,12 +67,15 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     spec_types = dict.fromkeys(f"draft-{kind.spec_type}" for kind in _native.drafter_kinds())
     group = parser.add_argument_group("running the drafter")
     flag = flag_adder(group)
-    flag(
+    group.add_argument(
         "--spec-type",
-        "spec_type",
-        str,
-        "TYPE",
-        f"none, or the kind that the file must be: {', '.join(spec_types)}",
+        action=_Joined,
+        metavar="TYPE,...",
+        help=f"where drafts come from: none; the kind that the drafter must be ({', '.join(spec_types)}); "
+        "ngram-mod or any other ngram-* for the lookup (default: the drafter, if any, and the lookup)",
+    )
+    group.add_argument(
+        "--spec-default", action=_Joined, nargs=0, const="ngram-mod", dest="spec_type", help="adds ngram-mod"
     )
     group.add_argument(
         "--draft-screen",
@@ -195,7 +206,7 @@ def _summary(info: GeneratorInfo) -> Iterator[str]:
     yield f"target:  {info.target.name}, context {info.n_ctx}{lanes}"
     yield f"kernels: {describe_kernels(info.kernels, info.inexact_reason)}"
     if info.draft is None:
-        yield f"drafter: {info.draft_kind or 'none'}"
+        yield f"drafter: {' and '.join(info.draft_sources) or 'none'}"
         return
     facts = [f"{info.draft_kind}", f"{info.draft_path} path", f"{counted(info.draft_max, 'token')} deep"]
     if info.draft_kernels:
@@ -204,4 +215,4 @@ def _summary(info: GeneratorInfo) -> Iterator[str]:
         facts.append(f"drafts {'from' if info.sample_from_anchor else 'after'} the anchor's row")
     if info.screen_bytes:
         facts.append(f"screen {size(info.screen_bytes)}")
-    yield f"drafter: {info.draft.name} ({', '.join(facts)})"
+    yield f"drafter: {info.draft.name} ({', '.join(facts)}){' and lookup' if info.lookup_max else ''}"

@@ -20,6 +20,10 @@ _IGNORED_WITH_VALUE = """
     -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft --spec-draft-device
     -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft --spec-draft-type-v
     --draft-min --draft-n-min --spec-draft-n-min --draft-p-split --spec-draft-p-split
+    --spec-ngram-mod-n-match --spec-ngram-mod-n-min --spec-ngram-size-n --spec-ngram-min-hits
+    --spec-ngram-simple-size-n --spec-ngram-simple-min-hits --spec-ngram-map-k-size-n
+    --spec-ngram-map-k-min-hits --spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-min-hits
+    -lcs --lookup-cache-static -lcd --lookup-cache-dynamic
 """
 
 # These change the text, unless they are given the value that turns them off.

@@ -56,6 +56,34 @@ def test_llama_cpp_drafts_beside_us(pair, peer):
     assert rows["llama.cpp drafting"]["same_texts"] >= 10  # Its float16 cache may flip a near tie.
 
 
+def test_lookups_run_without_a_drafter(pair, peer):
+    flags = [
+        "-md",
+        "none",
+        "--modes",
+        "off",
+        "tree",
+        "--ngram",
+        "ngram-mod:2,4",
+        "ngram-cache",
+        "--prompts",
+        2,
+    ]
+    rows = {
+        row["mode"]: row for row in figures("versus.py", *pair, *flags, "--peer", peer, "-n", 200)["rows"]
+    }
+    assert list(rows) == [
+        "off",
+        "tree",
+        "llama.cpp plain",
+        "llama.cpp ngram-mod:2,4",
+        "llama.cpp ngram-cache",
+    ]
+    # The warm-up had the same prompts, so a lookup that remembered it would need only a few rounds.
+    assert 1 < rows["tree"]["tokens_per_round"] < 4
+    assert 1 < rows["llama.cpp ngram-mod:2,4"]["tokens_per_round"] < 3
+
+
 def test_both_sides_load_the_random_pair(peer, private_cache):
     small = {"hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 9, "vocab_size": 1000}
     small |= {"num_attention_heads": 2, "num_key_value_heads": 1}

@@ -80,6 +80,8 @@ def test_request_flags(line, options):
         ("-fa off", {"flash_attn": False}),
         ("-sm row -ts 3,1/0.5", {"split_mode": "row", "tensor_split": [3, 1, 0.5]}),
         ("--spec-type draft-dflash --draft-screen", {"spec_type": "draft-dflash", "draft_screen": True}),
+        ("--spec-type draft-dflash --spec-type ngram-map-k", {"spec_type": "draft-dflash,ngram-map-k"}),
+        ("--spec-default --spec-ngram-mod-n-match 24 --spec-ngram-mod-n-min 48", {"spec_type": "ngram-mod"}),
         ("--draft-sample-from-anchor off", {"sample_from_anchor": False}),
     ],
 )

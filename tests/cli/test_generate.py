@@ -16,9 +16,11 @@ def test_text_goes_to_standard_output_and_the_rest_to_standard_error(ask, plain)
     assert target == "target:  target.gguf, context 256"
     assert kernels == f"kernels: {plain.info.kernels}, exact"
     facts = f"dflash2, fused path, {plain.info.kernels} layers, 7 tokens deep, drafts after the anchor's row"
-    assert drafter == f"drafter: dflash2.gguf ({facts})"
+    assert drafter == f"drafter: dflash2.gguf ({facts}) and lookup"
     assert re.fullmatch(
-        r"16 tokens in \d+ rounds, \S+ tokens a round, \S+ tokens a second, .* accepted; .*", figures
+        r"16 tokens in \d+ rounds, \S+ tokens a round, \S+ tokens a second, "
+        r".* accepted \(dflash2 \d+ of \d+, lookup \d+ of \d+\); .*",
+        figures,
     )
 
 
@@ -39,7 +41,10 @@ def test_json_holds_the_same_seeded_sample_in_every_mode(run, pair, plain, mode)
         "stop": None,
         "seed": 3,
     }
-    assert stats.keys() == expected.stats.as_dict().keys()
+    by_source = {
+        f"{name}_{count}_tokens" for name in ("dflash2", "lookup") for count in ("drafted", "accepted")
+    }
+    assert stats.keys() == expected.stats.as_dict().keys() | by_source
     assert mode == "auto" or (stats["drafted_tokens"] > 0) == (mode != "off")
 
 
@@ -134,9 +139,10 @@ def test_a_prompt_is_the_same_however_it_comes(ask, plain, tmp_path, monkeypatch
     assert {result.out for result in results} == {greedy(plain, [user("- héllo\nthere")]).text + "\n"}
 
 
-def test_a_target_alone_says_that_it_decodes_plainly(run, files):
+def test_a_target_alone_drafts_from_its_text(run, files):
     alone = ("-m", files.target, *SMALL, "-p", "hello", "-n", 2)
-    assert "warning: no drafter was named, so the target decodes plainly" in run(*alone).err.splitlines()
+    usual = run(*alone).err
+    assert "drafter: lookup" in usual and "warning" not in usual
     quiet = run(*alone, "--spec-type", "none").err
     assert "drafter: none" in quiet and "warning" not in quiet
 

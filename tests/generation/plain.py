@@ -5,7 +5,7 @@ import numpy as np
 DEFAULTS = {"temperature": 0, "top_p": 1, "max_tokens": 24}
 SEEDED = {"temperature": 0.8, "seed": 7}
 
-_DRAFTING = ("speculation", "draft_max", "draft_p_min", "tree_budget", "cache_prompt")
+_DRAFTING = ("speculation", "draft_max", "draft_p_min", "tree_budget", "cache_prompt", "lookup_max")
 
 
 class Plain:

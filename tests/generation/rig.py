@@ -13,6 +13,7 @@ from tests.support.tokenizer import BOS
 
 N_CTX = 512
 MODES = ["off", "chain", "tree", "auto"]
+DRAFTER_ALONE = {"lookup_max": 0}  # for comparing drafts, since the lookup's depend on earlier requests
 FAVOURITES = slice(97, 107)
 
 

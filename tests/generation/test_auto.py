@@ -1,60 +1,162 @@
-"""What "auto" does depends on timings, so these tests count only what any machine's load leaves standing."""
+"""What "auto" chooses, on machines whose clock is the test's."""
 
-import time
+import json
+import random
+from itertools import pairwise
 
 import pytest
 
 from tests.generation.plain import DEFAULTS
-from tests.generation.rig import random_prompt, rounds
+from tests.generation.rig import random_prompt
 from tests.support import scripted
+from tests.support.hooks import hooks, kernels
 
 PROMPT = random_prompt(20)
 # With every token forced, rounding cannot part the text from the script on any device.
-FORCED = {"logit_bias": {7: 1000}, "speculation": "auto"}
+FORCED = {"logit_bias": {7: 1000}, "speculation": "auto", "temperature": 0}
 TEXT = PROMPT + [7] * 4000
+NOISE = {"temperature": 1000, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 1, "ignore_eos": True}
 
 
-def drafted_share(found):
-    return sum(chunk.draft is not None for _, chunk in found) / len(found)
+class Machine:
+    """Plain decoding takes a second a token. Each more row takes `row`, and a draft `draft`."""
+
+    def __init__(self, row=0.1, draft=0.3):
+        self.row, self.draft, self.now, self._passing = row, draft, 0.0, False
+
+    def timed(self, function):
+        def draft(*arguments):
+            self.now += self.draft
+            return function(*arguments)
+
+        return draft
+
+    def _verify_row(self, text, logits):
+        self.now += self.row if self._passing else 1
+        self._passing = True
+
+    def run(self, generator, prompts=(PROMPT,), **options):
+        """The first request's rounds, and the speed of all over that of plain decoding in one lane."""
+        requests, start = [generator.submit(prompt, **options) for prompt in prompts], self.now
+        with hooks(clock=lambda: self.now, on_logits=self._verify_row):
+            while generator.step():
+                self._passing = False
+        self._passing = False
+        chunks = requests[0].poll()[1:]
+        return chunks, sum(request.result().stats.tokens for request in requests) / (self.now - start)
+
+
+@pytest.fixture
+def load(rig, private_cache):
+    """A generator that knows no costs of earlier tests."""
+    return lambda draft, name="llama", **options: rig.load(name, draft, **{"n_ctx": 2048} | options)
+
+
+def widths(chunks):
+    return [len(chunk.draft or [0]) for chunk in chunks]
 
 
 @pytest.mark.parametrize("name", ["llama", "hybrid"])
-def test_drafting_stops_while_drafts_are_wrong_and_resumes_when_they_turn_good(name, rig):
-    script = scripted.AlwaysWrong(TEXT)
-    generator = rig.load(name, script, n_ctx=len(TEXT), max_tree_budget=16)
-    assert drafted_share(rounds(generator, PROMPT, **FORCED, max_tokens=200)[60:]) < 0.2
-
-    script.right = True
-    chunks = generator.stream(PROMPT, **FORCED, temperature=0)
-    assert any(chunk.stats.accepted_tokens > 50 for chunk in chunks)
+def test_drafting_stops_while_drafts_are_wrong_and_resumes_when_they_turn_good(name, load):
+    machine, script = Machine(), scripted.AlwaysWrong(TEXT, right_from=300)
+    chunks, _ = machine.run(load(machine.timed(script), name), **FORCED, max_tokens=800)
+    assert sum(width > 1 for width in widths(chunks[10:270])) <= 3
+    assert len(chunks) < 280 + 60
 
 
-def test_a_slow_and_wrong_drafter_is_seldom_called(rig):
-    script = scripted.AlwaysWrong(TEXT)
-    generator = rig.load("llama", lambda *arguments: time.sleep(0.01) or script(*arguments))
-    generator.generate(PROMPT, **FORCED, temperature=0, max_tokens=300)
-    assert 0 < script.calls < 100
+@pytest.mark.parametrize("draft", [0.05, 0.5])
+def test_a_useless_drafter_costs_little_from_the_first_request(draft, load):
+    machine = Machine(draft=draft)
+    _, speed = machine.run(load(machine.timed(scripted.AlwaysWrong(TEXT))), **FORCED, max_tokens=256)
+    assert speed >= 0.95
 
 
-@pytest.mark.parametrize("n_parallel", [1, 4])
-def test_a_right_drafter_is_used(n_parallel, rig):
-    generator = rig.load("llama", scripted.Chain(TEXT), n_parallel=n_parallel)
-    outputs = generator.generate_batch([PROMPT] * n_parallel, **FORCED, temperature=0, max_tokens=200)
-    assert all(output.stats.accepted_tokens > 10 for output in outputs)
+@pytest.mark.parametrize("row", [0.02, 0.3, 1])
+def test_the_lookup_costs_little_on_text_that_nothing_predicts(row, load):
+    _, speed = Machine(row).run(load(None), **NOISE, max_tokens=256)
+    assert speed >= 0.95
 
 
-def test_auto_keeps_to_the_limits_it_is_given(rig):
-    script = scripted.SideBranch(TEXT, depths=(2,))
-    found = rounds(rig.load("llama", script), PROMPT, **FORCED, draft_max=2, tree_budget=5, max_tokens=60)
-    drafts = [chunk.draft for _, chunk in found if chunk.draft]
+def test_a_right_drafter_that_is_too_slow_is_seldom_called(load):
+    machine, script = Machine(draft=10), scripted.Chain(TEXT, spoil_at=3)
+    machine.run(load(machine.timed(script)), **FORCED, max_tokens=400)
+    assert script.calls <= 10
+
+
+def test_drafts_that_are_accepted_whole_widen_at_once(load):
+    machine = Machine(row=0.05)
+    chunks, _ = machine.run(load(machine.timed(scripted.Chain(TEXT))), **FORCED, max_tokens=400)
+    assert max(widths(chunks[:4])) >= 32
+    assert len(chunks) <= 12
+
+
+@pytest.mark.parametrize(("row", "best_width"), [(0.02, 14), (0.15, 6), (0.9, 1)])
+def test_the_width_suits_the_cost_of_a_row(row, best_width, load):
+    """Each drafted token is right with a chance of 0.8, so the best speed at any fixed width is known."""
+    machine, chance = Machine(row, draft=0), random.Random(0)
+    generator = load(lambda tokens, budget: [7 if chance.random() < 0.8 else 8 for _ in range(budget)])
+    _, speed = machine.run(generator, **FORCED, max_tokens=1500)
+    assert speed >= 0.9 * (1 - 0.8**best_width) / 0.2 / (1 + row * (best_width - 1))
+
+
+def test_a_drafter_rests_while_the_lookup_is_copying(load):
+    machine, script = Machine(draft=2), scripted.Chain(TEXT, spoil_at=5)
+    chunks, _ = machine.run(load(machine.timed(script), spec_type="lookup"), **FORCED, max_tokens=2000)
+    assert script.calls < len(chunks) / 3
+    assert chunks[-1].stats.tokens_per_round > 30
+
+
+def test_a_pass_gives_its_rows_to_the_lane_that_can_use_them(load):
+    machine, other = Machine(), random_prompt(20, seed=1)
+    right, wrong = scripted.Chain(TEXT), scripted.AlwaysWrong(other + [7] * 4000)
+    generator = load(lambda *arguments: right(*arguments) or wrong(*arguments), n_parallel=2)
+    chunks, _ = machine.run(generator, [other, PROMPT], **FORCED, max_tokens=1000)
+    assert right.calls > 15 and max(widths(chunks[8:15])) == 1
+    assert right.calls - right.lost < 40
+
+
+def test_costs_are_remembered_between_runs(load, private_cache):
+    """Rows are so dear that no draft pays, which only a try can show."""
+
+    def tries():
+        with load(scripted.Chain(TEXT), max_tree_budget=8) as generator:
+            chunks, _ = Machine(row=2).run(generator, **FORCED, max_tokens=150)
+        return sum(width > 1 for width in widths(chunks))
+
+    first = tries()
+    assert tries() < first / 2
+    (saved,) = (private_cache / "costs").iterdir()
+    for damaged in "", "[[1,", "7", '[["a", 1]]', json.dumps([[1, -1], [5, 1], [2**40, 1]]), "[[2, NaN]]":
+        saved.write_text(damaged)
+        assert tries() == first
+
+
+def test_fixed_shapes_seldom_change(load):
+    machine, chance = Machine(row=0.1), random.Random(0)
+    with kernels(False), hooks(fixed_shapes=True):
+        generator = load(lambda tokens, budget: [7 if chance.random() < 0.8 else 8 for _ in range(budget)])
+    chunks, speed = machine.run(generator, **FORCED, max_tokens=1000)
+    assert speed > 2
+    steady = widths(chunks[30:-5])
+    assert sum(a != b for a, b in pairwise(steady)) < len(steady) / 10
+
+
+def test_auto_keeps_to_the_limits_it_is_given(load):
+    generator = load(scripted.SideBranch(TEXT, depths=(2,)))
+    chunks, _ = Machine(row=0.01).run(generator, **FORCED, draft_max=2, tree_budget=5, max_tokens=60)
+    drafts = [chunk.draft for chunk in chunks if chunk.draft]
     assert max(draft.depths.max() for draft in drafts) == 2
     assert max(map(len, drafts)) <= 6
 
 
-@pytest.mark.parametrize(("name", "options"), [("hybrid", {}), ("llama", {"max_tree_budget": 0})])
-def test_without_trees_auto_drafts_chains_and_tree_says_why(name, options, rig):
-    generator = rig.load(name, "dflash2", **options)
-    drafts = [chunk.draft for _, chunk in rounds(generator, PROMPT, max_tokens=12) if chunk.draft]
+@pytest.mark.parametrize(
+    ("name", "on", "options"), [("hybrid", False, {}), ("llama", True, {"max_tree_budget": 0})]
+)
+def test_without_trees_auto_drafts_chains_and_tree_says_why(name, on, options, load):
+    with kernels(on):
+        generator = load("dflash2", name, **options)
+    chunks, _ = Machine(row=0.01).run(generator, **FORCED, max_tokens=30)
+    drafts = [chunk.draft for chunk in chunks if chunk.draft]
     assert drafts
     assert all(draft.depths[-1] == len(draft) - 1 for draft in drafts)
     with pytest.raises(ValueError, match=generator.info.tree_refusal):

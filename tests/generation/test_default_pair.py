@@ -12,8 +12,10 @@ import pytest
 
 import pydflash
 from pydflash import formats
+from pydflash.bench import decoding
+from pydflash.bench.edits import EDITS
 from tests.generation.plain import Plain
-from tests.generation.rig import MODES
+from tests.generation.rig import DRAFTER_ALONE, MODES
 
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 1, "min_p": 0}
 CHAIN = {"speculation": "chain"}
@@ -69,8 +71,9 @@ class Trial:
         return sum(own.tokens - 1 for own in stats) / sum(own.rounds for own in stats)
 
     def _outputs(self, device, kind, type, draft_screen=False, **options):
-        options = {"max_tokens": 256, "temperature": 0} | options
-        with self.load(device, kind, type, draft_screen=draft_screen) as generator:
+        options = {"max_tokens": 256, "temperature": 0} | DRAFTER_ALONE | options
+        spec_type = None if kind else "lookup"
+        with self.load(device, kind, type, draft_screen=draft_screen, spec_type=spec_type) as generator:
             rows = enumerate(self.rows)
             return [generator.generate(row["prompt_tokens"], seed=seed, **options) for seed, row in rows]
 
@@ -144,6 +147,29 @@ def test_tokens_a_round(kind, type, options, goal, trial, device, report):
     measured = trial.tokens_per_round(device, kind, type, **options)
     report(f"{measured:.3f} tokens a round on {len(trial.rows)} prompts; the goal for all is {goal:.2f}")
     assert measured >= goal * (1 if trial.whole else 0.8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "goal"), [(False, 2.3), ("bundled", 5.1)], ids=["alone", "merged"])
+def test_the_lookups_tokens_a_round(kind, goal, trial, device, report):
+    measured = trial.tokens_per_round(device, kind, "q8_0", **tree(31), lookup_max=31)
+    report(f"{measured:.3f} tokens a round on {len(trial.rows)} prompts; the goal for all is {goal:.2f}")
+    assert measured >= goal * (1 if trial.whole else 0.8)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("default_target")
+def test_tokens_a_round_on_edits(device, report):
+    def tokens_per_round(spec_type):
+        with pydflash.Generator(device=device, n_ctx=1024, spec_type=spec_type) as generator:
+            decode = decoding.ours(generator, tree(31) | {"max_tokens": 256, "temperature": 0})
+            answers = decode(decoding.encode(generator, EDITS))
+        return sum(len(own.tokens) - 1 for own in answers) / sum(own.rounds for own in answers)
+
+    lookup, drafter, both = map(tokens_per_round, ["lookup", "draft-dflash", None])
+    report(f"the lookup gives {lookup:.2f} tokens a round, the drafter {drafter:.2f}, and both {both:.2f}")
+    assert lookup >= 8
+    assert both >= 1.5 * drafter
 
 
 @pytest.mark.slow

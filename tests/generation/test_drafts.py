@@ -6,7 +6,17 @@ import pytest
 import pydflash
 from tests.generation.expected import HALF_PRECISION, Drafts, assert_same_drafts, paths_of
 from tests.generation.plain import SEEDED
-from tests.generation.rig import DRAFTERS, KINDS, dflash2, drafter, dspark, random_prompt, rounds, target
+from tests.generation.rig import (
+    DRAFTER_ALONE,
+    DRAFTERS,
+    KINDS,
+    dflash2,
+    drafter,
+    dspark,
+    random_prompt,
+    rounds,
+    target,
+)
 from tests.support.checkpoint import Checkpoint
 from tests.support.tokenizer import VOCAB
 
@@ -18,7 +28,7 @@ def assert_reference_drafts(rig, generator, name, model, prompt=PROMPT, *, round
 
     With any `rounding` of the hidden states, which a GPU always has, they may part at near ties.
     """
-    options = {"speculation": "tree", "tree_budget": 10, "max_tokens": 6} | options
+    options = {"speculation": "tree", "tree_budget": 10, "max_tokens": 6} | DRAFTER_ALONE | options
     found = rounds(generator, prompt, **options)
     reference, end = Drafts(target(name), model, found[-1][0]), len(prompt) + options["max_tokens"]
     deepest = min(generator.info.draft_max, options.get("draft_max", end))
@@ -115,7 +125,7 @@ def test_the_anchor_layout_without_a_markov_head(rig):
     """The rows are the same, and each drafts one position later."""
 
     def first_chain(**options):
-        generator = rig.load("llama", "dflash", **options)
+        generator = rig.load("llama", "dflash", spec_type="draft-dflash", **options)
         return rounds(generator, PROMPT, speculation="chain", max_tokens=10)[0][1].draft.tokens.tolist()
 
     assert first_chain(sample_from_anchor=True)[2:] == first_chain()[1:]
@@ -125,7 +135,7 @@ def test_the_anchor_layout_without_a_markov_head(rig):
 def test_draft_p_min_cuts_a_chain_where_confidence_falls(draft, rig):
     generator, cuts = rig.load("llama", draft), set()
     for seed in range(6):
-        prompt, options = random_prompt(8, seed), {"speculation": "chain", "max_tokens": 9}
+        prompt, options = random_prompt(8, seed), {"speculation": "chain", "max_tokens": 9} | DRAFTER_ALONE
         whole = rounds(generator, prompt, **options)[0][1].draft
         kept = np.cumprod(np.exp(np.diff(whole.logprobs)) >= 0.35).sum()
         cut = rounds(generator, prompt, **options, draft_p_min=0.35, cache_prompt=False)[0][1].draft
@@ -166,7 +176,11 @@ def test_activations_past_float16_still_draft(type, rig, tmp_path):
 def test_verified_tokens_give_the_features_that_a_prompt_gives(name, draft, rig):
     """These targets have no reference, but a text can be read again as a prompt."""
     generator = rig.load(name, draft)
-    options = {"speculation": "chain" if "hybrid" in name else "tree", "tree_budget": 10, "draft_max": 3}
+    options = {
+        "speculation": "chain" if "hybrid" in name else "tree",
+        "tree_budget": 10,
+        "draft_max": 3,
+    } | DRAFTER_ALONE
     found = rounds(generator, PROMPT, **options)[:-4:2]
 
     def draft_after(tokens):

@@ -1,6 +1,5 @@
 """Loading a pair: refusals, warnings, memory, and loading again."""
 
-import inspect
 import re
 import resource
 import subprocess
@@ -133,14 +132,6 @@ def test_spec_type(rig):
 def test_a_featureless_target_takes_an_arctic_drafter(rig):
     generator = rig.load("featureless", "arctic")
     assert rig.plain("featureless").compare(generator, PROMPT, speculation="tree").stats.drafted_tokens
-
-
-def test_a_target_named_alone_decodes_plainly_and_says_so_once(rig):
-    with pytest.warns(DraftWarning, match="decodes plainly") as caught:
-        generator = rig.load("llama", None)
-        output = rig.plain().compare(generator, PROMPT)
-    assert (len(caught), caught[0].filename) == (1, inspect.getfile(type(rig)))
-    assert (generator.info.draft, output.stats.drafted_tokens) == (None, 0)
 
 
 @pytest.mark.parametrize("mode", ["chain", "auto"])

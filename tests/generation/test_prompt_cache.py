@@ -4,7 +4,7 @@ import pytest
 
 from tests.generation.expected import assert_same_drafts, paths_of
 from tests.generation.plain import DEFAULTS
-from tests.generation.rig import finish, random_prompt
+from tests.generation.rig import DRAFTER_ALONE, finish, random_prompt
 from tests.support import scripted
 
 PAIRS = [
@@ -28,6 +28,7 @@ class Turns:
     def ask(self, prompt, **options):
         """How many tokens were cached, and the text."""
         options = {"speculation": self.mode, "tree_budget": 8, "max_tokens": 6, "logprobs": 1} | options
+        options |= DRAFTER_ALONE
         request = self.warm.submit(prompt, **DEFAULTS | options)
         finish(self.warm)
         drafts, output = [paths_of(chunk.draft) for chunk in request.poll()][:4], request.result()

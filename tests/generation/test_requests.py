@@ -11,7 +11,7 @@ import pytest
 import pydflash
 from tests.generation.expected import assert_same_drafts, paths_of
 from tests.generation.plain import DEFAULTS, SEEDED
-from tests.generation.rig import MODES, finish, random_prompt, rounds
+from tests.generation.rig import DRAFTER_ALONE, MODES, finish, random_prompt, rounds
 from tests.support import scripted
 from tests.support.tokenizer import VOCAB
 
@@ -40,6 +40,7 @@ def test_lanes_join_and_leave_with_the_text_and_drafts_of_a_lone_request(name, d
     for i, (prompt, mode) in enumerate(zip(PROMPTS * 2, itertools.cycle(modes_of(generator)))):
         options = {"speculation": mode, "tree_budget": 3 + i, "max_tokens": 4 + i % 4 * 3, "logprobs": 1}
         options |= {"temperature": 0.8, "seed": i} if i % 3 == 1 else {}
+        options |= DRAFTER_ALONE
         asked.append((generator.submit(prompt, **DEFAULTS | options), prompt, options))
         generator.step()
     finish(generator)

@@ -49,6 +49,7 @@ def test_32_clients_get_the_text_that_they_get_alone(server, plain):
 def test_a_repeated_prompt_is_read_once_and_drafts_the_same(server):
     prompt = [7 * i % 251 for i in range(2000)]
     ask = {"prompt": prompt, "n_predict": 12, "temperature": 0, "speculation": "chain"}
+    ask["lookup_max"] = 0  # the lookup would remember the first answer
     cold, warm = server.post("/completion", **ask), server.post("/completion", **ask)
     assert (cold["timings"]["cache_n"], warm["timings"]["cache_n"], warm["timings"]["prompt_n"]) == (
         0,

@@ -32,6 +32,18 @@ def test_keys(guarded):
             guarded.openai(key).chat.completions.create(model="any", messages=HELLO)
 
 
+def test_one_keys_text_is_hidden_from_another(guarded):
+    def figures(key):
+        body = {"prompt": "A secret, and more", "n_predict": 40, "ignore_eos": True, "speculation": "tree"}
+        timings = guarded.call("/completion", body, {"X-Api-Key": key})[1]["timings"]
+        return timings["cache_n"], timings["draft_n"], timings["draft_n_accepted"]
+
+    cold = figures("second")
+    cached, _, accepted = figures("second")
+    assert cached > cold[0] == 0 and accepted > cold[2]
+    assert figures("third") == cold
+
+
 def test_only_health_needs_no_key(guarded):
     statuses = [guarded.call(path)[0] for path in ("/health", "/metrics", "/v1/models", "/tokenize")]
     assert statuses == [200, 401, 401, 401]

@@ -34,12 +34,13 @@ struct TargetOptions {
 // Given all tokens so far, returns a tree whose anchor is the last of them, with up to `budget` more nodes.
 using DraftFunction = std::function<Tree(std::span<const int32_t> tokens, int budget)>;
 
-// With neither a path nor a function, the target decodes plainly.
+// With no path, function or lookup, the target decodes plainly.
 struct DraftOptions {
     std::string path;
     DraftFunction function;
     bool screen = false;
     std::optional<bool> sample_from_anchor;  // overrides the file's block layout
+    bool lookup = false;  // drafts from the text itself, alone or in one tree with the drafter's guesses
 };
 
 struct SamplingOptions {
@@ -69,6 +70,14 @@ struct Request : SamplingOptions {
     float draft_p_min = 0;
     std::optional<int> tree_budget;  // unset: 31 for a tree, and the generator's limit for auto
     bool cache_prompt = true;
+    std::optional<int> lookup_max;  // how deep the lookup drafts; unset: draft_max if that is set
+    std::string cache_salt;  // the prompt cache and the lookup's memory serve only requests with the same one
+};
+
+// A token that two sources proposed counts for both.
+struct SourceStats {
+    std::string name;
+    int drafted_tokens = 0, accepted_tokens = 0;
 };
 
 struct Stats {
@@ -76,6 +85,7 @@ struct Stats {
     int rounds = 0, drafted_tokens = 0, accepted_tokens = 0;
     double prompt_seconds = 0, decode_seconds = 0;
     double draft_seconds = 0, verify_seconds = 0;  // parts of decode_seconds
+    std::vector<SourceStats> sources;
 };
 
 // Of the target's own distribution, before temperature and filters.
@@ -102,7 +112,7 @@ struct Event {
 struct GeneratorInfo {
     std::string device, device_description;
     int vocab_size = 0, n_ctx = 0, n_parallel = 0, max_tree_budget = 0;
-    std::string draft_kind;  // "dflash", "dflash2", "dspark", "arctic" or "function"; empty: none
+    std::string draft_kind;  // "dflash", "dflash2", "dspark", "arctic" or "function"; empty: no drafter
     std::string draft_path;  // "fused" or "ggml"
     int draft_max = 0;
     bool sample_from_anchor = false;
@@ -114,6 +124,9 @@ struct GeneratorInfo {
     bool exact = false;          // whether a token's logits are the same bits in every pass
     std::string inexact_reason;  // why not
     size_t recurrent_bytes = 0;  // all lanes' recurrent states, and what is kept to update them
+
+    std::vector<std::string> draft_sources;  // the drafters' kinds, and then "lookup"
+    int lookup_max = 0;                      // the deepest that it can draft
 };
 
 // The target's tokenizer. Threads may share it.
@@ -151,6 +164,11 @@ public:
 
     // Reads a piece of the new prompts, and runs one round for the other requests.
     std::vector<Event> step();
+
+    // The seconds that the target's pass has taken, by its rows. With those of an earlier run, `auto` need
+    // not try each width again.
+    std::map<int, double> pass_costs() const;
+    void restore_pass_costs(const std::map<int, double>& seconds);
 
 private:
     class Engine;
