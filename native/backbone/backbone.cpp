@@ -1,16 +1,20 @@
 #include "backbone/backbone.h"
 
+#include "core/backends.h"
 #include "core/checks.h"
 #include "pass/pass.h"
 
 namespace pydflash {
 namespace {
 
-Embeddings embeddings_for(const BackboneModel& model, const Array& of_target) {
+Embeddings embeddings_for(const BackboneModel& model, const Array& of_target, const Device& device) {
     Embeddings result{model.embedding ? model.embedding : of_target, model.embedding_scale,
                       std::vector<float>(model.hidden)};
     expect(result.table, "embedding", Elements::kWeights, {kAny, model.hidden});
-    require(result.table.gpu == Array::kHost, "embedding must be on the host");
+    if (const int gpu = result.table.gpu; gpu != Array::kHost) {
+        require(gpu == device.cuda, "embedding is on cuda:", gpu, ", but the backbone is on ", device.name);
+        result.copier = cuda_library().kernels(gpu);
+    }
     if (const Array& own = model.mask_embedding) {
         Embeddings{{own.data, own.type, {1, model.hidden}}, result.scale}.read(0, result.mask_row.data());
     } else {
@@ -25,9 +29,9 @@ Embeddings embeddings_for(const BackboneModel& model, const Array& of_target) {
 Backbone::Backbone(const BackboneModel& model, const Array& embedding, const Device& device,
                    const Options& options)
     : n_ctx_(in_range("n_ctx", options.n_ctx, 1, 1 << 24)),
-      embeddings_(embeddings_for(model, embedding)),
+      embeddings_(embeddings_for(model, embedding, device)),
       network_(model, device, n_ctx_, in_range("the number of lanes", options.lanes, 1, 256),
-               options.checkpoints),
+               options.checkpoints, options.rewindable),
       lengths_(options.lanes) {
     BackboneRunner::Parts parts{network_, embeddings_, lengths_, options.executor};
     try {
@@ -44,9 +48,12 @@ size_t Backbone::cache_bytes() const {
     return total;
 }
 
+int Backbone::length(int lane) const {
+    return lengths_[in_range("lane", lane, 0, std::ssize(lengths_) - 1)];
+}
+
 void Backbone::append(int lane, const FeatureRows& features) {
-    in_range("lane", lane, 0, std::ssize(lengths_) - 1);
-    require(lengths_[lane] + std::ssize(features.rows) <= n_ctx_, "the drafter's context (n_ctx) of ", n_ctx_,
+    require(length(lane) + std::ssize(features.rows) <= n_ctx_, "the drafter's context (n_ctx) of ", n_ctx_,
             " tokens is full");
     runner_->append(lane, features);
 }

@@ -13,12 +13,13 @@ public:
         int n_threads = 1;
         bool checkpoints = false;
         std::shared_ptr<Executor> executor;  // the target's, whose features then stay on the device
+        int rewindable = 0;                  // the positions that a sliding cache holds before its window
     };
 
     using Anchor = BackboneRunner::Anchor;
     using Block = BackboneRunner::Block;
 
-    // `embedding` is the target's table, on the host.
+    // `embedding` is the target's table, on the host or on `device`.
     Backbone(const BackboneModel& model, const Array& embedding, const Device& device,
              const Options& options);
     Backbone(const Backbone&) = delete;
@@ -28,12 +29,14 @@ public:
     size_t weight_bytes() const { return network_.weight_bytes(); }
     size_t cache_bytes() const;
 
-    // Adds committed tokens.
+    // The committed tokens.
+    int length(int lane) const;
     void append(int lane, const FeatureRows& features);
 
     // The block after each anchor. Anchors come in the order of their lanes.
     Block run(std::span<const Anchor> anchors);
     std::vector<float> read_last_block() const { return runner_->read_last_block(); }
+    void wait() const { runner_->wait(); }
 
     int reusable(int lane, int wanted, int length);
     void rewind(int lane, int kept, int length);

@@ -18,8 +18,11 @@ public:
         int pad;  // attention reads a multiple of this many slots
         ggml_type type;
         bool checkpoints;
+        int rewindable;  // positions before the window that stay too
 
-        int slots() const { return GGML_PAD(block + 1 + std::min(window, n_ctx), pad); }
+        int slots() const {
+            return GGML_PAD(block + 1 + std::min(window, n_ctx - rewindable) + rewindable, pad);
+        }
         bool has_copies() const {
             return checkpoints && slots() - block - 1 < n_ctx;
         }  // if the ring can wrap

@@ -1,12 +1,17 @@
 #include "backbone/network.h"
 
 #include "core/checks.h"
+#include "core/copy_now.h"
 #include "kernels/cpu/rows.h"
 
 namespace pydflash {
 
-Network::Network(const BackboneModel& source, const Device& device, int n_ctx, int lanes, bool checkpoints)
+Network::Network(const BackboneModel& source, const Device& device, int n_ctx, int lanes, bool checkpoints,
+                 int rewindable)
     : model(source), context_(tensor_context(source.tensors.size())) {
+    if (!device.ggml)
+        throw std::invalid_argument(concat("a backbone cannot run on ", device.name, ": ",
+                                           gpu_problem().value_or("ggml does not know it")));
     for (auto& [name, array] : model.tensors) {
         if (array.shape.size() != 2)
             array = convert({array.data, array.type, {1, array.size()}}, GGML_TYPE_F32);
@@ -18,7 +23,7 @@ Network::Network(const BackboneModel& source, const Device& device, int n_ctx, i
         ggml_backend_tensor_set(weights_[name], array.data, 0, array.bytes());
     model.tensors.clear();
 
-    for (const DraftCache::Shape& shape : cache_shapes(source, device, n_ctx, lanes, checkpoints))
+    for (const DraftCache::Shape& shape : cache_shapes(source, device, n_ctx, lanes, checkpoints, rewindable))
         caches.emplace_back(shape, device);
     std::vector<int> counts(caches.size());
     for (const BackboneModel::Layer& layer : model.layers) {
@@ -28,7 +33,7 @@ Network::Network(const BackboneModel& source, const Device& device, int n_ctx, i
 }
 
 std::vector<DraftCache::Shape> Network::cache_shapes(const BackboneModel& model, const Device& device,
-                                                     int n_ctx, int lanes, bool checkpoints) {
+                                                     int n_ctx, int lanes, bool checkpoints, int rewindable) {
     const bool exact = device.is_cpu() || model.tensors.at("blk.0.attn_k.weight").type == GGML_TYPE_F32;
     std::vector<DraftCache::Shape> shapes;
     for (const bool sliding : {false, true}) {
@@ -36,7 +41,7 @@ std::vector<DraftCache::Shape> Network::cache_shapes(const BackboneModel& model,
         if (!count) continue;
         shapes.push_back({model.kv_heads * model.head_width, count, lanes, model.block,
                           sliding ? model.window : INT32_MAX, n_ctx, device.is_cpu() ? 32 : 256,
-                          exact ? GGML_TYPE_F32 : GGML_TYPE_F16, checkpoints});
+                          exact ? GGML_TYPE_F32 : GGML_TYPE_F16, checkpoints, rewindable});
     }
     return shapes;
 }
@@ -47,7 +52,10 @@ ggml_tensor* Network::weight(const std::string& name) const {
 }
 
 void Embeddings::read(int32_t token, float* out) const {
-    read_floats(table.as<uint8_t>() + token * table.strides[0], table.type, table.shape[1], out);
+    const uint8_t* row = table.as<uint8_t>() + token * table.strides[0];
+    std::vector<uint8_t> fetched(copier ? ggml_row_size(table.type, table.shape[1]) : 0);
+    if (copier) copy_now(*copier, [&] { copier->download(fetched.data(), row, fetched.size()); });
+    read_floats(copier ? fetched.data() : row, table.type, table.shape[1], out);
     for (int i = 0; i < table.shape[1]; i++) out[i] *= scale;
 }
 

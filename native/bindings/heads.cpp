@@ -1,9 +1,5 @@
-#include <numeric>
-
-#include "backbone/backbone.h"
+#include "backbone/array_backbone.h"
 #include "bindings/bindings.h"
-#include "core/threads.h"
-#include "core/watched_files.h"
 #include "decode/draft_file.h"
 
 namespace pydflash {
@@ -147,43 +143,25 @@ void bind_arctic(nb::module_& m) {
         .def("propose", &Arctic::propose, WithoutGil());
 }
 
-// A backbone may read its file in place.
-struct LoadedBackbone : Backbone {
-    using Backbone::Backbone;
-    std::unique_ptr<WatchedFiles> file;
-};
-
-// It keeps the GIL, which is its only lock.
 void bind_backbone(nb::module_& m) {
-    nb::class_<LoadedBackbone>(m, "Backbone")
+    using B = ArrayBackbone;
+    nb::class_<B>(m, "Backbone")
         .def("__init__",
-             [](LoadedBackbone* self, nb::handle path, A embedding, const std::string& device, int n_ctx,
-                int lanes) {
+             [](B* self, nb::handle path, A embedding, const std::string& device, int n_ctx, int lanes) {
                  const DraftFile file(from_path(path));
                  require<ModelError>(file.backbone.has_value(), file.path, " has no backbone");
-                 new (self) LoadedBackbone(*file.backbone, embedding, find_device(device),
-                                           {n_ctx, lanes, default_threads()});
-                 self->file = std::make_unique<WatchedFiles>(std::vector{file.path});
+                 new (self) B(*file.backbone, file.path, embedding, find_device(device), n_ctx, lanes);
              })
-        .def_prop_ro("cache_bytes", &Backbone::cache_bytes)
-        .def_prop_ro("hidden_size", [](const LoadedBackbone& self) { return self.model().hidden; })
-        .def_prop_ro("feature_layers", [](const LoadedBackbone& self) { return self.model().target_layers; })
-        .def_prop_ro("sample_from_anchor",
-                     [](const LoadedBackbone& self) { return self.model().sample_from_anchor; })
-        .def("append",
-             [](LoadedBackbone& self, int lane, A features) {
-                 expect_contiguous(features, "features", Elements::kFloat32,
-                                   {kAny, self.model().feature_width()});
-                 require(features.gpu == Array::kHost, "features must be on the host");
-                 FeatureRows all{features.as<float>(), true, std::vector<int>(features.shape[0])};
-                 std::iota(all.rows.begin(), all.rows.end(), 0);
-                 self.file->read([&] { self.append(lane, all); });
-             })
-        .def("reset", [](LoadedBackbone& self, int lane) { self.rewind(lane, 0, 0); })
-        .def("block", [](LoadedBackbone& self, int lane, int32_t anchor) {
-            self.file->read([&] { self.run({{{lane, anchor}}}); });
-            return self.read_last_block();
-        });
+        .def_prop_ro("device", [](const B& self) { return self.device().name; })
+        .def_prop_ro("cache_bytes", &B::cache_bytes)
+        .def_prop_ro("block_size", [](const B& self) { return self.model().block; })
+        .def_prop_ro("hidden_size", [](const B& self) { return self.model().hidden; })
+        .def_prop_ro("feature_layers", [](const B& self) { return self.model().target_layers; })
+        .def_prop_ro("sample_from_anchor", [](const B& self) { return self.model().sample_from_anchor; })
+        .def("length", &B::length, WithoutGil())
+        .def("append", &B::append, WithoutGil())
+        .def("rewind", &B::rewind, WithoutGil())
+        .def("blocks", &B::blocks, WithoutGil());
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "core/backends.h"
 #include "core/checks.h"
+#include "core/copy_now.h"
 #include "core/graph.h"
 #include "core/stock.h"
 #include "core/threads.h"
@@ -22,15 +23,6 @@ Matrix as_matrix(const Array& array) {
     const int cols = static_cast<int>(array.shape[1]);
     return {array.data,  array.type, static_cast<int>(array.shape[0]), cols, ggml_row_size(array.type, cols),
             array.tensor};
-}
-
-// Runs `copy` on a GPU's own stream, and waits for it.
-template <class Copy>
-void copy_now(Kernels& gpu, Copy copy) {
-    const std::unique_ptr<Kernels, void (*)(Kernels*)> ending(&gpu, [](Kernels* kernels) { kernels->end(); });
-    gpu.begin(nullptr, nullptr);
-    copy();
-    gpu.wait();
 }
 
 }  // namespace

@@ -1,19 +1,23 @@
 """The DFlash network alone, for callers who run their own target."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pydflash import _native, formats
-from pydflash.arrays import Call, Quantized, weights
+from pydflash.arrays import Call, Quantized, on_host, weights, with_axes
+from pydflash.arrays.frameworks import Array, framework_of
 from pydflash.core.arguments import whole_number
 from pydflash.formats.resolve import StrPath
 from pydflash.heads.compiling import graph_break
 
 
 class Backbone:
-    """Turns a target's features into blocks of hidden states, on NumPy arrays.
+    """Turns a target's features into blocks of hidden states. Each lane holds a text of its own.
 
-    `embedding` [V, H] is the target's table, which is read in place.
+    `embedding` [V, H] is the target's table, which is read in place. Arrays may be on the host or on the
+    backbone's GPU. A call waits for its inputs and for its results.
     """
 
     def __init__(
@@ -27,7 +31,19 @@ class Backbone:
     ) -> None:
         sizes = whole_number(n_ctx, "n_ctx"), whole_number(n_lanes, "n_lanes")
         table = weights(embedding, "embedding", keep=True)
-        self._backbone = _native.Backbone(formats.resolve_draft(draft), table, device, *sizes)
+        self._backbone = _native.Backbone(formats.resolve_draft(draft), table, str(device), *sizes)
+
+    @property
+    def device(self) -> str:
+        return self._backbone.device
+
+    @property
+    def block_size(self) -> int:
+        return self._backbone.block_size
+
+    @property
+    def hidden_size(self) -> int:
+        return self._backbone.hidden_size
 
     @property
     def cache_bytes(self) -> int:
@@ -46,14 +62,46 @@ class Backbone:
     @graph_break
     def append(self, features: ArrayLike, lane: int = 0) -> None:
         """Commits tokens by their features [T, F]: the hidden states at `feature_layers`, side by side."""
-        rows = Call(features).input(features, "features", packed=True, dtype="float32")
+        call = Call(features)
+        rows = call.input(features, "features", packed=True, dtype="float32")
+        call.framework.finish()
         self._backbone.append(whole_number(lane, "lane"), rows)
 
     @graph_break
     def block(self, anchor: int, lane: int = 0) -> NDArray[np.float32]:
         """The hidden states [block, H] of the block that starts with `anchor`, after the committed tokens."""
-        values = self._backbone.block(whole_number(lane, "lane"), whole_number(anchor, "anchor"))
-        return np.array(values, np.float32).reshape(-1, self._backbone.hidden_size)
+        return np.asarray(self.blocks([whole_number(anchor, "anchor")], [whole_number(lane, "lane")])[0])
+
+    @graph_break
+    def blocks(self, anchors: Array, lanes: Sequence[int] | Array = None, *, out: Array = None) -> Array:
+        """float32 [n, block, H] for n lanes in one pass, in the framework and on the device of `anchors`.
+
+        `lanes` names each anchor's lane; by default they are the first n.
+        """
+        anchors = with_axes(anchors, "anchors", "n")
+        tokens = _integers(anchors, "anchors")
+        named = range(len(tokens)) if lanes is None else _integers(lanes, "lanes")
+        call = Call(anchors)
+        if out is None:
+            out = call.framework.empty((len(tokens), self.block_size, self.hidden_size), "float32")
+        hidden = call.output(out, "out")
+        framework_of(out).finish()
+        self._backbone.blocks(named, tokens, hidden)
+        return out
+
+    @graph_break
+    def length(self, lane: int = 0) -> int:
+        """The tokens that have been committed."""
+        return self._backbone.length(whole_number(lane, "lane"))
+
+    @graph_break
+    def rewind(self, length: int, lane: int = 0) -> None:
+        """Keeps the first `length` tokens. With a sliding window, only the newest 64 can be taken back."""
+        self._backbone.rewind(whole_number(lane, "lane"), whole_number(length, "length"))
 
     def reset(self, lane: int = 0) -> None:
-        self._backbone.reset(whole_number(lane, "lane"))
+        self.rewind(0, lane)
+
+
+def _integers(values: Array, name: str) -> list[int]:
+    return [whole_number(value, name) for value in on_host(with_axes(values, name, "n"), name).tolist()]

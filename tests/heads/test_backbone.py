@@ -1,12 +1,16 @@
 """The DFlash network and its cache against float64."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import pydflash
 from pydflash.heads.backbone import Backbone
+from tests.heads.frameworks import converter, to_numpy
 from tests.support import drafters
 from tests.support.drafters import FULL, SLIDING
+from tests.support.hooks import kernels
 from tests.support.reference.backbone import hidden_block
 from tests.support.tokenizer import VOCAB
 from tests.support.weights import RandomWeights
@@ -18,8 +22,12 @@ FEATURES = RandomWeights(6).normal(700, 256)
 
 
 def assert_block(backbone, model, features, device, *, anchor=40, lane=0, rounding=0.0):
+    assert_hidden(backbone.block(anchor, lane), model, features, device, anchor, rounding)
+
+
+def assert_hidden(hidden, model, features, device, anchor, rounding=0.0, embedding=EMBEDDING):
     """Each row is near the reference's. CUDA multiplies float32 as TF32, and keeps keys in float16."""
-    hidden, expected = backbone.block(anchor, lane), hidden_block(model, features, EMBEDDING, anchor)
+    expected = hidden_block(model, features, embedding, anchor)
     assert (hidden.shape, hidden.dtype) == (expected.shape, np.float32)
     errors = np.linalg.norm(hidden - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     limit = rounding + (1e-3 if device == "cpu" else 1e-2)
@@ -66,7 +74,7 @@ def test_settings(build, options, device, tmp_path):
 @pytest.mark.parametrize("layer_types", [(SLIDING, SLIDING), (SLIDING, FULL), (FULL, SLIDING)], ids="+".join)
 def test_a_sliding_window(layer_types, is_causal, device, tmp_path):
     model = drafters.dflash2(window=32, layer_types=layer_types, is_causal=is_causal)
-    follow(model, tmp_path, device, [24, 25, 31, 32, 33, 200])
+    follow(model, tmp_path, device, [24, 25, 31, 32, 33, 200, 400])
 
 
 def test_a_window_smaller_than_the_block(device, tmp_path):
@@ -113,6 +121,107 @@ def test_lanes_are_apart_and_a_block_leaves_no_trace(device, tmp_path):
     assert_block(backbone, model, contexts[1], device, lane=1)
 
 
+@pytest.fixture(params=[True, False], ids=["fused", "ggml"])
+def on_each_path(request):
+    with kernels(request.param):
+        yield
+
+
+@pytest.mark.usefixtures("on_each_path")
+@pytest.mark.parametrize("block_size", [8, 64])
+def test_blocks_of_several_lanes_in_any_order(block_size, device, tmp_path):
+    """Six blocks of 64 rows are more than one pass takes."""
+    model = drafters.dflash2(window=32, layer_types=[SLIDING, FULL], block_size=block_size)
+    backbone = Backbone(model.save(tmp_path), EMBEDDING, n_lanes=6, n_ctx=256, device=device)
+    contexts = [FEATURES[50 * lane :][: 1 + 30 * lane] for lane in range(6)]
+    for lane, features in enumerate(contexts):
+        backbone.append(features, lane)
+    for lanes in [4, 1], [5, 0, 3, 2, 1, 4], []:
+        anchors = [7 + lane for lane in lanes]
+        hidden = backbone.blocks(anchors, lanes)
+        assert hidden.shape == (len(lanes), backbone.block_size, backbone.hidden_size)
+        for lane, anchor, block in zip(lanes, anchors, hidden, strict=True):
+            assert_hidden(block, model, contexts[lane], device, anchor)
+    assert_hidden(backbone.blocks([3, 4])[1], model, contexts[1], device, 4)
+
+
+@pytest.mark.usefixtures("on_each_path")
+@pytest.mark.parametrize("window", [None, 32])
+def test_a_rewind_forgets_the_newest_tokens(window, device, tmp_path):
+    """Tokens go whether they still wait, or a block has read them. Another lane's stay."""
+    model, text = drafters.dflash2(window=window), FEATURES[:0]
+    backbone = Backbone(model.save(tmp_path), EMBEDDING, n_lanes=2, device=device)
+    for i, (added, dropped) in enumerate([(9, 4), (8, 8), (3, 0), (400, 64), (70, 1), (20, 50)]):
+        backbone.append(FEATURES[i : i + 1], 0)
+        backbone.append(new := FEATURES[10 * i :][:added], 1)
+        if i % 2:
+            backbone.block(1, 1)
+        text = np.r_[text, new][: len(text) + added - dropped]
+        backbone.rewind(len(text), 1)
+        assert (backbone.length(0), backbone.length(1)) == (i + 1, len(text))
+        assert_block(backbone, model, text, device, lane=1)
+    assert_block(backbone, model, FEATURES[:6], device)
+
+    if window:
+        with pytest.raises(ValueError, match="lane 1 cannot go back to 10 tokens: the drafter's sliding"):
+            backbone.rewind(10, 1)
+    else:
+        backbone.rewind(len(text := text[:10]), 1)
+    assert_block(backbone, model, text, device, lane=1)
+
+
+@pytest.mark.usefixtures("on_each_path")
+@pytest.mark.parametrize("framework", ["torch", "cupy", "jax"])
+def test_arrays_stay_in_their_framework_and_on_their_device(framework, device, tmp_path):
+    if framework == "cupy" and device == "cpu":
+        pytest.skip("CuPy has no arrays on the host")
+    convert, model = converter(framework, device), drafters.dflash2()
+    table, features = EMBEDDING.astype(np.float16), FEATURES[:150].astype(np.float16)
+    backbone = Backbone(model.save(tmp_path), convert(table), n_lanes=3, device=device)
+    backbone.append(convert(features), 2)
+    backbone.append(convert(FEATURES[:0]), 0)
+    backbone.append(convert(FEATURES[:6])[::2], 0)
+    backbone.append(FEATURES[6:7], 0)
+
+    anchors = convert(np.array([VOCAB - 1, 0], np.int32))
+    hidden = backbone.blocks(anchors, convert(np.array([2, 0], np.int32)))
+    assert (type(hidden), hidden.device) == (type(anchors), anchors.device)
+    out = convert(np.zeros(hidden.shape, np.float32))
+    assert backbone.blocks([VOCAB - 1, 0], [2, 0], out=out) is out
+    for first, second in to_numpy(hidden), to_numpy(out), backbone.blocks([VOCAB - 1, 0], [2, 0]):
+        assert_hidden(
+            first, model, features.astype(np.float32), device, VOCAB - 1, embedding=table.astype(np.float32)
+        )
+        assert_hidden(second, model, FEATURES[:7:2], device, 0, embedding=table.astype(np.float32))
+
+
+def test_arrays_on_another_device_are_refused(gpu, tmp_path):
+    convert, folder = converter("torch", gpu), drafters.dflash2().save(tmp_path)
+    backbone = Backbone(folder, EMBEDDING, device="cpu")
+    for call in (
+        lambda: Backbone(folder, convert(EMBEDDING), device="cpu"),
+        lambda: backbone.append(convert(FEATURES)),
+        lambda: backbone.blocks(convert(np.array([1]))),
+    ):
+        with pytest.raises(ValueError, match="is on cuda:0, but the backbone is on cpu"):
+            call()
+
+
+def test_threads_share_a_backbone(device, tmp_path):
+    model = drafters.dflash2()
+    backbone = Backbone(model.save(tmp_path), EMBEDDING, n_lanes=3, device=device)
+
+    def decode(lane):
+        for row in FEATURES[lane : lane + 20]:
+            backbone.append(row[None], lane)
+            hidden = backbone.block(lane, lane)
+        return hidden
+
+    with ThreadPoolExecutor(3) as pool:
+        for lane, hidden in enumerate(pool.map(decode, range(3))):
+            assert_hidden(hidden, model, FEATURES[lane : lane + 20], device, lane)
+
+
 @pytest.mark.parametrize(("type", "rounding"), [("f32", 0), ("f16", 5e-3), ("bf16", 4e-2), ("q8_0", 8e-2)])
 def test_activations_past_float16(type, rounding, device, tmp_path):
     """The features, the first MLP's inner values and the residual stream all pass 65,504."""
@@ -136,12 +245,22 @@ def test_bad_inputs_are_refused_by_name(device, tmp_path):
         (lambda: backbone.block(VOCAB), str(VOCAB)),
         (lambda: backbone.block(0, lane=-1), "lane"),
         (lambda: backbone.reset(1), "lane"),
+        (lambda: backbone.length(1), "lane"),
+        (lambda: backbone.rewind(11), "length must be from 0 to 10"),
+        (lambda: backbone.rewind(-1), "length must be from 0 to 10"),
+        (lambda: backbone.blocks([1, 2]), "lane must be from 0 to 0"),
+        (lambda: backbone.blocks([1, 2], [0, 0]), "lane 0 is named twice"),
+        (lambda: backbone.blocks([1, 2], [0]), "2 anchors for 1 lanes"),
+        (lambda: backbone.blocks([[1]]), "anchors has shape"),
+        (lambda: backbone.blocks([1], out=np.empty((1, 7, 128), np.float32)), "out has shape"),
         (lambda: Backbone(tmp_path, EMBEDDING[:, :64], device=device), "64"),
         (lambda: Backbone(tmp_path, EMBEDDING[:10], device=device), "mask|vocab"),
         (lambda: Backbone(tmp_path, EMBEDDING, n_ctx=0, device=device), "n_ctx"),
     ]:
         with pytest.raises(ValueError, match=named):
             call()
+    with pytest.raises(TypeError, match="anchors must be an integer"):
+        backbone.blocks([1.5])
     assert_block(backbone, model, FEATURES[:10], device)
 
 

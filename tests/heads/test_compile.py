@@ -72,12 +72,12 @@ def test_a_whole_round_runs_between_graphs(convert, device, tmp_path):
     def step(features, anchor):
         backbone.reset()
         backbone.append(features * 2)
-        scores = selector.score_candidates(torch.from_numpy(backbone.block(anchor)).to(device), anchor)
+        scores = selector.score_candidates(backbone.blocks(torch.tensor([anchor], device=device))[0], anchor)
         own = pydflash.TreeScores.from_top_k(anchor, scores.ids, scores.logprobs)
         trees = pydflash.build_tree(scores, 9), pydflash.build_tree(own, 9)
         paths = [pydflash.verify(tree, head[tree.tokens] @ head.T) for tree in trees]
         return [tree.tokens.tolist() for tree in trees], paths
 
-    features, fast = torch.from_numpy(RandomWeights(6).normal(10, 256)), compiled(step, fullgraph=False)
+    features, fast = convert(RandomWeights(6).normal(10, 256)), compiled(step, fullgraph=False)
     for anchor in 3, 4:
         assert fast(features, anchor) == step(features, anchor)
