@@ -109,6 +109,14 @@ def test_a_bad_argument_is_refused_by_name(options, error, named, rig):
         rig.load(**{"draft": "dflash2"} | options)
 
 
+def test_a_split_by_rows_is_refused_on_cuda_and_means_nothing_on_the_cpu(rig):
+    if rig.device == "cpu":
+        rig.plain().compare(rig.load(split_mode="row"), PROMPT)
+    else:
+        with pytest.raises(ValueError, match=r"\(-sm\) row is not supported on CUDA.*use layer"):
+            rig.load(split_mode="row")
+
+
 @pytest.mark.parametrize(
     ("build", "options", "named"),
     [
