@@ -18,7 +18,7 @@ from pathlib import Path
 import gguf
 
 import pydflash
-from pydflash import _native, formats
+from pydflash import formats
 from pydflash.bench import decoding
 from pydflash.bench.contest import positive
 from pydflash.bench.decoding import Answer, Decoder, Prompts, Summary
@@ -52,6 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TYPE[:MATCH,DRAFT]",
         help="llama.cpp's lookups to run, with their default sizes or those given, as in ngram-mod:3,8 "
         "(default: every type if there is no drafter)",
+    )
+    add(
+        "--draft-max",
+        type=positive,
+        nargs="+",
+        default=[3],
+        metavar="N",
+        help="the lengths at which llama.cpp drafts with an ordinary model (default: 3)",
     )
     add("-bs", "--backend-sampling", action="store_true", help="also run llama.cpp with its -bs")
     add("--draft-screen", action="store_true", help="draft from the screened head")
@@ -109,6 +117,8 @@ def compare(args: argparse.Namespace, target: Path, draft: Path | None, texts: l
     device = find_device(args.device)
     options = {"max_tokens": args.n_predict, "temperature": 0.0}
     n_ctx = max(4096, (args.context or 0) + args.n_predict + 64)
+    model = draft and formats.describe(draft)
+    kind = model and (model.kind if model.role == "drafter" else "simple")
     generator = pydflash.Generator(
         target,
         draft,
@@ -116,7 +126,7 @@ def compare(args: argparse.Namespace, target: Path, draft: Path | None, texts: l
         n_ctx=n_ctx,
         n_threads=args.threads,
         draft_screen=args.draft_screen,
-        spec_type=args.spec_type or (f"draft-{_native.describe_draft(draft).kind}" if draft else "lookup"),
+        spec_type=args.spec_type or (f"draft-{kind}" if kind else "lookup"),
     )
     prompts: Prompts = decoding.encode(generator, texts[: args.prompts])
     if args.context:
@@ -134,7 +144,11 @@ def compare(args: argparse.Namespace, target: Path, draft: Path | None, texts: l
             *(["-t", args.threads] if args.threads else []),
         ]
         variants: dict[str, list[object]] = {"llama.cpp plain": []}
-        if draft:
+        if kind == "simple":
+            for length in args.draft_max:
+                flags = ["-md", draft, "--spec-type", "draft-simple", "--draft-max", length]
+                variants[f"llama.cpp draft-simple:{length}"] = flags
+        elif draft:
             draft = with_tokenizer(draft, target, stack.enter_context(tempfile.TemporaryDirectory()))
             variants["llama.cpp drafting"] = ["-md", draft]
         variants |= ngram_variants(args.ngram if args.ngram is not None else [] if draft else NGRAM_TYPES)

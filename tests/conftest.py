@@ -52,3 +52,11 @@ def gpu():
     if len(devices()) < 2:
         pytest.skip("needs a GPU")
     return devices()[1]
+
+
+@pytest.fixture
+def peer():
+    path = Path(os.environ.get("PYDFLASH_PEER", Path(__file__).parents[1] / "build" / "peer" / "llama-peer"))
+    if not path.is_file():
+        pytest.skip("needs benchmarks/peer, built in build/peer or named by PYDFLASH_PEER")
+    return path

@@ -17,8 +17,11 @@
 namespace {
 
 constexpr const char* usage =
-    "usage: llama-peer LIBRARY_FOLDER -m TARGET [-md DRAFT] [--spec-type ngram-...] "
+    "usage: llama-peer LIBRARY_FOLDER -m TARGET [-md DRAFT] [--spec-type TYPE] [--draft-max N] [--drafts "
+    "0|1] "
     "[--ngram MATCH,DRAFT] [-dev cpu|cuda] [-c N] [-t N] [-bs 0|1]";
+
+bool prints_drafts = false;
 
 void require(bool condition, const std::string& message) {
     if (!condition) throw std::runtime_error(message);
@@ -51,7 +54,8 @@ common_params parse(int argc, char** argv) {
     params.n_ctx = 4096;
     params.fit_params = false;
     params.sampling.temp = 0;
-    std::vector<common_speculative_type> ngram_types;
+    std::vector<common_speculative_type> types;
+    int draft_max = 0;
     for (int i = 2; i < argc; i += 2) {
         const std::string flag = argv[i], value = argv[i + 1];
         if (flag == "-m") {
@@ -59,10 +63,14 @@ common_params parse(int argc, char** argv) {
         } else if (flag == "-md") {
             params.speculative.draft.mparams.path = value;
         } else if (flag == "--spec-type") {
-            ngram_types = common_speculative_types_from_names({value});
+            types = common_speculative_types_from_names({value});
         } else if (flag == "--ngram") {
             set_ngram_sizes(params.speculative, std::stoi(value),
                             std::stoi(value.substr(value.find(',') + 1)));
+        } else if (flag == "--draft-max") {
+            draft_max = std::stoi(value);
+        } else if (flag == "--drafts") {
+            prints_drafts = std::stoi(value);
         } else if (flag == "-c") {
             params.n_ctx = std::stoi(value);
         } else if (flag == "-t") {
@@ -84,11 +92,13 @@ common_params parse(int argc, char** argv) {
     postprocess_cpu_params(params.cpuparams, nullptr);
     postprocess_cpu_params(params.cpuparams_batch, &params.cpuparams);
 
-    if (params.speculative.has_dft()) {
+    if (draft_max) {
+        params.speculative.draft.n_max = draft_max;
+    } else if (params.speculative.has_dft()) {
         params.speculative.draft.n_max = block_size(params.speculative.draft.mparams.path);
         params.speculative.types = common_speculative_types_from_gguf(params.speculative.draft.mparams.path);
     }
-    params.speculative.types.insert(params.speculative.types.end(), ngram_types.begin(), ngram_types.end());
+    params.speculative.types.insert(params.speculative.types.end(), types.begin(), types.end());
     const auto limits = common_speculative_get_output_limits(params.n_batch, 1,
                                                              common_speculative_n_max(&params.speculative));
     params.n_outputs_max = limits.total;
@@ -98,6 +108,7 @@ common_params parse(int argc, char** argv) {
 
 struct Output {
     llama_tokens tokens;
+    std::string drafts;  // each round's, as JSON lists with commas between them
     int rounds = 0;
     double prompt_seconds = 0;
     double decode_seconds = 0;  // from the first token, which comes from the prompt, to the last
@@ -110,7 +121,7 @@ public:
         require(context_, "llama.cpp could not load the target");
         batch_ = common_batch(context_);
         start_lookup();
-        if (!params.speculative.has_dft()) return;
+        if (!has_drafter()) return;
         auto draft_params = common_base_params_to_speculative(params);
         drafter_ = common_speculative_init_from_params(draft_params, target_->model(), context_);
         require(drafter_->context(), "llama.cpp could not load the drafter");
@@ -120,9 +131,13 @@ public:
         require(bool(speculation_), "llama.cpp could not start speculating");
     }
 
+    bool has_drafter() const {
+        return params_.speculative.has_dft() ||
+               params_.speculative.types.back() == COMMON_SPECULATIVE_TYPE_DRAFT_MTP;
+    }
+
     void start_lookup() {
-        if (params_.speculative.has_dft() || params_.speculative.types.back() == COMMON_SPECULATIVE_TYPE_NONE)
-            return;
+        if (has_drafter() || params_.speculative.types.back() == COMMON_SPECULATIVE_TYPE_NONE) return;
         speculation_.reset(common_speculative_init(params_.speculative, 1));
         require(bool(speculation_), "llama.cpp could not start its lookup");
     }
@@ -157,6 +172,7 @@ public:
         out.prompt_seconds = (start - reading) / 1e6;
         for (; !done(); out.rounds++) {
             const llama_tokens draft = propose(committed, out.tokens.back());
+            if (prints_drafts) out.drafts += (out.rounds ? ", " : "") + string_from(draft);
             llama_tokens block{out.tokens.back()};
             block.insert(block.end(), draft.begin(), draft.end());
             evaluate(block, committed.size(), true);
@@ -229,7 +245,8 @@ int main(int argc, char** argv) try {
         const Output out = peer.generate({std::istream_iterator<llama_token>(numbers), {}}, limit);
         std::cout << R"({"rounds": )" << out.rounds << R"(, "decode_seconds": )" << out.decode_seconds
                   << R"(, "prompt_seconds": )" << out.prompt_seconds << R"(, "tokens": )"
-                  << string_from(out.tokens) << "}" << std::endl;
+                  << string_from(out.tokens) << (prints_drafts ? R"(, "drafts": [)" + out.drafts + "]}" : "}")
+                  << std::endl;
     }
 } catch (const std::exception& error) {
     std::cerr << "llama-peer: " << error.what() << "\n";

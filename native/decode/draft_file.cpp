@@ -16,6 +16,8 @@ DraftFile::DraftFile(const std::string& path) : path(path) {
         const int version = file.integer("pydflash.format_version", 1, INT32_MAX, 1);
         require(version <= kFormatVersion, "format version ", version, " needs a newer pydflash");
         const DrafterKind& found = find_kind(file);
+        require(found.read, "architecture '", file.text("general.architecture"),
+                "' is not a drafter's with a head of its own");
         kind = found.name;
         if (found.architecture == kDflashArchitecture) backbone.emplace(file);
         head = found.read(file, backbone ? backbone->hidden : 0);

@@ -194,6 +194,11 @@ std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOpti
                                                  std::clamp(options.max_tree_budget, 1, kMaxTreeBudget));
     if (draft.path.empty()) return nullptr;
 
+    if (const DrafterKind& kind = find_kind(target.path(), draft.path); kind.make) {
+        require(!draft.screen && !draft.sample_from_anchor, "a drafter of kind ", kind.name,
+                " has no screen or block layout");
+        return kind.make(target, draft.path, options);
+    }
     DraftFile file(draft.path);
     const int n_threads = thread_count(options.n_threads);
     require(file.backbone || !draft.sample_from_anchor, "an Arctic drafter has no block layout to set");

@@ -12,6 +12,10 @@ struct DraftRequest {
     bool branching;
     float temperature;
     uint64_t seed;
+
+    // For `auto`, and else 0: the tokens that a row of the target's pass costs, and that a second brings.
+    float row_price = 0;
+    double tokens_per_second = 0;
 };
 
 struct Drafted {
@@ -33,6 +37,9 @@ public:
     // The features of a lane's next committed tokens.
     virtual void observe(int /*lane*/, const FeatureRows&) {}
 
+    // Comes after each piece of a prompt, and after each round. The target has read all tokens but the last.
+    virtual void advance(int /*lane*/, std::span<const int32_t> /*tokens*/, bool /*will_draft*/) {}
+
     // How many of a lane's first `wanted` tokens need not be observed again for a prompt of `length`.
     virtual int reusable(int /*lane*/, int wanted, int /*length*/) { return wanted; }
     virtual void rewind(int /*lane*/, int /*kept*/, int /*length*/) {}
@@ -41,6 +48,9 @@ public:
     // Requests come in the order of their lanes.
     virtual std::vector<Drafted> draft(std::span<const DraftRequest> requests) = 0;
 };
+
+// A target that is named as its own drafter drafts with its MTP layer, if it has one.
+TargetModel::Role role_of(const std::string& target, const std::string& draft);
 
 // Null if the options name none.
 std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOptions& draft,

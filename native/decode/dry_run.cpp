@@ -6,11 +6,23 @@
 namespace pydflash {
 
 DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options) {
-    const TargetModel model(target, options, /*trial=*/true);
+    const TargetModel model(target, options, /*trial=*/true, "", role_of(target, draft));
     DryRun result;
     std::optional<DraftFile> file;
     Features features = lookup_features(options);
-    if (!draft.empty()) {
+    if (const auto make = draft.empty() ? nullptr : find_kind(target, draft).make) {
+        try {
+            const std::unique_ptr<Drafter> drafter = make(model, draft, options);
+            features = drafter->features();
+            const int n_ctx = options.n_ctx ? options.n_ctx : model.trained_context();
+            drafter->start(std::min(n_ctx, model.longest_context()), options.n_parallel);
+            GeneratorInfo info;
+            drafter->describe(info);
+            result.draft_cache_bytes = info.draft_cache_bytes;
+        } catch (const ModelError& error) {
+            result.problems.push_back(error.what());
+        }
+    } else if (!draft.empty()) {
         file.emplace(draft);
         result.problems = file->fit_problems(model.hidden_size(), model.vocab_size(), model.layers());
         features = file->features(model.layers());
@@ -18,7 +30,7 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
 
     // Making the context also shows whether llama.cpp gives this architecture's features.
     std::optional<TargetContext> context;
-    if (file && result.problems.empty()) {
+    if (!draft.empty() && result.problems.empty()) {
         try {
             context.emplace(model, options, features);
         } catch (const ModelError& error) {

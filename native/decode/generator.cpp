@@ -13,7 +13,7 @@ class Generator::Engine {
 public:
     Engine(const std::string& path, const DraftOptions& draft, const TargetOptions& options,
            const std::string& stock_reason)
-        : model(path, options, /*trial=*/false, stock_reason),
+        : model(path, options, /*trial=*/false, stock_reason, role_of(path, draft.path)),
           sources_(model, draft, options),
           target_(model, options, sources_.features()),
           jobs_(options.n_parallel),
@@ -178,6 +178,9 @@ private:
         const int rows = target_.prefill(lane, jobs_[lane]->tokens, limit, [&](const FeatureRows& features) {
             sources_.observe(lane, features);
         });
+        const Job& job = *jobs_[lane];
+        sources_.advance(lane, std::span(job.tokens).first(target_.tokens(lane).size() + 1),
+                         job.budget() > 0);
         if (unread(lane) == 0) sources_.end_prompt(lane);
         return rows;
     }

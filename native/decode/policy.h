@@ -40,6 +40,8 @@ public:
     // A node less probable than this cannot pay for its row.
     float threshold() const { return threshold_; }
 
+    double tokens_per_second() const { return tokens_per_second_; }
+
     // Whether a drafter should run for the lanes that have these payoffs. One that does not pay gets a small
     // share of the time, which shows when it would again.
     bool wants(int drafter, std::span<Payoff* const> payoffs);

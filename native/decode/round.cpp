@@ -111,6 +111,9 @@ bool Rounds::ask_drafter(int drafter, const std::vector<int>& lanes) {
                                job.depth()};
         requests.push_back({lane, job.tokens, tree, job.branching() || sources_.merger(lane),
                             job.request.temperature, job.request.seed});
+        if (!job.automatic()) continue;
+        requests.back().row_price = policy.threshold();
+        requests.back().tokens_per_second = policy.tokens_per_second();
     }
     if (requests.empty()) return false;
 
@@ -179,6 +182,7 @@ void Rounds::verify(std::span<const LaneDraft> drafts) {
         learn(i, drafts[i], paths.back());
     }
     target_.commit(drafts, paths);
+    for (const LaneDraft& draft : drafts) sources_.advance(draft.lane, jobs_[draft.lane]->tokens, false);
 }
 
 // The merger learns from the new tokens, and the lookup from every row's best logits.

@@ -55,6 +55,10 @@ void Sources::observe(int lane, const FeatureRows& features) {
     }
 }
 
+void Sources::advance(int lane, std::span<const int32_t> tokens, bool will_draft) {
+    for (const auto& drafter : drafters_) drafter->advance(lane, tokens, will_draft);
+}
+
 int Sources::reusable(int lane, int wanted, int length) {
     for (const auto& drafter : drafters_) wanted = drafter->reusable(lane, wanted, length);
     return wanted;

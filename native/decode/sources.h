@@ -26,6 +26,7 @@ public:
 
     // These go to the drafters; see Drafter.
     void observe(int lane, const FeatureRows& features);
+    void advance(int lane, std::span<const int32_t> tokens, bool will_draft);
     int reusable(int lane, int wanted, int length);
     void rewind(int lane, int kept, int length);
     void end_prompt(int lane);

@@ -40,6 +40,7 @@ size_t Pass::max_batch_bytes(int max_positions) const {
     const size_t path_entries = rows * (rows + 1) / 2;
     size_t bytes = 2 * sizeof(Batch) + 16 * 16 + rows * (sizeof(BatchRow) + sizeof(Walk)) +
                    path_entries * (sizeof(int) + sizeof(Visit));
+    bytes += rows * kMaxAncestors * (sizeof(BatchRow) + sizeof(int));
     for (const Mask& mask : scheduled_.program.masks)
         bytes += rows * spans * (mask.group / executor_->queries_per_task() + 1) * sizeof(AttentionTask);
     for (const Lookup& lookup : scheduled_.program.lookups) bytes += rows * lookup.table.stride;
@@ -47,7 +48,7 @@ size_t Pass::max_batch_bytes(int max_positions) const {
 }
 
 void Pass::clear() {
-    rows_.clear(), paths_.clear(), walks_.clear(), visits_.clear();
+    rows_.clear(), ancestors_.clear(), paths_.clear(), walks_.clear(), visits_.clear();
     for (std::vector<AttentionTask>& tasks : tasks_) tasks.clear();
 }
 
@@ -62,9 +63,12 @@ void Pass::run(std::span<const Lane> lanes, bool prefill) {
 void Pass::add_lane(const Lane& lane) {
     const std::vector<Mask>& masks = scheduled_.program.masks;
     const int first_row = rows_.size(), count = lane.tokens.size(), first_visit = visits_.size();
-    const int end = lane.length + std::ranges::max(lane.depths) + 1;
+    const int above =
+        in_range<std::logic_error>("a row's ancestors", lane.ancestors.size(), 0, kMaxAncestors);
+    const int end = lane.length + above + std::ranges::max(lane.depths) + 1;
     for (int i = 0; i < count; i++) {
-        BatchRow& row = rows_.emplace_back(lane.tokens[i], lane.length + lane.depths[i], lane.depths[i]);
+        BatchRow& row =
+            rows_.emplace_back(lane.tokens[i], lane.length + above + lane.depths[i], lane.depths[i]);
         for (int c = 0; c < kMaxCaches; c++) row.cells[c] = lane.cells[c].empty() ? 0 : lane.cells[c][i];
         for (size_t m = 0; m < masks.size(); m++)
             row.visible[m] = visible_from(row.position, masks[m], lane.oldest[masks[m].cache], end);
@@ -74,8 +78,12 @@ void Pass::add_lane(const Lane& lane) {
     // from branch to branch, and the rows of a branch share the path to its leaf.
     const int shared_spans = span_of(lane.length + 1), anchor_path = paths_.size();
     std::vector<int> path;
+    for (const auto& cells : lane.ancestors) {
+        std::ranges::copy(cells, ancestors_.emplace_back().cells);
+        path.push_back(-std::ssize(ancestors_));
+    }
     for (int i = 0, branch = 0; i < count; i++) {
-        path.resize(lane.depths[i]);
+        path.resize(above + lane.depths[i]);
         path.push_back(first_row + i);
         if (i + 1 < count && lane.depths[i + 1] > lane.depths[i]) continue;
         for (size_t m = 0; m < masks.size(); m++)
@@ -134,7 +142,10 @@ const Batch& Pass::pack() {
     const auto add = [&](auto& list, const auto& items) {
         std::ranges::copy(items, reserve(list, items.size()));
     };
-    add(batch.rows, rows_), add(batch.paths, paths_), add(batch.walks, walks_), add(batch.visits, visits_);
+    batch.bytes += GGML_PAD(ancestors_.size() * sizeof(BatchRow), 16);
+    add(batch.rows, rows_);
+    std::ranges::reverse_copy(ancestors_, const_cast<BatchRow*>(batch[batch.rows]) - ancestors_.size());
+    add(batch.paths, paths_), add(batch.walks, walks_), add(batch.visits, visits_);
     for (int m = 0; m < kMaxMasks; m++) add(batch.tasks[m], tasks_[m]);
     for (size_t i = 0; i < scheduled_.program.lookups.size(); i++) {
         const auto& [table, by_position] = scheduled_.program.lookups[i];

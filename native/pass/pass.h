@@ -11,6 +11,8 @@ namespace pydflash {
 // Throws Unsupported if we have no kernels for the device, or they are switched off.
 std::shared_ptr<Executor> make_executor(const Device& device, int n_threads);
 
+constexpr int kMaxAncestors = 64;
+
 class Pass {
 public:
     // One lane's rows. They come in depth-first order, so the rows of a branch follow each other.
@@ -21,6 +23,9 @@ public:
         std::vector<int32_t> tokens, depths;
         std::array<std::vector<int32_t>, kMaxCaches> cells;  // where each row's keys and values go
         std::array<int, kMaxCaches> oldest{};                // the first position that each cache holds
+
+        // The cells of uncommitted tokens between the text and the first row. Not for recurrent layers.
+        std::vector<std::array<int, kMaxCaches>> ancestors;
     };
 
     Pass(std::shared_ptr<Executor> executor, RowGraph graph, int max_rows);
@@ -48,6 +53,7 @@ private:
 
     // The batch's lists, and the memory that they are packed into.
     std::vector<BatchRow> rows_;
+    std::vector<BatchRow> ancestors_;  // rows -1, -2 and so on, of which attention reads only the cells
     std::vector<int> paths_;
     std::array<std::vector<AttentionTask>, kMaxMasks> tasks_;
     std::vector<Walk> walks_;

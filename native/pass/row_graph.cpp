@@ -50,6 +50,17 @@ Value RowGraph::contiguous(Value v) {
     return v.contiguous() ? v : source({Op::kLoad}, v.width, v.count, v);
 }
 
+// Both are stored side by side. The load names them as inputs only so that it comes after the stores.
+Value RowGraph::concatenated(Value first, Value second) {
+    const int width = first.size() + second.size();
+    float* both = static_cast<float*>(
+        constants.emplace_back(executor.allocate(sizeof(float) * kMaxPassRows * width)).get());
+    first = computed(first), second = computed(second);
+    output(first, both, width, false), output(second, both + first.size(), width, false);
+    return add(
+        {Step{.op = Op::kLoad, .width = width}, width, 1, {{}, input(both, width), {}, first, second}});
+}
+
 // The value as the whole result of a step, which can be given sinks.
 Value RowGraph::computed(Value v) {
     if (is_whole(v) && std::holds_alternative<Step>(nodes[v.node].work)) return v;

@@ -54,6 +54,7 @@ public:
     Value apply(Step step, Value v, Value x = {}, Value y = {});
     Value source(Step step, int width, int count, Value x = {}, Value y = {});
     Value contiguous(Value v);
+    Value concatenated(Value first, Value second);
 
     Value lookup(const Matrix& table, bool on_host, bool by_position);
     Value angles(const std::vector<float>& frequencies, float gain);

@@ -127,7 +127,7 @@ void TargetContext::save_checkpoint(int index) {
 }
 
 void TargetContext::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
-    for (size_t i = 0; i < drafts.size() && test_hooks().on_logits; i++)
+    for (size_t i = 0; i < drafts.size() && test_hooks().on_logits && !model_.drafts(); i++)
         show_logits(*verifier_, i, drafts[i].tree, tokens(drafts[i].lane), model_.vocab_size());
     verifier_->commit(drafts, paths);
     for (size_t i = 0; i < drafts.size(); i++) {

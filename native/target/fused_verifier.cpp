@@ -44,8 +44,13 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, in
     const TokenGraph source(context.get());
     RowGraph graph(executor_, context.n_ctx);
     Tracer tracer(model, source, memory_, graph);
+    if (model.is_mtp()) {
+        mtp_inputs_ = executor_.allocate(sizeof(float) * rows * hidden);
+        tracer.mtp_state = graph.input(static_cast<float*>(mtp_inputs_.get()), hidden);
+    }
     // Going layer by layer keeps the tracer's recursion shallow.
-    for (int layer = 0; layer <= model.layers(); layer++) tracer.value(source.feature(layer));
+    for (int layer = 0; layer <= model.layers() && !model.is_mtp(); layer++)
+        tracer.value(source.feature(layer));
     const Value logits = tracer.value(source.logits());
     require<Unsupported>(logits.size() == vocab, "its head has ", logits.size(), " rows for ", vocab,
                          " tokens");
@@ -67,39 +72,53 @@ std::vector<int> FusedVerifier::plan(std::vector<LaneDraft>& drafts) {
     std::vector<int> passes;
     int rows = 0;
     for (LaneDraft& draft : drafts) {
-        const int size = draft.width = draft.tree.size();
+        const int size = draft.width = draft.tree.size() - draft.known;
         if (passes.empty() || rows + size > context_.max_rows) passes.push_back(rows = 0);
         rows += size, passes.back()++;
     }
     return passes;
 }
 
-void FusedVerifier::add_lane(int index, int length, std::vector<int32_t> tokens,
-                             std::vector<int32_t> depths) {
-    Pass::Lane& lane =
-        lanes_.emplace_back(index, length, memory_.state_of(index), std::move(tokens), std::move(depths));
+// `nodes` are a subtree in depth-first order. Node i has the lane's free cell i, whichever pass runs it.
+void FusedVerifier::add_lane(const LaneDraft& draft, std::span<const int> nodes, bool prefill) {
+    const Tree& tree = draft.tree;
+    Pass::Lane& lane = lanes_.emplace_back(draft.lane, draft.length, memory_.state_of(draft.lane));
+    lane.ancestors.resize(tree.depths[nodes[0]]);
+    for (int node : nodes) {
+        lane.tokens.push_back(tree.tokens[node]);
+        lane.depths.push_back(tree.depths[node] - tree.depths[nodes[0]]);
+        rows_.back()[node] = row_count_++;
+        if (!model_.is_mtp()) continue;
+        const float* state = context_.wanted_features().mtp_input(
+            draft.lane, draft.length + tree.depths[node], prefill ? -1 : node);
+        staged_inputs_.insert(staged_inputs_.end(), state, state + model_.hidden_size());
+    }
     for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
-        lane.cells[cache] = memory_.tables[cache].reserve(index, lane.tokens.size());
-        lane.oldest[cache] = memory_.tables[cache].oldest(index);
+        const std::vector<int32_t> cells = memory_.tables[cache].reserve(draft.lane, tree.size());
+        for (int node : nodes) lane.cells[cache].push_back(cells[node]);
+        for (int node = tree.parents[nodes[0]]; node >= 0; node = tree.parents[node])
+            lane.ancestors[tree.depths[node]][cache] = cells[node];
+        lane.oldest[cache] = memory_.tables[cache].oldest(draft.lane);
     }
 }
 
-void FusedVerifier::verify(std::span<const LaneDraft> drafts, int best) {
-    lanes_.clear(), rows_.clear();
-    int row = 0;
+void FusedVerifier::run(std::span<const LaneDraft> drafts, bool prefill) {
+    lanes_.clear(), rows_.clear(), staged_inputs_.clear(), row_count_ = 0;
     for (const LaneDraft& draft : drafts) {
-        std::vector<int32_t> tokens, depths;
-        std::vector<int>& rows = rows_.emplace_back(draft.tree.size());
-        for (int node : depth_first(draft.tree)) {
-            tokens.push_back(draft.tree.tokens[node]), depths.push_back(draft.tree.depths[node]);
-            rows[node] = row++;
-        }
-        add_lane(draft.lane, draft.length, std::move(tokens), std::move(depths));
+        rows_.emplace_back(draft.tree.size());
+        if (!draft.known) add_lane(draft, depth_first(draft.tree), prefill);
+        for (int node = draft.known; draft.known && node < draft.tree.size(); node++)
+            add_lane(draft, {&node, 1}, prefill);
     }
-    pass_->run(lanes_, /*prefill=*/false);
-    best_ = executor_.best(static_cast<float*>(logits_.get()), row, model_.vocab_size(),
+    executor_.upload(mtp_inputs_.get(), staged_inputs_.data(), staged_inputs_.size() * sizeof(float));
+    pass_->run(lanes_, prefill);
+}
+
+void FusedVerifier::verify(std::span<const LaneDraft> drafts, int best) {
+    run(drafts, /*prefill=*/false);
+    best_ = executor_.best(static_cast<float*>(logits_.get()), row_count_, model_.vocab_size(),
                            std::min(best, model_.vocab_size()));
-    best_count_ = best_.size() / row;
+    best_count_ = best_.size() / row_count_;
 }
 
 Logits FusedVerifier::logits(int draft, int node) {
@@ -117,21 +136,19 @@ FeatureRows FusedVerifier::features(int draft, std::span<const int> nodes) {
     return result;
 }
 
-void FusedVerifier::commit(std::span<const LaneDraft>, const std::vector<std::vector<int>>& paths) {
-    std::vector<std::vector<int>> rows = paths;
-    for (size_t i = 0; i < paths.size(); i++) {
-        for (int& node : rows[i]) node = rows_[i][node] - rows_[i][0];
+void FusedVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
+    if (model_.recurrent()) {
+        std::vector<std::vector<int>> rows = paths;
+        for (size_t i = 0; i < paths.size(); i++) {
+            for (int& node : rows[i]) node = rows_[i][node] - rows_[i][0];
+        }
+        pass_->replay(lanes_, rows);
     }
-    commit_rows(rows);
-}
-
-void FusedVerifier::commit_rows(const std::vector<std::vector<int>>& paths) {
-    pass_->replay(lanes_, paths);
-    for (size_t i = 0; i < lanes_.size(); i++) {
-        const Pass::Lane& lane = lanes_[i];
-        for (size_t cache = 0; cache < memory_.tables.size(); cache++)
-            memory_.tables[cache].commit(lane.lane, lane.length, lane.cells[cache], paths[i]);
-        memory_.set_length(lane.lane, lane.length + paths[i].size());
+    for (size_t i = 0; i < drafts.size(); i++) {
+        const LaneDraft& draft = drafts[i];
+        for (CellTable& table : memory_.tables)
+            table.commit(draft.lane, draft.length, table.reserve(draft.lane, draft.tree.size()), paths[i]);
+        memory_.set_length(draft.lane, draft.length + paths[i].size());
     }
 }
 
@@ -149,10 +166,10 @@ void FusedVerifier::prefill(int lane, int length, std::span<const int32_t> token
         const auto piece = tokens.subspan(first, std::min<size_t>(pass_->max_rows(), tokens.size() - first));
         std::vector<int> chain(piece.size());
         std::iota(chain.begin(), chain.end(), 0);
-        lanes_.clear();
-        add_lane(lane, length + first, {piece.begin(), piece.end()}, chain);
-        pass_->run(lanes_, /*prefill=*/true);
-        commit_rows({chain});
+        LaneDraft draft{lane, static_cast<int>(length + first), Tree(piece[0])};
+        for (int32_t token : piece.subspan(1)) draft.tree.add(draft.tree.size() - 1, token);
+        run({&draft, 1}, /*prefill=*/true);
+        commit({&draft, 1}, {chain});
         if (!wanted.layers.empty() && !wanted.newest_only)
             observe({static_cast<float*>(features_.get()), executor_.on_host(), chain});
     }

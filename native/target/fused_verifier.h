@@ -15,6 +15,9 @@ public:
     int max_leaves() const override { return kMaxPassRows; }
     Pricing pricing() const override { return executor_.on_host() ? Pricing::kByRow : Pricing::kByTile; }
 
+    bool resumes() const override { return !model_.recurrent(); }
+    void discard(std::span<const LaneDraft>) override {}
+
     void verify(std::span<const LaneDraft> drafts, int best) override;
     Logits logits(int draft, int node) override;
     FeatureRows features(int draft, std::span<const int> nodes) override;
@@ -28,19 +31,21 @@ public:
     size_t replay_bytes() const { return pass_ ? pass_->scheduled().replay_bytes : 0; }
 
 private:
-    void add_lane(int lane, int length, std::vector<int32_t> tokens, std::vector<int32_t> depths);
-    void commit_rows(const std::vector<std::vector<int>>& paths);
+    void add_lane(const LaneDraft& draft, std::span<const int> nodes, bool prefill);
+    void run(std::span<const LaneDraft> drafts, bool prefill);
 
     const TargetModel& model_;
     LlamaContext& context_;
     Executor& executor_;
     MemoryParts memory_;
-    Memory logits_, features_;
+    Memory logits_, features_, mtp_inputs_;
     std::optional<Pass> pass_;
 
     // Of the last pass.
     std::vector<Pass::Lane> lanes_;
     std::vector<std::vector<int>> rows_;  // of each draft's nodes
+    std::vector<float> staged_inputs_;
+    int row_count_ = 0;
     std::span<const Key> best_;
     int best_count_ = 0;
 };

@@ -10,6 +10,7 @@
 #include "core/checks.h"
 #include "core/threads.h"
 #include "kernels/program.h"
+#include "target/token_graph.h"
 
 namespace pydflash {
 namespace {
@@ -33,7 +34,8 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     : n_ctx(in_range("n_ctx", options.n_ctx ? options.n_ctx : model.trained_context(), 2, kMaxContext)),
       model_(model),
       features_(features),
-      wants_final_hidden_(std::ranges::count(features.layers, model.layers())) {
+      wants_final_hidden_(std::ranges::count(features.layers, model.layers())),
+      wants_mtp_state_(std::ranges::count(features.layers, Features::kMtpState)) {
     n_ctx = std::min(n_ctx, model.longest_context());
     const int lanes = in_range("n_parallel", options.n_parallel, 1, kMaxLanes);
     const int width = 1 + std::max(features.max_depth,
@@ -50,6 +52,7 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     params.n_seq_max = lanes;
     params.kv_unified = params.swa_full =
         layout == kStock;  // llama.cpp never evicts a cell that has several ids
+    if (model.is_mtp()) params.ctx_type = LLAMA_CONTEXT_TYPE_MTP, params.swa_full = true;
 
     // A sliding window has room for one micro-batch more. llama.cpp rolls recurrent layers back only within
     // one.
@@ -99,13 +102,14 @@ void LlamaContext::enable_features(Layout layout) {
     const std::vector<int>& layers = features_.layers;
     const llm_graph_result& graph = *context_->get_gf_res_reserve();
     for (int layer : layers) {
-        const ggml_tensor* source = layer == model_.layers() ? graph.get_embd() : graph.get_layer_inp(layer);
+        const ggml_tensor* source = feature_tensor(graph, layer, model_.layers());
         char architecture[64] = "";
         llama_model_meta_val_str(model_.get(), "general.architecture", architecture, sizeof(architecture));
         require<ModelError>(source && source->ne[0] == model_.hidden_size(),
                             "llama.cpp gives no features for the architecture ", architecture, " of ",
                             model_.path(), ", so it cannot have this drafter");
     }
+    if (wants_mtp_state_) return llama_set_embeddings_nextn(get(), true, /*masked=*/false);
     for (int layer : layers) {
         if (layer < model_.layers()) llama_set_embeddings_layer_inp(get(), layer, true);
     }
@@ -127,13 +131,18 @@ void LlamaContext::decode(std::span<const Row> rows, bool with_logits) {
     const llama_batch_ext usual(get());
     int sequences = usual.n_seq_max;
     for (const Row& row : rows) sequences = std::max(sequences, std::ranges::max(row.sequences) + 1);
-    llama_batch_ext batch(usual.n_tokens_max, usual.n_embd_inp, usual.n_embd_inp_enc, sequences, usual.mem,
-                          usual.n_vocab, usual.n_pos_per_embd);
+    llama_batch_ext batch = sequences == usual.n_seq_max
+                                ? usual
+                                : llama_batch_ext(usual.n_tokens_max, usual.n_embd_inp, usual.n_embd_inp_enc,
+                                                  sequences, usual.mem, usual.n_vocab, usual.n_pos_per_embd);
     for (const Row& row : rows) {
         batch.tokens.push_back({.id = row.token,
                                 .output = with_logits,
                                 .seq_ids = {row.sequences.begin(), row.sequences.end()},
                                 .pos = {row.position}});
+        if (!model_.is_mtp()) continue;
+        const float* state = features_.mtp_input(row.sequences[0], row.position, row.node);
+        batch.set_token_state(batch.tokens.size() - 1, {state, 1, batch.n_embd_state});
     }
     take_logged_errors();
     const int status = llama_process(get(), LLAMA_PROCESS_TYPE_DECODE, &batch);
@@ -176,7 +185,8 @@ FeatureRows LlamaContext::features(std::span<const int> rows) {
         result.rows.push_back(result.rows.size());
         for (int layer : features_.layers) {
             // The context has been waited for, which llama.cpp's C functions would do again for each row.
-            const float* from = layer == model_.layers()
+            const float* from = wants_mtp_state_ ? context_->get_embeddings_nextn_ith(row)
+                                : layer == model_.layers()
                                     ? context_->get_embeddings_ith(row)
                                     : context_->get_embeddings_layer_inp(layer) + row * width;
             to = std::copy_n(from, width, to);

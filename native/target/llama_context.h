@@ -20,6 +20,7 @@ public:
         int32_t token;
         int position;
         std::vector<int32_t> sequences;
+        int node = -1;
     };
 
     LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
@@ -46,7 +47,7 @@ private:
 
     const TargetModel& model_;
     const Features features_;
-    const bool wants_final_hidden_;
+    const bool wants_final_hidden_, wants_mtp_state_;
     bool has_final_hidden_ = false;
     int max_outputs_;
     std::shared_ptr<llama_context> context_;

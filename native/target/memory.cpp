@@ -57,8 +57,8 @@ std::vector<int32_t> CellTable::reserve(int index, int rows) {
     Lane& lane = lanes_[index];
     if (lane.stale) reload(index);
     while (std::ssize(lane.free) < rows) {
-        lane.free.push_back(lane.cells.at(lane.oldest++));
-        cells_of(cache_, index).rm(lane.free.back() - first_cell(index));
+        lane.free.insert(lane.free.begin(), lane.cells.at(lane.oldest++));
+        cells_of(cache_, index).rm(lane.free.front() - first_cell(index));
     }
     return {lane.free.rbegin(), lane.free.rbegin() + rows};
 }

@@ -18,7 +18,8 @@ public:
     const llama_kv_cache& cache() const { return cache_; }
     CellMap map() const { return {static_cast<const int32_t*>(table_.get()), positions_}; }
 
-    // Free cells for the rows of a pass. A sliding window gives up its oldest positions for them.
+    // Free cells for the rows of a pass. A sliding window gives up its oldest positions for them. Until the
+    // next commit(), a call for more rows gives the same cells first.
     std::vector<int32_t> reserve(int lane, int rows);
     int oldest(int lane) const { return lanes_[lane].oldest; }
 

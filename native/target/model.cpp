@@ -54,11 +54,16 @@ llama_split_mode split_mode(const std::string& name) {
                              : LLAMA_SPLIT_MODE_ROW;
 }
 
+bool has_trunk(const llama_model& model) {
+    return std::ranges::any_of(model.tensors_by_name,
+                               [](const auto& named) { return named.first.starts_with("blk.0."); });
+}
+
 }  // namespace
 
 TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial,
-                         const std::string& stock_reason)
-    : path_(path), trial_(trial), stock_reason_(stock_reason) {
+                         const std::string& stock_reason, Role role)
+    : path_(path), role_(role), trial_(trial), stock_reason_(stock_reason) {
     std::vector<ggml_backend_dev_t> gpus = gpus_for(options);
     on_cpu_ = gpus.size() == 1;
     static std::once_flag started;
@@ -80,6 +85,7 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     params.progress_callback = [](float, void*) { return true; };
     params.use_extra_bufts = !on_cpu_ || !kernels_enabled() || !stock_reason.empty();
     params.no_alloc = trial;
+    params.load_mtp = role == kTargetWithMtp || role == kMtp;
     if (trial) params.load_mode = LLAMA_LOAD_MODE_NONE;
 
     take_logged_errors();
@@ -98,6 +104,11 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
                         path, " is not a model that writes text a token at a time");
     require<ModelError>(llama_vocab_type(vocab_) != LLAMA_VOCAB_TYPE_NONE && vocab_size() > 0, path,
                         " has no tokenizer");
+    const bool names_mtp = llama_model_n_layer_nextn(model) > 0;
+    require<ModelError>(!params.load_mtp || (names_mtp && model->layers[layers()].nextn.eh_proj), path,
+                        " has no MTP layer that llama.cpp reads");
+    require<ModelError>(role == kMtp || !names_mtp || has_trunk(*model), path,
+                        ": this is only an MTP layer; name it with -md or draft=, beside its target");
     try {
         executor_ = make_executor(output_device(), thread_count(options.n_threads));
         require<Unsupported>(on_cpu_ == output_device().is_cpu(), "its layers are not all on one device");
@@ -105,6 +116,16 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
         stock_reason_ = reason.what();
     }
 }
+
+TargetModel::TargetModel(const TargetModel& whole, Role role)
+    : path_(whole.path_),
+      role_(role),
+      on_cpu_(whole.on_cpu_),
+      trial_(whole.trial_),
+      stock_reason_(whole.stock_reason_),
+      executor_(whole.executor_),
+      model_(whole.model_),
+      vocab_(whole.vocab_) {}
 
 int TargetModel::vocab_size() const {
     return llama_vocab_n_tokens(vocab_);
@@ -142,7 +163,7 @@ bool TargetModel::all_float32() const {
 }
 
 bool TargetModel::recurrent() const {
-    return llama_model_is_recurrent(get()) || llama_model_is_hybrid(get());
+    return !is_mtp() && (llama_model_is_recurrent(get()) || llama_model_is_hybrid(get()));
 }
 
 bool TargetModel::rolls_back() const {

@@ -14,13 +14,22 @@ namespace pydflash {
 
 class TargetModel final : public Tokenizer {
 public:
+    // A model may also draft for another, whole or with its layer for multi-token prediction (MTP) alone.
+    enum Role { kTarget, kTargetWithMtp, kDrafter, kMtp };
+
     // A trial reads no weights. With a `stock_reason`, weights on the CPU are repacked for ggml's kernels.
     TargetModel(const std::string& path, const TargetOptions& options, bool trial = false,
-                const std::string& stock_reason = "");
+                const std::string& stock_reason = "", Role role = kTarget);
+
+    // The MTP layer of a kTargetWithMtp, on the same weights.
+    TargetModel(const TargetModel& whole, Role role);
 
     llama_model* get() const { return model_.get(); }
     const llama_vocab* vocab() const { return vocab_; }
     const std::string& path() const { return path_; }
+
+    bool drafts() const { return role_ >= kDrafter; }
+    bool is_mtp() const { return role_ == kMtp; }
 
     int vocab_size() const;
     int hidden_size() const;
@@ -66,6 +75,7 @@ public:
 
 private:
     std::string path_;
+    Role role_;
     bool on_cpu_, trial_;
     std::string stock_reason_;
     std::shared_ptr<Executor> executor_;

@@ -62,7 +62,7 @@ void StockVerifier::verify(std::span<const LaneDraft> drafts, int) {
         if (own.labelled)
             own.sequences = branches_.label(draft.lane, tree, std::min(draft.width - 1, max_leaves()));
         for (int node = 0; node < tree.size(); node++)
-            rows.push_back({tree.tokens[node], draft.length + tree.depths[node], own.sequences[node]});
+            rows.push_back({tree.tokens[node], draft.length + tree.depths[node], own.sequences[node], node});
     }
     context_.decode(rows);
 }

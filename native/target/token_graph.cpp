@@ -7,7 +7,14 @@
 #include <llama-memory.h>
 #include <llama-model.h>
 
+#include "target/verifier.h"
+
 namespace pydflash {
+
+const ggml_tensor* feature_tensor(const llm_graph_result& graph, int layer, int layers) {
+    if (layer == Features::kMtpState) return graph.get_h_nextn();
+    return layer == layers ? graph.get_embd() : graph.get_layer_inp(layer);
+}
 
 TokenGraph::TokenGraph(llama_context* context)
     : layers_(context->get_model().hparams.n_layer()),
@@ -27,7 +34,8 @@ TokenGraph::TokenGraph(llama_context* context)
     llm_graph_params params{
         .model = &model, .cparams = context->get_cparams(), .ubatch = memory->get_ubatch()};
     params.cparams.flash_attn = true;  // which shows attention as one op, whether or not ggml can run that
-    params.gtype = LLM_GRAPH_TYPE_DEFAULT;
+    params.gtype = params.cparams.ctx_type == LLAMA_CONTEXT_TYPE_MTP ? LLM_GRAPH_TYPE_DECODER_MTP
+                                                                     : LLM_GRAPH_TYPE_DEFAULT;
     params.cvec = &no_control_vector, params.loras = &no_adapters;
     params.mctx = memory.get();
     params.n_outputs = 1;
@@ -47,7 +55,7 @@ const ggml_tensor* TokenGraph::logits() const {
 }
 
 const ggml_tensor* TokenGraph::feature(int layer) const {
-    return layer == layers_ ? result_->get_embd() : result_->get_layer_inp(layer);
+    return feature_tensor(*result_, layer, layers_);
 }
 
 TokenGraph::Input TokenGraph::input(const ggml_tensor* tensor) const {
@@ -55,6 +63,9 @@ TokenGraph::Input TokenGraph::input(const ggml_tensor* tensor) const {
         if (const auto* embedding = dynamic_cast<const llm_graph_input_embd*>(input.get())) {
             if (tensor == embedding->tokens) return Input::kToken;
             if (tensor == embedding->scale_rows) return Input::kEmbeddingScale;
+        } else if (const auto* mtp = dynamic_cast<const llm_graph_input_embd_h*>(input.get())) {
+            if (tensor == mtp->tokens) return Input::kToken;
+            if (tensor == mtp->h) return Input::kMtpState;
         } else if (const auto* positions = dynamic_cast<const llm_graph_input_pos*>(input.get())) {
             if (tensor == positions->pos) return Input::kPosition;
         } else if (const auto* outputs = dynamic_cast<const llm_graph_input_out_ids*>(input.get())) {

@@ -10,6 +10,9 @@ class llm_graph_result;
 
 namespace pydflash {
 
+// The input of a layer, or after the last layer the final hidden state; see Features. Null if there is none.
+const ggml_tensor* feature_tensor(const llm_graph_result& graph, int layer, int layers);
+
 class TokenGraph {
 public:
     explicit TokenGraph(llama_context* context);
@@ -18,11 +21,10 @@ public:
     ggml_cgraph* graph() const;
     const ggml_tensor* logits() const;
 
-    // The input of a layer, or after the last layer the final hidden state. Null if the model gives none.
     const ggml_tensor* feature(int layer) const;
 
     // What one of the graph's inputs holds.
-    enum class Input { kUnknown, kToken, kPosition, kOutputRows, kEmbeddingScale };
+    enum class Input { kUnknown, kToken, kPosition, kOutputRows, kEmbeddingScale, kMtpState };
     Input input(const ggml_tensor* tensor) const;
     float embedding_scale() const;
 

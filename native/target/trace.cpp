@@ -97,6 +97,11 @@ Value Tracer::translate(Tensor t) {
         case GGML_OP_CONT:
         case GGML_OP_DUP: return graph_.contiguous(value(t->src[0])).in_vectors_of(t->ne[0]);
         case GGML_OP_GET_ROWS: return rows(t);
+        case GGML_OP_CONCAT: {
+            expect_plain(ggml_nrows(t) == 1, t);
+            const Value first = value(t->src[0]);
+            return graph_.concatenated(first, value(t->src[1]));
+        }
         case GGML_OP_ADD:
             if (const Value sum = sum_of_experts(t)) return sum;
             return binary(Op::kAdd, t);
@@ -150,6 +155,7 @@ Value Tracer::view(Tensor t) {
 
 Value Tracer::leaf(Tensor t) {
     if (source_.input(t) == Input::kEmbeddingScale) return graph_.constant({source_.embedding_scale()});
+    if (source_.input(t) == Input::kMtpState) return mtp_state;
     const Matrix weights = matrix(t);
     return Value::of(static_cast<const float*>(weights.data), weights.cols, weights.rows);
 }

@@ -15,6 +15,8 @@ class Tracer {
 public:
     Tracer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph);
 
+    Value mtp_state;  // the input of an MTP layer
+
     Value value(const ggml_tensor* tensor);
 
 private:

@@ -11,9 +11,15 @@ namespace pydflash {
 // What a drafter wants of each committed token: the inputs of these layers, side by side. The number after
 // the last layer stands for the hidden state after the final norm.
 struct Features {
+    static constexpr int kMtpState = -1;  // as the one layer: the hidden state that an MTP layer goes on from
+
     std::vector<int> layers;
     bool newest_only = false;
     int max_depth = 0;  // of a draft
+
+    // Only for a model that is an MTP layer: the hidden state, on the host, that it reads with a token.
+    // `node` is -1 in a prefill.
+    std::function<const float*(int lane, int position, int node)> mtp_input;
 };
 
 // One lane's part in a pass.
@@ -23,6 +29,7 @@ struct LaneDraft {
     Tree tree;
     int width;       // the most nodes that its drafts have for now, which a stock pass may be padded to
     bool branching;  // whether they may be more than chains
+    int known = 0;   // its first nodes, which have run already; see Verifier::resumes()
 };
 
 class Verifier {
@@ -37,6 +44,15 @@ public:
     virtual int padded_lanes(int lanes) const { return lanes; }
 
     virtual Pricing pricing() const = 0;
+
+    // Whether a tree may stay uncommitted, and grow by children of its `known` nodes, which alone then run.
+    // commit() can come at any later time, for any of the lanes.
+    virtual bool resumes() const { return false; }
+
+    // Forgets the last pass, in place of commit(). Recurrent layers on ggml's kernels cannot.
+    virtual void discard(std::span<const LaneDraft> drafts) {
+        commit(drafts, std::vector<std::vector<int>>(drafts.size()));
+    }
 
     // Runs all nodes, and finds each one's `best` logits where that saves copying them. commit() then keeps a
     // path from each anchor, and no other node.

@@ -15,9 +15,9 @@ Role = Literal["target", "drafter", "tokenizer", "any"]
 
 FORMAT_VERSION = 1
 LUCEBOX = ("qwen35-dflash-draft", "dflash-draft", "gemma4-dflash-draft")
-DRAFTERS = {*LUCEBOX, *(kind.architecture for kind in _native.drafter_kinds())}
+DRAFTERS = {*LUCEBOX, *(kind.architecture for kind in _native.drafter_kinds() if kind.architecture)}
 
-_OTHER_DRAFTERS = {"eagle3": "EAGLE-3", "lilicorr": "LiLiCorr"}
+_OTHER_DRAFTERS = {"eagle3": "EAGLE-3", "lilicorr": "LiLiCorr", "gemma4-assistant": "Gemma 4 assistant"}
 """Kinds that pydflash does not run, by the word that marks their files."""
 
 LIMITS = {
@@ -39,7 +39,7 @@ def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Heade
     with naming(path):
         header = read_header(path)
         refuse_other_drafters(header.architecture, *(key for key in header.keys if key.startswith("dflash.")))
-        check_role(role, header.architecture in DRAFTERS, f"the architecture {header.architecture!r}")
+        check_role(role, header.architecture in DRAFTERS)
         version = Config(header.keys).integer("pydflash.format_version", FORMAT_VERSION)
         if version > FORMAT_VERSION:
             raise ModelError(
@@ -120,10 +120,7 @@ def _kind_names() -> str:
     return ", ".join(sorted(kind.name for kind in _native.drafter_kinds()))
 
 
-def check_role(role: Role, is_drafter: bool, found: str) -> None:
+def check_role(role: Role, is_drafter: bool) -> None:
+    """Any language model may also be a drafter."""
     if is_drafter and role in ("target", "tokenizer"):
         raise ModelError("this is a drafter, not a target; name it with -md or draft=")
-    if not is_drafter and role == "drafter":
-        raise ModelError(
-            f"{found} is not a DFlash or other drafter ({_kind_names()}); name a target with -m or target="
-        )

@@ -27,6 +27,7 @@ _SETTINGS = {
     "rope_theta": "{}.rope.freq_base",
     "rope_scaling": "{}.rope.scaling.type",
     "experts": "{}.expert_count",
+    "mtp_layers": "{}.nextn_predict_layers",
     "sample_from_anchor": "{}.sample_from_anchor",
     "output_multiplier": "{}.logit_scale",
     "soft_cap": "{}.final_logit_softcapping",
@@ -102,7 +103,7 @@ def describe(model: StrPath, role: Role = "any", *, target: StrPath | None = Non
     return Description(
         path=path,
         format=format,
-        role="drafter" if architecture in DRAFTERS else "target",
+        role="drafter" if architecture in DRAFTERS or role == "drafter" else "target",
         kind=kind,
         layers=layers,
         hidden_size=hidden,

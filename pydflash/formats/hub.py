@@ -15,6 +15,7 @@ _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _EXTRAS = ("chat_template.j*", "generation_config.json", "mask_embedding.pt", "*.index.json", *_TOKENIZER)
 _COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-")
+_USUAL_TAGS = ["Q4_K_M", "Q8_0", ""]
 _DRAFTER_NAME = re.compile("dflash-|dspark-", re.IGNORECASE)
 
 
@@ -39,6 +40,23 @@ def fetch(name: str, role: Role) -> Path:
             if choose(files, quant, role) != wanted:
                 snapshot, wanted = _download(repo, quant, role, files)
     return snapshot / wanted[0] if wanted[0].endswith(".gguf") else snapshot
+
+
+def fetch_mtp(name: str) -> Path | None:
+    """The `mtp-*.gguf` file of a target's repository, if it has one."""
+    repo, _, quant = name.partition(":")
+    snapshot, present = _cached_files(repo)
+    if snapshot is None or not (wanted := choose_mtp(present, quant)) or not set(wanted) <= set(present):
+        if not (wanted := choose_mtp(_listing(repo), quant)):
+            return None
+        snapshot = _download_files(repo, wanted)
+    return snapshot / wanted[0]
+
+
+def choose_mtp(files: list[str], quant: str) -> list[str]:
+    """The target's quantisation if the layer comes in it."""
+    layers = [file for file in _matching(files, "*.gguf") if _named(file, "mtp-")]
+    return _tagged(layers, [quant, *_USUAL_TAGS] if quant else _USUAL_TAGS)
 
 
 def choose(files: list[str], quant: str, role: Role) -> list[str]:
@@ -68,7 +86,11 @@ def _gguf(files: list[str], quant: str, role: Role) -> list[str]:
     drafters = [file for file in models if _DRAFTER_NAME.search(Path(file).name)]
     others = [file for file in models if file not in drafters]
     models = (drafters or others) if role in ("drafter", "any") else (others or drafters)
-    for tag in [quant] if quant else ["Q4_K_M", "Q8_0", ""]:
+    return _tagged(models, [quant] if quant else _USUAL_TAGS)
+
+
+def _tagged(models: list[str], tags: list[str]) -> list[str]:
+    for tag in tags:
         for file in models:
             # Without the look-behind, F16 would pick BF16.
             if not tag or re.search(rf"(?<![a-z0-9]){re.escape(tag)}[.-]", file, re.IGNORECASE):
@@ -109,17 +131,22 @@ def _listing(repo: str) -> list[str]:
 
 
 def _download(repo: str, quant: str, role: Role, files: list[str]) -> tuple[Path, list[str]]:
-    import huggingface_hub
-
     wanted = [file for file in choose(files, quant, role) if file in files]
     if not wanted:
         missing = f"{quant} GGUF file" if quant else "GGUF file or checkpoint"
         offered = ", ".join(_matching(files, "*.gguf")) or "none"
         raise FileNotFoundError(f"{repo} has no {missing} to use; its GGUF files: {offered}")
+    return _download_files(repo, wanted), wanted
+
+
+def _download_files(repo: str, wanted: list[str]) -> Path:
+    """Returns the snapshot's folder."""
+    import huggingface_hub
+
     for file in wanted:
         with _failing_as(f"downloading {file} from {repo} failed"):
             path = Path(huggingface_hub.hf_hub_download(repo, file))
-    return path.parents[file.count("/")], wanted
+    return path.parents[file.count("/")]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Literal
 from pydflash import _native
 from pydflash.core.arguments import whole_number
 from pydflash.formats.description import Description, describe
-from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, bundled_drafter
+from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, bundled_drafter, try_drafter
 from pydflash.formats.skeleton import native_file
 
 
@@ -61,6 +61,8 @@ def fit(
         if draft_model
         else nullcontext("") as draft_file,
     ):
+        if draft_model and draft_model.format == "GGUF":
+            try_drafter(target_file, draft_model.path)
         found = _native.dry_run(target_file, draft_file, options)
     memory = {"target weights": target_model.weight_bytes, "target cache": found.target_cache_bytes}
     if draft_model:

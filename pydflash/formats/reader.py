@@ -85,8 +85,7 @@ def _read_folder(folder: Path, role: Role) -> Model:
     read_drafter = next((kind.read for kind in STANDALONE_KINDS if kind.matches(config)), None)
     if read_drafter is None and dflash.is_dflash(config):
         read_drafter = dflash.read_dflash
-    label = ", ".join(config.items("architectures", str, [])) or config.text("model_type", "")
-    check_role(role, read_drafter is not None, label or "this model")
+    check_role(role, read_drafter is not None)
     return (read_drafter or read_target)(folder, config)
 
 

@@ -8,7 +8,7 @@ from pydflash import _native
 from pydflash.errors import ModelError
 from pydflash.formats import hub
 from pydflash.formats.cache import cached, check_once
-from pydflash.formats.check import LUCEBOX, Role, checked_header, leaves_layers_open, target_depth
+from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header, leaves_layers_open, target_depth
 from pydflash.formats.files import parts
 from pydflash.formats.trial import trial_load
 
@@ -45,6 +45,8 @@ def resolve_draft(model: StrPath | None, *, target: StrPath | None = None) -> Pa
     """
     if model is None:
         return bundled_drafter()
+    if model == DEFAULT_TARGET:
+        return resolve_target(model)
     path = locate(model, "drafter")
     if not needs_converting(path, "drafter"):
         return path
@@ -54,11 +56,37 @@ def resolve_draft(model: StrPath | None, *, target: StrPath | None = None) -> Pa
     )
 
 
+def resolve_mtp(target: StrPath | None) -> Path:
+    """The file with a target's MTP layer: its own, or else an `mtp-*.gguf` of its repository or folder."""
+    path = resolve_target(target)
+    if any(".nextn." in name for name in checked_header(path, "target").tensors):
+        return path
+    if isinstance(target, str) and hub.is_name(target) and not os.path.exists(target):
+        if beside := hub.fetch_mtp(target):
+            return locate(beside, "drafter")
+    elif len(found := {parts(file)[0] for file in path.parent.glob("mtp-*.gguf")}) == 1:
+        return locate(found.pop(), "drafter")
+    raise ModelError(f"{path} has no MTP layer; name the file that holds it with -md or draft=")
+
+
 def needs_converting(path: Path, role: Role) -> bool:
-    """Native code reads a target from any GGUF, and a drafter from a single one in llama.cpp's dialect."""
+    """Native code reads llama.cpp's models from any GGUF, and its own from a single one in that dialect."""
     if path.is_dir() or role == "target":
         return path.is_dir()
-    return checked_header(path, role).architecture in LUCEBOX or len(parts(path)) > 1
+    architecture = checked_header(path, role).architecture
+    return architecture in LUCEBOX or (architecture in DRAFTERS and len(parts(path)) > 1)
+
+
+def try_drafter(target: Path, draft: Path) -> None:
+    """A drafter that llama.cpp loads gets a trial load too, beside its target. Both are GGUF files."""
+
+    def check() -> None:
+        if problem := trial_load(target, extension, draft):
+            raise ModelError(f"{draft}: {problem}")
+
+    extension = Path(_native.__file__)
+    if checked_header(draft, "drafter").architecture not in DRAFTERS:
+        check_once(check, target, draft, extension)
 
 
 def convert(source: StrPath, output: StrPath, *, type: str = "q8_0", target: StrPath | None = None) -> Path:

@@ -17,9 +17,9 @@ MEMORY = 768 << 20
 _PACKAGE = Path(__file__).parents[1]
 
 
-def trial_load(path: Path, extension: Path) -> str | None:
+def trial_load(path: Path, extension: Path, draft: Path | None = None) -> str | None:
     """What went wrong, if anything. `extension` is the file of `pydflash._native`."""
-    command = [sys.executable, "-P", "-S", __file__, str(extension.parent), str(path)]
+    command = [sys.executable, "-P", "-S", __file__, str(extension.parent), str(path), str(draft or "")]
     # Without these, ggml starts gdb when it aborts, and every trial waits for the GPU's driver to load.
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""}
     try:
@@ -37,17 +37,19 @@ def trial_load(path: Path, extension: Path) -> str | None:
     return ": ".join([f"llama.cpp did not survive a trial load ({ending})", *map(str.strip, last_line)])
 
 
-def _child(extension_folder: str, path: str) -> None:
+def _child(extension_folder: str, path: str, draft: str) -> None:
     # A bare package spares the child pydflash's own imports, NumPy among them.
     package = sys.modules["pydflash"] = types.ModuleType("pydflash")
     package.__path__ = [extension_folder, str(_PACKAGE)]
-    from pydflash._native import check_target
+    from pydflash._native import TargetOptions, check_target, dry_run
 
     _limit(resource.RLIMIT_CORE, 0)
     if (usage := Path("/proc/self/statm")).exists():
         _limit(resource.RLIMIT_DATA, int(usage.read_text().split()[5]) * resource.getpagesize() + MEMORY)
+    options = TargetOptions()
+    options.device, options.n_ctx, options.n_threads = "cpu", 64, 1
     try:
-        check_target(path)
+        dry_run(path, draft, options) if draft else check_target(path)
     except (ValueError, RuntimeError, MemoryError) as error:
         sys.stdout.buffer.write(str(error).removeprefix(f"{path}: ").encode(errors="replace"))
         sys.exit(1)

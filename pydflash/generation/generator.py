@@ -15,7 +15,7 @@ from pydflash import _native, formats
 from pydflash.core.arguments import assign
 from pydflash.core.hardware import warn_of_unused_gpu
 from pydflash.errors import DraftWarning, ModelError, warn
-from pydflash.formats.resolve import StrPath
+from pydflash.formats.resolve import StrPath, resolve_mtp, try_drafter
 from pydflash.generation.costs import SavedCosts
 from pydflash.generation.drafters import DraftFunction, SpecTypes, as_tree_function, parse_spec_type
 from pydflash.generation.options import Options, native_request
@@ -37,7 +37,7 @@ class GeneratorInfo:
     n_parallel: int
     max_tree_budget: int
     draft_kind: str | None
-    """One of dflash, dflash2, dspark, arctic and function; None with the lookup alone, or no drafts."""
+    """One of dflash, dflash2, dspark, arctic, simple, mtp and function; None if there is no drafter."""
     draft_path: str | None
     """Whether the drafter's head runs "fused", or on stock "ggml" ops."""
     draft_max: int
@@ -127,12 +127,14 @@ class Generator:
         none = spec_type is not None and not kinds and not lookup
         plain = none or draft is False or (draft is None and not bundled)
         function = as_tree_function(draft) if callable(draft) and not plain else None
-        draft_file = (
-            None
-            if plain or draft is False or callable(draft)
-            else formats.resolve_draft(draft, target=target)
-        )
+        draft_file = None
+        if draft is None and kinds == ("mtp",):
+            draft_file, plain = resolve_mtp(target), False
+        elif not (plain or draft is False or callable(draft)):
+            draft_file = formats.resolve_draft(draft, target=target)
         target_file = formats.resolve_target(target)
+        if draft_file:
+            try_drafter(target_file, draft_file)
         # The garbage collector cannot see a cycle through native code, so that gets a weak reference.
         self._function, borrowed = function, function and weakref.proxy(function)
         engine = _native.Generator(

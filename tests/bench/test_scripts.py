@@ -1,21 +1,11 @@
 import json
-import os
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from pydflash.bench.report import Report, Result, Row
-from tests.support.benchmarks import ROOT, figures, script
-
-
-@pytest.fixture
-def peer():
-    path = Path(os.environ.get("PYDFLASH_PEER", ROOT / "build" / "peer" / "llama-peer"))
-    if not path.is_file():
-        pytest.skip("needs benchmarks/peer, built in build/peer or named by PYDFLASH_PEER")
-    return path
+from tests.support.benchmarks import figures, script
 
 
 def test_bars_are_as_long_as_their_times(tmp_path):

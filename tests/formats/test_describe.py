@@ -128,4 +128,7 @@ def test_a_folder_that_only_the_loader_refuses_is_refused_under_its_own_name(tmp
 
 
 def test_both_sides_of_the_binding_know_the_same_kinds():
-    assert {kind.name for kind in _native.drafter_kinds()} == {"dflash", *(kind.name for kind in KINDS)}
+    assert {kind.name for kind in _native.drafter_kinds() if kind.architecture} == {
+        "dflash",
+        *(kind.name for kind in KINDS),
+    }

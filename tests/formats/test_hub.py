@@ -23,7 +23,7 @@ PROGRAM = """if True:
     for request in sys.argv[1:]:
         role, name = request.split()
         try:
-            print(getattr(formats, f"resolve_{role}")(name))
+            print(getattr(formats.resolve, f"resolve_{role}")(name))
         except FileNotFoundError as error:
             print(error)
 """
@@ -133,6 +133,19 @@ def test_a_repository_that_holds_a_target_and_its_drafter(first, draft_name, hub
     paths = hub.resolve(*(f"{role} lab/both" for role in roles))
     found = {role: Path(path).name for role, path in zip(roles, paths, strict=True)}
     assert found == {"target": "tiny-Q8_0.gguf", "draft": draft_name}
+
+
+def test_an_mtp_layer_is_found_in_its_targets_repository(hub):
+    repo, hybrid = hub.repo("lab/mtp"), targets.tiny(targets.HYBRID)
+    hybrid.save(repo / "tiny-F32.gguf")
+    targets.mtp_layer_alone(targets.with_mtp_layer(hybrid)).save(repo / "mtp-tiny-Q8_0.gguf")
+    (repo / "mtp-tiny-BF16.gguf").write_text("unused")
+    (path,) = hub.resolve("mtp lab/mtp:F32")
+    assert Path(path).name == "mtp-tiny-Q8_0.gguf"
+    assert hub.downloaded() == {"tiny-F32.gguf", "mtp-tiny-Q8_0.gguf"}
+    hub.requests.clear()
+    assert hub.resolve("mtp lab/mtp:F32") == [path]
+    assert not hub.requests
 
 
 def test_offline_mode_says_so(hub):

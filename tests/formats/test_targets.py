@@ -8,7 +8,7 @@ import pytest
 from gguf import TokenType
 
 from pydflash import ModelError
-from pydflash.formats import convert, resolve_draft, resolve_target
+from pydflash.formats import convert, describe, resolve_draft, resolve_target
 from tests.formats import dialects
 from tests.formats.dialects import assert_same_tensors, contents, target_folder, tokenizer_json
 from tests.support import drafters, targets, tokenizer
@@ -121,9 +121,11 @@ def test_swapped_roles_are_explained(model, target_file, tmp_path):
     for i, file in enumerate(files):
         with pytest.raises(ModelError, match="this is a drafter, not a target; name it with -md"):
             resolve_target(file.save(tmp_path / str(i)))
-    for path in (target_file, target_folder(model, tmp_path / "target")):
-        with pytest.raises(ModelError, match=r"(?i)llama.* is not a DFlash.* name a target with -m"):
-            resolve_draft(path)
+
+
+def test_a_language_model_may_be_a_drafter(model, target_file, tmp_path):
+    assert resolve_draft(target_file) == target_file
+    assert describe(resolve_draft(target_folder(model, tmp_path))).kind == "llama"
 
 
 def test_a_tilde_spaces_and_other_scripts(tmp_path, monkeypatch):

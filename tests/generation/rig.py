@@ -51,6 +51,8 @@ TARGETS = {
     "narrow llama": partial(_narrow, "llama", seed=2),
     "narrow qwen3": partial(_narrow, "qwen3"),
     "narrow hybrid": partial(_narrow, targets.HYBRID, seed=3),
+    "narrow mellum": lambda: narrowed(targets.tiny_mellum(), "output.weight"),
+    "narrow sliding mellum": lambda: narrowed(targets.tiny_mellum(window=12), "output.weight"),
     "narrow sliding": partial(_narrow, targets.SLIDING, window=12),
 }
 DRAFTERS = {

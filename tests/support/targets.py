@@ -14,6 +14,7 @@ HYBRID = "qwen35"  # even layers are recurrent
 SLIDING = "muse-glimmer"  # even layers have a sliding window; its head cannot be tied
 FEATURELESS = "qwen2"  # llama.cpp gives none of its layers' outputs
 MOE = "qwen3moe"
+MELLUM = "mellum"
 SINKS = "gpt-oss"  # experts with biases, attention sinks, and a sliding window in even layers
 CAPPED = "gemma2"  # soft caps on scores and logits, a sliding window in even layers, and a tied head
 ALIBI = "refact"  # our kernels lack its position biases
@@ -199,6 +200,40 @@ def tiny(
     if not tied and architecture != CAPPED:
         tensors["output.weight"] = _token_table(random, hidden)
     return Target(architecture, metadata | _tokenizer_metadata(eos_token), tensors)
+
+
+def tiny_mellum(window=None, **options):
+    """MOE's layers, under a name that llama.cpp has an MTP layer for. Even layers have the window."""
+    model = tiny(MOE, **options)
+    metadata = {key.replace(MOE, MELLUM): value for key, value in model.metadata.items()}
+    if window:
+        metadata[f"{MELLUM}.attention.sliding_window"] = window
+        metadata[f"{MELLUM}.attention.sliding_window_pattern"] = 2
+    return Target(MELLUM, metadata, model.tensors)
+
+
+def with_mtp_layer(target, seed=1):
+    """A HYBRID or MELLUM of the usual shape, with a random layer for multi-token prediction at its end."""
+    name = target.architecture
+    random, layers = RandomWeights(seed), target.metadata[f"{name}.block_count"]
+    hidden, like = target.metadata[f"{name}.embedding_length"], MOE if name == MELLUM else name
+    layer = _attention(random, like, hidden, 64, hidden // 64, 1) | _norms_and_mlp(random, like, hidden, 256)
+    if like == MOE:
+        layer = _with_experts(random, layer)
+    layer |= {f"nextn.{norm}.weight": random.norm(hidden) for norm in ("enorm", "hnorm", "shared_head_norm")}
+    layer["nextn.eh_proj.weight"] = random.linear(hidden, 2 * hidden)
+    return Target(
+        name,
+        target.metadata | {f"{name}.block_count": layers + 1, f"{name}.nextn_predict_layers": 1},
+        target.tensors | {f"blk.{layers}.{part}": tensor for part, tensor in layer.items()},
+    )
+
+
+def mtp_layer_alone(target):
+    """The file that goes beside a target without the layer."""
+    last = f"blk.{target.metadata[f'{target.architecture}.block_count'] - 1}."
+    kept = (name for name in target.tensors if name.startswith(last) or not name.startswith("blk."))
+    return replace(target, tensors={name: target.tensors[name] for name in kept})
 
 
 def _shape(name, quantized):

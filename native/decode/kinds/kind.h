@@ -9,6 +9,10 @@
 
 namespace pydflash {
 
+class Drafter;
+class TargetModel;
+struct TargetOptions;
+
 // Files of this architecture hold the DFlash backbone, whose hidden states go to the head. The head of any
 // other gets the target's newest hidden state.
 constexpr std::string_view kDflashArchitecture = "dflash";
@@ -29,7 +33,7 @@ struct HeadModel {
 
 struct DrafterKind {
     std::string_view name;
-    std::string_view architecture;  // the file's general.architecture
+    std::string_view architecture;  // the file's general.architecture; empty: any of llama.cpp's models
     std::string_view spec_type;     // llama.cpp's name for it, without "draft-"
 
     // Tells it from other kinds of its architecture. Null takes any file that is left.
@@ -37,7 +41,17 @@ struct DrafterKind {
 
     // Checks and takes the head's keys and tensors. `hidden_size` is the backbone's, or 0.
     std::unique_ptr<HeadModel> (*read)(GgufFile& file, int hidden_size);
+
+    // In place of `read`, for a kind whose file llama.cpp loads.
+    std::unique_ptr<Drafter> (*make)(const TargetModel& target, const std::string& path,
+                                     const TargetOptions&);
 };
+
+template <class Kind>
+std::unique_ptr<Drafter> make_kind(const TargetModel& target, const std::string& path,
+                                   const TargetOptions& options) {
+    return std::make_unique<Kind>(target, path, options);
+}
 
 // A kind's `read`, for a HeadModel whose constructor does the reading.
 template <class Model>
@@ -47,7 +61,9 @@ std::unique_ptr<HeadModel> read_head(GgufFile& file, int hidden_size) {
 
 std::span<const DrafterKind* const> drafter_kinds();
 
-// Throws ModelError if the file is no drafter.
 const DrafterKind& find_kind(const GgufFile& file);
+
+// The same for a target's drafter, which may be its own MTP layer.
+const DrafterKind& find_kind(const std::string& target, const std::string& draft);
 
 }  // namespace pydflash

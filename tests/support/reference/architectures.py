@@ -19,8 +19,35 @@ EPS = 1e-6
 
 def logits(target, tokens):
     """After each of the tokens, [T, vocabulary]."""
-    kind, settings = target.architecture, under(target.metadata, f"{target.architecture}.")
+    kind, settings, tensors = parts(target)
+    head = tensors.get("output.weight", tensors["token_embd.weight"])
+    cap = settings.get("final_logit_softcapping", 30 if kind == SLIDING else None)
+    return scale_and_cap(final_hidden(target, tokens) @ head.T, 1, cap)
+
+
+def mtp_logits(target, text, guesses):
+    """What a target's MTP layer expects after a text and then its own guesses."""
+    kind, settings, tensors = parts(target)
+    layer = under(tensors, f"blk.{settings['block_count'] - 1}.")
+    # Each token comes with the hidden state of the one before.
+    states = np.pad(final_hidden(target, text), [(1, 0), (0, 0)])[:-1]
+    for count in range(len(guesses) + 1):
+        embeddings = tensors["token_embd.weight"][[*text, *guesses[:count]]]
+        both = np.c_[norm(layer, "nextn.enorm", embeddings), norm(layer, "nextn.hnorm", states)]
+        x = linear(layer, "nextn.eh_proj", both)
+        x = x + attention(kind, settings, layer, norm(layer, "attn_norm", x), None)
+        x = x + feed_forward(kind, settings, layer, x)
+        states = np.r_[states, norm(layer, "nextn.shared_head_norm", x)[-1:]]
+    return tensors["output.weight"] @ states[-1]
+
+
+def parts(target):
     tensors = {name: target.floats(name).astype(np.float64) for name in target.tensors}
+    return target.architecture, under(target.metadata, f"{target.architecture}."), tensors
+
+
+def final_hidden(target, tokens):
+    kind, settings, tensors = parts(target)
     x = tensors["token_embd.weight"][tokens]
     if kind == CAPPED:
         x = x * np.sqrt(x.shape[1])
@@ -29,7 +56,7 @@ def logits(target, tokens):
     elif kind == POSITION_TABLE:
         x = x + tensors["position_embd.weight"][: len(x)]
 
-    for i in range(settings["block_count"]):
+    for i in range(settings["block_count"] - settings.get("nextn_predict_layers", 0)):
         layer = under(tensors, f"blk.{i}.")
         normed = norm(layer, "attn_norm", x)
         window = settings.get("attention.sliding_window") if i % 2 == 0 else None
@@ -44,16 +71,13 @@ def logits(target, tokens):
             x = x + rms_norm(mlp(kind, layer, norm(layer, "ffn_norm", x)), layer["post_ffw_norm.weight"], eps)
         else:
             x = x + mixed
-            normed = norm(layer, "post_attention_norm" if kind in (HYBRID, SINKS) else "ffn_norm", x)
-            x = x + (
-                experts(kind, settings, layer, normed)
-                if "expert_count" in settings
-                else mlp(kind, layer, normed)
-            )
+            x = x + feed_forward(kind, settings, layer, x)
+    return norm(tensors, "output_norm", x)
 
-    head = tensors.get("output.weight", tensors["token_embd.weight"])
-    cap = settings.get("final_logit_softcapping", 30 if kind == SLIDING else None)
-    return scale_and_cap(norm(tensors, "output_norm", x) @ head.T, 1, cap)
+
+def feed_forward(kind, settings, layer, x):
+    normed = norm(layer, "post_attention_norm" if kind in (HYBRID, SINKS) else "ffn_norm", x)
+    return experts(kind, settings, layer, normed) if "expert_count" in settings else mlp(kind, layer, normed)
 
 
 def norm(tensors, name, x):

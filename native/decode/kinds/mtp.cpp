@@ -1,0 +1,144 @@
+// A target's own layer for multi-token prediction (MTP), in its file or in one beside it.
+//
+// The layer reads each token with the target's hidden state of the token before, and a guess with its own
+// hidden state of the guess's parent.
+#include <llama.h>
+
+#include <deque>
+
+#include "decode/kinds/kind.h"
+#include "decode/step_drafter.h"
+
+namespace pydflash {
+namespace {
+
+constexpr int kMaxWaiting = 64;  // hidden states that a lane holds while it does not draft
+
+class MtpDrafter final : public StepDrafter {
+public:
+    MtpDrafter(const TargetModel& target, const std::string& path, const TargetOptions& options)
+        : StepDrafter(path == target.path() ? std::make_unique<TargetModel>(target, TargetModel::kMtp)
+                                            : load(target, path, options, TargetModel::kMtp),
+                      target, options),
+          target_(target),
+          width_(target.hidden_size()) {
+        require<ModelError>(model_->hidden_size() == target.hidden_size(), path,
+                            " does not fit the target: the drafter's hidden size is ", model_->hidden_size(),
+                            ", but the target's is ", target.hidden_size());
+    }
+
+    Features features() const override {
+        return {.layers = {Features::kMtpState}, .max_depth = StepDrafter::features().max_depth};
+    }
+
+    void describe(GeneratorInfo& info) const override {
+        StepDrafter::describe(info);
+        info.draft_kind = "mtp";
+        if (model_->get() == target_.get()) info.draft_weight_bytes = 0;
+    }
+
+    void start(int n_ctx, int lanes) override {
+        StepDrafter::start(n_ctx, lanes);
+        lanes_.assign(lanes, {.inputs = {State(width_)}});
+    }
+
+    void observe(int lane, const FeatureRows& features) override {
+        for (State& state : on_host(features, target_)) lanes_[lane].inputs.push_back(std::move(state));
+    }
+
+    void advance(int index, std::span<const int32_t> tokens, bool will_draft) override {
+        settle(index, tokens);
+        if (will_draft || std::ssize(tokens) - length(index) > kMaxWaiting) catch_up(index, tokens);
+        for (Lane& lane = lanes_[index]; lane.first < length(index); lane.first++) lane.inputs.pop_front();
+    }
+
+    // Without the hidden state before a token, the layer keeps the token, and the target reads it again.
+    int reusable(int lane, int wanted, int) override {
+        return wanted >= lanes_[lane].first ? wanted : std::max(0, wanted - 1);
+    }
+
+    void rewind(int index, int kept, int length) override {
+        Lane& lane = lanes_[index];
+        if (kept == 0) {
+            lane = {.inputs = {State(width_)}};
+        } else if (kept < lane.first) {
+            lane = {.first = ++kept};
+        } else {
+            lane.inputs.resize(kept + 1 - lane.first);
+        }
+        StepDrafter::rewind(index, kept, length);
+    }
+
+private:
+    using State = std::vector<float>;
+
+    struct Lane {
+        int first = 0;
+        std::deque<State> inputs;    // of the positions from `first` on. Position 0 has zeros
+        std::vector<State> outputs;  // of the nodes of its tree
+    };
+
+    std::vector<State> on_host(const FeatureRows& features, const TargetModel& model) const {
+        const auto [low, high] = std::ranges::minmax(features.rows);
+        const float* rows = features.data + low * width_;
+        if (!features.on_host) rows = model.executor()->fetch(rows, (high - low + 1) * width_);
+        std::vector<State> states;
+        for (int row : features.rows)
+            states.emplace_back(rows + (row - low) * width_, rows + (row - low + 1) * width_);
+        return states;
+    }
+
+    const float* input(int index, int position, int node) const {
+        const Lane& lane = lanes_[index];
+        if (node <= last_anchor(index)) return lane.inputs.at(position - lane.first).data();
+        const Tree& tree = last_tree(index).tree;
+        if (node >= tree.size()) return lane.inputs.back().data();  // padding
+        return lane.outputs.at(tree.parents[node]).data();
+    }
+
+    Features own_features() override {
+        return {
+            .layers = {Features::kMtpState},
+            .newest_only = true,
+            .mtp_input = [this](int lane, int position, int node) { return input(lane, position, node); }};
+    }
+
+    void ran(int lane, int draft, int node) override {
+        std::vector<State>& outputs = lanes_[lane].outputs;
+        outputs.resize(last_tree(lane).tree.size());
+        outputs[node] = std::move(on_host(context_->verifier().features(draft, {&node, 1}), *model_)[0]);
+    }
+
+    const TargetModel& target_;
+    const size_t width_;
+    std::vector<Lane> lanes_;
+};
+
+bool names_mtp_layer(const GgufFile& file) {
+    return file.number(file.text("general.architecture") + ".nextn_predict_layers", 0) > 0;
+}
+
+bool holds_only_mtp_layer(const GgufFile& file) {
+    const std::vector<std::string> names = file.tensor_names();
+    const auto has = [&](const char* part) {
+        return std::ranges::any_of(names,
+                                   [&](const std::string& name) { return name.find(part) != name.npos; });
+    };
+    return has(".nextn.") && !has("blk.0.");
+}
+
+}  // namespace
+
+extern const DrafterKind kMtp{
+    .name = "mtp",
+    .spec_type = "mtp",
+    .matches = holds_only_mtp_layer,
+    .make = make_kind<MtpDrafter>,
+};
+
+TargetModel::Role role_of(const std::string& target, const std::string& draft) {
+    return draft == target && names_mtp_layer(GgufFile(target)) ? TargetModel::kTargetWithMtp
+                                                                : TargetModel::kTarget;
+}
+
+}  // namespace pydflash
