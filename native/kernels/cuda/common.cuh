@@ -46,6 +46,13 @@ struct Queue {
 
     template <class... Params, class... Args>
     void launch(void (*kernel)(Params...), dim3 grid, int threads, size_t shared, const Args&... args) const {
+        launch_clusters(kernel, grid, 1, threads, shared, args...);
+    }
+
+    // `cluster` neighbours along x make a thread block cluster. More than one needs Hopper.
+    template <class... Params, class... Args>
+    void launch_clusters(void (*kernel)(Params...), dim3 grid, unsigned cluster, int threads, size_t shared,
+                         const Args&... args) const {
         if (shared > 40 << 10) {
             cudaFuncAttributes attributes;
             check(cudaFuncGetAttributes(&attributes, kernel), "find a kernel");
@@ -57,9 +64,12 @@ struct Queue {
             check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout),
                   "set a kernel's share of shared memory");
         }
-        cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-        overlap.val.programmaticStreamSerializationAllowed = 1;
-        const cudaLaunchConfig_t config{grid, dim3(threads), shared, stream, &overlap, arch >= 90 ? 1u : 0u};
+        cudaLaunchAttribute options[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                          {cudaLaunchAttributeClusterDimension}};
+        options[0].val.programmaticStreamSerializationAllowed = 1;
+        options[1].val.clusterDim = {cluster, 1, 1};
+        const cudaLaunchConfig_t config{grid,   dim3(threads), shared,
+                                        stream, options,       arch < 90 ? 0u : cluster > 1 ? 2u : 1u};
         check(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
     }
 };

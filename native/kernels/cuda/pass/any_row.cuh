@@ -1,13 +1,9 @@
 #pragma once
 
 #include "kernels/any_type.h"
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/pass/launches.cuh"
 
 namespace pydflash::cuda {
-
-struct Eight {
-    float v[8];
-};
 
 // Values first..first + 8 of a row of any type, with zeros past its end. It is a function call, since its
 // many decoders are large.

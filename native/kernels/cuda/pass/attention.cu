@@ -1,7 +1,7 @@
-// Attention over one span, on tensor cores. A warp takes one task and key head: up to 16 queries, which are
-// the rows of its fragments. Keys and values go from the cache straight to registers, in tiles at fixed
-// positions. A key that a query does not see gets a weight of exactly 0, so the query's sums are the same
-// bits in any task.
+// Attention over one span, on tensor cores. A block takes one task and key head, and each of its warps 16 of
+// the queries. Keys and values go through a ring in shared memory, in tiles at fixed positions. A key that a
+// query does not see gets a weight of exactly 0, so the query's sums are the same bits in any task.
+#include "kernels/cuda/copy.cuh"
 #include "kernels/cuda/mma.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
 #include "kernels/cuda/pass/launches.cuh"
@@ -10,194 +10,301 @@
 namespace pydflash::cuda {
 namespace {
 
-constexpr int kWarps = 4, kBlocksPerSm = 2;
-constexpr int kTilesAhead = 2;  // that are prefetched to L2
+constexpr int kThreads = 2 * kQueriesPerTask;
+constexpr int kTile = 32;  // keys
+constexpr int kCellsAtOnce = 512;
 
 struct Args {
     AttentionLaunch launch;
     const Batch* batch;
     int key_bytes, value_bytes;  // of a head
-    int value_parts;             // wide values are shared out among warps, for want of registers
+    int value_parts;             // wide values are shared out among blocks, for want of registers
+    int stages;
 };
 
-__device__ __forceinline__ uint32_t word(const uint4& run, int i) {
-    return i == 0 ? run.x : i == 1 ? run.y : i == 2 ? run.z : run.w;
+// A stage holds each key as float16, followed by its value. The padding spreads 8 of them over all banks.
+template <int kWidth>
+struct Layout {
+    static constexpr int kKeyWidth = kWidth, kValueWidth = kWidth < 128 ? kWidth : 128;
+    static constexpr int kStride = 2 * (kKeyWidth + kValueWidth) + 16, kStageBytes = kTile * kStride;
+};
+
+// Four 8 x 8 matrices of float16. Each lane names one of their rows.
+template <bool kTransposed>
+__device__ __forceinline__ void load_matrices(const uint8_t* row, uint32_t (&out)[4]) {
+#define PYDFLASH_LDMATRIX(mode)                                                             \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                   \
+                 : "r"(shared_address(row)))
+    if constexpr (kTransposed) {
+        PYDFLASH_LDMATRIX(".trans");
+    } else {
+        PYDFLASH_LDMATRIX("");
+    }
 }
 
-// Runs of 8 columns from kCells cells, kStep columns apart. Past a head's end they are zeros.
-template <bool kHalfCache, int kStep, int kCells, int kRuns>
-__device__ __forceinline__ void load_runs(const Matrix& cache, const uint8_t* const (&cells)[kCells],
-                                          int first, uint4 (&runs)[kCells][kRuns]) {
+// Eight lanes copy kWidth columns from `first` on, of each of two cells. Past a head's end they write zeros.
+template <int kWidth, bool kHalfCache>
+__device__ __forceinline__ void copy_cells(uint8_t* to, int distance, const Matrix& cache,
+                                           const uint8_t* head, const uint32_t (&cells)[2], int first) {
+    const uint64_t stride = static_cast<uint32_t>(cache.stride);
+    const uint8_t* const from[2] = {head + cells[0] * stride, head + cells[1] * stride};
     with_cache_type(kHalfCache ? GGML_TYPE_F16 : cache.type, [&](auto type) {
+        uint4 runs[kWidth / 32];
 #pragma unroll
-        for (int i = 0; i < kCells * kRuns; i++) {
-            const int col = first + i % kRuns * kStep;
-            runs[i / kRuns][i % kRuns] =
-                col < cache.cols ? load_cache_run<type.value>(cells[i / kRuns], col) : uint4{};
+        for (int i = 0; i < 2 * kWidth / 64; i++) {
+            const int col = first + 8 * (threadIdx.x % 8) + i / 2 * 64;
+            runs[i] = {};
+            if (col >= cache.cols) continue;
+            if constexpr (kHalfCache) {
+                copy_async(to + i % 2 * distance + i / 2 * 128, from[i % 2] + 2 * col, 16);
+            } else {
+                runs[i] = load_cache_run<type.value>(from[i % 2], col);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * kWidth / 64; i++) {
+            if (!kHalfCache || first + 8 * (threadIdx.x % 8) + i / 2 * 64 >= cache.cols)
+                *reinterpret_cast<uint4*>(to + i % 2 * distance + i / 2 * 128) = runs[i];
         }
     });
 }
 
-// Lane (g, t) holds queries g and g + 8. A dot product may go over the columns in any order, so it takes
-// every fourth run of 8 of a query and a key. Of the values, it takes every eighth run of keys 2t, 2t + 1, 2t
-// + 8 and 2t + 9, which leaves it with 16 neighbouring columns of the results.
-template <int kKeyWidth, bool kHalfCache>
-__device__ __forceinline__ void attend(const Args& args, const AttentionTask& task, int key_head,
-                                       int value_part, bool first_task) {
-    constexpr int kValueWidth = kKeyWidth < 128 ? kKeyWidth : 128, kKeyRuns = kValueWidth / 32,
-                  kValueRuns = kValueWidth / 64;
-    const AttentionLaunch& launch = args.launch;
-    const Batch& batch = *args.batch;
-    const int g = lane_id() / 4, t = lane_id() % 4;
-    const auto key_row = [&](int cell) { return launch.keys.row(cell) + key_head * args.key_bytes; };
-    const auto value_row = [&](int cell) { return launch.values.row(cell) + key_head * args.value_bytes; };
-
-    // Lanes i and i + 16 find the cell of a tile's key i. Keys outside the task stand in for those at its
-    // ends.
-    const auto find_cell = [&](int tile) {
-        return batch.cell(launch, task, min(max(tile + lane_id() % kKeyTile, task.begin), task.end - 1));
-    };
-    const auto prefetch_cell = [&](int cell) {
-        const bool keys = lane_id() < kKeyTile;
-        const uint8_t* row = keys ? key_row(cell) : value_row(cell);
-        for (int line = 0; line < (keys ? args.key_bytes : args.value_bytes); line += 128)
-            prefetch_l2(row + line);
-    };
-    const int first_tile = task.begin / kKeyTile * kKeyTile;
-    int cells[kTilesAhead + 1];
-#pragma unroll
-    for (int i = 0; i <= kTilesAhead; i++) cells[i] = find_cell(first_tile + i * kKeyTile);
-#pragma unroll
-    for (int i = 0; i < kTilesAhead; i++) prefetch_cell(cells[i]);
-
-    int rows[2], heads[2], begins[2], ends[2];
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-        const int query = task.first_query + min(g + 8 * h, task.queries - 1);
-        rows[h] = query / launch.group, heads[h] = key_head * launch.group + query % launch.group;
-        const BatchRow::Visible& visible = batch.row(rows[h]).visible[launch.mask];
-        begins[h] = visible.begin, ends[h] = visible.end;
+// By the whole block, for the positions from `first` on.
+__device__ __forceinline__ void find_task_cells(const Args& args, const AttentionTask& task, int first,
+                                                uint32_t* cells) {
+    __syncthreads();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < kCellsAtOnce && first + i < task.end + kTile; i += 2 * kThreads) {
+        const auto cell = [&](int at) {
+            return args.batch->cell(args.launch, task, min(max(first + at, task.begin), task.end - 1));
+        };
+        const int both[2] = {cell(i), cell(i + kThreads)};
+        cells[i] = both[0], cells[i + kThreads] = both[1];
     }
-    if (first_task) pdl_wait_and_trigger();
+    __syncthreads();
+}
 
-    uint4 queries[2][kKeyWidth / 32];
+// Runs ahead through a task's tiles. Keys outside the task are stood in for by those at its ends.
+template <class L, bool kHalfCache>
+class TileRing {
+public:
+    __device__ __forceinline__ TileRing(const Args& args, const AttentionTask& task, int key_head,
+                                        int value_part, uint8_t* memory)
+        : args_(args),
+          task_(task),
+          keys_(args.launch.keys.row(0) + key_head * args.key_bytes),
+          values_(args.launch.values.row(0) + key_head * args.value_bytes),
+          first_value_(value_part * L::kValueWidth),
+          memory_(memory),
+          tile_(task.begin / kTile * kTile) {
+        find_cells();
+    }
+
+    // Committed keys are not written in this pass, so they can be fetched before the PDL wait.
+    __device__ __forceinline__ bool next_is_committed() const {
+        return min(tile_ + kTile, task_.end) <= task_.length;
+    }
+
+    __device__ __forceinline__ void fill() {
+        if (tile_ < task_.end) {
+            if (tile_ == first_found_ + kCellsAtOnce) find_cells();
+            const uint32_t* own = found_cells() + tile_ - first_found_ + threadIdx.x / 8;
+            const uint32_t cells[2] = {own[0], own[kTile / 2]};
+            uint8_t* to =
+                memory_ + stage_ * L::kStageBytes + threadIdx.x / 8 * L::kStride + threadIdx.x % 8 * 16;
+            constexpr int kDistance = kTile / 2 * L::kStride;
+            copy_cells<L::kKeyWidth, kHalfCache>(to, kDistance, args_.launch.keys, keys_, cells, 0);
+            copy_cells<L::kValueWidth, kHalfCache>(to + 2 * L::kKeyWidth, kDistance, args_.launch.values,
+                                                   values_, cells, first_value_);
+            tile_ += kTile;
+        }
+        commit_copies();
+        if (++stage_ == args_.stages) stage_ = 0;
+    }
+
+    // Waits for the next tile, and refills the stage of the one before it.
+    __device__ __forceinline__ const uint8_t* next() {
+        constexpr bool kMayHaveOneStage = L::kStageBytes > 28 << 10;
+        if (kMayHaveOneStage && args_.stages == 1) __syncthreads(), fill();
+        wait_for_copies<2>(args_.stages - 2);
+        __syncthreads();
+        if (args_.stages > 1) fill();
+        return memory_ + stage_ * L::kStageBytes;
+    }
+
+private:
+    __device__ __forceinline__ static uint32_t* found_cells() {
+        __shared__ uint32_t cells[kCellsAtOnce];
+        return cells;
+    }
+
+    __device__ __forceinline__ void find_cells() {
+        first_found_ = tile_;
+        find_task_cells(args_, task_, tile_, found_cells());
+    }
+
+    const Args& args_;
+    const AttentionTask& task_;
+    const uint8_t *keys_, *values_;
+    const int first_value_;
+    uint8_t* memory_;
+    int tile_, stage_ = 0, first_found_;
+};
+
+// A warp's running softmax. Lane (g, t) holds queries g and g + 8, and of each 8 keys or columns, 2t and 2t
+// + 1.
+template <class L>
+struct Queries {
+    uint32_t fragments[L::kKeyWidth / 16][4];
+    int begins[2], ends[2];
+    float tops[2] = {-kHuge, -kHuge}, weight_sums[2] = {}, sums[L::kValueWidth / 8][4] = {};
+
+    __device__ __forceinline__ void read(const float* const (&queries)[2], int cols) {
 #pragma unroll
-    for (int h = 0; h < 2; h++) {
-        const auto* query =
-            reinterpret_cast<const uint8_t*>(launch.q.at(rows[h], heads[h] * launch.keys.cols));
-#pragma unroll
-        for (int i = 0; i < kKeyWidth / 32; i++) {
-            const int col = 32 * i + 8 * t;
-            queries[h][i] = col < launch.keys.cols ? load_cache_run<GGML_TYPE_F32>(query, col) : uint4{};
+        for (int i = 0; i < L::kKeyWidth / 4; i++) {
+            const int col = i / 2 * 8;
+            const float2 pair =
+                col < cols ? *reinterpret_cast<const float2*>(queries[i % 2] + col) : float2{};
+#if __CUDA_ARCH__ >= 800
+            asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;"
+                : "=r"(fragments[i / 4][i % 4])
+                : "f"(pair.x), "f"(pair.y));
+#else
+            fragments[i / 4][i % 4] = pack_halves(pair.x, pair.y);
+#endif
         }
     }
 
-    const float scale = launch.scale * (launch.soft_cap ? 1 / launch.soft_cap : kLog2E);
-    float tops[2] = {-kHuge, -kHuge}, weight_sums[2] = {}, sums[kValueRuns][8][4] = {};
-#pragma unroll 1
-    for (int tile = first_tile; tile < task.end; tile += kKeyTile) {
-        const auto cell = [&](int key) { return __shfl_sync(kAllLanes, cells[0], key); };
-        const uint8_t* const key_cells[2] = {key_row(cell(g)), key_row(cell(g + 8))};
-        const uint8_t* const value_cells[4] = {value_row(cell(2 * t)), value_row(cell(2 * t + 1)),
-                                               value_row(cell(2 * t + 8)), value_row(cell(2 * t + 9))};
-        uint4 keys[2][kKeyRuns], values[4][kValueRuns];
-        load_runs<kHalfCache, 32>(launch.keys, key_cells, 8 * t, keys);
-        load_runs<kHalfCache, 64>(launch.values, value_cells, value_part * kValueWidth + 8 * g, values);
-        if (tile + kTilesAhead * kKeyTile < task.end) prefetch_cell(cells[kTilesAhead]);
+    __device__ __forceinline__ void add_tile(const uint8_t* stage, int tile, float scale, float soft_cap) {
+        float scores[kTile / 8][4] = {};
+        const uint8_t* keys = stage + lane_id() % 8 * L::kStride + lane_id() / 8 * 16;
 #pragma unroll
-        for (int i = 0; i < kTilesAhead; i++) cells[i] = cells[i + 1];
-        cells[kTilesAhead] = find_cell(tile + (kTilesAhead + 1) * kKeyTile);
+        for (int i = 0; i < L::kKeyWidth / 32 * (kTile / 8); i++) {
+            const int eight = i % (kTile / 8), run = i / (kTile / 8);
+            uint32_t b[4];
+            load_matrices<false>(keys + 8 * eight * L::kStride + 64 * run, b);
+            mma(scores[eight], fragments[2 * run], b[0], b[1]);
+            mma(scores[eight], fragments[2 * run + 1], b[2], b[3]);
+        }
 
-        float scores[2][4] = {};
-#pragma unroll
-        for (int first = 0; first < kKeyWidth / 32; first += kKeyRuns) {
-            if (first) load_runs<kHalfCache, 32>(launch.keys, key_cells, 32 * first + 8 * t, keys);
-#pragma unroll
-            for (int i = 0; i < 2 * kKeyRuns; i++) {
-                const uint4 &upper = queries[0][first + i / 2], &lower = queries[1][first + i / 2];
-                const int w = i % 2 * 2;
-                const uint32_t a[4] = {word(upper, w), word(lower, w), word(upper, w + 1),
-                                       word(lower, w + 1)};
-#pragma unroll
-                for (int half = 0; half < 2; half++)
-                    mma(scores[half], a, word(keys[half][i / 2], w), word(keys[half][i / 2], w + 1));
+#define PYDFLASH_EACH_SCORE _Pragma("unroll") for (int i = 0; i < kTile / 2; i++)
+        PYDFLASH_EACH_SCORE scores[i / 4][i % 4] = __fmul_rn(scores[i / 4][i % 4], scale);
+        if (soft_cap)
+            PYDFLASH_EACH_SCORE scores[i / 4][i % 4] =
+                __fmul_rn(kLog2E * soft_cap, fmaf(2, logistic(2 * scores[i / 4][i % 4]), -1));
+        if (tile < max(begins[0], begins[1]) || tile + kTile > min(ends[0], ends[1])) {
+            PYDFLASH_EACH_SCORE {
+                const int position = tile + i / 4 * 8 + 2 * (lane_id() % 4) + i % 2, h = i % 4 / 2;
+                if (position < begins[h] || position >= ends[h]) scores[i / 4][i % 4] = -INFINITY;
             }
         }
 
-        uint32_t weights[4];
+        float fades[2], new_tops[2] = {tops[0], tops[1]}, tile_sums[2] = {};
+        PYDFLASH_EACH_SCORE new_tops[i % 4 / 2] = fmaxf(new_tops[i % 4 / 2], scores[i / 4][i % 4]);
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            float own[4], top = tops[h];
+            for (int step = 1; step < 4; step *= 2)
+                new_tops[h] = fmaxf(new_tops[h], __shfl_xor_sync(kAllLanes, new_tops[h], step));
+            fades[h] = power_of_two(tops[h] - new_tops[h]), tops[h] = new_tops[h];
+        }
+        uint32_t weights[kTile / 16][4];
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const int position = tile + i / 2 * 8 + 2 * t + i % 2;
-                float score = __fmul_rn(scores[i / 2][2 * h + i % 2], scale);
-                if (launch.soft_cap)
-                    score = __fmul_rn(kLog2E * launch.soft_cap, fmaf(2, logistic(2 * score), -1));
-                own[i] = position >= begins[h] && position < ends[h] ? score : -INFINITY;
-                top = fmaxf(top, own[i]);
-            }
-            for (int step = 1; step < 4; step *= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
-            const float fade = power_of_two(tops[h] - top);
-            tops[h] = top;
+        for (int i = 0; i < kTile / 4; i++) {
+            const float* pair = scores[i / 2] + i % 2 * 2;
+            const float first = power_of_two(pair[0] - tops[i % 2]),
+                        second = power_of_two(pair[1] - tops[i % 2]);
+            weights[i / 4][i % 4] = bits_as<uint32_t>(__floats2half2_rn(first, second));
+            tile_sums[i % 2] += first + second;
+        }
 #pragma unroll
-            for (int i = 0; i < 4; i++) own[i] = power_of_two(own[i] - top);
-            weight_sums[h] = fmaf(weight_sums[h], fade, own[0] + own[1] + own[2] + own[3]);
-            weights[h] = bits_as<uint32_t>(__floats2half2_rn(own[0], own[1]));
-            weights[2 + h] = bits_as<uint32_t>(__floats2half2_rn(own[2], own[3]));
+        for (int h = 0; h < 2; h++) weight_sums[h] = fmaf(weight_sums[h], fades[h], tile_sums[h]);
+        if (__any_sync(kAllLanes, fades[0] != 1 || fades[1] != 1)) {
 #pragma unroll
-            for (int i = 0; i < 16 * kValueRuns; i++) sums[i / 16][i / 2 % 8][2 * h + i % 2] *= fade;
+            for (int i = 0; i < L::kValueWidth / 2; i++) sums[i / 4][i % 4] *= fades[i % 4 / 2];
         }
 
+        const uint8_t* values = stage + 2 * L::kKeyWidth + lane_id() * L::kStride;
 #pragma unroll
-        for (int i = 0; i < 8 * kValueRuns; i++) {
-            const int run = i / 8, w = i % 8 / 2, halves = i % 2 ? 0x7632 : 0x5410;
-            mma(sums[run][i % 8], weights,
-                __byte_perm(word(values[0][run], w), word(values[1][run], w), halves),
-                __byte_perm(word(values[2][run], w), word(values[3][run], w), halves));
+        for (int i = 0; i < L::kValueWidth / 8; i++) {
+            uint32_t b[4];
+            load_matrices<true>(values + 16 * i, b);
+            mma(sums[i], weights[0], b[0], b[1]);
+            mma(sums[i], weights[1], b[2], b[3]);
         }
+    }
+};
+
+template <class L, bool kHalfCache>
+__device__ __forceinline__ void attend(const Args& args, const AttentionTask& task, int key_head,
+                                       int value_part, bool first_task) {
+    extern __shared__ __align__(128) uint8_t shared[];
+    const AttentionLaunch& launch = args.launch;
+    const int own_query = 16 * warp_id() + lane_id() / 4, t = lane_id() % 4;
+    const bool works = 16 * warp_id() < task.queries;
+    TileRing<L, kHalfCache> ring(args, task, key_head, value_part, shared);
+
+    Queries<L> own;
+    const float* queries[2];
+    float* outs[2];
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        const int query = task.first_query + min(own_query + 8 * h, task.queries - 1);
+        const int row = query / launch.group, head = key_head * launch.group + query % launch.group;
+        const BatchRow::Visible& visible = args.batch->row(row).visible[launch.mask];
+        own.begins[h] = visible.begin, own.ends[h] = visible.end;
+        queries[h] = launch.q.at(row, head * launch.keys.cols) + 2 * t;
+        outs[h] = launch.out.at(row, head * launch.out.width) + task.span * launch.out.part_stride;
+    }
+
+#pragma unroll 1
+    for (int stage = 1; stage <= args.stages; stage++) {
+        if (first_task && (stage == args.stages || !ring.next_is_committed())) pdl_wait_and_trigger();
+        if (stage < args.stages) ring.fill();
+    }
+    if (works) own.read(queries, launch.keys.cols);
+
+    const float scale = launch.scale * (launch.soft_cap ? 1 / launch.soft_cap : kLog2E);
+#pragma unroll 1
+    for (int tile = task.begin / kTile * kTile; tile < task.end; tile += kTile) {
+        const uint8_t* stage = ring.next();
+        if (works) own.add_tile(stage, tile, scale, launch.soft_cap);
     }
 
 #pragma unroll
     for (int h = 0; h < 2; h++) {
         for (int step = 1; step < 4; step *= 2)
-            weight_sums[h] += __shfl_xor_sync(kAllLanes, weight_sums[h], step);
-        if (g + 8 * h >= task.queries) continue;
-        float* out = launch.out.at(rows[h], heads[h] * launch.out.width) + task.span * launch.out.part_stride;
+            own.weight_sums[h] += __shfl_xor_sync(kAllLanes, own.weight_sums[h], step);
+        if (own_query + 8 * h >= task.queries) continue;
         if (t == 0 && value_part == 0)
-            *reinterpret_cast<float2*>(out + launch.values.cols) = {tops[h], weight_sums[h]};
+            *reinterpret_cast<float2*>(outs[h] + launch.values.cols) = {own.tops[h], own.weight_sums[h]};
 #pragma unroll
-        for (int i = 0; i < 4 * kValueRuns; i++) {
-            const int col = value_part * kValueWidth + i / 4 * 64 + 16 * t + i % 4 * 4,
-                      place = 2 * h + i % 4 / 2;
-            const auto& own = sums[i / 4];
-            const int j = i % 2 * 4;
+        for (int i = 0; i < L::kValueWidth / 8; i++) {
+            const int col = value_part * L::kValueWidth + 8 * i;
             if (col < launch.values.cols)
-                *reinterpret_cast<float4*>(out + col) = {own[j][place], own[j + 1][place], own[j + 2][place],
-                                                         own[j + 3][place]};
+                *reinterpret_cast<float2*>(outs[h] + col + 2 * t) = {own.sums[i][2 * h],
+                                                                     own.sums[i][2 * h + 1]};
         }
     }
 }
 
-// Neighbouring tasks mostly read the same keys, so they share a block and its L1 cache.
-template <int kKeyWidth, bool kHalfCache>
-__global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm) attention(const __grid_constant__ Args args) {
+constexpr int most_blocks_per_sm(int width) {
+    return width <= 64 ? 4 : width <= 128 ? 3 : 2;
+}
+
+// A launch does not know the number of tasks, so blocks loop over them.
+template <int kWidth, bool kHalfCache>
+__global__ void __launch_bounds__(kThreads, most_blocks_per_sm(kWidth))
+    attention(const __grid_constant__ Args args) {
+    pdl_trigger();
     const Batch& batch = *args.batch;
     const auto tasks = batch.tasks[args.launch.mask];
     const int per_task = args.launch.key_heads * args.value_parts;
-    for (int item = blockIdx.x; item / per_task * kWarps + warp_id() < tasks.size; item += gridDim.x) {
-        const AttentionTask task = batch[tasks][item / per_task * kWarps + warp_id()];
-        attend<kKeyWidth, kHalfCache>(args, task, item % per_task / args.value_parts, item % args.value_parts,
-                                      item == blockIdx.x);
+    for (int item = blockIdx.x; item < tasks.size * per_task; item += gridDim.x) {
+        const AttentionTask task = batch[tasks][item / per_task];
+        attend<Layout<kWidth>, kHalfCache>(args, task, item % per_task / args.value_parts,
+                                           item % args.value_parts, item == blockIdx.x);
     }
-}
-
-template <bool kHalfCache>
-auto kernel_for(int width) {
-    return width <= 64    ? attention<64, kHalfCache>
-           : width <= 128 ? attention<128, kHalfCache>
-           : width <= 256 ? attention<256, kHalfCache>
-                          : attention<512, kHalfCache>;
 }
 
 int head_bytes(const Matrix& cache) {
@@ -206,15 +313,33 @@ int head_bytes(const Matrix& cache) {
     return cache.cols * (cache.type == GGML_TYPE_F32 ? 4 : 2);
 }
 
+template <int kWidth>
+void launch_for(const Target& target, const AttentionLaunch& launch) {
+    using L = Layout<kWidth>;
+    const Queue& queue = target.queue;
+    const int room =
+        queue.shared_per_block - most_blocks_per_sm(kWidth) * (sizeof(int) * kCellsAtOnce + 1024);
+    int blocks = std::clamp(room / (2 * L::kStageBytes), 1, most_blocks_per_sm(kWidth));
+    const int stages = std::clamp(room / blocks / L::kStageBytes, 1, kMaxStages);
+    const Args args{launch,
+                    target.batch,
+                    head_bytes(launch.keys),
+                    head_bytes(launch.values),
+                    ceil_div(launch.values.cols, L::kValueWidth),
+                    stages};
+    const bool half_cache = launch.keys.type == GGML_TYPE_F16 && launch.values.type == GGML_TYPE_F16;
+    queue.launch(half_cache ? attention<kWidth, true> : attention<kWidth, false>, blocks * queue.sms,
+                 kThreads, stages * L::kStageBytes, args);
+}
+
 }  // namespace
 
 void launch_attention(const Target& target, const AttentionLaunch& launch) {
     const int width = launch.keys.cols;
-    const Args args{launch, target.batch, head_bytes(launch.keys), head_bytes(launch.values),
-                    ceil_div(launch.values.cols, width <= 64 ? 64 : 128)};
-    const bool half_cache = launch.keys.type == GGML_TYPE_F16 && launch.values.type == GGML_TYPE_F16;
-    target.queue.launch(half_cache ? kernel_for<true>(width) : kernel_for<false>(width),
-                        kBlocksPerSm * target.queue.sms, 32 * kWarps, 0, args);
+    (width <= 64    ? launch_for<64>
+     : width <= 128 ? launch_for<128>
+     : width <= 256 ? launch_for<256>
+                    : launch_for<512>)(target, launch);
 }
 
 }  // namespace pydflash::cuda

@@ -19,44 +19,78 @@ struct alignas(16) Inputs {
     Visit visit;
 };
 
-__device__ __forceinline__ float convolve(const DeltaLaunch& layer, const Walk& walk, const Visit* visit,
-                                          int channel) {
-    float sum = 0;
-#pragma unroll
-    for (int back = kMaxConvTaps - 1; back >= 0; back--) {
-        if (back < layer.taps)
-            sum = fmaf(layer.conv_weights[(channel + 1) * layer.taps - 1 - back],
-                       conv_input(layer, walk, visit, back, channel), sum);
-    }
-    return __fmul_rn(sum, logistic(sum));
-}
-
-// By a whole warp.
+// What a block knows before the PDL wait. Its channels are a head's queries, its keys, and kValues values.
 template <int kWidth>
-__device__ __forceinline__ void prepare(const DeltaLaunch& layer, const Walk& walk, const Visit* visit,
-                                        int head, int first_value, Inputs<kWidth>& inputs) {
-    float own[2][kWidth / 32];
+struct Known {
+    static constexpr int kChannels = 2 * kWidth + kValues, kEarlier = kMaxConvTaps - 1;
+
+    float weights[kMaxConvTaps][kChannels];  // by how far back they look
+    float earlier[kEarlier][kChannels];      // the lane's last inputs, newest first
+    Visit visits[kEarlier + kVisitsAtOnce];  // from a few before those at hand
+
+    __device__ __forceinline__ void read_channels(const DeltaLaunch& layer, const Walk& walk,
+                                                  const int (&firsts)[3]) {
+        for (int i = threadIdx.x; i < kChannels; i += kThreads) {
+            const int channel = (i < kWidth       ? firsts[0]
+                                 : i < 2 * kWidth ? firsts[1]
+                                                  : firsts[2]) +
+                                i % kWidth;
 #pragma unroll
-    for (int i = 0; i < 2 * kWidth / 32; i++) {
-        const int side = i % 2,
-                  channel = (side * layer.key_heads + layer.key_head(head)) * kWidth + i / 2 * 32 + lane_id();
-        own[side][i / 2] = convolve(layer, walk, visit, channel);
+            for (int back = 0; back < kMaxConvTaps; back++) {
+                const bool real = back < layer.taps;
+                weights[back][i] = real ? layer.conv_weights[(channel + 1) * layer.taps - 1 - back] : 0;
+                if (back)
+                    earlier[back - 1][i] = real && !walk.empty
+                                               ? layer.conv_state(walk.state, channel)[layer.taps - 1 - back]
+                                               : 0;
+            }
+        }
     }
-    const float value =
-        convolve(layer, walk, visit, (2 * layer.key_heads + head) * kWidth + first_value + lane_id());
+
+    __device__ __forceinline__ void read_visits(const Visit* all, int first, int count) {
+        const int i = first + threadIdx.x - kEarlier;
+        if (i >= 0 && i < first + count) visits[threadIdx.x] = all[i];
+    }
+};
+
+// The convolution and the norms of one visit, by a whole warp.
+template <int kWidth>
+__device__ __forceinline__ void prepare(const DeltaLaunch& layer, const Known<kWidth>& known,
+                                        const Visit* visit, int head, const int (&firsts)[3],
+                                        Inputs<kWidth>& inputs) {
+    constexpr int kOwn = Known<kWidth>::kChannels / 32;
+    float taps[kMaxConvTaps][kOwn], own[kOwn] = {};
+    const int depth = visit->depth;
+#pragma unroll
+    for (int back = 0; back < kMaxConvTaps; back++) {
+        const bool in_pass = back <= depth;
+        const float* from = in_pass ? layer.mixed.data + visit[-back].row * layer.mixed.row_stride
+                                    : known.earlier[back - depth - 1];
+#pragma unroll
+        for (int i = 0; i < kOwn; i++)
+            taps[back][i] = from[(in_pass ? firsts[32 * i / kWidth] + 32 * i % kWidth : 32 * i) + lane_id()];
+    }
     const float decay = power_of_two(kLog2E * *layer.log_decay.at(visit->row, head)),
                 beta = *layer.beta.at(visit->row, head);
 #pragma unroll
+    for (int i = 0; i < kOwn; i++) {
+#pragma unroll
+        for (int back = kMaxConvTaps - 1; back >= 0; back--)
+            own[i] = fmaf(known.weights[back][32 * i + lane_id()], taps[back][i], own[i]);
+        own[i] = __fmul_rn(own[i], logistic(own[i]));
+    }
+#pragma unroll
     for (int side = 0; side < 2; side++) {
+        const float* vector = own + side * kWidth / 32;
         float squares = 0;
 #pragma unroll
-        for (int i = 0; i < kWidth / 32; i++) squares = fmaf(own[side][i], own[side][i], squares);
+        for (int i = 0; i < kWidth / 32; i++) squares = fmaf(vector[i], vector[i], squares);
         const float scale = rsqrtf((warp_sum(squares) + layer.epsilon) * (side ? 1 : kWidth));
 #pragma unroll
         for (int i = 0; i < kWidth / 32; i++)
-            (side ? inputs.key : inputs.query)[32 * i + lane_id()] = own[side][i] * scale;
+            (side ? inputs.key : inputs.query)[32 * i + lane_id()] = vector[i] * scale;
     }
-    inputs.value[lane_id()] = value;
+    inputs.value[lane_id()] = own[kOwn - 1];
     if (lane_id() == 0) inputs.decay = decay, inputs.beta = beta, inputs.visit = *visit;
 }
 
@@ -99,38 +133,43 @@ struct Share {
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads, 2)
     delta_rule(const DeltaLaunch* layers, const Batch* batch, bool replay) {
+    pdl_trigger();
     __shared__ Inputs<kWidth> inputs[kVisitsAtOnce];
+    __shared__ Known<kWidth> known;
     const DeltaLaunch layer = layers[blockIdx.z];
     const int head = blockIdx.x / (kWidth / kValues), first_value = blockIdx.x % (kWidth / kValues) * kValues;
     const int own_value = threadIdx.x / 8;
+    const int firsts[3] = {layer.key_head(head) * kWidth, (layer.key_heads + layer.key_head(head)) * kWidth,
+                           (2 * layer.key_heads + head) * kWidth + first_value};
     if (replay) pdl_wait();
     for (int index = blockIdx.y; index < batch->walks.size; index += gridDim.y) {
         const Walk walk = (*batch)[batch->walks][index];
         float* stored = layer.state(walk.state, head) + (first_value + own_value) * kWidth;
         const Share<kWidth> root = walk.empty ? Share<kWidth>{} : Share<kWidth>::of(stored);
-        if (index == blockIdx.y) pdl_wait_and_trigger();
+        const Visit* visits = (*batch)[batch->visits] + walk.first_visit;
+        known.read_channels(layer, walk, firsts);
 
         Share<kWidth> state = root;
         for (int first = 0; first < walk.visits; first += kVisitsAtOnce) {
             const int count = min(kVisitsAtOnce, walk.visits - first);
+            known.read_visits(visits, first, count);
             __syncthreads();
+            if (index == blockIdx.y && !first) pdl_wait_and_trigger();
 #pragma unroll 1
             for (int i = warp_id(); i < count; i += kThreads / 32)
-                prepare(layer, walk, (*batch)[batch->visits] + walk.first_visit + first + i, head,
-                        first_value, inputs[i]);
+                prepare(layer, known, known.visits + known.kEarlier + i, head, firsts, inputs[i]);
             __syncthreads();
-#pragma unroll 1
+#pragma unroll 2
             for (int i = 0; i < count; i++) {
                 const Inputs<kWidth>& own = inputs[i];
                 const Share<kWidth> key = Share<kWidth>::of(own.key);
                 if (own.visit.depth == 0) state = root;
                 state.update(own.decay, key,
                              fmaf(-own.decay, state.dot(key), own.value[own_value]) * own.beta);
-                if (!own.visit.first) continue;
                 const float result = state.dot(Share<kWidth>::of(own.query));
                 float* out =
                     layer.out.data + own.visit.row * layer.out.row_stride + head * kWidth + first_value;
-                if (lane_id() % 8 == 0) out[own_value] = result;
+                if (own.visit.first && lane_id() % 8 == 0) out[own_value] = result;
             }
         }
 #pragma unroll

@@ -55,7 +55,10 @@ public:
     explicit CudaExecutor(int device) : device(device) {
         const OnDevice on(device);
         queue = describe_queue(device);
-        queue.carveout = product_carveout(queue);
+        queue.carveout = 100;                                           // the rings take it all
+        if (const char* kilobytes = getenv("PYDFLASH_TEST_SHARED_KB"))  // plans as a smaller card would
+            queue.shared_per_sm = queue.shared_per_block =
+                std::min(queue.shared_per_block, atoi(kilobytes) << 10);
         check(cudaStreamCreateWithFlags(&queue.stream, cudaStreamNonBlocking), "create a stream");
         stream_.reset(queue.stream, cudaStreamDestroy);
     }
@@ -216,6 +219,7 @@ private:
     void enqueue(const Target& target, int index) const {
         const Launch& launch = program_.launches[index];
         if (const auto* rows = std::get_if<RowLaunch>(&launch)) {
+            if (launch_usual_pipelines(target, *rows)) return;
             launch_pipelines(target, *rows, static_cast<Step*>(device_steps_.get()) + places_[index]);
         } else if (const auto* product = std::get_if<ProductLaunch>(&launch)) {
             (product->segments[0].format == kFloatOperand ? launch_general_product : launch_product)(

@@ -8,7 +8,11 @@
 
 namespace pydflash::cuda {
 
-constexpr int kQueriesPerTask = 16;  // the rows of a tensor-core fragment
+constexpr int kQueriesPerTask = 64;  // a tensor-core fragment for each of four warps
+
+struct Eight {
+    float v[8];
+};
 
 struct Target {
     const Queue& queue;
@@ -19,7 +23,6 @@ struct Target {
 // kFloatOperand for matrices that tensor cores cannot take.
 int operand_format(const Queue& queue, const Matrix& matrix, int experts);
 int split_k(const Queue& queue, const ProductLaunch& product);
-int product_carveout(const Queue& queue);
 void launch_product(const Target& target, const ProductLaunch& product);
 
 int general_split_k(const Queue& queue, const ProductLaunch& product);
@@ -27,6 +30,9 @@ void launch_general_product(const Target& target, const ProductLaunch& product);
 
 // `steps` is a copy on the device of all the pipelines' steps, in order.
 void launch_pipelines(const Target& target, const RowLaunch& launch, const Step* steps);
+
+// The quicker way, which launches nothing and gives false if one of the pipelines is not of the usual form.
+bool launch_usual_pipelines(const Target& target, const RowLaunch& launch);
 
 void launch_attention(const Target& target, const AttentionLaunch& attention);
 

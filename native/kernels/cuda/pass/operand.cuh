@@ -1,19 +1,19 @@
 // A product's input as tensor cores take it, which a pipeline writes and the product kernel reads.
 //
 // Vectors come in groups of 8, the width of a fragment. A group's chunk of 256 columns is 8 pieces for each
-// term, and then each vector's scale. A piece is 512 bytes, 16 for each lane of a warp: a run of 8 columns of
-// a vector. The scale is a power of two that takes the chunk's largest value to the top of float16's range,
-// so no activation overflows. Weights of 16 bits are exact, so for them further terms hold what rounding has
-// left.
+// term, and then each vector's scale in 16 bytes. A piece is 512 bytes, 16 for each lane of a warp: a run of
+// 8 columns of a vector. The scale is a power of two that takes the chunk's largest value to the top of
+// float16's range, so no activation overflows. Weights of 16 bits are exact, so for them further terms hold
+// what rounding has left.
 #pragma once
 
-#include "kernels/cuda/decoders.cuh"
+#include "kernels/cuda/pass/k_quants.cuh"
 
 namespace pydflash::cuda {
 
 struct OperandFormat {
-    // Which runs a decoder's threads take: those of Contiguous, those of Nibbles, or every fourth.
-    enum Order { kContiguous, kNibbles, kStrided };
+    // Which runs a decoder's threads take: those of Contiguous, Nibbles or OwnSlab, or every fourth.
+    enum Order { kContiguous, kNibbles, kOwnSlab, kStrided };
 
     Order order;
     bool swapped;
@@ -23,6 +23,7 @@ struct OperandFormat {
     __host__ __device__ static constexpr OperandFormat of() {
         const Order order = std::is_base_of_v<Contiguous, D> ? kContiguous
                             : std::is_base_of_v<Nibbles, D>  ? kNibbles
+                            : std::is_base_of_v<OwnSlab, D>  ? kOwnSlab
                                                              : kStrided;
         return {order, D::kSwapped, D::kType == GGML_TYPE_BF16 ? 3 : D::kType == GGML_TYPE_F16 ? 2 : 1};
     }
@@ -44,6 +45,7 @@ struct OperandFormat {
     // Where run `run` (0..32) of a chunk lies, for the group's first vector.
     __device__ int run_offset(int run) const {
         const int slab = run / 8, i = run % 8;
+        if (order == kOwnSlab) return (2 * (i % 4) + i / 4) * kPieceBytes + 16 * slab;
         const int t = order == kContiguous ? i / 2 : order == kNibbles ? i / 4 * 2 + i % 2 : i % 4;
         const int r = order == kContiguous ? i % 2 : order == kNibbles ? i / 2 % 2 : i / 4;
         return (2 * slab + r) * kPieceBytes + 16 * t;
@@ -66,7 +68,7 @@ __device__ __forceinline__ void store_operand(OperandFormat format, uint8_t* ope
     const float inverse = __uint_as_float((254 - exponent) << 23);
     operand += vector / 8 * format.group_bytes(cols) + chunk * format.chunk_bytes();
     if (lane_id() == 0)
-        reinterpret_cast<uint32_t*>(operand + format.scales_offset())[vector % 8] = exponent << 23;
+        reinterpret_cast<uint32_t*>(operand + format.scales_offset())[vector % 8 * 4] = exponent << 23;
 
     float2 pairs[4];
 #pragma unroll

@@ -1,10 +1,9 @@
-// Runs pipelines. A block takes one piece of one row, and each thread holds 8 of its values through all the
-// steps.
+// Interprets any pipeline. A block takes one piece of one row, and each thread holds 8 of its values through
+// all the steps.
 #include "kernels/cuda/pass/any_row.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
-#include "kernels/cuda/pass/launches.cuh"
 #include "kernels/cuda/pass/operand.cuh"
-#include "kernels/functions.h"
+#include "kernels/cuda/pass/row_values.cuh"
 
 namespace pydflash::cuda {
 namespace {
@@ -20,8 +19,6 @@ struct Args {
     const Batch* batch;
     int count;
 };
-
-#define PYDFLASH_EACH(i) _Pragma("unroll") for (int i = 0; i < 8; i++)
 
 // A thread's values are first..first + count of a row.
 struct Place {
@@ -53,13 +50,6 @@ __device__ __forceinline__ float* whole_run(const View& view, Place place) {
     float* at = view.at(place.row, place.first);
     const bool whole = place.count == 8 && view.step == 1 && (view.width | place.first) % 8 == 0;
     return whole && (reinterpret_cast<uintptr_t>(at) / 4 | view.row_stride) % 4 == 0 ? at : nullptr;
-}
-
-__device__ __forceinline__ Eight load_eight(const float* at) {
-    const float4 both[2] = {reinterpret_cast<const float4*>(at)[0], reinterpret_cast<const float4*>(at)[1]};
-    Eight out;
-    memcpy(out.v, both, sizeof(both));
-    return out;
 }
 
 // Partial sums are added in order, and fetched four at a time.
@@ -187,40 +177,9 @@ __device__ __noinline__ Eight hadamard(int width, Eight own) {
     return own;
 }
 
-// An online softmax over the spans' partial results, which are fetched four at a time.
 __device__ __forceinline__ Eight merge_spans(const Step& step, const BatchRow& row, Place place) {
-    Eight sum{};
-    if (!place.count) return sum;
-    const int head = place.first / step.width, begin = row.visible[step.kind].first_span,
-              end = row.visible[step.kind].end_span;
-    const float* entry = step.x.at(place.row, head * step.width);
-    const int column = place.first - head * step.width;
-    float top = step.y.data ? kLog2E * *step.y.at(0, head) : -kHuge, weights = step.y.data ? 1 : 0;
-#pragma unroll 1
-    for (int first = begin; first < end; first += 4) {
-        Eight partials[4];
-        float2 softmaxes[4];
-        float new_top = top;
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-            const float* at = entry + min(first + j, end - 1) * step.x.part_stride;
-            partials[j] = load_eight(at + column),
-            softmaxes[j] = *reinterpret_cast<const float2*>(at + step.width);
-            new_top = fmaxf(new_top, softmaxes[j].x);
-        }
-        const float fade = power_of_two(top - new_top);
-        top = new_top, weights *= fade;
-        PYDFLASH_EACH(i) sum.v[i] *= fade;
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-            const float share = first + j < end ? power_of_two(softmaxes[j].x - top) : 0;
-            weights += share * softmaxes[j].y;
-            PYDFLASH_EACH(i) sum.v[i] += share * partials[j].v[i];
-        }
-    }
-    const float inverse = 1 / weights;
-    PYDFLASH_EACH(i) sum.v[i] *= inverse;
-    return sum;
+    if (!place.count) return {};
+    return SpanMerger(step.x, step.y, step.width, row.visible[step.kind], place.row, place.first).merge<4>();
 }
 
 __device__ __noinline__ Eight sum_vectors(const Step& step, Place place) {
@@ -273,9 +232,8 @@ __device__ __noinline__ Eight rare_step(const Step& step, const Batch& batch, Pl
             const Eight ids = read(step.y, place);
             PYDFLASH_EACH(i)
             own.v[i] = place.count ? *step.x.at(place.row, as_index(ids.v[i], step.count)) : 0;
-            for (int part = 1; part < step.x.parts && place.count; part++)
-                PYDFLASH_EACH(i)
-                own.v[i] += step.x.at(place.row, as_index(ids.v[i], step.count))[part * step.x.part_stride];
+            for (int part = 1; part < step.x.parts && place.count; part++) PYDFLASH_EACH(i)
+            own.v[i] += step.x.at(place.row, as_index(ids.v[i], step.count))[part * step.x.part_stride];
             return own;
         }
         case Op::kAddExpertBias: {
@@ -349,8 +307,7 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
         case Op::kStore: {
             float* to = step.x.data + place.row * step.x.row_stride + place.first;
             if (place.count == 8 && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
-                reinterpret_cast<float4*>(to)[0] = {own.v[0], own.v[1], own.v[2], own.v[3]};
-                reinterpret_cast<float4*>(to)[1] = {own.v[4], own.v[5], own.v[6], own.v[7]};
+                store_eight(to, own);
             } else {
                 PYDFLASH_EACH(i) if (i < place.count) to[i] = own.v[i];
             }
@@ -372,27 +329,18 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
     }
 }
 
-// Steps run one after another, so what they will read is asked for at once.
-__device__ __forceinline__ void prefetch_inputs(const Step* steps, int count, Place place, bool weights) {
+// Weights come from device memory, so they are asked for before the PDL wait.
+__device__ __forceinline__ void prefetch_weights(const Step* steps, int count, Place place) {
 #pragma unroll 1
     for (int i = 0; i < count && place.count; i++) {
-        const Step& step = steps[i];
-        const View& x = step.x;
-        if (weights && x.row_stride) continue;
-        if (step.op == Op::kRope) prefetch(x.at(place.row, place.first % x.width));
-        if (!reads_x_in_place(step) && step.op != Op::kSumVectors) continue;
-#pragma unroll 1
-        for (int j = 0; j < (step.op == Op::kSumVectors ? step.count : 1); j++) {
-            const float* at = x.at(place.row, place.first + j * step.width);
-#pragma unroll 1
-            for (int part = 0; part < x.parts; part++) prefetch(at + part * x.part_stride);
-        }
+        if (reads_x_in_place(steps[i]) && !steps[i].x.row_stride) prefetch_l2(steps[i].x.at(0, place.first));
     }
 }
 
 __global__ void __launch_bounds__(kMaxVectorWidth / 8) run_pipelines(const __grid_constant__ Args args) {
     __shared__ __align__(16) uint8_t step_bytes[kMaxSteps * sizeof(Step)];
     __shared__ BatchRow row;
+    pdl_trigger();
     const Batch& batch = *args.batch;
     int index = 0;
     while (index + 1 < args.count && blockIdx.x >= args.pipelines[index + 1].first_block) index++;
@@ -409,9 +357,8 @@ __global__ void __launch_bounds__(kMaxVectorWidth / 8) run_pipelines(const __gri
     const int start = (blockIdx.x - pipeline.first_block) * pipeline.piece, first = start + 8 * threadIdx.x;
     const Place place{static_cast<int>(blockIdx.y), first,
                       min(8, max(0, min(pipeline.size, start + pipeline.piece) - first))};
-    prefetch_inputs(steps, pipeline.count, place, /*weights=*/true);
+    prefetch_weights(steps, pipeline.count, place);
     pdl_wait_and_trigger();
-    prefetch_inputs(steps + 1, pipeline.count - 1, place, /*weights=*/false);
 
     Eight own{};
 #pragma unroll 1

@@ -1,0 +1,125 @@
+// The product's decoders for K-quants. They keep the contract of decoders.cuh, and take about a third fewer
+// instructions, because they give weights in a unit of the block's own:
+//
+//   unit(block)   what a block's decoded weights are to be multiplied by
+//
+// A code that is masked out of a word is already a float16: the subnormal code * 2^-24. One multiply-add then
+// applies its sub-block's scale, which the unit brings to the top of float16's range.
+#pragma once
+
+#include "kernels/cuda/decoders.cuh"
+
+namespace pydflash::cuda {
+
+// Thread t takes all of the block's slab t, an eighth in each run. So it unpacks only two of the scales.
+struct OwnSlab {
+    static constexpr int kBlockSlabs = 4, kAlign = 16;
+
+    __device__ static int run(int step, int t, int r) { return kSlab * t + 8 * step + 32 * r; }
+
+    // The block's d, unless that is next to nothing beside its dmin.
+    __device__ static float measure(const uint8_t* block) {
+        const float2 d = __half22float2(bits_as<half2>(load<uint4>(block).x));
+        return fmaxf(fmaxf(fabsf(d.x), fabsf(d.y) * 0x1p-10f), 0x1p-40f);
+    }
+
+    __device__ static float unit(const uint8_t* block) { return measure(block) * 0x1p14f; }
+
+    // The 8 bytes for `step`, of the 32 from `offset` on.
+    __device__ static uint2 load_step(const uint8_t* block, int offset, int step) {
+        const uint4 both = load<uint4>(block + offset + step / 2 * 16);
+        return step % 2 ? uint2{both.z, both.w} : uint2{both.x, both.y};
+    }
+
+    // The codes of run 1 may be kSecond times too large.
+    template <int kSecond>
+    __device__ static void unpack(const uint8_t* block, int t, half2 (&scale)[2], half2 (&shift)[2]) {
+        const uint4 header = load<uint4>(block);
+        const auto own = [&](uint32_t bytes) { return prmt(bytes, 0, t % 2 ? 0x4342 : 0x4140); };
+        const auto six_bits = [&](uint32_t first_four, uint32_t low_bits) {
+            const uint32_t low = and_or(low_bits, t < 2 ? 0 : 0x000f000fu, kHalf1024);
+            const uint32_t biased =
+                and_or(own(first_four) >> (t & 2), t < 2 ? 0x003f003fu : 0x00300030u, low);
+            return __hsub2(bits_as<half2>(biased), __float2half2_rn(1024));
+        };
+        float inverse;
+        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(measure(block)));
+        const float2 d = __half22float2(bits_as<half2>(header.x));
+        const float top = d.x * inverse * 0x1p10f;
+        const half2 scales =
+            __hmul2(six_bits(header.y, own(header.w)), __floats2half2_rn(top, top / kSecond));
+        const half2 shifts =
+            __hmul2(six_bits(header.z, own(header.w) >> 4), __float2half2_rn(d.y * inverse * -0x1p-14f));
+        scale[0] = __low2half2(scales), scale[1] = __high2half2(scales);
+        shift[0] = __low2half2(shifts), shift[1] = __high2half2(shifts);
+    }
+};
+
+// Bytes 2 * pair and 2 * pair + 1 of a word, as subnormals.
+__device__ __forceinline__ half2 subnormal_pair(uint32_t word, int pair) {
+    return bits_as<half2>(__byte_perm(word, 0, pair ? 0x4342 : 0x4140));
+}
+
+struct ProductQ4_K : OwnSlab {
+    static constexpr ggml_type kType = GGML_TYPE_Q4_K;
+    static constexpr int kBlockBytes = Q4_K::kBlockBytes;
+    static constexpr bool kSwapped = true;
+
+    __device__ static void decode(const uint8_t* block, int step, int t, Pairs& w) {
+        half2 scale[2], shift[2];
+        unpack<16>(block, t, scale, shift);
+        const uint2 q = load_step(block, 16 + 32 * t, step);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const uint32_t word = (i % 4 < 2 ? q.x : q.y) >> 8 * (i % 2);
+            w[i] = scaled(bits_as<half2>(word & 0x000f000fu << 4 * (i / 4)), scale[i / 4], shift[i / 4]);
+        }
+    }
+};
+
+struct ProductQ5_K : OwnSlab {
+    static constexpr ggml_type kType = GGML_TYPE_Q5_K;
+    static constexpr int kBlockBytes = Q5_K::kBlockBytes;
+    static constexpr bool kSwapped = false;
+
+    __device__ static void decode(const uint8_t* block, int step, int t, Pairs& w) {
+        half2 scale[2], shift[2];
+        unpack<1>(block, t, scale, shift);
+        const uint2 high = load_step(block, 16, step), low = load_step(block, 48 + 32 * t, step);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int r = i / 4;
+            const uint32_t l = i % 4 < 2 ? low.x : low.y, h = i % 4 < 2 ? high.x : high.y;
+            const uint32_t fifth = __funnelshift_r(h, h, 2 * t + r - 4);
+            const uint32_t bytes = and_or(l >> 4 * r, 0x0f0f0f0fu, fifth & 0x10101010u);
+            w[i] = scaled(subnormal_pair(bytes, i % 2), scale[r], shift[r]);
+        }
+    }
+};
+
+struct ProductQ6_K : Q6_K {
+    __device__ static float unit(const uint8_t* block) {
+        return __half2float(load<half>(block + 208)) * 0x1p16f;
+    }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        uint32_t low[2], high[2];
+        load_words(block + 8 * t, 32 * slab, low);
+        load_words(block + 8 * t, 128 + 32 * (slab / 2), high);
+        const uint8_t* s = block + 192 + 8 * (slab / 2) + 2 * (slab % 2) + t / 2;
+        const uint32_t biased = __byte_perm(s[0], s[4], 0x5410) ^ (kHalf1024 | 0x00800080u);
+        const half2 integers = __hsub2(bits_as<half2>(biased), __float2half2_rn(1024 + 128));
+        const half2 scales = __hmul2(integers, __float2half2_rn(0x1p8f));
+        const half2 shifts = __hmul2(integers, __float2half2_rn(-32 * 0x1p-16f));
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int r = i / 4, word = i % 4 / 2;
+            const uint32_t top = __funnelshift_r(high[word], high[word], 2 * (slab % 2) + 4 * r - 4);
+            const uint32_t bytes = and_or(low[word] >> 4 * r, 0x0f0f0f0fu, top & 0x30303030u);
+            w[i] = scaled(subnormal_pair(bytes, i % 2), r ? __high2half2(scales) : __low2half2(scales),
+                          r ? __high2half2(shifts) : __low2half2(shifts));
+        }
+    }
+};
+
+}  // namespace pydflash::cuda

@@ -1,0 +1,79 @@
+// A thread's 8 values of a row, and the steps that both kernels for pipelines share.
+#pragma once
+
+#include "kernels/cuda/pass/launches.cuh"
+#include "kernels/functions.h"
+
+namespace pydflash::cuda {
+
+#define PYDFLASH_EACH(i) _Pragma("unroll") for (int i = 0; i < 8; i++)
+
+// Both take an address that is a multiple of 16 bytes.
+__device__ __forceinline__ Eight load_eight(const float* at) {
+    const float4 both[2] = {reinterpret_cast<const float4*>(at)[0], reinterpret_cast<const float4*>(at)[1]};
+    Eight out;
+    memcpy(out.v, both, sizeof(both));
+    return out;
+}
+
+__device__ __forceinline__ void store_eight(float* to, const Eight& own) {
+    reinterpret_cast<float4*>(to)[0] = {own.v[0], own.v[1], own.v[2], own.v[3]};
+    reinterpret_cast<float4*>(to)[1] = {own.v[4], own.v[5], own.v[6], own.v[7]};
+}
+
+// A kMergeSpans: an online softmax over the spans' partial results, which are fetched kAtOnce at a time.
+class SpanMerger {
+public:
+    SpanMerger() = default;
+
+    // Reads nothing that the pass writes.
+    __device__ __forceinline__ SpanMerger(const View& partials, const View& sinks, int width,
+                                          const BatchRow::Visible& visible, int row, int first)
+        : stride_(partials.part_stride),
+          count_(visible.end_span - visible.first_span),
+          rest_(width - first % width) {
+        at_ = partials.at(row, first) + visible.first_span * partials.part_stride;
+        top_ = sinks.data ? kLog2E * *sinks.at(0, first / width) : -kHuge, weights_ = sinks.data ? 1 : 0;
+    }
+
+    template <int kAtOnce>
+    __device__ __forceinline__ Eight merge() {
+        Eight sum{};
+#pragma unroll 1
+        for (int first = 0; first < count_; first += kAtOnce) {
+            Eight partials[kAtOnce];
+            float2 softmaxes[kAtOnce];
+            float top = top_;
+#pragma unroll
+            for (int j = 0; j < kAtOnce; j++) {
+                const float* at = at_ + (first + j) * stride_;
+                partials[j] = {}, softmaxes[j] = {-INFINITY, 0};
+                if (first + j < count_)
+                    partials[j] = load_eight(at), softmaxes[j] = *reinterpret_cast<const float2*>(at + rest_);
+            }
+#pragma unroll
+            for (int j = 0; j < kAtOnce; j++) {
+                top = fmaxf(top, softmaxes[j].x);
+            }
+            const float fade = power_of_two(top_ - top);
+            top_ = top, weights_ *= fade;
+            PYDFLASH_EACH(i) sum.v[i] *= fade;
+#pragma unroll
+            for (int j = 0; j < kAtOnce; j++) {
+                const float share = power_of_two(softmaxes[j].x - top);
+                weights_ += share * softmaxes[j].y;
+                PYDFLASH_EACH(i) sum.v[i] += share * partials[j].v[i];
+            }
+        }
+        const float inverse = __fdividef(1, weights_);
+        PYDFLASH_EACH(i) sum.v[i] *= inverse;
+        return sum;
+    }
+
+private:
+    const float* at_;
+    int stride_, count_, rest_;
+    float top_, weights_;
+};
+
+}  // namespace pydflash::cuda
