@@ -11,7 +11,7 @@ import pytest
 from tests.generation.rig import finish
 from tests.generation.rows import SAMPLED, Rows, logits_along
 from tests.kernels.test_any_type import ROOT, TYPES
-from tests.support import scripted, targets
+from tests.support import drafters, scripted, targets
 from tests.support.hooks import kernels
 from tests.support.reference import architectures
 from tests.support.tokenizer import BOS
@@ -230,6 +230,34 @@ def test_lanes_that_join_and_leave(kind, type, n_batch, loader):
         finish(trial.generator)
         del requests[1], expected[1]
         assert [request.result().tokens for request in requests] == expected
+
+
+@pytest.mark.parametrize("kind", ["dense", "moe", "hybrid"])
+def test_a_drafters_features_do_not_change_the_logits(kind, loader, tmp_path):
+    load = loader(model(kind, "q8_0", layers=4))
+    draft = drafters.dflash2(hidden=256).save(tmp_path / "drafter")
+    with Rows() as rows:
+        for drafter, mode in (False, "off"), (draft, "off"), (draft, "tree"):
+            rows.case = f"{mode} {'with' if drafter else 'without'} a drafter"
+            output = load(drafter).generate(tokens(9), **SAMPLED, speculation=mode, max_tokens=12)
+    assert rows.visits[tuple(tokens(9) + output.tokens[:5])] == 3
+
+
+@pytest.mark.parametrize("hidden", [1280, 2880, 5120])
+def test_wide_rows(hidden, loader):
+    """On Hopper, a thread block cluster shares out the norm of such a row."""
+    target = model("dense", "q8_0", hidden=hidden, ffn=64, heads=2, kv_heads=1)
+    Trial(loader(target)).every_mode(tokens(5), rejected=2)
+    check_rounding(loader(target), target, most=0.2)
+
+
+@pytest.mark.parametrize(("kind", "type"), [("dense", "bf16"), ("moe", "q6_K"), ("capped", "q4_K")])
+def test_the_shared_memory_of_small_cards(gpu, kind, type, loader, monkeypatch):
+    """sm_86, sm_89 and sm_120 have 99 KB, and this makes any card plan with no more."""
+    monkeypatch.setenv("PYDFLASH_TEST_SHARED_KB", "99")
+    target = model(kind, type, head_dim=256)
+    Trial(loader(target)).every_mode(tokens(70), budgets=[("chain", 7), ("tree", 15), ("tree", 63)])
+    check_rounding(loader(target), target, most=0.2)
 
 
 def errors(load, target, first=8, count=48):
