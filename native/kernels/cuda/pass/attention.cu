@@ -259,7 +259,7 @@ __device__ __forceinline__ void attend(const Args& args, const AttentionTask& ta
 
 #pragma unroll 1
     for (int stage = 1; stage <= args.stages; stage++) {
-        if (first_task && (stage == args.stages || !ring.next_is_committed())) pdl_wait_and_trigger();
+        if (first_task && (stage == args.stages || !ring.next_is_committed())) pdl_wait();
         if (stage < args.stages) ring.fill();
     }
     if (works) own.read(queries, launch.keys.cols);

@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kThreads, 2)
             const int count = min(kVisitsAtOnce, walk.visits - first);
             known.read_visits(visits, first, count);
             __syncthreads();
-            if (index == blockIdx.y && !first) pdl_wait_and_trigger();
+            if (index == blockIdx.y && !first) pdl_wait();
 #pragma unroll 1
             for (int i = warp_id(); i < count; i += kThreads / 32)
                 prepare(layer, known, known.visits + known.kEarlier + i, head, firsts, inputs[i]);

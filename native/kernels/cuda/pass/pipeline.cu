@@ -358,7 +358,7 @@ __global__ void __launch_bounds__(kMaxVectorWidth / 8) run_pipelines(const __gri
     const Place place{static_cast<int>(blockIdx.y), first,
                       min(8, max(0, min(pipeline.size, start + pipeline.piece) - first))};
     prefetch_weights(steps, pipeline.count, place);
-    pdl_wait_and_trigger();
+    pdl_wait();
 
     Eight own{};
 #pragma unroll 1

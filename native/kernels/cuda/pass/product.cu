@@ -55,12 +55,7 @@ public:
           chunk_(work.begin) {
         if (lane_id() < work.segment.stages) barriers_[lane_id()].init(32);
 #pragma unroll 1
-        for (int i = 0; i < work.plan.early_stages; i++) refill();
-    }
-
-    __device__ __forceinline__ void fill_the_rest() {
-#pragma unroll 1
-        while (!state_.parity) refill();
+        for (int i = 0; i < work.segment.stages; i++) refill();
         state_.parity = 0;
     }
 
@@ -192,9 +187,8 @@ __device__ __forceinline__ void multiply(const Work& work, uint8_t* own_memory, 
     const SegmentArgs& segment = work.segment;
     const int g = lane_id() / 4, t = lane_id() % 4;
     WeightRing<C> weights(work, own_memory);
-    if (!kExperts) pdl_wait_and_trigger();
+    if (!kExperts) pdl_wait();
     OperandRing<D, kFragments, kExperts> operands(work, block_memory);
-    weights.fill_the_rest();
 #pragma unroll 1
     for (int round = 0, row = work.row; round < work.plan.rounds; round++, row += 16 * work.plan.warps) {
         float totals[kFragments][4] = {};
@@ -249,7 +243,7 @@ __global__ void __maxnreg__(kFragments <= 2   ? 80
               first_vector,
               vectors - first_vector};
     if constexpr (kExperts) {
-        pdl_wait_and_trigger();
+        pdl_wait();
         const ExpertGroup group = find_group(args.choices, vectors, first_vector);
         if (!group.size) return;
         work.expert_row = __shfl_sync(kAllLanes, group.expert, 0) * segment.rows;

@@ -8,7 +8,7 @@ constexpr int kMinWarps = 4, kMaxWarps = 16, kMaxSplit = 8;
 constexpr int kSharedForOthers = 16 << 10;  // of an SM's shared memory, so that small kernels run beside it
 
 // With two, one block fetches while the other multiplies. Smaller cards have room for the rings of one.
-int blocks_per_sm(const Queue& queue, const ProductLaunch& product) {
+int blocks_per_sm(const Queue& queue) {
     return queue.shared_per_sm > 128 << 10 ? 2 : 1;
 }
 
@@ -41,8 +41,7 @@ ProductPlan plan_product(const Queue& queue, const ProductLaunch& product, int s
             stage_bytes = std::max(stage_bytes, ChunksOf<decltype(decoder)>::kWarpBytes);
         });
     }
-    const int chunk_bytes = OperandFormat{.terms = terms}.chunk_bytes(),
-              per_sm = blocks_per_sm(queue, product);
+    const int chunk_bytes = OperandFormat{.terms = terms}.chunk_bytes(), per_sm = blocks_per_sm(queue);
     const int room = (queue.shared_per_block - (queue.arch >= 90 ? kSharedForOthers : 0)) / per_sm;
 
     ProductPlan plan{.fragments = 1};
@@ -68,7 +67,6 @@ ProductPlan plan_product(const Queue& queue, const ProductLaunch& product, int s
     int stages = std::clamp(chunks, 2, kMaxStages);
     plan.warp_bytes = std::min(ProductPlan::kBarrierBytes + stages * stage_bytes,
                                (room - operand_bytes) / plan.warps & ~127);
-    plan.early_stages = plan.stages(stage_bytes);
 
     // Blocks that start early go wherever there is room, so each takes enough to keep an SM from getting too
     // many.
@@ -80,14 +78,12 @@ ProductPlan plan_product(const Queue& queue, const ProductLaunch& product, int s
 // The split that ends soonest, by a model in nanoseconds on an H100. With experts, the work grows with the
 // rows.
 int split_k(const Queue& queue, const ProductLaunch& product) {
-    constexpr int kPerRound = 200, kPerChunk = 200, kPerChunkAndWarp = 55;
-    int kPerPart = 150;
+    constexpr int kPerRound = 200, kPerChunk = 200, kPerChunkAndWarp = 55, kPerPart = 150;
     const int chunks = ceil_div(product.segments[0].matrix.cols, kChunk);
     const auto time = [&](int split) {
         const ProductPlan plan = plan_product(queue, product, split, product.experts ? 4 : 1);
-        const int warps = ceil_div(plan.tiles, plan.rounds) * blocks_per_sm(queue, product);
-        const int waves =
-            ceil_div(plan.blocks * split * plan.sweeps, queue.sms * blocks_per_sm(queue, product));
+        const int warps = ceil_div(plan.tiles, plan.rounds) * blocks_per_sm(queue);
+        const int waves = ceil_div(plan.blocks * split * plan.sweeps, queue.sms * blocks_per_sm(queue));
         return waves * plan.rounds *
                    (kPerRound + ceil_div(chunks, split) * (kPerChunk + kPerChunkAndWarp * warps)) +
                kPerPart * split;

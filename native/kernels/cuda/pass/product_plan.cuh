@@ -40,7 +40,6 @@ struct ProductPlan {
     int blocks;     // for each sweep and part of split-K
     int tiles;      // of 16 rows, in a block
     int warps, rounds;
-    int early_stages;  // of weights, which are fetched before the PDL wait
     int warp_bytes, operand_stages, shared_bytes;
 
     int stages(int stage_bytes) const {

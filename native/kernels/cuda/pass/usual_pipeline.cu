@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kMerges ? kUsualThreads : kMaxThreads)
         vector = row * operand.count + start / operand.width, chunk = start % operand.width / kChunk;
     }
     asm volatile("" : "+r"(vector), "+r"(chunk));
-    pdl_wait_and_trigger();
+    pdl_wait();
 
     Eight addend = load_if(addend_at), factor = load_if(factor_at), second = load_if(second_at), own;
     if constexpr (kMerges) {
