@@ -85,3 +85,17 @@ def test_both_sides_load_the_random_pair(peer, private_cache):
 def test_a_missing_peer_is_named(pair, tmp_path):
     done = script("versus.py", *pair, "--peer", tmp_path / "none")
     assert done.returncode == 1 and "none does not exist; build it" in done.stderr
+
+
+def test_the_chart_of_rounds_has_one_scale(tmp_path):
+    modes = {"llama.cpp drafting": 10, "chain": 5, "llama.cpp plain": 4, "off": 2}
+    rows = [{"mode": mode, "round_ms": ms} for mode, ms in modes.items()]
+    (tmp_path / "a<b.json").write_text(json.dumps({"device": "cpu", "rows": rows}))
+    script("round_chart.py", tmp_path / "a<b.json", "-o", tmp_path / "out.svg").check_returncode()
+    svg = ElementTree.parse(tmp_path / "out.svg").getroot()
+    assert [float(bar.get("width")) for bar in svg.findall("{*}rect")[-4:]] == [290, 145, 116, 58]
+    assert {"a<b", "10.00"} <= {text.text for text in svg.findall("{*}text")}
+
+    (tmp_path / "plain.json").write_text(json.dumps({"device": "cpu", "rows": rows[2:]}))
+    done = script("round_chart.py", tmp_path / "plain.json", "-o", tmp_path / "out.svg")
+    assert done.returncode == 2 and "no time for the mode 'llama.cpp drafting'" in done.stderr
