@@ -12,6 +12,7 @@ include(ggml/cuda.cmake)
 
 build_ggml_part(core_libraries core)
 build_ggml_part(backend_libraries cpu)
+build_ggml_part(common_archive common)
 if(cuda_mode STREQUAL "on")
     build_ggml_part(cuda_libraries cuda ${ggml_cuda_options})
     list(APPEND backend_libraries ${cuda_libraries})

@@ -1,17 +1,26 @@
-# Builds the parts of ggml/CMakeLists.txt in the user's cache, where every later build of pydflash finds them.
+# Builds the parts of llama.cpp (CMakeLists.txt and common/) in the user's cache, where every later build of
+# pydflash finds them.
 include("${CMAKE_CURRENT_LIST_DIR}/pin.cmake")
 include(ProcessorCount)
 
 # Sets `out` to the part's libraries. Further arguments go to its configure step.
 function(build_ggml_part out part)
     set(project "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
-    set(options -DPART=${part} "-DLLAMA_SOURCE=${llama_source}" -DCMAKE_BUILD_TYPE=Release ${ARGN})
-    file(SHA256 "${project}/CMakeLists.txt" recipe)
+    set(files CMakeLists.txt)
     if(part STREQUAL "core")
-        file(SHA256 "${project}/hooks.cmake" hooks)
-        string(APPEND recipe "${hooks}")
-        set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${project}/hooks.cmake")
+        list(APPEND files hooks.cmake)
+    elseif(part STREQUAL "common")
+        string(APPEND project /common)
+        list(APPEND files log.cpp)
     endif()
+    list(TRANSFORM files PREPEND "${project}/")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
+    set(options -DPART=${part} "-DLLAMA_SOURCE=${llama_source}" -DCMAKE_BUILD_TYPE=Release ${ARGN})
+    set(recipe "")
+    foreach(file IN LISTS files)
+        file(SHA256 "${file}" hash)
+        string(APPEND recipe "${hash}")
+    endforeach()
     string(SHA256 key "${recipe} ${options} ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
     string(SUBSTRING "${key}" 0 12 key)
     set(folder "${user_cache}/${part}-${key}")
@@ -24,9 +33,9 @@ function(build_ggml_part out part)
         endif()
         message(STATUS "Building the ${part} part of llama.cpp in ${folder}; this happens once")
         # An interrupted build goes on where it stopped, perhaps from another checkout and with other tools.
-        file(COPY "${project}/CMakeLists.txt" DESTINATION "${folder}")
+        file(COPY ${files} DESTINATION "${folder}")
+        list(REMOVE_ITEM options -DPART=common)  # which is a project of its own
         if(part STREQUAL "core")
-            file(COPY "${project}/hooks.cmake" DESTINATION "${folder}")
             list(APPEND options "-DCMAKE_PROJECT_llama.cpp_INCLUDE=${folder}/hooks.cmake")
         endif()
         execute_process(

@@ -11,6 +11,11 @@ add_library(pydflash_headers INTERFACE)
 target_include_directories(pydflash_headers INTERFACE . include)
 target_include_directories(pydflash_headers SYSTEM INTERFACE "${llama_source}/ggml/include")
 
+add_library(llama_common INTERFACE)
+target_include_directories(llama_common SYSTEM INTERFACE "${llama_source}/common" "${llama_source}/include")
+target_link_libraries(llama_common INTERFACE "${common_archive}" pydflash-llama -Wl,--gc-sections
+                      -Wl,--exclude-libs,libpydflash-common.a)
+
 # The vector code is compiled once for each instruction set, and picked at run time.
 function(add_tiles name)
     add_library(pydflash_tiles_${name} OBJECT kernels/cpu/tiles.cpp)
@@ -57,6 +62,8 @@ if(NOT cuda_mode STREQUAL "off")
 endif()
 set_source_files_properties(core/backends.cpp PROPERTIES COMPILE_DEFINITIONS
                             "PYDFLASH_LLAMA_PIN=\"${pin_commit}\";PYDFLASH_CUDA_BUILD=\"${cuda_build}\"")
+# Only this file may see common/, whose unicode.h would hide that of src/.
+set_source_files_properties(target/fit.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${llama_source}/common")
 target_compile_features(pydflash PUBLIC cxx_std_20)
 target_compile_options(pydflash PRIVATE ${warnings} -O2 ${sanitizers} -fvisibility-inlines-hidden)
 target_include_directories(pydflash PUBLIC include)
@@ -65,7 +72,7 @@ target_include_directories(pydflash SYSTEM PUBLIC "${llama_source}/ggml/include"
                                    "${llama_source}/vendor")
 target_link_directories(pydflash PUBLIC "${library_folder}")
 target_link_libraries(pydflash PUBLIC pydflash-ggml-base
-                      PRIVATE pydflash_headers pydflash-llama pydflash-ggml OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+                      PRIVATE pydflash_headers $<LINK_ONLY:llama_common> pydflash-ggml OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_options(pydflash PUBLIC ${sanitizers} PRIVATE -Wl,-Bsymbolic-functions)
 set_target_properties(pydflash PROPERTIES INSTALL_RPATH "$ORIGIN")
 
@@ -84,9 +91,9 @@ if(PYDFLASH_PYTHON)
     execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
     set(nanobind_ROOT "${nanobind_ROOT}" PARENT_SCOPE)
     find_package(nanobind CONFIG REQUIRED)
-    file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+    file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp chat/*.cpp)
     nanobind_add_module(_native NB_DOMAIN pydflash NB_SUPPRESS_WARNINGS ${sources})
-    target_link_libraries(_native PRIVATE pydflash pydflash_headers)
+    target_link_libraries(_native PRIVATE pydflash llama_common pydflash-ggml pydflash_headers)
     target_compile_options(_native PRIVATE ${warnings})
     set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 endif()

@@ -17,9 +17,9 @@
 namespace {
 
 constexpr const char* usage =
-    "usage: llama-peer LIBRARY_FOLDER -m TARGET [-md DRAFT] [--spec-type TYPE] [--draft-max N] [--drafts "
-    "0|1] "
-    "[--ngram MATCH,DRAFT] [-dev cpu|cuda] [-c N] [-t N] [-bs 0|1]";
+    "usage: llama-peer LIBRARY_FOLDER -m TARGET [-md DRAFT] [--spec-type TYPE] [--draft-max N] "
+    "[--drafts 0|1] [--ngram MATCH,DRAFT] [-dev cpu|cuda] [-c N] [-t N] [-bs 0|1] [-ngl N] "
+    "[--on-cpu PATTERN]";
 
 bool prints_drafts = false;
 
@@ -77,6 +77,10 @@ common_params parse(int argc, char** argv) {
             params.cpuparams.n_threads = std::stoi(value);
         } else if (flag == "-bs") {
             params.sampling.backend_sampling = std::stoi(value);
+        } else if (flag == "-ngl") {
+            params.n_gpu_layers = std::stoi(value);
+        } else if (flag == "--on-cpu") {  // a pattern of tensors' names, as in -ot PATTERN=CPU
+            params.tensor_buft_overrides.push_back({argv[i + 1], ggml_backend_cpu_buffer_type()});
         } else if (flag == "-dev" && value == "cuda") {
             require(load_backend(argv[1], "cuda") && ggml_backend_dev_count(),
                     "the CUDA backend found no GPU");
@@ -84,6 +88,7 @@ common_params parse(int argc, char** argv) {
             require(flag == "-dev" && value == "cpu", usage);
         }
     }
+    if (!params.tensor_buft_overrides.empty()) params.tensor_buft_overrides.push_back({nullptr, nullptr});
     const auto variants = {"cpu-sapphirerapids", "cpu-icelake",   "cpu-alderlake", "cpu-haswell", "cpu-x64",
                            "cpu-armv8.6_1",      "cpu-armv8.2_2", "cpu-armv8.0_1", "cpu"};
     require(

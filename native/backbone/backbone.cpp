@@ -86,4 +86,17 @@ void Backbone::checkpoint(int lane) {
     for (DraftCache& cache : network_.caches) cache.checkpoint(lane);
 }
 
+std::vector<std::vector<uint8_t>> Backbone::save(int lane) {
+    runner_->flush(lane);
+    runner_->wait();
+    std::vector<std::vector<uint8_t>> saved;
+    for (const DraftCache& cache : network_.caches) saved.push_back(cache.save(lane));
+    return saved;
+}
+
+void Backbone::restore(int lane, const std::vector<std::vector<uint8_t>>& saved) {
+    rewind(lane, 0, 0);
+    for (size_t i = 0; i < saved.size(); i++) lengths_[lane] = network_.caches[i].restore(lane, saved[i]);
+}
+
 }  // namespace pydflash

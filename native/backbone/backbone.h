@@ -42,6 +42,10 @@ public:
     void rewind(int lane, int kept, int length);
     void checkpoint(int lane);
 
+    // The lane's part of each cache, in host memory.
+    std::vector<std::vector<uint8_t>> save(int lane);
+    void restore(int lane, const std::vector<std::vector<uint8_t>>& saved);
+
 private:
     const int n_ctx_;
     Embeddings embeddings_;

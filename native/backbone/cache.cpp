@@ -1,6 +1,7 @@
 #include "backbone/cache.h"
 
 #include <cmath>
+#include <cstring>
 
 namespace pydflash {
 
@@ -86,6 +87,42 @@ void DraftCache::checkpoint(int lane) {
     if (copies_.empty()) return;
     ggml_backend_tensor_copy(lanes_[lane], copies_[lane]);
     saved_[lane] = held_[lane];
+}
+
+template <class Visit>
+void DraftCache::for_each_run(int lane, Visit visit) const {
+    for (const bool copy : {false, true}) {
+        const int slots = std::min((copy ? saved_ : held_)[lane].end, ring_);
+        for (int i = 0; i < 2 * shape_.layers && slots; i++) {
+            visit((copy ? copies_ : lanes_)[lane], i * all_->nb[2] + (shape_.block + 1) * all_->nb[1],
+                  slots * all_->nb[1]);
+        }
+    }
+}
+
+std::vector<uint8_t> DraftCache::save(int lane) const {
+    const Range ranges[] = {held_[lane], saved_[lane]};
+    size_t end = sizeof(ranges), total = end;
+    for_each_run(lane, [&](ggml_tensor*, size_t, size_t bytes) { total += bytes; });
+    std::vector<uint8_t> saved(total);
+    std::memcpy(saved.data(), ranges, sizeof(ranges));
+    for_each_run(lane, [&](ggml_tensor* tensor, size_t offset, size_t bytes) {
+        ggml_backend_tensor_get(tensor, &saved[end], offset, bytes);
+        end += bytes;
+    });
+    return saved;
+}
+
+int DraftCache::restore(int lane, std::span<const uint8_t> saved) {
+    Range ranges[2];
+    std::memcpy(ranges, saved.data(), sizeof(ranges));
+    held_[lane] = ranges[0], saved_[lane] = ranges[1];
+    size_t end = sizeof(ranges);
+    for_each_run(lane, [&](ggml_tensor* tensor, size_t offset, size_t bytes) {
+        ggml_backend_tensor_set(tensor, &saved[end], offset, bytes);
+        end += bytes;
+    });
+    return held_[lane].end;
 }
 
 }  // namespace pydflash

@@ -61,6 +61,10 @@ public:
     // Keeps a copy of the lane, for when the ring has moved on.
     void checkpoint(int lane);
 
+    // The lane and its copy in host memory. restore() gives the lane's length.
+    std::vector<uint8_t> save(int lane) const;
+    int restore(int lane, std::span<const uint8_t> saved);
+
 private:
     struct Range {
         int begin = 0, end = 0;
@@ -68,6 +72,10 @@ private:
 
     int first_needed(int length) const { return std::max(0, length - shape_.window + 1); }
     int reusable(Range held, int wanted, int length) const;
+
+    // Calls visit(tensor, offset, bytes) for the slots in use of each layer's keys and values.
+    template <class Visit>
+    void for_each_run(int lane, Visit visit) const;
 
     Shape shape_;
     int slots_, ring_;

@@ -1,7 +1,5 @@
 #include "backbone/draft_graph.h"
 
-#include <cmath>
-
 #include "core/checks.h"
 
 namespace pydflash {
@@ -36,8 +34,12 @@ public:
         graph_.positions = graph_.input(GGML_TYPE_I32, rows);
         graph_.block_slots = graph_.input(GGML_TYPE_I32, model_.block);
         for (size_t i = 0; i < model_.layers.size(); i++) {
-            x = sublayer(name(i, "attn"), x, [&](ggml_tensor* y) { return attention(i, y); });
-            x = sublayer(name(i, "ffn"), x, [&](ggml_tensor* y) { return mlp(i, y); });
+            x = sublayer(name(i, "attn"), name(i, "post_attention_norm"), x,
+                         [&](ggml_tensor* y) { return attention(i, y); });
+            x = sublayer(name(i, "ffn"), name(i, "post_ffw_norm"), x,
+                         [&](ggml_tensor* y) { return mlp(i, y); });
+            if (ggml_tensor* scale = network_.weight(name(i, "layer_output_scale.weight")))
+                x = ggml_mul(g_, x, scale);
         }
         graph_.hidden = graph_.output(norm("output_norm", x));
     }
@@ -56,12 +58,14 @@ private:
         return ggml_mul(g_, ggml_rms_norm(g_, x, model_.eps * eps_scale), network_.weight(name + ".weight"));
     }
 
-    ggml_tensor* rotated_heads(const std::string& name, ggml_tensor* x, ggml_tensor* positions) {
-        ggml_tensor* y = linear(name, x);
-        y = norm(name + "_norm",
-                 ggml_reshape_3d(g_, y, model_.head_width, y->ne[0] / model_.head_width, y->ne[1]));
+    ggml_tensor* heads(ggml_tensor* x) {
+        return ggml_reshape_3d(g_, x, model_.head_width, x->ne[0] / model_.head_width, x->ne[1]);
+    }
+
+    ggml_tensor* rotated_heads(const std::string& name, ggml_tensor* projected, ggml_tensor* positions) {
+        ggml_tensor* y = norm(name + "_norm", heads(projected));
         const Rope& rope = model_.rope;
-        return ggml_rope_ext(g_, y, positions, network_.weight("rope_freqs.weight"), model_.head_width,
+        return ggml_rope_ext(g_, y, positions, network_.weight("rope_freqs.weight"), model_.rope_width,
                              GGML_ROPE_TYPE_NEOX, rope.original_context, rope.base, rope.scale, rope.yarn,
                              rope.gain, rope.beta_fast, rope.beta_slow);
     }
@@ -72,8 +76,12 @@ private:
     }
 
     void store(int layer, ggml_tensor* x, ggml_tensor* positions, ggml_tensor* slots) {
-        ggml_tensor* sides[] = {rotated_heads(name(layer, "attn_k"), x, positions),
-                                linear(name(layer, "attn_v"), x)};
+        ggml_tensor* projected = linear(name(layer, "attn_k"), x);
+        ggml_tensor* sides[] = {rotated_heads(name(layer, "attn_k"), projected, positions),
+                                network_.weight(name(layer, "attn_v.weight"))
+                                    ? linear(name(layer, "attn_v"), x)
+                                    : ggml_rms_norm(g_, heads(projected), model_.eps)};
+        if (model_.value_scale != 1) sides[1] = ggml_scale(g_, sides[1], model_.value_scale);
         for (int side = 0; side < 2; side++) {
             ggml_tensor* to = cached(layer, side);
             graph_.add(ggml_set_rows(
@@ -94,18 +102,22 @@ private:
                                 width * all->nb[0], all->nb[2], 0);
         };
         ggml_tensor *k = by_head(cached(layer, 0)), *v = by_head(cached(layer, 1));
-        ggml_tensor* q = rotated_heads(name(layer, "attn_q"), x, graph_.positions);
+        ggml_tensor* q =
+            rotated_heads(name(layer, "attn_q"), linear(name(layer, "attn_q"), x), graph_.positions);
         q = ggml_permute(g_, ggml_reshape_4d(g_, q, width, model_.heads, model_.block, shape_.lanes), 0, 2, 1,
                          3);
 
-        const float scale = 1 / std::sqrt(static_cast<float>(width));
+        const float scale = model_.attention_scale;
+        ggml_tensor* sinks = network_.weight(name(layer, "attn_sinks.weight"));
         ggml_tensor* mixed = ggml_flash_attn_ext(g_, q, k, v, mask, scale, 0, 0);
         ggml_prec_set_acc(mixed, GGML_PREC_F32);
+        ggml_flash_attn_ext_add_sinks(mixed, sinks);
         if (k->type == GGML_TYPE_F32 || !ggml_backend_supports_op(backend_, mixed)) {
             ggml_tensor* scores = ggml_mul_mat(g_, k, q);
             ggml_prec_set_acc(scores, GGML_PREC_F32);
-            mixed = ggml_mul_mat(g_, ggml_cont(g_, ggml_transpose(g_, v)),
-                                 ggml_soft_max_ext(g_, scores, mask, scale, 0));
+            ggml_tensor* shares = ggml_soft_max_ext(g_, scores, mask, scale, 0);
+            ggml_soft_max_add_sinks(shares, sinks);
+            mixed = ggml_mul_mat(g_, ggml_cont(g_, ggml_transpose(g_, v)), shares);
             mixed = ggml_cont(g_, ggml_permute(g_, mixed, 0, 2, 1, 3));
         }
         return linear(name(layer, "attn_output"), ggml_reshape_2d(g_, mixed, width * model_.heads, x->ne[1]));
@@ -113,16 +125,20 @@ private:
 
     ggml_tensor* mlp(int layer, ggml_tensor* x) {
         ggml_tensor* inner =
-            ggml_swiglu_split(g_, linear(name(layer, "ffn_gate"), x), linear(name(layer, "ffn_up"), x));
+            ggml_glu_split(g_, linear(name(layer, "ffn_gate"), x), linear(name(layer, "ffn_up"), x),
+                           model_.gelu ? GGML_GLU_OP_GEGLU : GGML_GLU_OP_SWIGLU);
         return ggml_scale(g_, linear(name(layer, "ffn_down"), ggml_scale(g_, inner, kHeadroom)),
                           1 / kHeadroom);
     }
 
-    // x + f(norm(x)), with DFlash2's convolutions on both sides of f.
+    // x + f(norm(x)), with DFlash2's convolutions on both sides of f, and Gemma's norm after it.
     template <class F>
-    ggml_tensor* sublayer(const std::string& name, ggml_tensor* x, F f) {
+    ggml_tensor* sublayer(const std::string& name, const std::string& post_norm, ggml_tensor* x, F f) {
+        const auto residual = [&](ggml_tensor* y) {
+            return ggml_add(g_, x, network_.weight(post_norm + ".weight") ? norm(post_norm, y) : y);
+        };
         ggml_tensor* normed = norm(name + "_norm", x);
-        if (!model_.conv_taps) return ggml_add(g_, x, f(normed));
+        if (!model_.conv_taps) return residual(f(normed));
 
         const int group = model_.conv_group, groups = model_.hidden / group, filters = 2 * model_.conv_taps;
         ggml_tensor* delta =
@@ -130,7 +146,7 @@ private:
         ggml_tensor* kernel =
             ggml_add(g_, ggml_repeat_4d(g_, delta, group, groups, filters, x->ne[1]),
                      ggml_reshape_3d(g_, network_.weight(name + "_conv_base"), group, groups, filters));
-        return ggml_add(g_, x, convolve(kernel, 1, f(convolve(kernel, 0, normed))));
+        return residual(convolve(kernel, 1, f(convolve(kernel, 0, normed))));
     }
 
     ggml_tensor* convolve(ggml_tensor* kernel, int side, ggml_tensor* x) {

@@ -1,5 +1,7 @@
 #include "backbone/model.h"
 
+#include <cmath>
+
 #include "core/checks.h"
 #include "kernels/kernels.h"
 
@@ -9,15 +11,21 @@ namespace {
 constexpr int kMaxLayers = 512, kMaxWidth = 1 << 20;
 
 void refuse_unsupported(const GgufFile& file) {
-    const std::string activation = file.text("dflash.hidden_activation", "silu");
-    require<ModelError>(activation == "silu", "dflash.hidden_activation ", activation, " is not supported");
-    for (const char* key :
-         {"dflash.attention.scale", "dflash.hyper_connection.count", "dflash.expert_count"}) {
+    for (const char* key : {"dflash.hyper_connection.count", "dflash.expert_count"})
         require<ModelError>(file.number(key, 0) == 0, key, " is not supported");
-    }
-    const double value_scale = file.number("dflash.attention.value_scale", 1);
-    require<ModelError>(value_scale == 0 || value_scale == 1,
-                        "dflash.attention.value_scale is not supported");
+}
+
+// In llama.cpp's files, 0 is the same as no key.
+float scale(const GgufFile& file, const char* key, float fallback) {
+    return file.number(key, 0) == 0 ? fallback : file.positive(key);
+}
+
+// llama.cpp takes both of GELU's names for the approximation by tanh.
+bool has_gelu(const GgufFile& file) {
+    const std::string name = file.text("dflash.hidden_activation", "silu");
+    require<ModelError>(name == "silu" || name == "gelu" || name == "gelu_pytorch_tanh",
+                        "dflash.hidden_activation ", name, " is not supported");
+    return name != "silu";
 }
 
 Rope read_rope(const GgufFile& file) {
@@ -61,8 +69,11 @@ BackboneModel::BackboneModel(GgufFile& file)
       mask_token(file.integer("tokenizer.ggml.mask_token_id", 0, INT32_MAX)),
       sample_from_anchor(file.number("dflash.sample_from_anchor", file.has_tensor("markov_w1.weight")) != 0),
       eps(file.positive("dflash.attention.layer_norm_rms_epsilon")),
-      embedding_scale(
-          file.number("dflash.embedding_scale", 0) == 0 ? 1 : file.positive("dflash.embedding_scale")),
+      embedding_scale(scale(file, "dflash.embedding_scale", 1)),
+      attention_scale(scale(file, "dflash.attention.scale", 1 / std::sqrt(static_cast<float>(head_width)))),
+      value_scale(scale(file, "dflash.attention.value_scale", 1)),
+      gelu(has_gelu(file)),
+      rope_width(file.integer("dflash.rope.dimension_count", 2, head_width, head_width)),
       rope(read_rope(file)) {
     refuse_unsupported(file);
     require<ModelError>(heads % kv_heads == 0, heads, " query heads do not divide among ", kv_heads,
@@ -71,7 +82,7 @@ BackboneModel::BackboneModel(GgufFile& file)
                         head_width);
     require<ModelError>(hidden % conv_group == 0, "dflash.conv_group_size does not divide ", hidden);
     file.integer("dflash.attention.value_length", head_width, head_width, head_width);
-    file.integer("dflash.rope.dimension_count", head_width, head_width, head_width);
+    require<ModelError>(rope_width % 2 == 0, "dflash.rope.dimension_count must be even, not ", rope_width);
 
     for (double layer : file.numbers("dflash.target_layers")) {
         target_layers.push_back(in_range<ModelError>("dflash.target_layers", layer, 0, kMaxLayers));
@@ -91,7 +102,7 @@ BackboneModel::BackboneModel(GgufFile& file)
     take("fc.weight", {hidden, feature_width()});
     take("enc.output_norm.weight", {hidden});
     take("output_norm.weight", {hidden});
-    take("rope_freqs.weight", {head_width / 2}, true);
+    take("rope_freqs.weight", {rope_width / 2}, true);
     for (int i = 0; i < count; i++) {
         layers.push_back({window > 0 && sliding[i] != 0, causal[i] != 0});
         const std::string layer = concat("blk.", i, ".");
@@ -101,7 +112,12 @@ BackboneModel::BackboneModel(GgufFile& file)
         };
         linear("attn_q", q, hidden);
         linear("attn_k", kv, hidden);
-        linear("attn_v", kv, hidden);
+        take(layer + "post_attention_norm.weight", {hidden}, true);
+        take(layer + "post_ffw_norm.weight", {hidden}, true);
+        take(layer + "layer_output_scale.weight", {1}, true);
+        take(layer + "attn_sinks.weight", {heads}, true);
+        const bool gemma = tensors.contains(layer + "post_attention_norm.weight");
+        if (!gemma || file.has_tensor(layer + "attn_v.weight")) linear("attn_v", kv, hidden);
         linear("attn_output", hidden, q);
         linear("ffn_gate", ffn, hidden);
         linear("ffn_up", ffn, hidden);

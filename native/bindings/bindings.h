@@ -52,6 +52,7 @@ void bind_trees(nb::module_& m);
 void bind_heads(nb::module_& m);
 void bind_generator(nb::module_& m);
 void bind_grammar(nb::module_& m);
+void bind_chat(nb::module_& m);
 void bind_models(nb::module_& m);
 void bind_test_hooks(nb::module_& m);
 

@@ -8,6 +8,17 @@ namespace {
 using Tokens = std::vector<int32_t>;
 
 void bind_options(nb::module_& m) {
+    nb::class_<RopeOptions>(m, "RopeOptions")
+        .def(nb::init<>())
+        .def_rw("rope_scaling", &RopeOptions::rope_scaling)
+        .def_rw("rope_freq_base", &RopeOptions::rope_freq_base)
+        .def_rw("rope_freq_scale", &RopeOptions::rope_freq_scale)
+        .def_rw("yarn_ext_factor", &RopeOptions::yarn_ext_factor)
+        .def_rw("yarn_attn_factor", &RopeOptions::yarn_attn_factor)
+        .def_rw("yarn_beta_fast", &RopeOptions::yarn_beta_fast)
+        .def_rw("yarn_beta_slow", &RopeOptions::yarn_beta_slow)
+        .def_rw("yarn_orig_ctx", &RopeOptions::yarn_orig_ctx);
+
     using T = TargetOptions;
     nb::class_<T> target(m, "TargetOptions");
     target.def(nb::init<>())
@@ -22,7 +33,23 @@ void bind_options(nb::module_& m) {
         .def_rw("flash_attn", &T::flash_attn)
         .def_rw("split_mode", &T::split_mode)
         .def_rw("max_draft", &T::max_draft)
-        .def_rw("tensor_split", &T::tensor_split);
+        .def_rw("tensor_split", &T::tensor_split)
+        .def_rw("main_gpu", &T::main_gpu)
+        .def_rw("override_tensor", &T::override_tensor)
+        .def_rw("load_mode", &T::load_mode)
+        .def_rw("kv_offload", &T::kv_offload)
+        .def_rw("rope", &T::rope)
+        .def_rw("fit_context", &T::fit_context)
+        .def_rw("fit_layers", &T::fit_layers)
+        .def_rw("fit_ctx", &T::fit_ctx)
+        .def_rw("fit_target", &T::fit_target)
+        .def_rw("ctx_checkpoints", &T::ctx_checkpoints)
+        .def_rw("checkpoint_min_step", &T::checkpoint_min_step)
+        .def_rw("cache_ram", &T::cache_ram)
+        .def(
+            "add_lora",
+            [](T& self, nb::handle path, float scale) { self.lora.emplace_back(from_path(path), scale); },
+            "path"_a, "scale"_a);
     def_type(target, "cache_type_k", &T::cache_type_k);
     def_type(target, "cache_type_v", &T::cache_type_v);
 
@@ -31,6 +58,16 @@ void bind_options(nb::module_& m) {
         .value("chain", Speculation::kChain)
         .value("tree", Speculation::kTree)
         .value("off", Speculation::kOff);
+
+    nb::class_<Markup>(m, "Markup")
+        .def(nb::init<>())
+        .def_rw("lead_in", &Markup::lead_in)
+        .def_rw("grammar", &Markup::grammar)
+        .def_rw("shown_tokens", &Markup::shown_tokens)
+        .def_rw("reasoning_start", &Markup::reasoning_start)
+        .def_rw("reasoning_ends", &Markup::reasoning_ends)
+        .def_rw("reasoning_budget", &Markup::reasoning_budget)
+        .def_rw("reasoning_closing", &Markup::reasoning_closing);
 
     using R = Request;
     nb::class_<R>(m, "Request")
@@ -51,6 +88,31 @@ void bind_options(nb::module_& m) {
         .def_rw("logit_bias", &R::logit_bias)
         .def_rw("ignore_eos", &R::ignore_eos)
         .def_rw("logprobs", &R::logprobs)
+        .def_rw("post_sampling_probs", &R::post_sampling_probs)
+        .def_rw("samplers", &R::samplers)
+        .def_rw("typical_p", &R::typical_p)
+        .def_rw("top_n_sigma", &R::top_n_sigma)
+        .def_rw("min_keep", &R::min_keep)
+        .def_rw("xtc_probability", &R::xtc_probability)
+        .def_rw("xtc_threshold", &R::xtc_threshold)
+        .def_rw("dynatemp_range", &R::dynatemp_range)
+        .def_rw("dynatemp_exponent", &R::dynatemp_exponent)
+        .def_rw("dry_multiplier", &R::dry_multiplier)
+        .def_rw("dry_base", &R::dry_base)
+        .def_rw("dry_allowed_length", &R::dry_allowed_length)
+        .def_rw("dry_penalty_last_n", &R::dry_penalty_last_n)
+        .def_rw("dry_sequence_breakers", &R::dry_sequence_breakers)
+        .def_rw("mirostat", &R::mirostat)
+        .def_rw("mirostat_tau", &R::mirostat_tau)
+        .def_rw("mirostat_eta", &R::mirostat_eta)
+        .def_rw("adaptive_target", &R::adaptive_target)
+        .def_rw("adaptive_decay", &R::adaptive_decay)
+        .def_rw("context_shift", &R::context_shift)
+        .def_rw("n_keep", &R::n_keep)
+        .def_rw("n_discard", &R::n_discard)
+        .def_rw("markup", &R::markup)
+        .def_rw("n_indent", &R::n_indent)
+        .def_rw("t_max_predict_ms", &R::t_max_predict_ms)
         .def_rw("speculation", &R::speculation)
         .def_rw("draft_max", &R::draft_max)
         .def_rw("draft_p_min", &R::draft_p_min)
@@ -116,6 +178,8 @@ void bind_results(nb::module_& m) {
         .def_ro("exact", &I::exact)
         .def_ro("inexact_reason", &I::inexact_reason)
         .def_ro("recurrent_bytes", &I::recurrent_bytes)
+        .def_ro("n_gpu_layers", &I::n_gpu_layers)
+        .def_ro("override_tensor", &I::override_tensor)
         .def_ro("chain_refusal", &I::chain_refusal)
         .def_ro("tree_refusal", &I::tree_refusal);
 }
@@ -136,6 +200,7 @@ void bind_generator(nb::module_& m) {
         .def("detokenize", [](const Tokenizer& self, const Tokens& tokens,
                               bool special) { return to_bytes(self.detokenize(tokens, special)); })
         .def_prop_ro("special_tokens", &Tokenizer::special_tokens)
+        .def_prop_ro("infill_tokens", &Tokenizer::infill_tokens)
         .def_prop_ro("bos", &Tokenizer::bos)
         .def_prop_ro("eos", &Tokenizer::eos)
         .def_prop_ro("adds_bos", &Tokenizer::adds_bos)

@@ -26,6 +26,14 @@ void bind_models(nb::module_& m) {
     m.def("describe_draft", [](nb::handle path) { return describe_draft(from_path(path)); }, "path"_a);
     m.def("check_target", [](nb::handle path) { check_target(from_path(path)); }, "path"_a);
 
+    m.def("host_memory", &host_memory);
+    m.def(
+        "fitted",
+        [](nb::handle target, nb::handle draft, const TargetOptions& options) {
+            return fitted(from_path(target), {from_path(draft)}, options);
+        },
+        "target"_a, "draft"_a, "options"_a);
+
     // A problem may quote a path, so it crosses as bytes.
     nb::class_<DryRun>(m, "DryRun")
         .def_prop_ro("problems",

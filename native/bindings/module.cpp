@@ -66,6 +66,7 @@ NB_MODULE(_native, m) {
     bind_heads(m);
     bind_generator(m);
     bind_grammar(m);
+    bind_chat(m);
     bind_models(m);
     bind_test_hooks(m);
 }

@@ -99,6 +99,17 @@ public:
     void rewind(int lane, int kept, int length) override { backbone_->rewind(lane, kept, length); }
     void end_prompt(int lane) override { backbone_->checkpoint(lane); }
 
+    SavedDrafter save(int lane) override {
+        std::vector<std::vector<uint8_t>> parts = backbone_->save(lane);
+        size_t bytes = 0;
+        for (const std::vector<uint8_t>& part : parts) bytes += part.size();
+        return {std::move(parts), bytes};
+    }
+
+    void restore(int lane, const SavedDrafter& saved) override {
+        backbone_->restore(lane, std::any_cast<const std::vector<std::vector<uint8_t>>&>(saved.state));
+    }
+
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
         std::vector<Backbone::Anchor> anchors;
         for (const DraftRequest& request : requests) anchors.push_back({request.lane, request.tokens.back()});

@@ -1,6 +1,8 @@
 // The one interface that all drafters stand behind.
 #pragma once
 
+#include <any>
+
 #include "target/context.h"
 
 namespace pydflash {
@@ -24,6 +26,12 @@ struct Drafted {
     std::exception_ptr error;
 };
 
+// What a drafter knows of a lane, in host memory.
+struct SavedDrafter {
+    std::any state;
+    size_t bytes = 0;
+};
+
 class Drafter {
 public:
     virtual ~Drafter() = default;
@@ -44,6 +52,10 @@ public:
     virtual int reusable(int /*lane*/, int wanted, int /*length*/) { return wanted; }
     virtual void rewind(int /*lane*/, int /*kept*/, int /*length*/) {}
     virtual void end_prompt(int /*lane*/) {}
+
+    // A lane's cache in host memory, for any lane to take later. By default the lane starts from nothing.
+    virtual SavedDrafter save(int /*lane*/) { return {}; }
+    virtual void restore(int lane, const SavedDrafter& /*saved*/) { rewind(lane, 0, 0); }
 
     // Requests come in the order of their lanes.
     virtual std::vector<Drafted> draft(std::span<const DraftRequest> requests) = 0;

@@ -1,11 +1,14 @@
 // Sets up a generator's caches without allocating them, to learn their sizes and whether the models fit.
+#include <filesystem>
+
 #include "backbone/network.h"
 #include "decode/draft_file.h"
 #include "decode/sources.h"
 
 namespace pydflash {
 
-DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options) {
+DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options,
+               bool screen) {
     const TargetModel model(target, options, /*trial=*/true, "", role_of(target, draft));
     DryRun result;
     std::optional<DraftFile> file;
@@ -19,6 +22,9 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
             GeneratorInfo info;
             drafter->describe(info);
             result.draft_cache_bytes = info.draft_cache_bytes;
+            // An MTP layer in the target's own file is among the target's weights.
+            const bool own_file = role_of(target, draft) == TargetModel::kTarget;
+            result.added_bytes = info.draft_cache_bytes + (own_file ? info.draft_weight_bytes : 0);
         } catch (const ModelError& error) {
             result.problems.push_back(error.what());
         }
@@ -50,6 +56,16 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
                                                   options.n_parallel, /*checkpoints=*/true);
         for (const DraftCache::Shape& shape : shapes) result.draft_cache_bytes += shape.bytes();
     }
+
+    if (file) result.added_bytes = std::filesystem::file_size(draft) + result.draft_cache_bytes;
+    if (screen) result.added_bytes += size_t{5} * model.vocab_size() * model.hidden_size() / 16;  // 2.5 bits
+    for (const auto& [path, scale] : options.lora) result.added_bytes += std::filesystem::file_size(path);
+    result.device_bytes = context->device_bytes();
+    result.output_device = model.output_device().name;
+    result.device_bytes[result.output_device] += result.added_bytes;
+    result.weight_bytes = model.weight_bytes();
+    result.trained_context = std::min(model.trained_context(), model.longest_context());
+    result.max_depth = features.max_depth;
     return result;
 }
 

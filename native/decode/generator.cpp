@@ -4,8 +4,10 @@
 
 #include "core/checks.h"
 #include "core/watched_files.h"
+#include "decode/prompt_cache.h"
 #include "decode/round.h"
 #include "decode/stopwatch.h"
+#include "pydflash/models.h"
 
 namespace pydflash {
 
@@ -17,12 +19,12 @@ public:
           sources_(model, draft, options),
           target_(model, options, sources_.features()),
           jobs_(options.n_parallel),
-          last_used_(options.n_parallel),
-          salts_(options.n_parallel),
+          cache_(target_, sources_, options),
           rounds_(model, target_, sources_, jobs_) {
         const Device& device = model.output_device();
         info = {device.name,     device.description, model.vocab_size(),
                 target_.n_ctx(), options.n_parallel, options.max_tree_budget};
+        info.n_gpu_layers = options.n_gpu_layers, info.override_tensor = options.override_tensor;
         sources_.start(target_, info);
         describe_pass();
     }
@@ -48,6 +50,7 @@ public:
         prefill(target_.prefill_budget(!ready_lanes().empty()));
         if (const std::vector<int> ready = ready_lanes(); !ready.empty())
             guarded(ready, [&] { rounds_.run(ready); });
+        shift_contexts();
 
         std::vector<Event> events;
         for (std::unique_ptr<Job>& job : jobs_) {
@@ -96,52 +99,34 @@ private:
         } catch (const std::exception&) {
             for (int lane : lanes) {
                 jobs_[lane]->fail(std::current_exception());
-                rewind(lane, 0, 0);
+                cache_.clear(lane);
             }
         }
     }
 
-    void rewind(int lane, int kept, int length) {
-        target_.rewind(lane, kept);
-        sources_.rewind(lane, kept, length);
-    }
-
-    int shared_prefix(int lane, const Job& job) const {
-        if (!job.request.cache_prompt || job.request.cache_salt != salts_[lane]) return 0;
-        // The last token is read again, for its logits.
-        const auto most = std::span(job.tokens).first(job.tokens.size() - 1);
-        return std::ranges::mismatch(most, target_.tokens(lane)).in1 - most.begin();
-    }
-
-    // The next request goes to the free lane that shares the most with it, or else has rested longest. A
-    // prefix that is a small part of both, such as a template's first line, is not worth another chat's
-    // cache.
     void admit() {
-        std::pair<int, int64_t> best{-1, 0};
-        int lane = 0;
-        for (int other = 0; other < std::ssize(jobs_); other++) {
-            if (jobs_[other]) continue;
-            const size_t shared = shared_prefix(other, *waiting.front());
-            const bool counts =
-                2 * shared >= std::min(target_.tokens(other).size(), waiting.front()->tokens.size());
-            const std::pair<int, int64_t> merit{counts ? shared : 0, -last_used_[other]};
-            if (merit > best) best = merit, lane = other;
+        std::vector<int> free;
+        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
+            if (!jobs_[lane]) free.push_back(lane);
         }
-        Job& job = *(jobs_[lane] = std::move(waiting.front()));
+        const Job& job = *waiting.front();
+        const int lane = cache_.choose_lane(free, job.request);
+        jobs_[lane] = std::move(waiting.front());
         waiting.pop_front();
         if (job.finished()) return;
-        last_used_[lane] = job.id;
         guarded({lane}, [&] {
             const Stopwatch rewinding;
-            int kept = shared_prefix(lane, job);
-            // A drafter can also keep fewer tokens than it offers. The target may not, so it is asked last.
-            kept = sources_.reusable(lane, kept, job.tokens.size());
-            kept = target_.reusable(lane, kept);
-            rewind(lane, kept, job.tokens.size());
-            salts_[lane] = job.request.cache_salt;
-            job.stats.cached_tokens = kept;
-            job.stats.prompt_seconds = rewinding.seconds();
+            jobs_[lane]->stats.cached_tokens = cache_.prepare(lane, job.request);
+            jobs_[lane]->stats.prompt_seconds = rewinding.seconds();
         });
+    }
+
+    // What is left after a shift is read like a new prompt, so any target and drafter can shift.
+    void shift_contexts() {
+        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
+            if (jobs_[lane] && jobs_[lane]->shift_context())
+                guarded({lane}, [&] { cache_.rewind_for(lane, jobs_[lane]->tokens); });
+        }
     }
 
     // How many tokens lie between the lane's cache and its anchor; none if it has no live job.
@@ -188,15 +173,15 @@ private:
     Sources sources_;
     TargetContext target_;
     std::vector<std::unique_ptr<Job>> jobs_;
-    std::vector<int64_t> last_used_;
-    std::vector<std::string> salts_;  // of the requests that filled the lanes' caches
+    PromptCache cache_;
     Rounds rounds_;
     uint64_t last_id_ = 0;
 };
 
-Generator::Generator(const std::string& target, const DraftOptions& draft, const TargetOptions& options) {
+Generator::Generator(const std::string& target, const DraftOptions& draft, const TargetOptions& given) {
     auto files = std::make_unique<WatchedFiles>(std::vector{target, draft.path});
     files->read([&] {
+        const TargetOptions options = fitted(target, draft, given);
         engine_ = std::make_unique<Engine>(target, draft, options, "");
         // Only tracing shows that our kernels lack an op. ggml's want the CPU's weights repacked, so load
         // again.

@@ -18,6 +18,10 @@ const Request& checked(const Request& request, const GeneratorInfo& info) {
     for (int32_t token : request.prompt) in_range("a token of the prompt", token, 0, info.vocab_size - 1);
     in_range("max_tokens", request.max_tokens, -1, INT32_MAX);
     for (const std::string& stop : request.stop) require(!stop.empty(), "a stop string is empty");
+    in_range("n_keep", request.n_keep, -1, INT32_MAX);
+    in_range("n_discard", request.n_discard, 0, INT32_MAX);
+    in_range("n_indent", request.n_indent, 0, INT32_MAX);
+    in_range("t_max_predict_ms", request.t_max_predict_ms, -1, INT32_MAX);
     in_range("draft_p_min", request.draft_p_min, 0, 1);
     if (request.draft_max) in_range("draft_max", *request.draft_max, 0, INT32_MAX);
     if (request.lookup_max) in_range("lookup_max", *request.lookup_max, 0, INT32_MAX);
@@ -35,8 +39,10 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
       model_(model),
       sampler_(model, given, given.prompt, info.n_ctx),
       stops_(request.stop),
-      limit_(std::min<int64_t>(info.n_ctx,
-                               given.max_tokens < 0 ? INT32_MAX : std::ssize(tokens) + given.max_tokens)) {
+      reasoning_(request.markup),
+      n_ctx_(info.n_ctx),
+      limit_(given.max_tokens < 0 ? INT64_MAX : std::ssize(tokens) + given.max_tokens) {
+    if (!request.context_shift) limit_ = std::min<int64_t>(limit_, n_ctx_);
     stats.prompt_tokens = tokens.size();
     for (const std::string& name : info.draft_sources) stats.sources.push_back({name});
     if (request.max_tokens == 0) event_.finish_reason = "length";
@@ -64,28 +70,53 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
 
 int Job::depth_now(int depth) const {
     if (!started()) return 0;
-    return std::min<int>({depth, budget_, limit_ - static_cast<int>(tokens.size()) - 1});
+    return std::min<int>({depth, budget_, limit() - static_cast<int>(tokens.size()) - 1});
+}
+
+bool Job::shift_context() {
+    if (finished() || std::ssize(tokens) < n_ctx_) return false;
+    const int64_t wanted =
+        request.n_keep < 0 ? stats.prompt_tokens : int64_t{request.n_keep} + model_.adds_bos();
+    const int kept = std::min<int64_t>(wanted, std::max(0, n_ctx_ - 4)), others = n_ctx_ - kept;
+    const int dropped = std::min(request.n_discard ? request.n_discard : others / 2, others - 1);
+    tokens.erase(tokens.begin() + kept, tokens.begin() + kept + dropped);
+    limit_ -= dropped;
+    sampler_.next_seed();
+    return true;
 }
 
 int32_t Job::pick(const Logits& logits) {
-    const int32_t token = sampler_.next(logits, tokens.size());
+    const int32_t token = sampler_.next(logits, tokens.size(), reasoning_.forced_token());
     tokens.push_back(token);
     stats.tokens++;
     event_.tokens.push_back(token);
-    if (request.logprobs) event_.logprobs.push_back(sampler_.logprobs(logits.all(), token));
+    if (request.logprobs) event_.logprobs.push_back(sampler_.logprobs(logits, token));
     follow(token);
 
     if (model_.ends_generation(token)) {
         event_.finish_reason = "stop";
     } else {
-        const std::string shown = model_.piece(token, false);
-        shown.empty() ? stops_.add_hidden(model_.piece(token, true)) : stops_.add(shown);
+        add_text(token);
         if (std::ssize(tokens) == limit_) event_.finish_reason = "length";
     }
     if (finished()) stops_.end();
     if (stops_.found()) event_.finish_reason = "stop", event_.stop = *stops_.found();
     event_.text += stops_.take_text();
     return token;
+}
+
+void Job::add_text(int32_t token) {
+    const std::string shown = model_.piece(token, std::ranges::count(request.markup.shown_tokens, token));
+    if (shown.empty()) stops_.add_hidden(model_.piece(token, true));
+    const bool late = request.t_max_predict_ms > 0 && stats.decode_seconds * 1e3 > request.t_max_predict_ms;
+    for (const char& byte : shown) {
+        const bool indents = byte == ' ' || byte == '\t';
+        if (!indents && indent_ >= 0 && indent_ < request.n_indent)
+            return void(event_.finish_reason = "length");
+        indent_ = byte == '\n' ? 0 : indents && indent_ >= 0 ? indent_ + 1 : -1;
+        reasoning_.read(byte) ? stops_.add_exempt(byte) : stops_.add({&byte, 1});
+        if (late && byte == '\n') event_.finish_reason = "length";
+    }
 }
 
 void Job::count(uint8_t sources, int SourceStats::* tokens) {

@@ -3,6 +3,7 @@
 
 #include "decode/merger.h"
 #include "target/sampler.h"
+#include "text/reasoning.h"
 #include "text/stop_finder.h"
 
 namespace pydflash {
@@ -23,7 +24,7 @@ public:
         return stats.tokens > 0;
     }  // the first token comes from the prompt alone, with no draft
 
-    int limit() const { return limit_; }  // on tokens.size()
+    int limit() const { return std::min<int64_t>(limit_, n_ctx_); }  // on tokens.size()
 
     // How deep the drafters and the lookup may go now, and how many nodes a draft may have; 0 where none is
     // wanted.
@@ -33,6 +34,11 @@ public:
     int budget() const { return budget_; }
     bool branching() const { return branching_; }
     bool automatic() const { return request.speculation == Speculation::kAuto; }
+
+    uint64_t seed() const { return sampler_.seed(); }
+
+    // If the context is full and the text goes on, drops some of `tokens`, and says so.
+    bool shift_context();
 
     // How many of a row's best logits a pick needs; 0 if it needs them all.
     int candidates() const { return sampler_.candidates(); }
@@ -60,12 +66,16 @@ private:
     int depth_now(int depth) const;
     void count(uint8_t sources, int SourceStats::* tokens);
     int32_t pick(const Logits& logits);  // and ends the text if that token or a limit says so
+    void add_text(int32_t token);
     void follow(int32_t token);
 
     const TargetModel& model_;
     Sampler sampler_;
     StopFinder stops_;
-    int limit_;
+    Reasoning reasoning_;
+    int indent_ = -1;  // of a line that has only white space so far
+    const int n_ctx_;
+    int64_t limit_;  // on tokens.size(), until the next shift
     int depth_ = 0, lookup_depth_ = 0, budget_ = 0;
     bool branching_ = false;
     Event event_;

@@ -110,7 +110,7 @@ bool Rounds::ask_drafter(int drafter, const std::vector<int>& lanes) {
                                job.automatic() ? policy.threshold() / 4 : 0, job.request.draft_p_min,
                                job.depth()};
         requests.push_back({lane, job.tokens, tree, job.branching() || sources_.merger(lane),
-                            job.request.temperature, job.request.seed});
+                            job.request.temperature, job.seed()});
         if (!job.automatic()) continue;
         requests.back().row_price = policy.threshold();
         requests.back().tokens_per_second = policy.tokens_per_second();

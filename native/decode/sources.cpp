@@ -36,7 +36,6 @@ Features Sources::features() const {
 
 void Sources::start(const TargetContext& target, GeneratorInfo& info) {
     lanes_.resize(info.n_parallel);
-    n_ctx_ = target.n_ctx();
     for (const auto& drafter : drafters_) {
         drafter->start(target.n_ctx(), info.n_parallel);
         drafter->describe(info);
@@ -72,6 +71,16 @@ void Sources::end_prompt(int lane) {
     for (const auto& drafter : drafters_) drafter->end_prompt(lane);
 }
 
+std::vector<SavedDrafter> Sources::save(int lane) {
+    std::vector<SavedDrafter> saved;
+    for (const auto& drafter : drafters_) saved.push_back(drafter->save(lane));
+    return saved;
+}
+
+void Sources::restore(int lane, const std::vector<SavedDrafter>& saved) {
+    for (int index = 0; index < drafters(); index++) drafters_[index]->restore(lane, saved[index]);
+}
+
 std::shared_ptr<Sources::Client> Sources::find_client(const std::string& salt) {
     const auto known = std::ranges::find(clients_, salt, [](const auto& client) { return client->salt; });
     if (known != clients_.end()) {
@@ -91,9 +100,8 @@ bool Sources::follow(int index, const Job& job) {
     lane.client = find_client(job.request.cache_salt);
     std::optional<Recycler>& recycler = lane.client->recycler;
     if (job.looks_up() && !recycler) recycler.emplace();
-    lane.merger =
-        std::make_unique<Merger>(lane.client->calibration, job.looks_up() ? &*recycler : nullptr, job.tokens,
-                                 std::min(job.limit(), n_ctx_), job.request.temperature, job.request.seed);
+    lane.merger = std::make_unique<Merger>(lane.client->calibration, job.looks_up() ? &*recycler : nullptr,
+                                           job.tokens, job.limit(), job.request.temperature, job.seed());
     return true;
 }
 

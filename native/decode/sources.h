@@ -30,6 +30,8 @@ public:
     int reusable(int lane, int wanted, int length);
     void rewind(int lane, int kept, int length);
     void end_prompt(int lane);
+    std::vector<SavedDrafter> save(int lane);
+    void restore(int lane, const std::vector<SavedDrafter>& saved);
 
     // Comes before each round of a lane. True if the text is a new one, whose merger was made just now.
     bool follow(int lane, const Job& job);
@@ -61,7 +63,6 @@ private:
     std::optional<Features> lookup_;
     std::list<std::shared_ptr<Client>> clients_;  // the last one seen comes first
     std::vector<Lane> lanes_;
-    int n_ctx_ = 0;
 };
 
 }  // namespace pydflash

@@ -140,6 +140,17 @@ void StepDrafter::rewind(int lane, int kept, int) {
     context_->rewind(lane, context_->reusable(lane, std::min(kept, length(lane))));
 }
 
+SavedDrafter StepDrafter::save(int lane) {
+    TargetContext::SavedLane saved = context_->save(lane);
+    const size_t bytes = saved.bytes();
+    return {std::move(saved), bytes};
+}
+
+void StepDrafter::restore(int lane, const SavedDrafter& saved) {
+    lanes_[lane].unsettled = false;
+    context_->restore(lane, std::any_cast<const TargetContext::SavedLane&>(saved.state));
+}
+
 // Starts the lane's tree as a chain of the tokens that the model has not read, down to the anchor.
 void StepDrafter::plant(const DraftRequest& request) {
     const bool resumes = context_->verifier().resumes();

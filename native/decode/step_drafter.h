@@ -13,6 +13,8 @@ public:
     void describe(GeneratorInfo& info) const override;
     void start(int n_ctx, int lanes) override;
     void rewind(int lane, int kept, int length) override;
+    SavedDrafter save(int lane) override;
+    void restore(int lane, const SavedDrafter& saved) override;
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override;
 
 protected:

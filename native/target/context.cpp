@@ -18,6 +18,17 @@ namespace {
 // them.
 constexpr int kCheckpointMargin = 8;
 
+// The most tokens with which a chat template opens a reply. So few are not worth a checkpoint either.
+constexpr int kLongestOpening = 64;
+
+constexpr llama_state_seq_flags kPartial = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+
+// The length of the last that is no longer than `wanted`, or 0.
+int last_checkpoint(const std::vector<TargetContext::Checkpoint>& checkpoints, int wanted) {
+    const auto later = std::ranges::upper_bound(checkpoints, wanted, {}, &TargetContext::Checkpoint::length);
+    return later == checkpoints.begin() ? 0 : later[-1].length;
+}
+
 void show_logits(Verifier& verifier, int draft, const Tree& tree, std::span<const int32_t> before,
                  int vocab) {
     for (int node = 0; node < tree.size(); node++) {
@@ -33,7 +44,10 @@ void show_logits(Verifier& verifier, int draft, const Tree& tree, std::span<cons
 }  // namespace
 
 TargetContext::TargetContext(const TargetModel& model, const TargetOptions& options, const Features& features)
-    : model_(model), stock_reason_(model.stock_reason()) {
+    : model_(model),
+      max_checkpoints_(in_range("ctx_checkpoints", options.ctx_checkpoints, 0, INT32_MAX)),
+      checkpoint_step_(in_range("checkpoint_min_step", options.checkpoint_min_step, 0, INT32_MAX)),
+      stock_reason_(model.stock_reason()) {
     if (stock_reason_.empty()) {
         try {
             context_.emplace(model, options, features, LlamaContext::kFused);
@@ -58,6 +72,20 @@ size_t TargetContext::cache_bytes() const {
     return total;
 }
 
+std::map<std::string, size_t> TargetContext::device_bytes() const {
+    std::map<std::string, size_t> bytes;
+    for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown()) {
+        if (model_.on_cpu()) {
+            bytes["cpu"] += parts.total();
+        } else if (!ggml_backend_buft_is_host(buffer_type)) {
+            const auto gpu =
+                std::ranges::find(devices(), ggml_backend_buft_get_device(buffer_type), &Device::ggml);
+            if (gpu != devices().end() && gpu->ggml && !gpu->is_cpu()) bytes[gpu->name] += parts.total();
+        }
+    }
+    return bytes;
+}
+
 size_t TargetContext::recurrent_bytes() const {
     const llama_memory_i* memory = context_->memory();
     if (const auto* hybrid = dynamic_cast<const llama_memory_hybrid*>(memory))
@@ -80,30 +108,58 @@ bool TargetContext::rewinds_freely(int lane, int kept) const {
 }
 
 int TargetContext::reusable(int lane, int wanted) const {
-    if (rewinds_freely(lane, wanted)) return wanted;
-    return lanes_[lane].checkpoint_length <= wanted ? lanes_[lane].checkpoint_length : 0;
+    return rewinds_freely(lane, wanted) ? wanted : last_checkpoint(lanes_[lane].checkpoints, wanted);
+}
+
+int TargetContext::reusable(const SavedLane& saved, int wanted) const {
+    const bool freely = wanted == std::ssize(saved.tokens) || (!model_.recurrent() && !model_.window());
+    return freely ? wanted : last_checkpoint(saved.checkpoints, wanted);
 }
 
 void TargetContext::rewind(int index, int kept) {
     Lane& lane = lanes_[index];
     const bool restore = !rewinds_freely(index, kept), whole = kept > 0 && kept == std::ssize(lane.tokens);
+    std::erase_if(lane.checkpoints, [&](const Checkpoint& checkpoint) { return checkpoint.length > kept; });
     verifier_->before_cache_use(index, /*replaced=*/restore || kept == 0);
-    bool done = !restore ||
-                llama_state_seq_set_data_ext(context_->get(), lane.checkpoint.data(), lane.checkpoint.size(),
-                                             index, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    bool done = true;
+    if (restore) {
+        const std::vector<uint8_t>& state = *lane.checkpoints.back().state;
+        done = llama_state_seq_set_data_ext(context_->get(), state.data(), state.size(), index, kPartial);
+    }
     done = done && (whole || llama_memory_seq_rm(context_->memory(), index, kept, -1));
     verifier_->after_cache_use(index, /*emptied=*/done && kept == 0);
     lane.tokens.resize(kept);
-    if (lane.checkpoint_length > kept) lane.checkpoint_length = 0;
     if (!done) throw std::runtime_error("llama.cpp could not rewind its cache: " + take_logged_errors());
+}
+
+int TargetContext::settled_length(std::span<const int32_t> prompt) const {
+    const int length = prompt.size(), margin = std::max(0, length - kCheckpointMargin);
+    for (int border = length; border > std::max(0, length - kLongestOpening); border--) {
+        if (model_.ends_generation(prompt[border - 1])) return std::min(border, margin);
+    }
+    return margin;
+}
+
+// A turn's border lies after a token that ends generation. Checkpoints go at the first, which other chats
+// with this system message share, at others now and then, and where the reply opens.
+void TargetContext::plan_checkpoints(int index, std::span<const int32_t> prompt) {
+    std::vector<int>& planned = lanes_[index].planned = {};
+    if (!max_checkpoints_ || (!model_.recurrent() && !model_.window())) return;
+    const int settled = settled_length(prompt);
+    for (int border = kLongestOpening; border < settled; border++) {
+        const bool due = planned.empty() || border - planned.back() >= checkpoint_step_;
+        if (due && model_.ends_generation(prompt[border - 1])) planned.push_back(border);
+    }
+    planned.insert(planned.end(), {settled, std::max<int>(0, std::ssize(prompt) - kCheckpointMargin)});
 }
 
 int TargetContext::prefill(int index, std::span<const int32_t> prompt, int budget,
                            const Verifier::Observe& observe) {
     Lane& lane = lanes_[index];
     const int begin = lane.tokens.size(), length = prompt.size();
-    const int checkpoint = model_.recurrent() || model_.window() ? length - kCheckpointMargin : 0;
-    const int stop = begin < checkpoint ? checkpoint : length - 1;
+    const auto next = std::ranges::upper_bound(lane.planned, begin);
+    const int checkpoint = next == lane.planned.end() ? 0 : *next,
+              stop = checkpoint ? checkpoint : length - 1;
 
     // ggml's rounding depends on where a prompt is cut. So on a GPU the cuts are at whole micro-batches, and
     // what is left over is always a piece of its own, whatever the other lanes leave of the budget.
@@ -116,14 +172,48 @@ int TargetContext::prefill(int index, std::span<const int32_t> prompt, int budge
     return piece.size();
 }
 
-void TargetContext::save_checkpoint(int index) {
-    constexpr auto kFlags = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
-    Lane& lane = lanes_[index];
-    verifier_->before_cache_use(index, /*replaced=*/false);
-    lane.checkpoint.resize(llama_state_seq_get_size_ext(context_->get(), index, kFlags));
-    const bool saved = llama_state_seq_get_data_ext(context_->get(), lane.checkpoint.data(),
-                                                    lane.checkpoint.size(), index, kFlags);
-    lane.checkpoint_length = saved ? lane.tokens.size() : 0;
+std::vector<uint8_t> TargetContext::read_state(int lane, llama_state_seq_flags flags) {
+    verifier_->before_cache_use(lane, /*replaced=*/false);
+    std::vector<uint8_t> state(llama_state_seq_get_size_ext(context_->get(), lane, flags));
+    if (!llama_state_seq_get_data_ext(context_->get(), state.data(), state.size(), lane, flags))
+        throw std::runtime_error("llama.cpp could not copy its cache: " + take_logged_errors());
+    return state;
+}
+
+// When there are too many, the one whose neighbours are closest goes, so that the rest stay spread out.
+void TargetContext::save_checkpoint(int lane) {
+    std::vector<Checkpoint>& all = lanes_[lane].checkpoints;
+    all.emplace_back(tokens(lane).size(), std::make_shared<std::vector<uint8_t>>(read_state(lane, kPartial)));
+    if (std::ssize(all) <= max_checkpoints_) return;
+    const auto gap = [&](size_t i) { return all[i + 1].length - (i ? all[i - 1].length : 0); };
+    size_t closest = 0;
+    for (size_t i = 1; i + 1 < all.size(); i++) {
+        if (gap(i) < gap(closest)) closest = i;
+    }
+    all.erase(all.begin() + closest);
+}
+
+size_t TargetContext::SavedLane::bytes() const {
+    size_t total = state.size() + tokens.size() * sizeof(int32_t);
+    for (const Checkpoint& checkpoint : checkpoints) total += checkpoint.state->size();
+    return total;
+}
+
+size_t TargetContext::state_bytes(int lane) {
+    return llama_state_seq_get_size_ext(context_->get(), lane, 0);
+}
+
+TargetContext::SavedLane TargetContext::save(int lane) {
+    return {tokens(lane), lanes_[lane].checkpoints, read_state(lane, 0)};
+}
+
+void TargetContext::restore(int lane, const SavedLane& saved) {
+    rewind(lane, 0);
+    const bool done =
+        llama_state_seq_set_data_ext(context_->get(), saved.state.data(), saved.state.size(), lane, 0);
+    verifier_->after_cache_use(lane, /*emptied=*/false);
+    if (!done) throw std::runtime_error("llama.cpp could not restore its cache: " + take_logged_errors());
+    lanes_[lane] = {saved.tokens, saved.checkpoints};
 }
 
 void TargetContext::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {

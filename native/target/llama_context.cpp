@@ -27,6 +27,27 @@ ggml_type cache_type(const char* name, std::optional<ggml_type> asked, bool floa
     return type;
 }
 
+void set_rope(llama_context_params& params, const RopeOptions& rope) {
+    if (const auto& kind = rope.rope_scaling) {
+        require(kind == "none" || kind == "linear" || kind == "yarn",
+                "rope_scaling must be none, linear or yarn, not '", *kind, "'");
+        params.rope_scaling_type = kind == "none"     ? LLAMA_ROPE_SCALING_TYPE_NONE
+                                   : kind == "linear" ? LLAMA_ROPE_SCALING_TYPE_LINEAR
+                                                      : LLAMA_ROPE_SCALING_TYPE_YARN;
+    }
+    // llama.cpp's own default, 0 or -1, also stands for the model's value.
+    const auto set = [](const char* name, auto& to, const auto& given, double low, double high) {
+        if (given && *given != static_cast<double>(to)) to = in_range(name, *given, low, high);
+    };
+    set("rope_freq_base", params.rope_freq_base, rope.rope_freq_base, 1.001, 1e20);
+    set("rope_freq_scale", params.rope_freq_scale, rope.rope_freq_scale, 1e-6, 1e3);
+    set("yarn_ext_factor", params.yarn_ext_factor, rope.yarn_ext_factor, 0, 1);
+    set("yarn_attn_factor", params.yarn_attn_factor, rope.yarn_attn_factor, 1e-3, 1e3);
+    set("yarn_beta_fast", params.yarn_beta_fast, rope.yarn_beta_fast, 1e-3, 1e6);
+    set("yarn_beta_slow", params.yarn_beta_slow, rope.yarn_beta_slow, 1e-3, 1e6);
+    set("yarn_orig_ctx", params.yarn_orig_ctx, rope.yarn_orig_ctx, 1, kMaxContext);
+}
+
 }  // namespace
 
 LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
@@ -43,7 +64,6 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     const int64_t cells = int64_t{layout == kFused ? GGML_PAD(n_ctx + width, 256) : n_ctx + width} * lanes;
     require(cells <= kMaxContext * 2, "n_ctx times n_parallel must be below ", 2 * kMaxContext);
 
-    llama_context_params params = llama_context_default_params();
     params.n_ctx = cells;
     params.n_batch = std::min<int64_t>(in_range("n_batch", options.n_batch, 1, 1 << 20), cells);
     require(options.n_batch >= lanes, "n_batch (", options.n_batch, ") must be at least n_parallel (", lanes,
@@ -79,6 +99,8 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
         params.flash_attn_type =
             *options.flash_attn ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     params.pooling_type = LLAMA_POOLING_TYPE_NONE;
+    params.offload_kqv = options.kv_offload;
+    set_rope(params, options.rope);
 
     take_logged_errors();
     llama_context* context = llama_init_from_model(model.get(), params);
@@ -92,6 +114,11 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     context_.reset(context, llama_free);
     require<ModelError>(memory(), model.path(), " is not a model that writes text a token at a time");
     enable_features(layout);
+
+    std::vector<llama_adapter_lora*> adapters = model.adapters();
+    std::vector<float> scales;
+    for (const auto& [file, scale] : options.lora) scales.push_back(scale);
+    if (!adapters.empty()) llama_set_adapters_lora(context, adapters.data(), adapters.size(), scales.data());
 }
 
 llama_memory_i* LlamaContext::memory() const {

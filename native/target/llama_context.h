@@ -1,11 +1,10 @@
 // A context of llama.cpp's: its cache, and passes on ggml's kernels.
 #pragma once
 
+#include <llama.h>
+
 #include "target/model.h"
 #include "target/verifier.h"
-
-struct llama_context;
-struct llama_memory_i;
 
 namespace pydflash {
 
@@ -30,6 +29,7 @@ public:
     llama_memory_i* memory() const;
     const Features& wanted_features() const { return features_; }
 
+    llama_context_params params = llama_context_default_params();
     int n_ctx;      // of a lane
     int max_rows;   // in one pass
     int max_depth;  // of a draft

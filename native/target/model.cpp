@@ -11,48 +11,10 @@
 #include "core/gguf_file.h"
 #include "core/threads.h"
 #include "pass/pass.h"
+#include "target/load_params.h"
 
 namespace pydflash {
 namespace {
-
-// llama.cpp's list: GPUs alone, and then a null.
-std::vector<ggml_backend_dev_t> gpus_for(const TargetOptions& options) {
-    std::vector<ggml_backend_dev_t> gpus;
-    find_device("cpu");
-    if ((options.device == "auto" || options.device == "cuda") && options.n_gpu_layers != 0) {
-        for (size_t i = 1; i < devices().size(); i++) {
-            if (devices()[i].ggml) gpus.push_back(devices()[i].ggml);
-        }
-    }
-    std::istringstream names(options.device == "auto" ? "" : options.device);
-    require(!options.device.empty(), "the device's name is empty");
-    for (std::string name; std::getline(names, name, ',');) {
-        const Device& device = find_device(name);
-        if (!device.ggml)
-            throw std::invalid_argument(concat("a target cannot run on ", device.name, ": ",
-                                               gpu_problem().value_or("ggml does not know it")));
-        if (!device.is_cpu() && options.n_gpu_layers != 0 && !std::ranges::count(gpus, device.ggml))
-            gpus.push_back(device.ggml);
-    }
-    gpus.push_back(nullptr);
-    return gpus;
-}
-
-void require_split_buffers(ggml_backend_dev_t gpu) {
-    const ggml_backend_reg_t backend = ggml_backend_dev_backend_reg(gpu);
-    require(ggml_backend_reg_get_proc_address(backend, "ggml_backend_split_buffer_type") != nullptr,
-            "split_mode (-sm) row is not supported on ", ggml_backend_reg_name(backend),
-            ", where llama.cpp cannot split a matrix by rows; use layer");
-}
-
-llama_split_mode split_mode(const std::string& name) {
-    require(name == "none" || name == "layer" || name == "row",
-            "split_mode must be none, layer or row, not '", name, "'",
-            name == "tensor" ? ": a drafter needs lm_head and the features whole" : "");
-    return name == "none"    ? LLAMA_SPLIT_MODE_NONE
-           : name == "layer" ? LLAMA_SPLIT_MODE_LAYER
-                             : LLAMA_SPLIT_MODE_ROW;
-}
 
 bool has_trunk(const llama_model& model) {
     return std::ranges::any_of(model.tensors_by_name,
@@ -64,26 +26,14 @@ bool has_trunk(const llama_model& model) {
 TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial,
                          const std::string& stock_reason, Role role)
     : path_(path), role_(role), trial_(trial), stock_reason_(stock_reason) {
-    std::vector<ggml_backend_dev_t> gpus = gpus_for(options);
-    on_cpu_ = gpus.size() == 1;
+    LoadParams load(options);
+    on_cpu_ = load.on_cpu();
     static std::once_flag started;
     std::call_once(started, [] { llama_log_set(capture_log, nullptr), llama_backend_init(); });
 
-    std::vector<float> split = options.tensor_split;
-    require(split.size() < gpus.size() || split.empty(), "tensor_split has ", split.size(), " shares for ",
-            gpus.size() - 1, " GPUs");
-    for (float share : split) in_range("a share of tensor_split", share, 0, 1e9);
-    split.resize(llama_max_devices());
-
-    llama_model_params params = llama_model_default_params();
-    params.devices = gpus.data();
-    params.n_gpu_layers = on_cpu_ ? 0 : in_range("n_gpu_layers", options.n_gpu_layers, -1, INT32_MAX);
-    params.split_mode = split_mode(options.split_mode);
-    if (on_cpu_) params.split_mode = LLAMA_SPLIT_MODE_LAYER;
-    if (params.split_mode == LLAMA_SPLIT_MODE_ROW) require_split_buffers(gpus[0]);
-    params.tensor_split = options.tensor_split.empty() ? nullptr : split.data();
-    params.progress_callback = [](float, void*) { return true; };
-    params.use_extra_bufts = !on_cpu_ || !kernels_enabled() || !stock_reason.empty();
+    if (!options.lora.empty()) stock_reason_ = "it has a LoRA adapter";
+    llama_model_params& params = load.params;
+    params.use_extra_bufts = !on_cpu_ || !kernels_enabled() || !stock_reason_.empty();
     params.no_alloc = trial;
     params.load_mtp = role == kTargetWithMtp || role == kMtp;
     if (trial) params.load_mode = LLAMA_LOAD_MODE_NONE;
@@ -109,6 +59,17 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
                         " has no MTP layer that llama.cpp reads");
     require<ModelError>(role == kMtp || !names_mtp || has_trunk(*model), path,
                         ": this is only an MTP layer; name it with -md or draft=, beside its target");
+    for (const auto& [file, scale] : options.lora) {
+        in_range("a LoRA adapter's scale", scale, -1e3, 1e3);
+        if (trial) continue;
+        llama_adapter_lora* adapter = llama_adapter_lora_init(model, file.c_str());  // which the model owns
+        if (!adapter)
+            throw ModelError(
+                concat(file, ": llama.cpp cannot apply this LoRA adapter: ", take_logged_errors()));
+        require<ModelError>(!llama_adapter_get_alora_n_invocation_tokens(adapter), file,
+                            " is an activated LoRA adapter, which is not supported");
+        adapters_.push_back(adapter);
+    }
     try {
         executor_ = make_executor(output_device(), thread_count(options.n_threads));
         require<Unsupported>(on_cpu_ == output_device().is_cpu(), "its layers are not all on one device");
@@ -137,6 +98,10 @@ int TargetModel::hidden_size() const {
 
 int TargetModel::layers() const {
     return model_->hparams.n_layer();
+}
+
+size_t TargetModel::weight_bytes() const {
+    return llama_model_size(get());
 }
 
 int TargetModel::trained_context() const {

@@ -7,6 +7,7 @@
 #include "pydflash/generator.h"
 #include "target/grammar_cache.h"
 
+struct llama_adapter_lora;
 struct llama_model;
 struct llama_vocab;
 
@@ -27,6 +28,7 @@ public:
     llama_model* get() const { return model_.get(); }
     const llama_vocab* vocab() const { return vocab_; }
     const std::string& path() const { return path_; }
+    const std::vector<llama_adapter_lora*>& adapters() const { return adapters_; }  // none in a trial
 
     bool drafts() const { return role_ >= kDrafter; }
     bool is_mtp() const { return role_ == kMtp; }
@@ -34,6 +36,7 @@ public:
     int vocab_size() const;
     int hidden_size() const;
     int layers() const;
+    size_t weight_bytes() const;
     int trained_context() const;
     int longest_context() const;  // a table of positions has an end
     int window() const;           // of its sliding layers; 0: it has none
@@ -72,6 +75,7 @@ public:
     int32_t eos() const override;
     bool adds_bos() const override;
     std::string chat_template() const override;
+    std::map<std::string, int32_t> infill_tokens() const override;
 
 private:
     std::string path_;
@@ -81,6 +85,7 @@ private:
     std::shared_ptr<Executor> executor_;
     std::shared_ptr<llama_model> model_;
     const llama_vocab* vocab_;
+    std::vector<llama_adapter_lora*> adapters_;
     mutable std::once_flag found_special_;
     mutable std::vector<int32_t> cut_first_;  // the special tokens, in the order that a text is searched
     mutable GrammarCache grammars_;

@@ -38,15 +38,11 @@ std::vector<Key> best_keys(const float* logits, int vocab, int k) {
 
 Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::span<const int32_t> prompt,
                  int n_ctx)
-    : options_(options), vocab_(model.vocab_size()), bias_(options.logit_bias) {
-    in_range("temperature", options.temperature, 0, 1e6);
-    in_range("top_k", options.top_k, 0, INT32_MAX);
-    in_range("top_p", options.top_p, 0, 1);
-    in_range("min_p", options.min_p, 0, 1);
-    in_range("repeat_penalty", options.repeat_penalty, 1e-3, 1e3);
-    in_range("repeat_last_n", options.repeat_last_n, -1, INT32_MAX);
-    in_range("presence_penalty", options.presence_penalty, -100, 100);
-    in_range("frequency_penalty", options.frequency_penalty, -100, 100);
+    : options_(options),
+      vocab_(model.vocab_size()),
+      seed_(options.seed),
+      bias_(options.logit_bias),
+      filters_(model, options, n_ctx) {
     in_range("logprobs", options.logprobs.value_or(0), 0, kMaxLogprobs);
     for (const auto& [token, bias] : bias_) {
         in_range("a token of logit_bias", token, 0, vocab_ - 1);
@@ -61,34 +57,31 @@ Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::
         if (token >= 0 && token < vocab_) bias_[token] = -INFINITY;
     }
 
-    filters_.reset(llama_sampler_chain_init(llama_sampler_chain_default_params()), llama_sampler_free);
-    const auto add = [&](llama_sampler* filter) { llama_sampler_chain_add(filters_.get(), filter); };
-    if (options.repeat_penalty != 1 || options.presence_penalty != 0 || options.frequency_penalty != 0) {
-        remembered_ = options.repeat_last_n < 0 ? n_ctx : std::min(options.repeat_last_n, n_ctx);
-        add(llama_sampler_init_penalties(vocab_, remembered_, options.repeat_penalty,
-                                         options.frequency_penalty, options.presence_penalty));
-    }
-    if (options.temperature > 0) {
-        add(llama_sampler_init_top_k(options.top_k));
-        add(llama_sampler_init_top_p(options.top_p, 1));
-        add(llama_sampler_init_min_p(options.min_p, 1));
-    }
-    for (int32_t token : prompt.last(std::min(remembered_, prompt.size()))) remember(token);
+    for (int32_t token : prompt.last(std::min(filters_.history, prompt.size()))) remember(token);
 
-    if (!options.grammar.empty()) grammar_ = model.matcher(options.grammar);
+    const Markup& markup = options.markup;
+    for (int32_t token : markup.shown_tokens) in_range("a shown token", token, 0, vocab_ - 1);
+    for (int32_t token : markup.reasoning_closing) in_range("a closing token", token, 0, vocab_ - 1);
+    if (!options.grammar.empty()) {
+        grammar_ = model.matcher(options.grammar);
+    } else if (!markup.grammar.empty()) {
+        grammar_ = model.matcher(markup.grammar);
+        grammar_->show(markup.shown_tokens);
+        require(grammar_->accept_text(markup.lead_in),
+                "the reply's start breaks the grammar that it must follow");
+    }
 }
 
 Sampler::~Sampler() = default;
 
 void Sampler::remember(int32_t token) {
-    if (!remembered_) return;
-    history_.push_back(token);
-    llama_sampler_accept(filters_.get(), token);
+    if (filters_.history) history_.push_back(token);
+    llama_sampler_accept(filters_.chain.get(), token);
 }
 
 // Tokens that are only ever lowered can drop out of the best k, but none can climb into them.
 int Sampler::candidates() const {
-    const int64_t k = options_.temperature > 0 ? options_.top_k : 1, needed = k + bias_.size() + remembered_;
+    const int64_t k = filters_.kept, needed = k + bias_.size() + filters_.history;
     const bool raises =
         options_.repeat_penalty < 1 || options_.presence_penalty < 0 || options_.frequency_penalty < 0;
     if (k == 0 || needed > kMaxTopK || raises) return 0;
@@ -108,9 +101,9 @@ void Sampler::find_candidates(const Logits& row, bool constrained) {
         return;
     }
 
-    std::set<int32_t> tokens(history_.end() - std::min(remembered_, history_.size()), history_.end());
+    std::set<int32_t> tokens(history_.end() - std::min(filters_.history, history_.size()), history_.end());
     for (const auto& [token, bias] : bias_) tokens.insert(token);
-    const int64_t k = options_.temperature > 0 ? options_.top_k : 1, shortlist = k + tokens.size();
+    const int64_t k = filters_.kept, shortlist = k + tokens.size();
     const float* logits = row.all();
     const auto add = [&](int32_t token) { offer(token, logits[token]); };
     if (constrained) {
@@ -130,8 +123,10 @@ int32_t Sampler::pick(const Logits& logits, int position, bool constrained) {
     find_candidates(logits, constrained);
     require(!candidates_.empty(), "the grammar, logit_bias and ignore_eos leave no token to pick");
     llama_token_data_array left{candidates_.data(), candidates_.size(), -1, false};
-    llama_sampler_apply(filters_.get(), &left);
-    const Draw draw{options_.seed, options_.temperature, static_cast<uint32_t>(position)};
+    llama_sampler_apply(filters_.chain.get(), &left);
+    left_begin_ = left.data, left_end_ = left.data + left.size;
+    if (left.selected >= 0) return left.data[left.selected].id;
+    const Draw draw{seed_, filters_.temperature, static_cast<uint32_t>(position)};
     float top = -INFINITY;
     for (const llama_token_data& candidate : std::span(left.data, left.size))
         top = std::max(top, candidate.logit);
@@ -143,15 +138,38 @@ int32_t Sampler::pick(const Logits& logits, int position, bool constrained) {
 }
 
 // As in llama.cpp, the grammar goes over the whole vocabulary only if it forbids the free pick.
-int32_t Sampler::next(const Logits& logits, int position) {
-    int32_t token = pick(logits, position, false);
+int32_t Sampler::next(const Logits& logits, int position, std::optional<int32_t> forced) {
+    left_begin_ = left_end_ = nullptr;
+    int32_t token = forced ? *forced : pick(logits, position, false);
     if (grammar_ && !grammar_->allows(token)) token = pick(logits, position, true);
     if (grammar_) grammar_->accept(token);
     remember(token);
     return token;
 }
 
-Logprobs Sampler::logprobs(const float* logits, int32_t token) const {
+Logprobs Sampler::final_logprobs(int32_t token) const {
+    const std::span left(left_begin_, left_end_);
+    if (left.empty() || filters_.temperature == 0) {  // A forced or greedy pick is certain.
+        return {0, std::vector(std::min(1, *options_.logprobs), std::pair(token, 0.0f))};
+    }
+    const float top = std::ranges::max(left, {}, &llama_token_data::logit).logit;
+    std::vector<float> scaled;
+    for (const llama_token_data& candidate : left)
+        scaled.push_back(bounded((candidate.logit - top) / filters_.temperature));
+    const Best best = best_logits(scaled.data(), scaled.size(), std::max(1, *options_.logprobs), true);
+    Logprobs result{scaled[std::ranges::find(left, token, &llama_token_data::id) - left.begin()] -
+                    best.sum.log()};
+    for (Key key : std::span(best.keys).first(std::min<size_t>(*options_.logprobs, left.size()))) {
+        const llama_token_data& candidate = left[key_id(key)];
+        if (candidate.logit > -INFINITY)
+            result.top.emplace_back(candidate.id, key_value(key) - best.sum.log());
+    }
+    return result;
+}
+
+Logprobs Sampler::logprobs(const Logits& row, int32_t token) const {
+    if (options_.post_sampling_probs) return final_logprobs(token);
+    const float* logits = row.all();
     const Best best = best_logits(logits, vocab_, std::max(1, *options_.logprobs), true);
     Logprobs result{bounded(logits[token]) - best.sum.log()};
     for (Key key : std::span(best.keys).first(std::min(*options_.logprobs, vocab_))) {

@@ -159,4 +159,14 @@ std::string TargetModel::chat_template() const {
     return source ? source : "";
 }
 
+std::map<std::string, int32_t> TargetModel::infill_tokens() const {
+    std::map<std::string, int32_t> tokens = {{"prefix", llama_vocab_fim_pre(vocab_)},
+                                             {"suffix", llama_vocab_fim_suf(vocab_)},
+                                             {"middle", llama_vocab_fim_mid(vocab_)},
+                                             {"repository", llama_vocab_fim_rep(vocab_)},
+                                             {"separator", llama_vocab_fim_sep(vocab_)}};
+    std::erase_if(tokens, [](const auto& token) { return token.second == LLAMA_TOKEN_NULL; });
+    return tokens;
+}
+
 }  // namespace pydflash

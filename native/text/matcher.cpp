@@ -149,7 +149,8 @@ int Matcher::after_text(int32_t token) {
     const Pieces::Piece& piece = pieces_->sorted[pieces_->place[token]];
     if (piece.bytes.empty() || grammar_->named_tokens.contains(token)) return kDead;
     int state = current();
-    for (char byte : piece.bytes) state = after_byte(state, byte, piece.kind == Pieces::kControl);
+    const bool hidden = piece.kind == Pieces::kControl && !std::ranges::count(shown_, token);
+    for (char byte : piece.bytes) state = after_byte(state, byte, hidden);
     return state;
 }
 
@@ -190,6 +191,7 @@ std::vector<bool> Matcher::allowed_tokens() {
         if (path.back() != kDead && !piece.bytes.empty() && !grammar_->named_tokens.contains(piece.token))
             allowed[piece.token] = true;
     }
+    for (int32_t token : shown_) allowed[token] = after_text(token) != kDead;
     for (const Item& item : items(set_by_state_[state_])) {
         const Symbol& symbol = grammar_->symbols[item.position];
         if (symbol.kind != Symbol::kToken) continue;
@@ -219,6 +221,14 @@ void Matcher::accept(int32_t token) {
     }
     if (bytes_held() > kMaxCacheBytes) collect_garbage();
     work_left_ = std::min(work_left_ + kWorkPerToken, kMaxSavedWork);
+}
+
+bool Matcher::accept_text(std::string_view bytes) {
+    for (char byte : bytes) {
+        state_ = after_byte(current(), byte, false);
+        if (bytes_held() > kMaxCacheBytes) collect_garbage();
+    }
+    return current() != kDead;
 }
 
 size_t Matcher::bytes_held() const {

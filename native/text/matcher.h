@@ -33,10 +33,14 @@ class Matcher {
 public:
     Matcher(std::shared_ptr<const Grammar> grammar, std::shared_ptr<const Pieces> pieces);
 
+    // From now on, these control tokens match as any text does.
+    void show(std::span<const int32_t> tokens) { shown_.assign(tokens.begin(), tokens.end()); }
+
     // Each throws if the grammar has cost more than its limits, which ends the matcher's use.
     bool allows(int32_t token);
     std::vector<bool> allowed_tokens();
     void accept(int32_t token);
+    bool accept_text(std::string_view bytes);  // says whether the grammar allows it
 
 private:
     // A place in the grammar, and the set of items to go on with when its alternative ends.
@@ -65,6 +69,7 @@ private:
 
     std::shared_ptr<const Grammar> grammar_;
     std::shared_ptr<const Pieces> pieces_;
+    std::vector<int32_t> shown_;
     std::array<uint8_t, 256> byte_class_{};  // bytes that no symbol tells apart have the same
     int columns_ = 0;                        // of next_: each class in text, and in a control token
     int64_t work_left_;

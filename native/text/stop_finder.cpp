@@ -77,6 +77,14 @@ void StopFinder::add_hidden(std::string_view name) {
         read(written_, name[i], {static_cast<uint32_t>(text_.size()), i > 0}, i + 1 == name.size());
 }
 
+void StopFinder::add_exempt(char byte) {
+    for (View* view : {&written_, &shown_}) {
+        for (Search& search : view->searches) search.matched = 0;
+    }
+    character_.clear();
+    text_ += byte;
+}
+
 void StopFinder::end() {
     if (!character_.empty()) show_character(false);
     ended_ = true;

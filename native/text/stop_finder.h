@@ -13,6 +13,7 @@ public:
 
     void add(std::string_view bytes);
     void add_hidden(std::string_view name);  // a control token, which adds nothing to the text
+    void add_exempt(char byte);              // text that no stop string may hold
     void end();
 
     const std::string* found() const { return found_; }

@@ -107,6 +107,8 @@ def possible_modes(info: GeneratorInfo) -> list[str]:
 
 def settings(args: argparse.Namespace) -> tuple[dict[str, Any], Mapping[str, Any] | None, list[str]]:
     """The options that all modes share, the chat template's variables, and the modes that were asked for."""
+    if args.reasoning_budget not in (None, -1):
+        raise ValueError("a benchmark takes no --reasoning-budget")
     options: dict[str, Any] = dict(flags.request_options(args))
     if options["seed"] == -1:
         raise ValueError("--seed -1 would give each mode another text; name a seed")

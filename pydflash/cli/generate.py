@@ -3,23 +3,26 @@
 import argparse
 from collections.abc import Sequence
 
-from pydflash._version import __version__
+from pydflash import _native
 from pydflash.cli import info
 from pydflash.cli.answer import Answerer
 from pydflash.cli.chat import Chat
 from pydflash.cli.drafts import COLOURS, MARKS, has_colour
 from pydflash.cli.turns import at_terminal
-from pydflash.core.hardware import build_info
 from pydflash.core.text import read_text
+from pydflash.generation import Generator, Options
+from pydflash.server.chat_format import ChatFormat, Inputs
 from pydflash.terminal import values
+from pydflash.terminal.console import version
 from pydflash.terminal.flags import (
     add_model_flags,
     add_sampling_flags,
-    flag_adder,
     make_generator,
     request_options,
+    with_file_defaults,
 )
-from pydflash.terminal.parser import Parser
+from pydflash.terminal.foreign import OF_CLI, add_foreign_flags
+from pydflash.terminal.parser import Parser, flag_adder
 
 _USAGE = """\
 pydflash [-m TARGET] [-md DRAFTER] [-p PROMPT] [flags]
@@ -43,8 +46,7 @@ def main(argv: Sequence[str]) -> int:
     if stray:
         parser.error(f"{stray[0]!r} is no command, and follows no flag; a prompt goes after -p, in quotes")
     if args.version:
-        build = build_info()
-        print(f"pydflash {__version__} (llama.cpp {build['llama.cpp']}, ggml {build['ggml']})")
+        print(version())
         return 0
     if args.list_devices:
         return info.main([])
@@ -68,6 +70,9 @@ def main(argv: Sequence[str]) -> int:
             raise ValueError(
                 "the target has no chat template; it can only continue a prompt (-p), with no -sys or -cnv"
             )
+        options = with_file_defaults(generator, options)
+        if has_template and args.conversation is not False and args.reasoning_budget not in (None, -1):
+            options["markup"] = _reasoning_markup(generator, options, args)
         styles = (COLOURS if has_colour(args.color) else MARKS) if args.show_drafts else None
         answerer = Answerer(generator, options, as_json=args.json, styles=styles)
         system = [] if args.system is None else [{"role": "system", "content": args.system}]
@@ -78,6 +83,16 @@ def main(argv: Sequence[str]) -> int:
         else:
             answerer.answer(prompt)
     return 0
+
+
+def _reasoning_markup(generator: Generator, options: Options, args: argparse.Namespace) -> _native.Markup:
+    """The reasoning's tags are the same in every turn, so any question shows them."""
+    tokenizer, variables = generator.tokenizer, options.get("chat_template_kwargs") or {}
+    format = ChatFormat(tokenizer.required_chat_template(), *tokenizer.bos_and_eos)
+    thinking = bool(variables.get("enable_thinking", tokenizer.thinks))
+    question = [{"role": "user", "content": "?"}]
+    turn = format.apply(Inputs(question, enable_thinking=thinking, chat_template_kwargs=variables))
+    return turn.markup(generator, args.reasoning_budget, args.reasoning_budget_message or "")
 
 
 def _prompt(args: argparse.Namespace) -> str | None:
@@ -93,7 +108,11 @@ def _prompt(args: argparse.Namespace) -> str | None:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="pydflash", usage=_USAGE, description=f"{_DESCRIPTION}\n\n{_COMMANDS}")
+    parser = Parser(
+        prog="pydflash", usage=_USAGE, description=f"{_DESCRIPTION}\n\n{_COMMANDS}", environment=True
+    )
+    parser.set_defaults(n_ctx="auto")
+    parser.add_argument("--usage", action="help", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     parser.add_argument(
         "--list-devices", action="store_true", help="show the build and its devices, and exit"
@@ -129,4 +148,5 @@ def _parser() -> Parser:
 
     add_model_flags(parser)
     add_sampling_flags(parser)
+    add_foreign_flags(parser, OF_CLI)
     return parser

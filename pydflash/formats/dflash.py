@@ -20,6 +20,7 @@ _SCALES = {
     "output_multiplier": "logit_scale",
     "final_logit_softcapping": "final_logit_softcapping",
     "input_embedding_scale": "embedding_scale",
+    "attention_value_scale": "attention.value_scale",
 }
 _SPECULATORS_DEFAULTS: dict[str, Keys] = {"dflash": {}}
 _SPECULATORS_DEFAULTS |= {kind.name: kind.speculators_defaults for kind in BACKBONE_KINDS}
@@ -64,15 +65,21 @@ def _with_whole_rope(config: Config) -> Config:
 
 def build_dflash(config: Config, tensors: dict[str, Tensor]) -> Model:
     """From flat settings, and tensors under their Hugging Face names."""
-    if calls_itself(config, "gemma") and config.text("model_type", "").startswith("gemma"):
-        raise ModelError("a drafter that is made of Gemma's layers is not supported, only one of Qwen3's")
+    gemma = calls_itself(config, "gemma") and config.text("model_type", "").startswith("gemma")
+    if gemma:
+        config, tensors = _from_gemma(config, tensors)
     sizes = transformer.read_sizes(config)
     config.only("target_hidden_size", sizes["hidden"])
-    config.only("attention_value_scale", 1)
+    config.only("v_head_dim", sizes["head"])
     model = transformer.start_model("dflash", config, sizes)
     groups = ["core", "qk_norm", "dflash"]
     if config.flag("attention_bias", False):
         groups.append("bias")
+    if config.flag("attention_sink_bias", False):
+        groups.append("sinks")
+    if gemma:
+        groups.append("gemma")
+        model.keys["dflash.attention.scale"] = 1.0
 
     layer_ids = _target_layers(config, sizes["layers"])
     sizes["features"] = len(layer_ids) * sizes["hidden"]
@@ -95,10 +102,40 @@ def build_dflash(config: Config, tensors: dict[str, Tensor]) -> Model:
     if "d2t" in groups:
         model.tensors["d2t"] = _absolute_ids(model.tensors["d2t"], sizes["vocab"])
     if not config.flag("rope_is_neox_style", True):
+        if "dflash.rope.dimension_count" in model.keys:
+            raise ModelError(
+                "partial_rotary_factor is not supported together with rope_is_neox_style = false"
+            )
         for name, tensor in model.tensors.items():
             if ".attn_q" in name or ".attn_k" in name:
                 model.tensors[name] = tensor.transposed_heads(sizes["head"] // 2, 2)
     return model
+
+
+def _from_gemma(config: Config, tensors: dict[str, Tensor]) -> tuple[Config, dict[str, Tensor]]:
+    """DeepSpec's drafter for Gemma 4 is made of that model's global layers. This gives it the usual names."""
+    if not config.text("model_type").startswith("gemma4") or not config.flag("attention_k_eq_v", False):
+        raise ModelError("of Gemma's layers, only Gemma 4's with attention_k_eq_v are supported")
+    config.only("enable_moe_block", False)
+    config.only("hidden_size_per_layer_input", 0)
+    config.only(
+        "layer_types", ["full_attention"] * config.integer("num_hidden_layers", high=LIMITS["block_count"])
+    )
+    usual_rope = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+    settings = {
+        "head_dim": config.integer("global_head_dim"),
+        "num_key_value_heads": config.integer("num_global_key_value_heads"),
+        "hidden_activation": config.choice("hidden_activation", "gelu_pytorch_tanh"),
+        "rope_parameters": config.section("rope_parameters").section("full_attention").values or usual_rope,
+        "input_embedding_scale": math.sqrt(config.integer("hidden_size")),
+    }
+    renamed = {
+        name.replace("post_attention_layernorm", "post_self_attn_layernorm").replace(
+            "pre_feedforward_layernorm", "post_attention_layernorm"
+        ): tensor
+        for name, tensor in tensors.items()
+    }
+    return config | Config(settings), renamed
 
 
 def _target_layers(config: Config, layers: int) -> list[int]:

@@ -29,6 +29,10 @@ _LAYER = [
     Row("qk_norm", "self_attn.q_norm.weight", "attn_q_norm.weight", "head"),
     Row("qk_norm", "self_attn.k_norm.weight", "attn_k_norm.weight", "head"),
     Row("core", "post_attention_layernorm.weight", "ffn_norm.weight", "hidden"),
+    Row("sinks", "self_attn.attention_sink_bias", "attn_sinks.weight", "heads"),
+    Row("gemma", "post_self_attn_layernorm.weight", "post_attention_norm.weight", "hidden"),
+    Row("gemma", "post_feedforward_layernorm.weight", "post_ffw_norm.weight", "hidden"),
+    Row("gemma", "layer_scalar", "layer_output_scale.weight", "one"),
     Row("core", "mlp.gate_proj.weight", "ffn_gate.weight", "ffn hidden"),
     Row("core", "mlp.up_proj.weight", "ffn_up.weight", "ffn hidden"),
     Row("core", "mlp.down_proj.weight", "ffn_down.weight", "hidden ffn"),
@@ -55,6 +59,8 @@ def rename(
     for row in rows(sizes["layers"]):
         # Embedding tables are saved as modules by some trainers and as parameters by others.
         name = row.hf if row.hf in left or f"{row.hf}.weight" not in left else f"{row.hf}.weight"
+        if "gemma" in required and "v_proj" in row.hf:
+            continue  # Its values come from the keys' projection.
         if row.group in required or (row.group in optional and name in left):
             axes = row.shape.split()
             shape = tuple(sizes[axis] for axis in axes)

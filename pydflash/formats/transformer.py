@@ -24,20 +24,29 @@ def read_sizes(config: Config) -> dict[str, int]:
         "hidden": hidden,
         "ffn": config.integer("intermediate_size"),
         "head": head,
+        "heads": heads,
         "q": heads * head,
         "kv": kv_heads * head,
     }
 
 
 def start_model(architecture: str, config: Config, sizes: dict[str, int]) -> Model:
-    config.choice("hidden_act", "silu")
-    config.choice("hidden_activation", "silu")
+    drafter = architecture == "dflash"
+    activations = ("silu", "gelu_pytorch_tanh") if drafter else ("silu",)
+    gelu = {config.choice(key, *activations) for key in ("hidden_act", "hidden_activation")} != {"silu"}
     config.only("mlp_bias", False)
     if "quantization_config" in config:
         raise ModelError("quantization_config is not supported: use unquantised weights or a GGUF file")
     context = config.integer("max_position_embeddings", 32768)
     rope = config | config.section("rope_scaling") | config.section("rope_parameters")
-    rope.only("partial_rotary_factor", 1)
+    if not drafter:
+        rope.only("partial_rotary_factor", 1)
+    fraction = rope.number("partial_rotary_factor", 1)
+    rotated = int(sizes["head"] * fraction)
+    if fraction > 1 or not rotated or rotated % 2:
+        raise ModelError(
+            f"partial_rotary_factor = {fraction} leaves no even part of a head of {sizes['head']}"
+        )
     for kind in ("full_attention", "sliding_attention"):
         if kind in rope:
             raise ModelError(f"rope_parameters.{kind}: a rope for each kind of layer is not supported")
@@ -55,16 +64,24 @@ def start_model(architecture: str, config: Config, sizes: dict[str, int]) -> Mod
         "rope.freq_base": theta,
     }
     model = Model(architecture, {}, {})
-    scaling = rope.choice(
-        "rope_type" if "rope_type" in rope else "type", "default", "linear", "yarn", "llama3"
-    )
+    if gelu:
+        keys["hidden_activation"] = "gelu_pytorch_tanh"
+    scalings = ("default", "linear", "yarn", "llama3", *(["proportional"] if drafter else []))
+    scaling = rope.choice("rope_type" if "rope_type" in rope else "type", *scalings)
+    if scaling == "proportional":
+        # The pairs and their frequencies are those of a whole head, but only the first few turn.
+        turning = np.arange(sizes["head"] // 2) < rotated // 2
+        divisors = np.where(turning, rope.number("factor", 1), 1e30).astype(np.float32)
+        model.tensors["rope_freqs.weight"] = Tensor.of(divisors)
+    elif fraction < 1:
+        keys["rope.dimension_count"] = rotated
     if scaling == "yarn":
         rope.only("extrapolation_factor", 1)
     if scaling == "llama3":
-        model.tensors["rope_freqs.weight"] = Tensor.of(_llama3_divisors(rope, theta, sizes["head"]))
-    elif scaling == "yarn" and architecture == "dflash" and not rope.flag("truncate", True):
+        model.tensors["rope_freqs.weight"] = Tensor.of(_llama3_divisors(rope, theta, rotated))
+    elif scaling == "yarn" and drafter and not rope.flag("truncate", True):
         # ggml's YaRN always rounds the ends of its ramp, so this one is given as a table of divisors.
-        model.tensors["rope_freqs.weight"] = Tensor.of(_yarn_divisors(rope, theta, sizes["head"], context))
+        model.tensors["rope_freqs.weight"] = Tensor.of(_yarn_divisors(rope, theta, rotated, context))
         keys["rope.scaling.attn_factor"] = _yarn_multiplier(rope, rope.number("factor"))
     elif scaling == "linear":
         keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": rope.number("factor")}

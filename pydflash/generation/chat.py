@@ -24,6 +24,19 @@ class Segment(NamedTuple):
     special: bool
 
 
+class SpecialText:
+    """Finds the text of a model's special tokens."""
+
+    def __init__(self, special_tokens: Sequence[str]) -> None:
+        tokens = sorted(filter(None, special_tokens), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self._openings = {token[:length] for token in tokens for length in range(1, len(token))}
+
+    def guard(self) -> "Guard":
+        """For one conversation."""
+        return Guard(self._special, self._openings)
+
+
 class ChatTemplate:
     """A Jinja chat template in Hugging Face's dialect. One that does not compile raises `ModelError`."""
 
@@ -32,9 +45,7 @@ class ChatTemplate:
             self._template = _Sandbox().from_string(source, {"bos_token": bos_token, "eos_token": eos_token})
         except Exception as error:
             raise ModelError(f"the model's chat template does not compile: {error}") from error
-        tokens = sorted(filter(None, special_tokens), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
-        self._openings = {token[:length] for token in tokens for length in range(1, len(token))}
+        self._special_text = SpecialText(special_tokens)
 
     def render(
         self,
@@ -57,7 +68,7 @@ class ChatTemplate:
         if tools is not None and not isinstance(tools, list | tuple):
             raise BadTypeError(f"tools must be a list, not {type(tools).__name__}")
 
-        guard = _Guard(self._special, self._openings)
+        guard = self._special_text.guard()
         variables = {name: guard.hide(value, name) for name, value in template_kwargs.items()}
         variables["messages"] = [
             guard.hide_message(message, f"message {index}") for index, message in enumerate(messages)
@@ -73,7 +84,7 @@ class ChatTemplate:
         return guard.segments(text)
 
 
-class _Guard:
+class Guard:
     """Swaps the caller's special-token text for stand-ins while the template runs.
 
     A stand-in is a random run of digits, which no message can guess, and which passes unchanged through

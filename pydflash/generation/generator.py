@@ -18,9 +18,10 @@ from pydflash.errors import DraftWarning, ModelError, warn
 from pydflash.formats.resolve import StrPath, resolve_mtp, try_drafter
 from pydflash.generation.costs import SavedCosts
 from pydflash.generation.drafters import DraftFunction, SpecTypes, as_tree_function, parse_spec_type
+from pydflash.generation.loading import LoadOptions, assign_load_options
 from pydflash.generation.options import Options, native_request
 from pydflash.generation.results import Chunk, Output, Request
-from pydflash.generation.tokenizer import Prompt, Tokenizer
+from pydflash.generation.tokenizer import Prompt, Rendered, Tokenizer
 
 T = TypeVar("T")
 
@@ -63,6 +64,10 @@ class GeneratorInfo:
     """The drafter's kind, and "lookup" if drafts also come from the text itself."""
     lookup_max: int = 0
     """The deepest that the lookup can draft."""
+    n_gpu_layers: int = -1
+    """As it was given or fitted. -1 is all."""
+    override_tensor: Sequence[tuple[str, str]] = ()
+    """Likewise."""
 
 
 class Generator:
@@ -73,7 +78,8 @@ class Generator:
     `draft` may also be False for no drafts, or a function. `n_ctx` is for each of `n_parallel` lanes.
     `spec_type` names the sources as llama.cpp does, and `sample_from_anchor` overrides the block layout.
     `draft_max` bounds the copies of a recurrent state on ggml's kernels, and so the depth of drafts there.
-    The other options are llama.cpp's.
+    `chat_template` is Jinja text, in place of the file's. `n_ctx` and `n_gpu_layers` may be "auto", for as
+    much as fits in memory. The other options are llama.cpp's, and `LoadOptions` has more of them.
     """
 
     def __init__(
@@ -82,13 +88,13 @@ class Generator:
         draft: StrPath | DraftFunction | Literal[False] | None = None,
         *,
         device: str = "auto",
-        n_ctx: int = 4096,
+        n_ctx: int | Literal["auto"] = 4096,
         n_parallel: int = 1,
         max_tree_budget: int = 64,
         n_threads: int | None = None,
         n_batch: int = 2048,
         n_ubatch: int = 512,
-        n_gpu_layers: int | None = None,
+        n_gpu_layers: int | Literal["auto"] | None = None,
         flash_attn: bool | None = None,
         cache_type_k: str | None = None,
         cache_type_v: str | None = None,
@@ -98,18 +104,22 @@ class Generator:
         sample_from_anchor: bool | None = None,
         spec_type: str | Sequence[str] | None = None,
         draft_max: int | None = None,
+        chat_template: str | None = None,
+        **more: Unpack[LoadOptions],
     ) -> None:
         options = _native.TargetOptions()
         assign(
             options,
             device=device,
-            n_ctx=n_ctx,
+            n_ctx=None if n_ctx == "auto" else n_ctx,
+            fit_context=n_ctx == "auto",
             n_parallel=n_parallel,
             max_tree_budget=max_tree_budget,
             n_threads=n_threads,
             n_batch=n_batch,
             n_ubatch=n_ubatch,
-            n_gpu_layers=n_gpu_layers,
+            n_gpu_layers=None if n_gpu_layers == "auto" else n_gpu_layers,
+            fit_layers=n_gpu_layers == "auto",
             flash_attn=flash_attn,
             cache_type_k=cache_type_k,
             cache_type_v=cache_type_v,
@@ -117,11 +127,14 @@ class Generator:
             tensor_split=tensor_split,
             max_draft=draft_max,
         )
+        assign_load_options(options, more)
         if device != "auto":
             for name in device.split(","):
                 _native.find_device(name)  # fails before any download
         usual = SpecTypes((), lookup=draft is not False and not callable(draft))
         kinds, lookup = usual if spec_type is None else parse_spec_type(spec_type)
+        if not isinstance(chat_template, str | None):
+            raise TypeError(f"chat_template must be a string, not {type(chat_template).__name__}")
 
         bundled = target in (None, formats.DEFAULT_TARGET) and (spec_type is None or bool(kinds))
         none = spec_type is not None and not kinds and not lookup
@@ -143,7 +156,7 @@ class Generator:
         self._costs = SavedCosts(engine, target_file, options)
 
         self._engine: _native.Generator | None = engine
-        self._tokenizer: Tokenizer | None = Tokenizer(engine.tokenizer)
+        self._tokenizer: Tokenizer | None = Tokenizer(engine.tokenizer, chat_template)
         self.info = _info(engine.info, target_file, draft_file, self._tokenizer)
         self._lock = threading.RLock()
         self._stepping = False
@@ -231,21 +244,25 @@ class Generator:
 
     def encode(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Rendered,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The tokens that the target reads for a prompt. Special-token text in a message stays text."""
-        return self._open(self._tokenizer).encode(prompt, tools, chat_template_kwargs)
+        return self.tokenizer.encode(prompt, tools, chat_template_kwargs)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._open(self._tokenizer)
 
     def tokenize(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
-        return self._open(self._tokenizer).tokenize(text, add_special, parse_special)
+        return self.tokenizer.tokenize(text, add_special, parse_special)
 
     def detokenize(self, tokens: Iterable[int], special: bool = True) -> str:
-        return self._open(self._tokenizer).to_bytes(tokens, special).decode(errors="replace")
+        return self.tokenizer.to_bytes(tokens, special).decode(errors="replace")
 
     def token_bytes(self, token: int, special: bool = True) -> bytes:
-        return self._open(self._tokenizer).to_bytes([token], special)
+        return self.tokenizer.to_bytes([token], special)
 
     def close(self) -> None:
         """Cancels all requests, and frees the models."""
@@ -338,6 +355,7 @@ def _info(
 ) -> GeneratorInfo:
     values: dict[str, Any] = {"target": target, "draft": draft, "draft_sources": tuple(info.draft_sources)}
     values["has_chat_template"] = tokenizer.chat_template is not None
+    values["override_tensor"] = tuple(info.override_tensor)
     for name in {field.name for field in fields(GeneratorInfo)} - values.keys():
         value = getattr(info, name)
         values[name] = None if value == "" else value

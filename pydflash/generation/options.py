@@ -12,6 +12,7 @@ from pydflash import _native
 from pydflash.core.arguments import assign, whole_number
 from pydflash.core.text import well_formed
 from pydflash.errors import BadTypeError, BadValueError
+from pydflash.generation.samplers import sampler_names
 from pydflash.generation.schema import schema_grammar
 
 
@@ -59,6 +60,34 @@ class Options(TypedDict, total=False):
     ]
     presence_penalty: Annotated[float | None, Option("(default: {default}, off)")]
     frequency_penalty: Annotated[float | None, Option("(default: {default}, off)")]
+    post_sampling_probs: Annotated[
+        bool | None, Option("logprobs are those of the final draw, after all samplers", flags=None)
+    ]
+    samplers: Annotated[
+        str | Sequence[str] | None, Option("those that run, in order (default: llama.cpp's)", field=False)
+    ]
+    typical_p: Annotated[
+        float | None, Option("(default: {default}, off)", "--typical --typical-p", field_synonyms=("typ_p",))
+    ]
+    top_n_sigma: Annotated[float | None, Option("(default: {default}, off)", "--top-nsigma --top-n-sigma")]
+    min_keep: Annotated[int | None, Option("the fewest tokens that a sampler leaves", flags=None)]
+    xtc_probability: Annotated[float | None, Option("(default: {default}, off)")]
+    xtc_threshold: Annotated[float | None, Option("(default: {default})")]
+    dry_multiplier: Annotated[float | None, Option("(default: {default}, off)")]
+    dry_base: Annotated[float | None, Option("(default: {default})")]
+    dry_allowed_length: Annotated[int | None, Option("(default: {default})")]
+    dry_penalty_last_n: Annotated[int | None, Option("(default: {default}; -1 is all)")]
+    dry_sequence_breakers: Annotated[
+        Sequence[str] | None,
+        Option("ends a repeat, in place of {default}; or none", "--dry-sequence-breaker"),
+    ]
+    dynatemp_range: Annotated[float | None, Option("(default: {default}, off)")]
+    dynatemp_exponent: Annotated[float | None, Option("(default: {default})", "--dynatemp-exp")]
+    mirostat: Annotated[int | None, Option("version 1 or 2 (default: {default}, off)")]
+    mirostat_tau: Annotated[float | None, Option("(default: {default})", "--mirostat-ent")]
+    mirostat_eta: Annotated[float | None, Option("(default: {default})", "--mirostat-lr")]
+    adaptive_target: Annotated[float | None, Option("of the sampler adaptive_p (default: {default}, off)")]
+    adaptive_decay: Annotated[float | None, Option("(default: {default})")]
     seed: Annotated[int | None, Option("fixes the sampler's noise (default: -1, a random one)", "-s --seed")]
     grammar: Annotated[str | None, Option("a GBNF grammar that the text must follow", group="constraints")]
     json_schema: Annotated[
@@ -114,7 +143,7 @@ class Options(TypedDict, total=False):
             "the most tokens in a tree (default: 31; in auto, up to 64)", "--ddtree-budget", "speculation"
         ),
     ]
-    cache_prompt: Annotated[bool | None, Option("reuse the cache of an earlier prompt's prefix", flags=None)]
+    cache_prompt: Annotated[bool | None, Option("reuse the cache of an earlier prompt (default: on)")]
     cache_salt: Annotated[
         str | None,
         Option(
@@ -122,6 +151,18 @@ class Options(TypedDict, total=False):
             flags=None,
             field=False,
         ),
+    ]
+    context_shift: Annotated[
+        bool | None, Option("when the context is full, drop old tokens and go on (default: off)", field=False)
+    ]
+    n_keep: Annotated[
+        int | None, Option("the first tokens, which stay (default: {default}; -1 is the prompt)", "--keep")
+    ]
+    n_discard: Annotated[int | None, Option("the tokens to drop; 0 is half of the others", flags=None)]
+    n_indent: Annotated[int | None, Option("end the text before a line that is indented less", flags=None)]
+    t_max_predict_ms: Annotated[int | None, Option("after so long, end the text with its line", flags=None)]
+    markup: Annotated[
+        _native.Markup | None, Option("the server's, for a chat format", flags=None, field=False)
     ]
     tools: Annotated[
         Sequence[Mapping[str, Any]] | None, Option("for the chat template", flags=None, field=False)
@@ -150,6 +191,10 @@ def native_request(options: Options) -> _native.Request:
         values["stop"] = [values["stop"]]
     if isinstance(stops := values.get("stop"), Sequence):
         values["stop"] = [well_formed(stop) if isinstance(stop, str) else stop for stop in stops]
+    if isinstance(samplers := values.get("samplers"), Sequence) and all(isinstance(s, str) for s in samplers):
+        values["samplers"], unknown_samplers = sampler_names(samplers)
+        if unknown_samplers:
+            raise BadValueError(f"there is no sampler {unknown_samplers[0]!r:.60}")
     if isinstance(grammar := values.get("grammar"), str):
         values["grammar"] = well_formed(grammar)
     if (mode := values.get("speculation")) is not None:

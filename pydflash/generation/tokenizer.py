@@ -1,6 +1,7 @@
 """Text and chats to tokens, and back."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,18 +11,26 @@ from pydflash.core.text import well_formed
 from pydflash.errors import BadTypeError, BadValueError
 
 if TYPE_CHECKING:
-    from pydflash.generation.chat import ChatTemplate
+    from pydflash.generation.chat import ChatTemplate, Segment, SpecialText
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """A string that is used as it is, token ids, or chat messages."""
 
 
+@dataclass(frozen=True)
+class Rendered:
+    """A chat that has already been through a template."""
+
+    segments: Sequence["Segment"]
+
+
 class Tokenizer:
     """A target's tokenizer and chat template. Threads may share it."""
 
-    def __init__(self, tokenizer: _native.Tokenizer) -> None:
+    def __init__(self, tokenizer: _native.Tokenizer, chat_template: str | None = None) -> None:
         self._tokenizer = tokenizer
-        self.chat_template = tokenizer.chat_template.decode(errors="replace") or None
+        self.has_another_template = bool(chat_template)
+        self.chat_template = chat_template or tokenizer.chat_template.decode(errors="replace") or None
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         if not isinstance(text, str):
@@ -35,10 +44,12 @@ class Tokenizer:
 
     def encode(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Rendered,
         tools: Sequence[Mapping[str, Any]] | None,
         template_kwargs: Mapping[str, Any] | None,
     ) -> list[int]:
+        if isinstance(prompt, Rendered):
+            return self._encode_segments(prompt.segments)
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
@@ -62,25 +73,57 @@ class Tokenizer:
     ) -> list[int]:
         if taken := {"self", "messages", "tools"} & set(template_kwargs):
             raise BadValueError(f"chat_template_kwargs cannot set {min(taken)}")
-        segments = self._template.render(messages, tools=tools, **template_kwargs)
+        return self._encode_segments(self._template.render(messages, tools=tools, **template_kwargs))
+
+    def _encode_segments(self, segments: Sequence["Segment"]) -> list[int]:
         tokens = [token for text, special in segments for token in self.tokenize(text, False, special)]
-        bos = self._tokenizer.bos
-        return [bos, *tokens] if self._tokenizer.adds_bos and bos >= 0 and tokens[:1] != [bos] else tokens
+        return tokens if tokens[:1] == self.opening_tokens else self.opening_tokens + tokens
+
+    def required_chat_template(self) -> str:
+        if self.chat_template is None:
+            raise BadValueError("the target has no chat template; give the prompt as a string (-no-cnv)")
+        return self.chat_template
+
+    @property
+    def opening_tokens(self) -> list[int]:
+        """BOS, if the model wants one."""
+        return [self._tokenizer.bos] if self._tokenizer.adds_bos and self._tokenizer.bos >= 0 else []
+
+    @property
+    def infill_tokens(self) -> dict[str, int]:
+        return self._tokenizer.infill_tokens
+
+    @property
+    def bos_and_eos(self) -> tuple[str, str]:
+        return self._text(self._tokenizer.bos), self._text(self._tokenizer.eos)
+
+    @cached_property
+    def thinks(self) -> bool:
+        """The template's own default for `enable_thinking`."""
+        try:
+            unset, on, off = (
+                self.encode([{"role": "user", "content": "Hello"}], None, variables)
+                for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False})
+            )
+        except ValueError:
+            return True
+        return unset == on or unset != off
+
+    @cached_property
+    def special_text(self) -> "SpecialText":
+        from pydflash.generation.chat import SpecialText
+
+        return SpecialText(self._special_tokens())
 
     @cached_property
     def _template(self) -> "ChatTemplate":
         from pydflash.generation.chat import ChatTemplate
 
-        if self.chat_template is None:
-            raise BadValueError("the target has no chat template; give the prompt as a string (-no-cnv)")
+        source, (bos, eos) = self.required_chat_template(), self.bos_and_eos
+        return ChatTemplate(source, bos_token=bos, eos_token=eos, special_tokens=self._special_tokens())
 
-        def text(token: int) -> str:
-            return self.to_bytes([token]).decode(errors="replace") if token >= 0 else ""
+    def _special_tokens(self) -> list[str]:
+        return list(map(self._text, self._tokenizer.special_tokens))
 
-        own = self._tokenizer
-        return ChatTemplate(
-            self.chat_template,
-            bos_token=text(own.bos),
-            eos_token=text(own.eos),
-            special_tokens=list(map(text, own.special_tokens)),
-        )
+    def _text(self, token: int) -> str:
+        return self.to_bytes([token]).decode(errors="replace") if token >= 0 else ""

@@ -1,6 +1,5 @@
 """The routes."""
 
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing
 from functools import partial
@@ -8,99 +7,100 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import Response, StreamingResponse
+from fastapi.responses import HTMLResponse, Response, StreamingResponse
+from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from pydflash.generation import Generator
-from pydflash.server import tokens, wire
+from pydflash.server import status, tokens, wire
 from pydflash.server.chat import ChatReply
+from pydflash.server.chat_prompt import ChatPrompt, Templates
 from pydflash.server.completions import CompletionBody, CompletionReply, LlamaBody, LlamaReply, PromptBody
 from pydflash.server.conversation import ChatBody
-from pydflash.server.dialect import find_dialect
 from pydflash.server.errors import ApiError
 from pydflash.server.guard import Guard
+from pydflash.server.infill import InfillBody
 from pydflash.server.intake import Intake, PromptLimit
+from pydflash.server.messages import MessagesBody, MessagesReply
 from pydflash.server.reply import Reply
+from pydflash.server.responses import ResponsesBody, ResponsesReply
 from pydflash.server.settings import Settings
 from pydflash.server.worker import Ticket, Worker
 
 Body = TypeVar("Body", bound=ChatBody | PromptBody)
+Parsed = TypeVar("Parsed")
 
 
 def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGIApp:
     app = FastAPI(openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error})
-    dialect, limit = find_dialect(generator), PromptLimit(generator)
-    meta = {"n_ctx": generator.info.n_ctx, "n_vocab": generator.info.vocab_size}
-    model = {
-        "id": settings.model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "pydflash",
-        "meta": meta,
-    }
+    templates, limit = Templates(generator, settings), PromptLimit(generator)
+    model = status.model(generator, settings)
 
     async def open_ticket(request: Request) -> AsyncIterator[Ticket]:
         with closing(Ticket(worker, request.state.client)) as ticket:
             yield ticket
 
-    async def generate(
-        request: Request, ticket: Ticket, parser: Callable[[bytes], Body], make_reply: Callable[[Body], Reply]
-    ) -> Response:
+    def generating(paths: str, parser: Callable[[bytes], Body], make_reply: Callable[[Body], Reply]) -> None:
         def parse(data: bytes) -> tuple[Body, int]:
             body = parser(data)
             limit.check(body.prompt_length())
             return body, body.n * (1 if isinstance(body, ChatBody) else len(body.prompts()))
 
-        intake = Intake(await request.body())
-        body, replies = await intake.parse(parse)
-        ticket.reserve(replies)
-        reply = await intake.run(make_reply, body)
-        await ticket.start(reply.jobs, body.stream)
-        if body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(ticket, reply), headers=headers, media_type="text/event-stream")
-        updates = sorted(
-            [update async for batch in ticket.updates() for update in batch], key=lambda u: u.job
-        )
-        return await intake.run(lambda: wire.json_response(reply.whole(updates)))
+        async def route(request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]) -> Response:
+            intake = Intake(await request.body())
+            body, replies = await intake.parse(parse)
+            ticket.reserve(replies)
+            reply = await intake.run(make_reply, body)
+            await ticket.start(reply.jobs, body.stream)
+            if body.stream:
+                headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+                interval = (
+                    settings.sse_ping_interval if body.sse_ping_interval is None else body.sse_ping_interval
+                )
+                events = _events(ticket, reply, interval)
+                return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+            updates = sorted(
+                [update async for batch in ticket.updates() for update in batch], key=lambda u: u.job
+            )
+            return await intake.run(lambda: wire.json_response(reply.whole(updates)))
 
-    @app.post("/v1/chat/completions")
-    @app.post("/chat/completions")
-    async def chat(request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]) -> Response:
-        return await generate(
-            request, ticket, ChatBody.parse, partial(ChatReply, generator, settings, dialect)
-        )
+        for path in paths.split():
+            app.post(path)(route)
 
-    @app.post("/v1/completions")
-    async def complete(request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]) -> Response:
-        return await generate(
-            request, ticket, CompletionBody.parse, partial(CompletionReply, generator, settings)
-        )
+    def answering(paths: str, parser: Callable[[bytes], Parsed], answer: Callable[[Parsed], object]) -> None:
+        async def route(request: Request) -> Response:
+            intake = Intake(await request.body())
+            body = await intake.parse(parser)
+            return await intake.run(lambda: wire.json_response(answer(body)))
 
-    @app.post("/completion")
-    @app.post("/completions")
-    async def complete_as_llama(
-        request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]
-    ) -> Response:
-        return await generate(request, ticket, LlamaBody.parse, partial(LlamaReply, generator, settings))
+        for path in paths.split():
+            app.post(path)(route)
 
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        intake = Intake(await request.body())
-        body = await intake.parse(tokens.TokenizeBody.parse)
-        return await intake.run(lambda: wire.json_response(tokens.tokenize(generator, body)))
+    def count(body: ChatBody) -> object:
+        return {"object": "response.input_tokens", "input_tokens": len(ChatPrompt(templates, body).encode())}
 
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        intake = Intake(await request.body())
-        body = await intake.parse(tokens.DetokenizeBody.parse)
-        return await intake.run(lambda: wire.json_response(tokens.detokenize(generator, body)))
+    def apply_template(body: ChatBody) -> object:
+        return {"prompt": "".join(segment.text for segment in ChatPrompt(templates, body).segments)}
+
+    as_messages, as_responses = MessagesBody.parse_as_chat, ResponsesBody.parse_as_chat
+    generating("/v1/chat/completions /chat/completions", ChatBody.parse, partial(ChatReply, templates))
+    generating("/v1/messages /messages", as_messages, partial(MessagesReply, templates))
+    generating("/v1/responses /responses", as_responses, partial(ResponsesReply, templates))
+    generating("/v1/completions", CompletionBody.parse, partial(CompletionReply, generator, settings))
+    generating("/completion /completions", LlamaBody.parse, partial(LlamaReply, generator, settings))
+    generating("/infill", InfillBody.parse, partial(LlamaReply, generator, settings))
+    answering("/v1/chat/completions/input_tokens /chat/completions/input_tokens", ChatBody.parse, count)
+    answering("/v1/messages/count_tokens /messages/count_tokens", as_messages, count)
+    answering("/v1/responses/input_tokens /responses/input_tokens", as_responses, count)
+    answering("/apply-template", ChatBody.parse, apply_template)
+    answering("/tokenize", tokens.TokenizeBody.parse, partial(tokens.tokenize, generator))
+    answering("/detokenize", tokens.DetokenizeBody.parse, partial(tokens.detokenize, generator))
 
     @app.get("/v1/models")
     @app.get("/models")
     async def models() -> Response:
-        return wire.json_response({"object": "list", "data": [model]})
+        return wire.json_response(status.model_list(model))
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
@@ -119,23 +119,56 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
     async def metrics() -> Response:
         return Response(worker.metrics.text(), media_type="text/plain; version=0.0.4")
 
+    @app.get("/props")
+    def props() -> Response:
+        return wire.json_response(status.props(templates))
+
+    @app.get("/slots")
+    async def slots(request: Request) -> Response:
+        if not settings.slots:
+            raise ApiError(501, "this server was started with --no-slots")
+        found = status.slots(generator, worker)
+        if request.query_params.get("fail_on_no_slot") and all(slot["is_processing"] for slot in found):
+            raise ApiError(503, "no slot is free")
+        return wire.json_response(found)
+
+    @app.get("/lora-adapters")
+    async def lora_adapters() -> Response:
+        return wire.json_response(
+            [{"id": i, "path": path, "scale": scale} for i, (path, scale) in enumerate(settings.lora)]
+        )
+
+    @app.api_route("/api/hello", methods=["GET", "HEAD"])  # Claude Code's test of its connection
+    async def hello() -> Response:
+        return wire.json_response({"message": "hello"})
+
+    async def page(request: Request) -> Response:
+        url = str(request.base_url).rstrip("/") + settings.api_prefix
+        return HTMLResponse(status.page(generator, settings, worker, url))
+
+    if settings.path is None:
+        app.add_route("/", page)
+    else:
+        app.mount("/", StaticFiles(directory=settings.path, html=True))
+
     guarded = Guard(app, settings)
     if not settings.cors_origins:
         return guarded
     return CORSMiddleware(guarded, settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
-async def _events(ticket: Ticket, reply: Reply) -> AsyncIterator[str]:
+async def _events(ticket: Ticket, reply: Reply, ping_interval: int) -> AsyncIterator[str]:
     yield reply.opening()
     try:
-        async for batch in ticket.updates():
-            yield "".join(map(reply.events, batch))
+        async for batch in ticket.updates(ping_interval if ping_interval > 0 else None):
+            # An empty comment keeps clients and proxies from timing out.
+            yield "".join(map(reply.events, batch)) if batch else ":\n\n"
         yield reply.closing()
     except Exception as error:
-        yield wire.event(ApiError.of(error).as_dict())
+        yield reply.failure(ApiError.of(error))
 
 
 async def _on_error(request: Request, error: ApiError | HTTPException) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"there is no route {request.method} {request.url.path}")
-    return error.response()
+    return error.response(request.url.path)

@@ -1,13 +1,20 @@
 """Continuing a prompt: OpenAI's /v1/completions and llama-server's /completion."""
 
 import codecs
+import contextlib
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
-from pydflash.generation import Generator, Output
+from pydantic import Field
+
+from pydflash.generation import Generator, Output, Stats
 from pydflash.server import wire
 from pydflash.server.errors import refuse
-from pydflash.server.fields import Sampling, expecting
+from pydflash.server.fields import expecting
+from pydflash.server.params import params
+from pydflash.server.raw_markup import MarkupFields
 from pydflash.server.reply import Json, OpenAIReply, Reply, timings
 from pydflash.server.settings import Settings
 from pydflash.server.worker import Update
@@ -17,7 +24,7 @@ Parts = list[str | int]
 _LONG_SETTING = 1024
 
 
-class PromptBody(Sampling):
+class PromptBody(MarkupFields):
     prompt: Annotated[str | list[str | int | Parts], expecting("a string, token ids, or a list of prompts")]
 
     def prompts(self) -> list[Parts]:
@@ -60,7 +67,7 @@ class CompletionReply(OpenAIReply):
     _WHOLE = _STREAMED = "text_completion"
 
     def __init__(self, generator: Generator, settings: Settings, body: CompletionBody) -> None:
-        options = body.options(generator, settings.defaults)
+        options = body.options(generator, settings)
         if body.echo and options.get("logprobs") is not None:
             raise refuse("echo", "a prompt's log-probabilities are not supported", "unsupported_parameter")
         super().__init__(generator, settings.model, body, body.encode(generator), options)
@@ -94,30 +101,43 @@ class CompletionReply(OpenAIReply):
 
 class LlamaBody(PromptBody):
     return_tokens: bool = False
+    response_fields: Annotated[list[str], Field(max_length=256)] | None = None
 
 
 class LlamaReply(Reply):
     def __init__(self, generator: Generator, settings: Settings, body: LlamaBody) -> None:
-        options = body.options(generator, settings.defaults)
+        options = body.options(generator, settings)
         super().__init__(generator, settings.model, body, body.encode(generator), options)
+        self._wanted = body.response_fields
         self._with_tokens = body.return_tokens or body.stream
         self._long_settings = [name for name, value in options.items() if len(repr(value)) > _LONG_SETTING]
 
     def events(self, update: Update) -> str:
         """As llama-server's, the event that stops a stream holds no text."""
-        events = wire.event(self._part(update))
+        events = wire.event(self._part(update) | self._timings_so_far(update))
         if update.output:
-            events += wire.event({"content": "", "tokens": []} | self._ending(update.job, update.output))
+            events += wire.event(
+                self._select({"content": "", "tokens": []} | self._ending(update.job, update.output))
+            )
         return events
 
     def whole(self, updates: Sequence[Update]) -> Json | list[Json]:
-        answers = [self._part(u) | self._ending(u.job, u.output) for u in updates if u.output]
+        answers = [self._select(self._part(u) | self._ending(u.job, u.output)) for u in updates if u.output]
         return answers[0] if len(answers) == 1 else answers
+
+    def _select(self, answer: Json) -> Json:
+        """The fields that were asked for, of which a/b is the field b of a."""
+        selected = {}
+        for path in self._wanted or ():
+            with contextlib.suppress(KeyError, TypeError):
+                selected[path] = functools.reduce(operator.getitem, path.split("/"), answer)
+        return selected if self._wanted else answer
 
     def _part(self, update: Update) -> Json:
         tokens = update.new.tokens if self._with_tokens else []
         part = {"index": update.job, "content": update.new.text, "tokens": tokens, "stop": False}
-        logprobs = self._logprobs(update, ids=True)
+        part |= _counts(update.new.stats)
+        logprobs = self._logprobs(update)
         return part if logprobs is None else part | {"completion_probabilities": logprobs}
 
     def _ending(self, job: int, output: Output) -> Json:
@@ -126,21 +146,22 @@ class LlamaReply(Reply):
         # A long grammar or stop list comes back once, not with every choice.
         settings = {
             name: value
-            for name, value in options.items()
-            if isinstance(value, int | float | str | list) and (job == 0 or name not in self._long_settings)
+            for name, value in params(options).items()
+            if job == 0 or name not in self._long_settings
         }
         return {
             "index": job,
             "stop": True,
+            "has_new_line": "\n" in output.text,
             "stop_type": "limit" if limited else "word" if output.stop else "eos",
             "stopping_word": output.stop or "",
-            "truncated": limited and stats.prompt_tokens + stats.tokens >= n_ctx,
+            "truncated": stats.prompt_tokens + stats.tokens >= n_ctx + (not limited),
             "model": self._model,
             "prompt": self._generator.detokenize(prompt),
-            "generation_settings": settings | {"seed": output.seed, "n_ctx": n_ctx},
-            "tokens_evaluated": stats.prompt_tokens,
+            "generation_settings": settings
+            | {"seed": output.seed, "n_ctx": n_ctx, "stream": self._body.stream},
+            **_counts(stats),
             "tokens_cached": stats.cached_tokens,
-            "tokens_predicted": stats.tokens,
             "timings": timings(stats),
         }
 
@@ -156,6 +177,11 @@ class _Offset:
         start = self._next
         self._next += len(self._decoder.decode(piece))
         return start
+
+
+def _counts(stats: Stats) -> Json:
+    """A request cannot ask for a lane, so it is not told its own: -1 is llama-server's id for any."""
+    return {"id_slot": -1, "tokens_evaluated": stats.prompt_tokens, "tokens_predicted": stats.tokens}
 
 
 def _text(generator: Generator, prompt: Parts) -> str:

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, field_validator
 from pydflash.server import wire
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields, Sampling, expecting
+from pydflash.server.settings import Settings
 
 
 class PastFunction(Fields):
@@ -16,11 +17,16 @@ class PastFunction(Fields):
     @field_validator("arguments", mode="before")
     @classmethod
     def _parsed(cls, arguments: object) -> object:
-        """Clients send a string, and templates walk an object."""
+        """Clients send a string, and templates walk an object. A call that was cut short stays text."""
+        if not isinstance(arguments, str):
+            return arguments
         try:
-            return wire.load(arguments or "{}") if isinstance(arguments, str) else arguments
-        except ValueError as error:
-            raise ValueError(f"not JSON: {error}") from None
+            parsed = wire.load(arguments.strip() or "{}")
+        except wire.TooDeepError:
+            raise
+        except ValueError:
+            parsed = None
+        return parsed if isinstance(parsed, dict) else {"arguments": arguments}
 
 
 class PastCall(Fields):
@@ -30,7 +36,7 @@ class PastCall(Fields):
 
 
 class Message(Fields):
-    """Other fields, such as name, tool_call_id and reasoning_content, go to the template as they are."""
+    """Of its other fields, name, tool_call_id and reasoning_content go to the template."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -46,7 +52,7 @@ class Message(Fields):
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
-        if self.role == "assistant":
+        if self.role in ("assistant", "tool"):
             message.setdefault("content", "")
         return message | {"role": "system" if self.role == "developer" else self.role}
 
@@ -56,6 +62,19 @@ class Function(Fields):
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = Field(False, exclude=True)
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        properties = self.parameters.get("properties")
+        return properties if isinstance(properties, dict) else {}
+
+    def resolved(self, schema: Any) -> Any:
+        """A part of the parameters' schema, or the one that it refers to."""
+        if isinstance(schema, dict) and isinstance(reference := schema.get("$ref"), str):
+            schema = self.parameters
+            for key in reference.split("/")[1:]:
+                schema = schema.get(key) if isinstance(schema, dict) else None
+        return schema
 
 
 class Tool(Fields):
@@ -71,10 +90,19 @@ class ChatBody(Sampling):
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | Tool, expecting("none, auto, required or a function")
     ] = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
-    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
+    enable_thinking: bool | None = None
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
+    reasoning_budget_tokens: int = Field(-1, ge=-1, lt=2**31)
+    reasoning_budget_message: str | None = Field(None, max_length=1 << 16)
+    add_generation_prompt: bool = True
+    continue_final_message: Annotated[
+        bool | Literal["content", "reasoning_content"] | None,
+        expecting("true, false, content or reasoning_content"),
+    ] = None
+    echo: bool = False
 
     def alternatives(self, default: int | None) -> int | None:
         if self.top_logprobs and not self.logprobs:
@@ -106,13 +134,32 @@ class ChatBody(Sampling):
     def template_variables(self) -> dict[str, Any]:
         if taken := self.chat_template_kwargs.keys() & {"messages", "tools", "self"}:
             raise refuse("chat_template_kwargs", f"it cannot set {min(taken)}")
-        match self.reasoning_effort:
-            case None:
-                return self.chat_template_kwargs
-            case "none":
-                return {"enable_thinking": False} | self.chat_template_kwargs
-            case effort:
-                return {"reasoning_effort": effort} | self.chat_template_kwargs
+        variables: dict[str, Any] = (
+            {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        )
+        if self.reasoning_effort == "none":
+            variables["enable_thinking"] = False
+        elif self.reasoning_effort:
+            variables["reasoning_effort"] = self.reasoning_effort
+        return variables | self.chat_template_kwargs
+
+    def budget(self, settings: Settings) -> tuple[int, str]:
+        """The most tokens of reasoning, and the text with which it is cut off."""
+        tokens, message = self.reasoning_budget_tokens, self.reasoning_budget_message
+        return (
+            settings.reasoning_budget if tokens == -1 else tokens,
+            settings.reasoning_budget_message if message is None else message,
+        )
+
+    def continuation(self, prefill_assistant: bool) -> bool | str:
+        """Whether the reply goes on from the last message, or from which of its fields."""
+        last = self.messages[-1]
+        can = last.role == "assistant" and not last.tool_calls
+        if self.continue_final_message is None:
+            return prefill_assistant and can
+        if self.continue_final_message and not can:
+            raise refuse("continue_final_message", "the last message must be the assistant's, with no calls")
+        return self.continue_final_message
 
 
 def _characters(value: object) -> int:

@@ -14,16 +14,23 @@ _TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
     500: "server_error",
+    501: "not_supported_error",
     503: "unavailable_error",
 }
 
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        more: dict[str, int] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status, self.param, self.code, self._more = status, param, code, more or {}
 
     @classmethod
     def of(cls, error: Exception) -> Self:
@@ -42,11 +49,19 @@ class ApiError(Exception):
 
     def as_dict(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error | self._more}
 
-    def response(self) -> Response:
+    def as_anthropic_dict(self) -> dict[str, Any]:
+        error = self.as_dict()["error"]
+        return {"type": "error", "error": error | {"type": "api_error"} if self.status >= 500 else error}
+
+    def response(self, path: str) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
-        return json_response(self.as_dict(), self.status, headers)
+        body = (
+            self.as_anthropic_dict() if path.removeprefix("/v1").startswith("/messages") else self.as_dict()
+        )
+        return json_response(body, self.status, headers)
 
 
 def refuse(param: str, reason: str, code: str | None = None) -> ApiError:

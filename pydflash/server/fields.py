@@ -1,8 +1,10 @@
 """The fields that all generating routes take, and what becomes of those that no route knows."""
 
 import contextlib
+import logging
 import math
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
 from pydantic import (
@@ -18,47 +20,57 @@ from pydantic import (
 
 from pydflash.generation import Generator, Options
 from pydflash.generation.options import declared_options
+from pydflash.generation.samplers import sampler_names
 from pydflash.server import wire
 from pydflash.server.errors import ApiError, refuse
+from pydflash.server.settings import Settings
 
-# These leave the text alone, or only tune something that _OFF_AT keeps off.
+# These leave the text alone.
 _HARMLESS = """
     model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
-    prompt_cache_options prediction id_slot slot_id n_keep n_discard n_cache_reuse keep_alive verbose
-    timings_per_token return_progress sse_ping_interval backend_sampling reasoning_control speculative.n_min
-    dynatemp_exponent mirostat_tau mirostat_eta xtc_threshold adaptive_decay dry_base dry_allowed_length
-    dry_penalty_last_n dry_sequence_breakers
+    prompt_cache_options prediction id_slot slot_id n_cache_reuse keep_alive verbose
+    return_progress t_max_prompt_ms backend_sampling reasoning_control speculative.n_min include
+    client_metadata context_management cache_control
 """
 
 # These are lacking, and pass only with a value that turns them off.
 _OFF_AT: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "best_of", "length_penalty"), (1,)),
-    **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
-    **dict.fromkeys(("n_indent", "min_tokens"), (0,)),
-    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms", "t_max_prompt_ms"), (0, -1)),
-    **dict.fromkeys(("adaptive_target", "reasoning_budget_tokens"), (-1,)),
-    **dict.fromkeys(("post_sampling_probs", "grammar_lazy", "continue_final_message", "echo"), (False,)),
+    **dict.fromkeys(("tfs_z", "best_of", "length_penalty"), (1,)),
+    **dict.fromkeys(("top_a", "min_tokens"), (0,)),
+    **dict.fromkeys(("grammar_lazy", "continue_final_message", "echo"), (False,)),
     **dict.fromkeys(("logprobs", "use_beam_search"), (False,)),
     **dict.fromkeys(("add_generation_prompt", "parse_tool_calls", "skip_special_tokens"), (True,)),
-    "min_keep": (0, 1),
+    "reasoning_budget_tokens": (-1,),
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "function_call": ("none",),
-    "samplers": (
-        ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
-        ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
-    ),
     "suffix": ("",),
-    **dict.fromkeys(("lora", "functions", "response_fields", "image_data", "stop_token_ids"), ([],)),
+    **dict.fromkeys(("functions", "response_fields", "image_data", "stop_token_ids"), ([],)),
     **dict.fromkeys(("grammar_triggers", "preserved_tokens"), ([],)),
 }
 
-_SYNONYMS = {"n": ("n_cmpl",)} | {name: option.field_synonyms for name, _, option in declared_options()}
+_SYNONYMS = {"n": ("n_cmpl",), "reasoning_budget_tokens": ("thinking_budget_tokens",)} | {
+    name: option.field_synonyms for name, _, option in declared_options()
+}
 
 _MAX_STOPS = 256  # each is sought at each token, while the other lanes wait
 _MAX_STOP_CHARACTERS = 1 << 16  # of all together, since each choice keeps a copy
 _LLAMA_RANDOM_SEED = 2**32 - 1
 _TOKEN_ID = re.compile("-?[0-9]{1,100}")
+
+
+_MAX_NOTED = 1000
+_noted: set[tuple[str, str]] = set()
+
+
+def note_ignored(kind: str, names: Iterable[str]) -> None:
+    """One line in the log, for the names that no earlier request had."""
+    new = sorted({(kind, name[:60]) for name in names} - _noted)[: max(0, _MAX_NOTED - len(_noted))]
+    if new:
+        _noted.update(new)
+        logging.getLogger(__package__).warning(
+            "warning: ignoring the %s %s", kind, ", ".join(ascii(name) for _, name in new)
+        )
 
 
 def expecting(what: str) -> WrapValidator:
@@ -73,7 +85,7 @@ def expecting(what: str) -> WrapValidator:
 
 
 class Fields(BaseModel):
-    """A JSON object, in which null is the same as leaving a field out."""
+    """A JSON object, in which null is the same as leaving a field out, and 1.0 the same as 1."""
 
     model_config = ConfigDict(strict=True)
 
@@ -82,7 +94,10 @@ class Fields(BaseModel):
     def _without_nulls(cls, data: object) -> object:
         if not isinstance(data, dict):
             raise ValueError("expected an object")
-        return cls._known({name: value for name, value in data.items() if value is not None})
+        whole = {
+            name: int(value) for name, value in data.items() if type(value) is float and value.is_integer()
+        }
+        return cls._known({name: value for name, value in data.items() if value is not None} | whole)
 
     @classmethod
     def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -91,15 +106,21 @@ class Fields(BaseModel):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            return cls.model_validate(wire.load(body))
+            data = wire.load(body)
+        except ValueError as error:
+            raise ApiError(400, f"the body is not JSON: {error}") from None
+        return cls.of(data)
+
+    @classmethod
+    def of(cls, data: object) -> Self:
+        try:
+            return cls.model_validate(data)
         except ValidationError as errors:
             error = errors.errors()[0]
             path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in error["loc"])[1:]
             reason = error["msg"].removeprefix("Value error, ")
             reason = reason[0].lower() + reason[1:]
             raise (refuse(path, reason) if path else ApiError(400, f"the body: {reason}")) from None
-        except ValueError as error:
-            raise ApiError(400, f"the body is not JSON: {error}") from None
 
 
 class StreamOptions(Fields):
@@ -123,6 +144,11 @@ class ResponseFormat(SchemaFormat):
         return None if self.type == "text" else schema or {"type": "object"}
 
 
+class Adapter(Fields):
+    id: int
+    scale: float = 0
+
+
 Bias = float | Literal[False]
 
 
@@ -134,6 +160,7 @@ if TYPE_CHECKING:
         top_k: int | None
         seed: int | None
         grammar: str | None
+        post_sampling_probs: bool | None
 
 else:
     _OptionFields = create_model(
@@ -160,6 +187,11 @@ class Sampling(_OptionFields):
         expecting("a map from token to bias, or a list of such pairs"),
     ] = None
     n_probs: int | None = None
+    dry_sequence_breakers: list[str] | None = None
+    samplers: Annotated[str | list[str] | None, expecting("a list of names, or a string of letters")] = None
+    sse_ping_interval: int | None = Field(None, ge=-1, lt=2**31)
+    timings_per_token: bool = False
+    lora: list[Adapter] = Field(default_factory=list)
 
     @classmethod
     def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -167,15 +199,25 @@ class Sampling(_OptionFields):
             given = [data.pop(synonym) for synonym in synonyms if synonym in data]
             if given:
                 data[name] = given[0]
-        for name in sorted(data.keys() - cls.model_fields.keys() - set(_HARMLESS.split())):
-            if name not in _OFF_AT:
-                raise refuse(name, "this route has no such field", "unsupported_parameter")
+        # Some clients send this list as JSON in a string.
+        if isinstance(breakers := data.get("dry_sequence_breakers"), str):
+            with contextlib.suppress(ValueError):
+                data["dry_sequence_breakers"] = wire.load(breakers)
+        others = data.keys() - cls.model_fields.keys() - set(_HARMLESS.split())
+        for name in sorted(others & _OFF_AT.keys()):
             if data[name] not in _OFF_AT[name]:
                 raise refuse(name, "it is not supported; leave it out", "unsupported_parameter")
+        note_ignored("field", others - _OFF_AT.keys())
         return data
 
-    def options(self, generator: Generator, defaults: Options) -> Options:
+    def options(self, generator: Generator, settings: Settings) -> Options:
         """The server's defaults, with this request's fields over them."""
+        loaded = {id: scale for id, (_, scale) in enumerate(settings.lora) if scale}
+        if self.lora and {adapter.id: adapter.scale for adapter in self.lora if adapter.scale} != loaded:
+            raise refuse(
+                "lora", "adapters keep the scales that they had at the start", "unsupported_parameter"
+            )
+        defaults = settings.defaults
         names = Sampling.model_fields.keys() & Options.__optional_keys__
         given = {name: getattr(self, name) for name in names & self.model_fields_set}
         if self.stop is not None:
@@ -195,6 +237,9 @@ class Sampling(_OptionFields):
             "json_schema": defaults.get("json_schema"),
         }
         given |= {"chat_template_kwargs": None, "logprobs": self.alternatives(defaults.get("logprobs"))}
+        if self.samplers is not None:
+            given["samplers"], unknown = sampler_names(self.samplers)
+            note_ignored("sampler", unknown)
         return cast(Options, {**defaults, **given})
 
     def alternatives(self, default: int | None) -> int | None:

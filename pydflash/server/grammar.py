@@ -1,7 +1,7 @@
 """Building one GBNF grammar out of several."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from pydflash import _native
@@ -35,30 +35,42 @@ class Grammar:
         self._rules.append(f"{name} ::= {body}")
         return name
 
-    def embed(self, gbnf: str) -> str:
-        """A whole grammar, with its rules renamed to be its own."""
+    def embed(self, gbnf: str, ours: Container[str] = ()) -> str:
+        """A whole grammar, with its rules renamed to be its own. It may call those of `ours`."""
         self._embedded += len(gbnf)
         if self._embedded > _native.MAX_GRAMMAR_BYTES:
             raise BadValueError(f"the grammar is longer than {_native.MAX_GRAMMAR_BYTES} bytes")
         prefix = self._fresh()
-        self._rules.append(_LEXEME.sub(lambda found: prefix + found[1] if found[1] else found[0], gbnf))
+        self._rules.append(
+            _LEXEME.sub(
+                lambda found: prefix + found[1] if found[1] and found[1] not in ours else found[0], gbnf
+            )
+        )
         return prefix + "root"
 
     def schema(self, schema: Mapping[str, Any] | str) -> str:
         return self.embed(schema_grammar(schema, self._work))
 
-    def through(self, tag: str, then: str = "", *, optional: bool = False) -> str:
-        """Any text up to the first `tag`, the tag, and `then`. An `optional` tag need never come.
+    def until(self, words: Sequence[str], then: str | None = None) -> str:
+        """Any text that holds none of the words. The rule `then`, which begins with one, may follow it.
 
-        A rule stands for each count of the tag's characters that has been seen. Only its first may be "<".
+        A rule stands for each start of a word that the text may end with.
         """
-        seen = self._fresh()
-        for count, character in enumerate(tag):
-            ways = [f'"<" {seen}1', f"[^<{character}] {seen}0"]
-            ways += [f'"{character}" {seen}{count + 1}'] * (count > 0) + ['""'] * optional
-            self._rules.append(f"{seen}{count} ::= {' | '.join(ways)}")
-        self._rules.append(f'{seen}{len(tag)} ::= "" {then}')
-        return f"{seen}0"
+        prefix, starts = self._fresh(), sorted({word[:i] for word in words for i in range(len(word))} | {""})
+        for number, start in enumerate(starts):
+            ways, taken = ['""'], ""
+            if then and any((start + word).find(word) == len(start) for word in words):
+                ways.append(then)
+            for character in sorted(set("".join(words))):
+                text = start + character
+                longest = max((other for other in starts if text.endswith(other)), key=len)
+                if longest and not text.endswith(tuple(words)):
+                    ways.append(f"{literal(character)} {prefix}{starts.index(longest)}")
+                if longest or text.endswith(tuple(words)):
+                    taken += f"\\U{ord(character):08x}"
+            ways.append(f"{f'[^{taken}]' if taken else '.'} {prefix}0")
+            self._rules.append(f"{prefix}{number} ::= {' | '.join(ways)}")
+        return f"{prefix}0"
 
     def _fresh(self) -> str:
         return f"g{len(self._rules)}-"

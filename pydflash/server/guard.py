@@ -6,6 +6,7 @@ import hmac
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pydflash.server.errors import ApiError
@@ -22,14 +23,17 @@ class Guard:
         self._app, self._settings = app, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, prefix = Request(scope, receive), self._settings.api_prefix
         try:
+            if not f"{scope['path']}/".startswith(f"{prefix}/"):
+                raise ApiError(404, f"all routes are below {prefix}")
+            scope["path"] = scope["path"].removeprefix(prefix) or "/"
             if scope["path"] not in _PUBLIC:
                 self._check_origin(request.headers)
                 request.state.client = self._check_key(request.headers)
             body = await self._read(request)
         except ApiError as error:
-            await _turn_away(error, receive, send)
+            await _turn_away(error.response(scope["path"]), receive, send)
         except ClientDisconnect:
             pass
         else:
@@ -72,10 +76,11 @@ class Guard:
             raise ApiError(413, f"the body is larger than {self._settings.max_body} bytes; see --max-body")
 
 
-async def _turn_away(error: ApiError, receive: Receive, send: Send) -> None:
+async def _turn_away(response: Response, receive: Receive, send: Send) -> None:
     """Answers at once, then discards the rest of the body: closing on it could lose the client the answer."""
-    response = error.response()
-    await send({"type": "http.response.start", "status": error.status, "headers": response.raw_headers})
+    await send(
+        {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+    )
     await send({"type": "http.response.body", "body": response.body, "more_body": True})
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_LINGER_SECONDS):

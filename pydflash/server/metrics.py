@@ -29,13 +29,13 @@ class Metrics(Collector):
 
     def __init__(self, load: Callable[[], tuple[int, int]]) -> None:
         self._load = load
-        self._totals = {name: 0.0 for name, _ in _COUNTERS.values()}
+        self.totals = {name: 0.0 for name, _ in _COUNTERS.values()}
         self._outcomes = Counter[Outcome]()
 
     def record(self, outcome: Outcome, stats: Stats) -> None:
         counts = stats.as_dict() | {"read_tokens": stats.prompt_tokens - stats.cached_tokens}
-        for name in self._totals:
-            self._totals[name] += counts[name]
+        for name in self.totals:
+            self.totals[name] += counts[name]
         self._outcomes[outcome] += 1
 
     def text(self) -> bytes:
@@ -50,4 +50,4 @@ class Metrics(Collector):
             ended.add_metric([outcome], self._outcomes[outcome])
         yield ended
         for name, (total, meaning) in _COUNTERS.items():
-            yield CounterMetricFamily(name, meaning, self._totals[total])
+            yield CounterMetricFamily(name, meaning, self.totals[total])

@@ -1,5 +1,6 @@
 """What the replies of all generating routes have in common."""
 
+import math
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any, ClassVar
 
+from pydflash._version import __version__
 from pydflash.generation import Generator, Options, Output, Stats, TokenLogprobs
 from pydflash.generation.schema import schema_grammar
 from pydflash.server import wire
@@ -32,7 +34,8 @@ class Reply(ABC):
         n_ctx = generator.info.n_ctx
         if (longest := max(map(len, prompts))) >= n_ctx:
             message = f"the prompt has {longest} tokens, but the context takes at most {n_ctx - 1}; see -c"
-            raise ApiError(400, message, code="context_length_exceeded")
+            sizes = {"n_prompt_tokens": longest, "n_ctx": n_ctx}
+            raise ApiError(400, message, code="context_length_exceeded", more=sizes)
         if len(options.get("logit_bias") or ()) * len(prompts) * body.n > _MAX_BIASES:
             raise refuse("logit_bias", f"its tokens times the number of replies may be at most {_MAX_BIASES}")
         if (schema := options.get("json_schema")) is not None:  # Here, no lane waits while it compiles.
@@ -50,20 +53,29 @@ class Reply(ABC):
         """The events after the last."""
         return ""
 
+    def failure(self, error: ApiError) -> str:
+        """The event that ends a stream early."""
+        return wire.event(error.as_dict())
+
     @abstractmethod
     def whole(self, updates: Sequence[Update]) -> object:
         """The answer, from each job's update in order."""
 
-    def _logprobs(self, update: Update, *, ids: bool = False) -> list[Json] | None:
+    def _timings_so_far(self, update: Update) -> Json:
+        return {"timings": timings(update.new.stats)} if self._body.timings_per_token else {}
+
+    def _logprobs(self, update: Update) -> list[Json] | None:
+        name = "prob" if self._body.post_sampling_probs else "logprob"
+
         def entry(token: int, logprob: float) -> Json:
             piece = self._generator.token_bytes(token, special=False)
-            found = {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
-            return {"id": token, **found} if ids else found
+            value = math.exp(logprob) if name == "prob" else logprob
+            return {"id": token, "token": piece.decode(errors="replace"), name: value, "bytes": list(piece)}
 
         if (found := self._token_logprobs(update)) is None:
             return None
         return [
-            entry(token, own) | {"top_logprobs": [entry(*other) for other in top]}
+            entry(token, own) | {f"top_{name}s": [entry(*other) for other in top]}
             for token, own, top in found
         ]
 
@@ -88,6 +100,7 @@ class OpenAIReply(Reply):
             "object": self._STREAMED if body.stream else self._WHOLE,
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": f"pydflash-{__version__}",
         }
 
     @abstractmethod
@@ -97,9 +110,10 @@ class OpenAIReply(Reply):
     def events(self, update: Update) -> str:
         if update.output:
             self._outputs[update.job] = update.output
+        so_far = self._timings_so_far(update)
         figures = {"timings": timings(update.output.stats)} if update.output else {}
         return "".join(
-            self._event([{"index": update.job, **choice}], figures if choice["finish_reason"] else {})
+            self._event([{"index": update.job, **choice}], figures if choice["finish_reason"] else so_far)
             for choice in self._choices(update)
         )
 

@@ -18,3 +18,13 @@ class Settings:
     max_queue: int = 128
     shutdown_timeout: int = 5
     send_timeout: int = 60
+    sse_ping_interval: int = 30
+    prefill_assistant: bool = False
+    reasoning_format: str = "auto"
+    reasoning_budget: int = -1
+    reasoning_budget_message: str = ""
+    slots: bool = True
+    api_prefix: str = ""
+    lora: Sequence[tuple[str, float]] = ()
+    path: str | None = None
+    """A folder whose files are served."""

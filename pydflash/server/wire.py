@@ -16,6 +16,10 @@ MAX_DEPTH = 200  # well below what Python, pydantic and Jinja can recurse throug
 _dump = json.JSONEncoder(separators=(",", ":")).encode
 
 
+class TooDeepError(ValueError):
+    pass
+
+
 def load(text: str | bytes) -> Any:
     """JSON without the NaN and Infinity that Python allows. Anything else raises `ValueError`."""
 
@@ -26,7 +30,15 @@ def load(text: str | bytes) -> Any:
         value = json.loads(text, parse_constant=reject, strict=False)
         if not any(itertools.islice(_levels(value), MAX_DEPTH, None)):
             return _well_formed(value)
-    raise ValueError(f"it nests too deeply: the limit is {MAX_DEPTH} levels")
+    raise TooDeepError(f"it nests too deeply: the limit is {MAX_DEPTH} levels")
+
+
+def load_object(text: str) -> dict[str, Any] | None:
+    """None for any other text."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value := load(text), dict):
+            return value
+    return None
 
 
 def _well_formed(value: Any) -> Any:

@@ -58,14 +58,22 @@ class Ticket:
         self._worker.admit(self, [job._replace(options=job.options | self._own) for job in jobs], stream)
         await self._next()
 
-    async def updates(self) -> AsyncIterator[list[Update]]:
-        """Each list is what has come since the last, so that a reader who lags catches up."""
+    async def updates(self, patience: float | None = None) -> AsyncIterator[list[Update]]:
+        """Each list is what has come since the last, so that a reader who lags catches up.
+
+        An empty one says that nothing has come for `patience` seconds.
+        """
         batch: list[Update] = []
         while self._unfinished:
             try:
-                update = await self._next()
+                async with asyncio.timeout(patience):
+                    update = await self._next()
+            except TimeoutError:
+                yield []
+                continue
             except ApiError:
-                yield batch
+                if batch:
+                    yield batch
                 raise
             assert update is not None
             batch.append(update)
@@ -144,6 +152,11 @@ class Worker:
         """Fails the requests that are here, and those that come. A signal handler may call it."""
         self._stopped = True
         self._orders.put(partial(self._fail_all, _stopping()))
+
+    def running(self) -> list[Stats]:
+        """How far the replies that hold a lane have come. Any thread may call it."""
+        lanes = list(self._requests.values())[: self._generator.info.n_parallel]
+        return [Stats() if running.last is None else running.last.stats for running in lanes]
 
     def _load(self) -> tuple[int, int]:
         count = len(self._requests)

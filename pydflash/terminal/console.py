@@ -5,6 +5,9 @@ import io
 import json
 import sys
 
+from pydflash._version import __version__
+from pydflash.core.hardware import build_info
+
 
 def note(message: str) -> None:
     if sys.stderr:  # `print` would fall back on standard output.
@@ -27,6 +30,11 @@ def print_json(value: object) -> None:
     """On one line. JSON has no infinity or NaN, so they become null."""
     finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
     print(json.dumps(finite), flush=True)
+
+
+def version() -> str:
+    build = build_info()
+    return f"pydflash {__version__} (llama.cpp {build['llama.cpp']}, ggml {build['ggml']})"
 
 
 def counted(number: int, noun: str) -> str:

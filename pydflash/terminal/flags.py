@@ -6,17 +6,23 @@ Use them with `pydflash.terminal.parser.Parser`, which takes no abbreviations.
 
 import argparse
 import inspect
+import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from typing import Any, Literal, cast, get_args, get_origin
 
 from pydflash import _native
+from pydflash.core.hardware import devices
+from pydflash.formats.header import read_header
 from pydflash.generation import Generator, GeneratorInfo, Options
+from pydflash.generation.loading import LoadOptions
 from pydflash.generation.options import declared_options
+from pydflash.generation.samplers import file_defaults
 from pydflash.terminal import values
-from pydflash.terminal.console import counted, note, size
+from pydflash.terminal.console import counted, note, size, warn
 from pydflash.terminal.foreign import add_foreign_flags
-from pydflash.terminal.parser import Group
+from pydflash.terminal.load_flags import add_load_flags, load_keywords
+from pydflash.terminal.parser import Group, flag_adder
 
 _GENERATOR = inspect.signature(Generator).parameters
 
@@ -28,10 +34,14 @@ _USUAL_SYNTAX: dict[type, dict[str, Any]] = {
     bool: {"action": "store_true", "default": None},
 }
 _OWN_SYNTAX: dict[str, dict[str, Any]] = {
-    "max_tokens": {"type": values.token_limit, "metavar": "N"},
+    "max_tokens": {"type": values.integer, "metavar": "N"},
     "stop": {"type": values.text, "metavar": "TEXT", "action": "append"},
     "logit_bias": {"type": values.logit_bias, "metavar": "ID+X", "action": "append"},
     "json_schema": {"type": values.text, "metavar": "SCHEMA"},
+    "samplers": {"type": values.samplers, "metavar": "NAME;..."},
+    "dry_sequence_breakers": {"type": values.text, "metavar": "TEXT", "action": "append"},
+    "context_shift": {"action": argparse.BooleanOptionalAction},
+    "cache_prompt": {"action": argparse.BooleanOptionalAction},
     "chat_template_kwargs": {"type": values.json_object, "metavar": "JSON"},
 }
 
@@ -56,7 +66,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "n_gpu_layers",
         values.gpu_layers,
         "N",
-        "layers on the GPU: a number, auto or all (default: all)",
+        "layers on the GPU: a number, all, or auto (default) for as many as fit",
     )
     flag("-fa --flash-attn", "flash_attn", values.switch, "on|off|auto", "flash attention", bare=True)
     flag("-ctk --cache-type-k", "cache_type_k", str, "TYPE", "of the cached keys: f32, f16, q8_0, ...")
@@ -89,6 +99,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "on|off|auto",
         "whether the block's first row drafts too (default: as the file says)",
     )
+    add_load_flags(parser)
     add_foreign_flags(parser)
 
 
@@ -109,8 +120,13 @@ def add_pair_flags(parser: argparse.ArgumentParser) -> None:
     )
     flag = flag_adder(group)
     flag("-dev --device", "device", values.devices, "DEV,...", "auto (default), none or cpu, CUDA0 or cuda:0")
+    usual = "as many as fit" if parser.get_default("n_ctx") == "auto" else 4096
     flag(
-        "-c --ctx-size", "n_ctx", values.integer, "N", "tokens in a lane (default: 4096; 0: the model's own)"
+        "-c --ctx-size",
+        "n_ctx",
+        values.context,
+        "N",
+        f"tokens in a lane (default: {usual}; 0: the model's own)",
     )
     flag("-np --parallel", "n_parallel", values.count_or_auto, "N", "lanes: requests that advance together")
 
@@ -145,6 +161,34 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     flag("-jf --json-schema-file", "json_schema", values.file_text, "FILE", "the schema, from a file")
     flag = flag_adder(groups["chat template"])
     flag("-rea --reasoning", "reasoning", values.switch, "on|off|auto", "sets its enable_thinking")
+    flag("--reasoning-effort", "reasoning_effort", values.text, "LEVEL", "sets its reasoning_effort")
+    groups["chat template"].add_argument(
+        "--reasoning-preserve", action=argparse.BooleanOptionalAction, help="sets its preserve_reasoning"
+    )
+    flag(
+        "--reasoning-budget",
+        "reasoning_budget",
+        values.limit,
+        "N",
+        "the most tokens of reasoning (default: -1)",
+    )
+    flag(
+        "--reasoning-budget-message",
+        "reasoning_budget_message",
+        values.text,
+        "TEXT",
+        "ends one that is cut off",
+    )
+    flag("--chat-template", "chat_template", values.template, "JINJA", "in place of the model's; or chatml")
+    flag("--chat-template-file", "chat_template", values.template_file, "FILE", "the same, from a file")
+    flag = flag_adder(groups["sampling"])
+    flag(
+        "--sampler-seq --sampling-seq",
+        "samplers",
+        values.sampler_letters,
+        "LETTERS",
+        "--samplers, in letters",
+    )
 
 
 def _syntax_of_type(kind: Any) -> dict[str, Any]:
@@ -155,7 +199,9 @@ def _syntax_of_type(kind: Any) -> dict[str, Any]:
 
 def make_generator(args: argparse.Namespace, **overrides: Any) -> Generator:
     """Loads the models, and names them on standard error. `overrides` are `Generator`'s keywords."""
-    keywords = given(args, _GENERATOR) | overrides
+    keywords = given(args, {*_GENERATOR, *LoadOptions.__optional_keys__}) | load_keywords(args) | overrides
+    if "device" in keywords:
+        keywords["device"] = _own_device(keywords["device"])
     budget = getattr(args, "tree_budget", None) or 0
     if budget > keywords.get("max_tree_budget", _GENERATOR["max_tree_budget"].default):
         keywords["max_tree_budget"] = budget
@@ -164,36 +210,50 @@ def make_generator(args: argparse.Namespace, **overrides: Any) -> Generator:
     return generator
 
 
+def _own_device(name: str) -> str:
+    """llama.cpp has builds for more kinds of GPU, and the device does not change the answer."""
+    other = re.match(r"(Vulkan|ROCm|SYCL|MTL|Metal|MUSA|CANN|OpenCL|GPUOpenCL)", name)
+    if not other or any(device.name.startswith(other[0]) for device in devices()):
+        return name
+    warn(f"pydflash has no {other[0]} backend, so -dev {name} is taken as auto")
+    return "auto"
+
+
+def with_file_defaults(generator: Generator, options: Options) -> Options:
+    """Over the sampling settings that the target's file recommends."""
+    return cast(Options, file_defaults(read_header(generator.info.target).keys) | dict(options))
+
+
 def request_options(args: argparse.Namespace) -> Options:
     """The options that were given. Of them, `chat_template_kwargs` needs a prompt of messages."""
     options = given(args, Options.__optional_keys__)
     if args.stop and args.escape:
         options["stop"] = list(map(values.unescape, args.stop))
+    if args.max_tokens == -2:  # until the context is full
+        options["max_tokens"] = -1
+        options.pop("context_shift", None)
+    if breakers := args.dry_sequence_breakers:
+        after_none = breakers[len(breakers) - [*breakers[::-1], "none"].index("none") :]
+        options["dry_sequence_breakers"] = (
+            list(map(values.unescape, after_none)) if args.escape else after_none
+        )
     if args.logit_bias:
         biases: dict[int, float] = defaultdict(float)
         for token, bias in args.logit_bias:
             biases[token] += bias
         options["logit_bias"] = dict(biases)
-    if args.reasoning is not None:
-        options["chat_template_kwargs"] = (args.chat_template_kwargs or {}) | {
-            "enable_thinking": args.reasoning
-        }
+    variables = {
+        "enable_thinking": args.reasoning,
+        "reasoning_effort": None if args.reasoning_effort == "default" else args.reasoning_effort,
+        "preserve_reasoning": args.reasoning_preserve,
+    }
+    if variables := {name: value for name, value in variables.items() if value is not None}:
+        options["chat_template_kwargs"] = (args.chat_template_kwargs or {}) | variables
     return cast(Options, options)
 
 
 def given(args: argparse.Namespace, keywords: Container[str]) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in keywords and value is not None}
-
-
-def flag_adder(group: Group) -> Callable[..., None]:
-    def add(
-        names: str, dest: str, type: Callable[[str], Any], value: str, help: str, *, bare: bool = False
-    ) -> None:
-        """A `bare` flag may come without its value, which then is "on"."""
-        more: dict[str, Any] = {"nargs": "?", "const": True} if bare else {}
-        group.add_argument(*names.split(), dest=dest, type=type, metavar=value, help=help, **more)
-
-    return add
 
 
 def describe_kernels(kernels: str, inexact_reason: str | None) -> str:
@@ -204,6 +264,9 @@ def _summary(info: GeneratorInfo) -> Iterator[str]:
     yield f"device:  {info.device} ({info.device_description})"
     lanes = f" in each of {info.n_parallel} lanes" if info.n_parallel > 1 else ""
     yield f"target:  {info.target.name}, context {info.n_ctx}{lanes}"
+    if info.device != "cpu" and (info.n_gpu_layers >= 0 or info.override_tensor):
+        layers = "all layers" if info.n_gpu_layers < 0 else f"at most {counted(info.n_gpu_layers, 'layer')}"
+        yield f"split:   {layers} on the GPU, {counted(len(info.override_tensor), 'tensor override')}"
     yield f"kernels: {describe_kernels(info.kernels, info.inexact_reason)}"
     if info.draft is None:
         yield f"drafter: {' and '.join(info.draft_sources) or 'none'}"

@@ -1,72 +1,162 @@
-"""llama.cpp's flags that have no counterpart here, so that a pasted command line runs or says why not."""
+"""llama.cpp's flags that have no counterpart here, so that a pasted command line runs or says why not.
+
+In these tables, a flag that ends with `=` takes a value. A flag that a parser has already is left as it is.
+"""
 
 import argparse
-import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydflash.terminal.console import warn
 
-# Each asks for what happens anyway.
-_IMPLIED = (
-    "--jinja --no-display-prompt --no-context-shift --no-warmup --no-mmproj --simple-io --mmap --swa-full"
+
+@dataclass(frozen=True)
+class Foreign:
+    implied: str
+    """Each asks for what happens anyway."""
+    ignored: dict[str, str]
+    """These cannot change the text. Each key ends the warning about its flags."""
+    refused: dict[str, str] = field(default_factory=dict)
+    """By the reason."""
+
+
+_NO_MEDIA = ", which reads only text; a request with an image is refused"
+_PRESET = "name the model with -hf"
+
+SHARED = Foreign(
+    implied="""
+        --jinja --no-display-prompt --no-warmup --no-mmproj --no-mmproj-auto --simple-io --swa-full
+        --op-offload --repack --no-skip-chat-parsing
+    """,
+    ignored={
+        "": """
+            --warmup --perf --no-perf --check-tensors --no-op-offload -nr --no-repack --no-host -lzm=
+            --lazy-mode= --moe-cache-mib= --moe-cache-cpu-share= -bs --backend-sampling -dt= --defrag-thold=
+
+            -tb= --threads-batch= -C= --cpu-mask= -Cr= --cpu-range= --cpu-strict= --prio= --poll= -Cb=
+            --cpu-mask-batch= -Crb= --cpu-range-batch= --cpu-strict-batch= --prio-batch= --poll-batch= --numa=
+
+            --log-disable --log-file= --log-jsonl --no-log-jsonl --log-prompts-dir= --log-colors= -v --verbose
+            --log-verbose -lv= --verbosity= --log-verbosity= --log-prefix --no-log-prefix --log-timestamps
+            --no-log-timestamps
+
+            -td= --threads-draft= --spec-draft-threads= -tbd= --threads-batch-draft=
+            --spec-draft-threads-batch= -Cd= --cpu-mask-draft= --spec-draft-cpu-mask= -Crd= --cpu-range-draft=
+            --spec-draft-cpu-range= --cpu-strict-draft= --spec-draft-cpu-strict= --prio-draft=
+            --spec-draft-prio= --poll-draft= --spec-draft-poll= -Cbd= --cpu-mask-batch-draft=
+            --spec-draft-cpu-mask-batch= --cpu-strict-batch-draft= --spec-draft-cpu-strict-batch=
+            --prio-batch-draft= --spec-draft-prio-batch= --poll-batch-draft= --spec-draft-poll-batch=
+
+            -cd= --ctx-size-draft= -ngld= --gpu-layers-draft= --n-gpu-layers-draft= --spec-draft-ngl= -devd=
+            --device-draft= --spec-draft-device= -ctkd= --cache-type-k-draft= --spec-draft-type-k= -ctvd=
+            --cache-type-v-draft= --spec-draft-type-v= -otd= --override-tensor-draft=
+            --spec-draft-override-tensor= -cmoed --cpu-moe-draft --spec-draft-cpu-moe -ncmoed=
+            --n-cpu-moe-draft= --spec-draft-n-cpu-moe= --spec-draft-ncmoe= --spec-draft-n-ubatch=
+
+            --draft-min= --draft-n-min= --spec-draft-n-min= --draft-p-split= --spec-draft-p-split=
+            --spec-draft-backend-sampling --no-spec-draft-backend-sampling --spec-draft-sampling=
+            --spec-ngram-mod-n-min= --spec-ngram-mod-n-match= --spec-ngram-simple-size-n=
+            --spec-ngram-simple-min-hits= --spec-ngram-map-k-size-n= --spec-ngram-map-k-min-hits=
+            --spec-ngram-map-k4v-size-n= --spec-ngram-map-k4v-min-hits= --spec-ngram-size-n=
+            --spec-ngram-min-hits= -lcs= --lookup-cache-static= -lcd= --lookup-cache-dynamic=
+        """,
+        _NO_MEDIA: "-mm= --mmproj= -mmu= --mmproj-url=",
+        ", which reads only text": """
+            --mmproj-auto --mmproj-offload --no-mmproj-offload -mmdev= --mmproj-device= --image-min-tokens=
+            --image-max-tokens= --video-fps= --video-timestamp-interval= --video-ffmpeg-dir=
+        """,
+    },
+    refused={
+        "it would change the text": """
+            --control-vector= --control-vector-scaled= --control-vector-layer-range= --override-kv= -sp
+            --special -gan= --grp-attn-n= -gaw= --grp-attn-w= --in-prefix= --in-suffix= --in-prefix-bos
+            --spec-synth-len= --spec-synth-rates=
+        """,
+        "it reads only text": "--image= --audio= --video= -bf= --binary-file=",
+        "chat templates are always Jinja": "--no-jinja",
+        "--reasoning-format none leaves the reasoning in the content": "--skip-chat-parsing",
+        "-cnv chats": "-i --interactive -if --interactive-first",
+        "it runs on this machine's devices alone": "--rpc=",
+        "the parts of a split model must lie side by side": "--ple= --shard=",
+        "download the model, or name it with -hf": "-mu= --model-url= -dr= --docker-repo=",
+        "`hf cache ls` lists the hub's models": "-cl --cache-list",
+        "--help lists the flags": "--completion-bash",
+        _PRESET: """
+            --gpt-oss-20b-default --gpt-oss-120b-default --vision-gemma-4b-default --vision-gemma-12b-default
+        """,
+    },
 )
 
-# These tune speed or logging, and leave the text alone.
-_IGNORED_SWITCHES = "--mlock --no-mmap --warmup --perf --no-perf --log-disable -v --verbose"
-_IGNORED_WITH_VALUE = """
-    -tb --threads-batch --prio --poll --numa -fit --fit -fitt --fit-target -cram --cache-ram
-    -dt --defrag-thold -lv --verbosity -td --threads-draft --spec-draft-threads -cd --ctx-size-draft
-    -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft --spec-draft-device
-    -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft --spec-draft-type-v
-    --draft-min --draft-n-min --spec-draft-n-min --draft-p-split --spec-draft-p-split
-    --spec-ngram-mod-n-match --spec-ngram-mod-n-min --spec-ngram-size-n --spec-ngram-min-hits
-    --spec-ngram-simple-size-n --spec-ngram-simple-min-hits --spec-ngram-map-k-size-n
-    --spec-ngram-map-k-min-hits --spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-min-hits
-    -lcs --lookup-cache-static -lcd --lookup-cache-dynamic
-"""
+OF_CLI = Foreign(
+    implied="--show-timings",
+    ignored={
+        "": "--no-show-timings --verbose-prompt --display-prompt -mli --multiline-input",
+        ", whose terminal shows the reasoning as it is": "--reasoning-format=",
+    },
+    refused={
+        "it runs the model itself": "--server-base=",
+        "redirect standard output, which holds only the text": "-o= --output= --output-file=",
+    },
+)
 
-# These change the text, unless they are given the value that turns them off.
-_UNSUPPORTED_UNLESS = {
-    "--typical --typical-p": 1,
-    "--top-nsigma --top-n-sigma --adaptive-target --reasoning-budget": -1,
-    "--xtc-probability --dry-multiplier --dynatemp-range --mirostat": 0,
-}
-_UNSUPPORTED = """
-    --samplers --sampler-seq --sampling-seq --xtc-threshold --dry-base --dry-allowed-length
-    --dry-penalty-last-n --dry-sequence-breaker --adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent
-    --rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor
-    --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast -gan --grp-attn-n -gaw --grp-attn-w
-    --lora --lora-scaled --control-vector --control-vector-scaled --control-vector-layer-range --override-kv
-    --chat-template --chat-template-file --no-jinja --in-prefix --in-suffix --in-prefix-bos -sp --special
-    --context-shift --keep -mm --mmproj --image --audio --video
-"""
-_REPLACED = {
-    "-mg --main-gpu": "name the GPU with -dev",
-    "-i --interactive -if --interactive-first": "-cnv chats",
-    "-hff --hf-file": "name the file by its quantisation, as in -hf user/model:Q4_K_M",
-    "-hft --hf-token": "set HF_TOKEN",
-    "--offline": "a model that is in the cache is used offline; HF_HUB_OFFLINE=1 forbids downloads",
-}
-
-
-def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
-    def add(flags: str, action: type[argparse.Action], nargs: int | str | None, const: object = None) -> None:
-        for flag in flags.split():
-            hidden = argparse.SUPPRESS
-            parser.add_argument(flag, action=action, nargs=nargs, const=const, default=hidden, help=hidden)
-
-    add(_IMPLIED, _Foreign, 0)
-    add(_IGNORED_SWITCHES, _Ignored, 0)
-    add(_IGNORED_WITH_VALUE, _Ignored, None)
-    add(_UNSUPPORTED, _Unsupported, "?")
-    for flags, off in _UNSUPPORTED_UNLESS.items():
-        add(flags, _Unsupported, None, off)
-    for flags, remedy in _REPLACED.items():
-        add(flags, _Replaced, "?", remedy)
+OF_SERVER = Foreign(
+    implied="--metrics -cb --cont-batching --cache-idle-slots",
+    ignored={
+        "": """
+            -kvu --kv-unified -no-kvu --no-kv-unified --no-cache-idle-slots -nocb --no-cont-batching
+            --cache-reuse= -sps= --slot-prompt-similarity= --slot-save-path= --props --sleep-idle-seconds=
+            --threads-http= --tags= --cors-methods= --cors-headers= --cors-credentials --no-cors-credentials
+        """,
+        ", which reads and writes only text": """
+            --mtmd-batch-max-tokens= --media-path= --media-allow-private-urls --tts-lang= --tts-voice=
+            --pooling= --embd-normalize=
+        """,
+        ", which has no chat page": """
+            --ui --webui --no-ui --no-webui --ui-config= --webui-config= --ui-config-file=
+            --webui-config-file= --ui-mcp-proxy --webui-mcp-proxy --no-ui-mcp-proxy --no-webui-mcp-proxy
+            --ui-mcp-proxy-allow-private-urls --connect --connect-code=
+        """,
+        ", which leaves tools to its clients": """
+            --tools= --tools-runtime= --allow-unauthenticated-tools --mcp-servers-config= --mcp-servers-json=
+            -ag --agent -no-ag --no-agent
+        """,
+    },
+    refused={
+        "it only generates text": "--embedding --embeddings --rerank --reranking --embd-gemma-default",
+        "it has no TLS, so put a proxy in front of it": "--ssl-key-file= --ssl-cert-file=",
+        "it serves one model": """
+            --models-dir= --models-preset= --models-max= --models-memory-margin= --models-autoload
+            --no-models-autoload
+        """,
+        "adapters are fixed at the start": "--lora-init-without-apply",
+        "/infill puts the prefix first": "--spm-infill",
+        _PRESET: """
+            --fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-7b-spec
+            --fim-qwen-14b-spec --fim-qwen-30b-default
+        """,
+    },
+)
 
 
-class _Foreign(argparse.Action):
+def add_foreign_flags(parser: argparse.ArgumentParser, foreign: Foreign = SHARED) -> None:
+    def add(flags: str, action: type[argparse.Action], const: str = "") -> None:
+        for entry in flags.split():
+            flag, hidden = entry.removesuffix("="), argparse.SUPPRESS
+            if flag not in getattr(parser, "flags", ()):
+                nargs = 0 if flag == entry else None
+                parser.add_argument(
+                    flag, action=action, nargs=nargs, const=const, default=hidden, help=hidden
+                )
+
+    add(foreign.implied, _Implied)
+    for remark, flags in foreign.ignored.items():
+        add(flags, _Ignored, remark)
+    for reason, flags in foreign.refused.items():
+        add(flags, _Refused, reason)
+
+
+class _Implied(argparse.Action):
     def __call__(
         self,
         parser: argparse.ArgumentParser,
@@ -74,26 +164,17 @@ class _Foreign(argparse.Action):
         values: str | Sequence[Any] | None,
         option_string: str | None = None,
     ) -> None:
-        if problem := self.problem(self.option_strings[0], str(values)):
-            parser.error(problem)
+        self.tell(parser, self.option_strings[0])
 
-    def problem(self, flag: str, value: str) -> str | None:
-        return None
-
-
-class _Ignored(_Foreign):
-    def problem(self, flag: str, value: str) -> None:
-        warn(f"{flag} has no effect in pydflash")
+    def tell(self, parser: argparse.ArgumentParser, flag: str) -> None:
+        pass
 
 
-class _Unsupported(_Foreign):
-    def problem(self, flag: str, value: str) -> str | None:
-        with contextlib.suppress(ValueError):
-            if float(value) == self.const:
-                return None
-        return f"{flag} would change the text, and pydflash does not have it"
+class _Ignored(_Implied):
+    def tell(self, parser: argparse.ArgumentParser, flag: str) -> None:
+        warn(f"{flag} has no effect in pydflash{self.const}")
 
 
-class _Replaced(_Foreign):
-    def problem(self, flag: str, value: str) -> str:
-        return f"pydflash does not have {flag}; {self.const}"
+class _Refused(_Implied):
+    def tell(self, parser: argparse.ArgumentParser, flag: str) -> None:
+        parser.error(f"pydflash does not have {flag}: {self.const}")

@@ -2,10 +2,13 @@
 
 import argparse
 import difflib
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
 from typing import Any, NoReturn, Protocol
+
+from pydflash.terminal.environment import from_environment
 
 # Before Python 3.13, argparse drops the value "--". So it is passed as this, which no real argument can be.
 _DASHES = "--\0"
@@ -24,7 +27,10 @@ class Parser(argparse.ArgumentParser):
     Plain argparse would read llama.cpp's `-mg 1` as `-m g`, and `-r ---` as two flags.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *, environment: bool = False, **options: Any) -> None:
+        """With `environment`, LLAMA_ARG_* variables set what the command line does not."""
+        self._environment = environment
+        self._variables: dict[str, str] = {}
         self.flags: dict[str, argparse.Action] = {}
         """Every spelling of every flag, whichever group it was added to."""
         self._has_commands = False
@@ -42,10 +48,14 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         # A subcommand's parser is given the words after its name, and knows their flags.
-        return super().parse_known_args(words if self._has_commands else list(self._joined(words)), namespace)
+        words = words if self._has_commands else list(self._joined(words))
+        return super().parse_known_args([*self._implied_by_environment(words), *words], namespace)
 
     def error(self, message: str) -> NoReturn:
         line = " ".join(message.splitlines()).replace(repr(_DASHES), "'--'")
+        for flag, variable in self._variables.items():
+            if re.search(rf"{re.escape(flag)}(?![\w-])", line):
+                line += f" (set by {variable})"
         self.exit(2, f"{self.prog}: error: {line}\n")
 
     def _record_flags_of(self, group: Any) -> Any:
@@ -81,12 +91,34 @@ class Parser(argparse.ArgumentParser):
                     equals, value = "=", following
                 yield flag + equals + (_DASHES if value == "--" else value)
 
+    def _implied_by_environment(self, words: list[str]) -> Iterator[str]:
+        named = (word.partition("=")[0] for word in words)
+        given = {self.flags[flag].dest for flag in named if flag in self.flags}
+        try:
+            for variable, word in from_environment(self.flags) if self._environment else ():
+                if self.flags[flag := word.partition("=")[0]].dest not in given:
+                    self._variables[flag] = variable
+                    yield word
+        except ValueError as error:
+            self.error(str(error))
+
     def _action(self, flag: str) -> argparse.Action:
         if flag not in self.flags:
             shown = [name for name, action in self.flags.items() if action.help != argparse.SUPPRESS]
             near = difflib.get_close_matches(flag, shown, 1, 0.75)
             self.error(f"there is no flag {flag}; " + (f"did you mean {near[0]}?" if near else "see --help"))
         return self.flags[flag]
+
+
+def flag_adder(group: Group) -> Callable[..., None]:
+    def add(
+        names: str, dest: str, type: Callable[[str], Any], value: str, help: str, *, bare: bool = False
+    ) -> None:
+        """A `bare` flag may come without its value, which then is "on"."""
+        more: dict[str, Any] = {"nargs": "?", "const": True} if bare else {}
+        group.add_argument(*names.split(), dest=dest, type=type, metavar=value, help=help, **more)
+
+    return add
 
 
 def _restoring_dashes(convert: Callable[[str], Any]) -> Callable[[str], Any]:

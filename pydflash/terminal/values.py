@@ -7,13 +7,18 @@ from typing import Any
 
 from pydflash.core.text import read_text
 from pydflash.formats import hub
-from pydflash.terminal.console import explain
+from pydflash.generation.samplers import sampler_names
+from pydflash.terminal.console import explain, warn
 
 _SWITCH = {
     **dict.fromkeys(("on", "enabled", "true", "1"), True),
     **dict.fromkeys(("off", "disabled", "false", "0"), False),
     **dict.fromkeys(("auto", "-1")),
 }
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 
 
@@ -38,6 +43,29 @@ def grammar_file(path: str) -> str:
     if grammar := file_text(path):
         return grammar
     raise ArgumentTypeError(f"{path} holds no grammar")
+
+
+def template(value: str) -> str:
+    if value == "chatml":
+        return _CHATML
+    if "{{" not in value and "{%" not in value:
+        raise ArgumentTypeError(f"expected a Jinja template or chatml, not {value[:40]!r}")
+    return text(value)
+
+
+def template_file(path: str) -> str:
+    return template(file_text(path))
+
+
+def samplers(value: str) -> list[str]:
+    return sampler_letters(value.split(";"))
+
+
+def sampler_letters(value: str | list[str]) -> list[str]:
+    known, unknown = sampler_names(value)
+    for name in unknown:
+        warn(f"there is no sampler {name!r}, so it is left out")
+    return known
 
 
 def unescape(value: str) -> str:
@@ -71,13 +99,23 @@ def count_or_auto(value: str) -> int | None:
     return None if value in ("auto", "-1") else integer(value)
 
 
+def context(value: str) -> int | str:
+    return value if value == "auto" else integer(value)
+
+
 def gpu_layers(value: str) -> int | None:
-    return None if value in ("all", "-2") else count_or_auto(value)
+    return -1 if value in ("all", "-2") else count_or_auto(value)
 
 
-def token_limit(value: str) -> int:
-    """The context never shifts, so llama.cpp's "until it is full" (-2) is its "without end" (-1)."""
-    return -1 if value == "-2" else integer(value)
+def integers(value: str) -> list[int]:
+    return list(map(integer, re.split("[,/]+", value)))
+
+
+def limit(value: str) -> int:
+    """-1 is none."""
+    if (number := integer(value)) < -1:
+        raise ArgumentTypeError(f"expected a whole number or -1, not {value}")
+    return min(number, 2**31 - 1)
 
 
 def devices(value: str) -> str:

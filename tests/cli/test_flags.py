@@ -1,13 +1,16 @@
 import inspect
 import math
+import re
 import shlex
 from typing import Annotated
 
 import pytest
 
 import pydflash
+from pydflash.generation.loading import LoadOptions
 from pydflash.generation.options import Option
 from pydflash.terminal import flags, values
+from pydflash.terminal.load_flags import load_keywords
 from pydflash.terminal.parser import Parser
 
 
@@ -19,7 +22,8 @@ def parse(line):
 
 
 def keywords(line):
-    return flags.given(parse(line), inspect.signature(pydflash.Generator).parameters)
+    names = {*inspect.signature(pydflash.Generator).parameters, *LoadOptions.__optional_keys__}
+    return flags.given(parse(line), names)
 
 
 def test_without_flags_the_defaults_are_the_apis():
@@ -43,6 +47,14 @@ def test_without_flags_the_defaults_are_the_apis():
         (r"-r --- -r -- -r -n --stop 'a=\n'", {"stop": ["---", "--", "-n", "a=\n"]}),
         (r"--no-escape -r '\n'", {"stop": ["\\n"]}),
         (r"""--grammar 'root ::= "\n"'""", {"grammar": r'root ::= "\n"'}),
+        ("--samplers 'Top-K;temp' --typical 0.5", {"samplers": ["top_k", "temperature"], "typical_p": 0.5}),
+        ("--sampler-seq dx --mirostat-lr 1", {"samplers": ["dry", "xtc"], "mirostat_eta": 1}),
+        (r"--dry-sequence-breaker a --dry-sequence-breaker '\n'", {"dry_sequence_breakers": ["a", "\n"]}),
+        ("--dry-sequence-breaker a --dry-sequence-breaker none", {"dry_sequence_breakers": []}),
+        (
+            "--context-shift --keep 3 --no-cache-prompt",
+            {"context_shift": True, "n_keep": 3, "cache_prompt": False},
+        ),
         ("-j {}", {"json_schema": "{}"}),
         (
             """--chat-template-kwargs '{"a": 1}' -rea off""",
@@ -70,7 +82,11 @@ def test_request_flags(line, options):
             {"n_ctx": 0, "n_batch": 7, "n_ubatch": 3, "n_threads": 2, "n_parallel": 4},
         ),
         ("-t -1 -np -1 -ngl auto -fa auto", {}),
-        ("-ngl all", {}),
+        ("-ngl all -mg 1 -nkvo", {"n_gpu_layers": -1, "main_gpu": 1, "kv_offload": False}),
+        ("-ot a=b=CPU,c=CUDA0 -ncmoe 0", {"override_tensor": [("a=b", "CPU"), ("c", "CUDA0")]}),
+        ("--lora a,b --lora-scaled c:d:-0.5", {"lora": [("a", 1), ("b", 1), ("c:d", -0.5)]}),
+        ("--rope-scaling yarn --rope-scale 4", {"rope_scaling": "yarn", "rope_freq_scale": 0.25}),
+        ("-fitt 1,2 -fitc 9 -cram -1", {"fit_target": [1, 2], "fit_ctx": 9, "cache_ram": -1}),
         ("-ngl 0", {"n_gpu_layers": 0}),
         ("-dev none", {"device": "cpu"}),
         ("-dev CUDA0", {"device": "cuda:0"}),
@@ -87,6 +103,35 @@ def test_request_flags(line, options):
 )
 def test_model_flags(line, expected):
     assert keywords(line) == {"draft_screen": False} | expected
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", {"n_gpu_layers": "auto"}),
+        ("--fit off --no-mmap", {"load_mode": "none"}),
+        ("-ngl 9 --mlock", {"load_mode": "mmap+mlock"}),
+        ("-ngl 9 --mlock --no-mmap", {"load_mode": "mlock"}),
+        ("-ngl 9 -dio", {"load_mode": "dio"}),
+        ("-ngl 9 -hf a/b -hff sub/b.Q4_0.gguf", {"target": "a/b:b.Q4_0"}),
+    ],
+)
+def test_flags_that_go_together(line, expected):
+    assert load_keywords(parse(line)) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "moved"),
+    [
+        ("--cpu-moe", ["blk.1.ffn_up_exps", "blk.10.ffn_gate_up_exps"]),
+        ("-ncmoe 2", ["blk.1.ffn_up_exps"]),
+        ("-ncffn 2", ["blk.1.ffn_down"]),
+    ],
+)
+def test_which_tensors_stay_on_the_cpu(line, moved):
+    names = ["blk.1.ffn_up_exps", "blk.10.ffn_gate_up_exps", "blk.1.ffn_down", "blk.1.ffn_up_shexp"]
+    patterns = "|".join(pattern for pattern, _ in keywords(line)["override_tensor"])
+    assert [name for name in names if re.search(patterns, f"{name}.weight")] == moved
 
 
 def test_a_grammar_and_a_schema_come_from_files(tmp_path):
@@ -108,12 +153,13 @@ def test_escapes_are_llama_cpps():
         ("--tem 0", "no flag --tem; did you mean --temp?"),
         ("-ng 1", "no flag -ng"),
         ("-n5", "no flag -n5"),
-        ("-cmoe", "no flag -cmoe"),
-        ("-mg 1", "name the GPU with -dev"),
-        ("--mirostat 2", "--mirostat would change the text"),
-        ("--typical-p=0.9", "--typical-p would change the text"),
-        ("--lora adapter.gguf", "--lora would change the text"),
-        ("--context-shift", "--context-shift would change the text"),
+        ("--control-vector a.gguf", "does not have --control-vector: it would change the text"),
+        ("--image a.png", "reads only text"),
+        ("-ot exps", "a pattern and a device"),
+        ("-ncmoe -1", "a number of layers"),
+        ("--lora-scaled a.gguf", "FILE:SCALE"),
+        ("--rope-scale 0", "above 0"),
+        ("--chat-template llama3", "a Jinja template or chatml"),
         ("--temp", "--temperature: expected one argument"),
         ("--temp warm", "'warm'"),
         ("--temp --", "invalid float value: '--'"),

@@ -186,4 +186,4 @@ def test_version_and_help(run):
     assert run("--version").out.startswith(f"pydflash {pydflash.__version__} (llama.cpp ")
     result = run("--help")
     assert result.status == 0
-    assert all(word in result.out for word in ("serve", "--ddtree-budget")) and "--mirostat" not in result.out
+    assert all(word in result.out for word in ("serve", "--ddtree-budget")) and "--rpc" not in result.out

@@ -22,7 +22,7 @@ from tests.formats.test_scores import ANCHOR, FEATURES, TARGET, hidden_block
 from tests.support import drafters, targets
 from tests.support.checkpoint import Checkpoint
 from tests.support.drafters import FULL, SLIDING, YARN
-from tests.support.reference import backbone
+from tests.support.reference import backbone, gemma
 from tests.support.targets import Target
 from tests.support.weights import RandomWeights
 
@@ -122,6 +122,26 @@ def test_yarn_with_unrounded_ends(tmp_path):
         assert_reads_as(folder, drafters.dspark(rope_scaling=YARN | {"factor": 32.0}, attention_bias=True))
 
 
+@pytest.mark.parametrize("kernels", ["ours", "ggml"])
+@pytest.mark.parametrize("build", [drafters.mimo, drafters.dspark_gemma4])
+def test_other_kinds_of_layer(build, kernels, device, target_file, tmp_path, monkeypatch):
+    if kernels == "ggml":
+        monkeypatch.setenv("PYDFLASH_KERNELS", "off")
+    model = build()
+    network = pydflash.Backbone(folder := model.save(tmp_path), TARGET.embedding, n_ctx=64, device=device)
+    network.append(FEATURES)
+    if build is drafters.mimo:
+        expected = backbone.hidden_block(model, FEATURES, TARGET.embedding, ANCHOR)
+    else:
+        expected = gemma.hidden_block(model, FEATURES, ANCHOR)
+    errors = np.linalg.norm(network.block(ANCHOR) - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert errors.max() < (1e-3 if device == "cpu" else 1e-2)
+
+    with pydflash.Generator(target_file, folder, device=device, n_ctx=64, n_threads=1) as generator:
+        assert (generator.info.draft_kernels == "ggml") == (kernels == "ggml")
+        assert generator.generate([1, 2, 3], max_tokens=4, speculation="chain").stats.drafted_tokens
+
+
 def test_an_arctic_lstm_with_its_embedding_saved_for_every_gate(tmp_path):
     model = drafters.arctic()
     expected = contents(formats.resolve_draft(model.save(tmp_path / "once")))[1]
@@ -159,15 +179,10 @@ def test_the_default_target_says_that_it_is_quantised(monkeypatch, capsys, tmp_p
     assert types(formats.resolve_target("lab/other"))["token_embd.weight"] == "F32"
 
 
-REFUSED = {
-    "eagle3": "EAGLE-3",
-    "LiLiCorr": "LiLiCorr",
-    "dspark_gemma4": "made of Gemma's layers",
-    "MiMo": "attention_value_scale",
-}
+REFUSED = {"eagle3": "EAGLE-3", "LiLiCorr": "LiLiCorr"}
 TINY = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 TINY |= {"head_dim": 64, "vocab_size": 300, "draft_vocab_size": 300, "mask_token_id": 299}
-TINY |= {"markov_rank": 32, "selector_rank": 32}
+TINY |= {"markov_rank": 32, "selector_rank": 32, "global_head_dim": 64, "v_head_dim": 64}
 
 
 def shrunk(config):
@@ -183,7 +198,8 @@ def test_published_configs_open_or_are_refused_by_name(shared, tmp_path):
         config = shrunk(json.loads(file.read_text()))
         flat = config | config.get("transformer_layer_config", {}) | config.get("dflash_config", {})
         build = drafters.dflash2 if "selector_rank" in flat else drafters.dflash
-        model = (drafters.dspark if "markov_rank" in flat else build)(
+        build = drafters.dspark if "markov_rank" in flat else drafters.mimo if "MiMo" in file.name else build
+        model = (drafters.dspark_gemma4 if "dspark_gemma4" in file.name else build)(
             layers=flat["num_hidden_layers"],
             feature_layers=flat.get("target_layer_ids") or flat.get("aux_hidden_state_layer_ids", [0]),
             attention_bias=flat.get("attention_bias", False),

@@ -85,19 +85,19 @@ def test_each_misshapen_tensor_of_a_gguf_drafter_is_named(build, target_file, tm
 
 def test_an_extra_tensor_of_a_gguf_drafter_is_named(tmp_path):
     file = as_llama_cpp(drafters.dflash())
-    file.tensors["blk.0.attn_sinks.weight"] = np.ones(4, np.float32)
-    with pytest.raises(ModelError, match=r"blk\.0\.attn_sinks\.weight"):
+    file.tensors["blk.0.attn_gate.weight"] = np.ones(4, np.float32)
+    with pytest.raises(ModelError, match=r"blk\.0\.attn_gate\.weight"):
         hidden_block(file.save(tmp_path / "draft.gguf"))
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("attention.scale", 0.5),
-        ("attention.value_scale", 0.7),
-        ("hidden_activation", "gelu"),
+        ("attention.scale", -0.5),
+        ("attention.value_scale", -0.7),
+        ("hidden_activation", "relu"),
         ("hyper_connection.count", 4),
-        ("rope.dimension_count", 32),
+        ("rope.dimension_count", 31),
         ("rope.scaling.type", "longrope"),
     ],
 )

@@ -4,7 +4,9 @@ Each check makes an input from a seed, and asserts that it is refused or agrees 
 """
 
 import argparse
+import contextlib
 import faulthandler
+import functools
 import itertools
 import json
 import re
@@ -21,8 +23,13 @@ from pydflash import _native
 from pydflash.core.text import decode_text
 from pydflash.errors import BadValueError
 from pydflash.generation.schema import schema_grammar
+from pydflash.server import qwen
+from pydflash.server.chat_format import ChatFormat, Inputs
+from pydflash.server.chat_grammar import Calls
+from pydflash.server.conversation import Function
+from pydflash.server.errors import ApiError
 from pydflash.server.grammar import Grammar
-from pydflash.server.tools import JsonCalls, TaggedCalls
+from tests.server.models import TEMPLATES
 from tests.support.grammars import END, accepts, random_text
 
 LETTERS = "ab1é🙂"
@@ -211,17 +218,30 @@ def check_damaged_schema(random):
     follow(schema_grammar(source), random)
 
 
+@functools.cache
+def chat_format(style):
+    return ChatFormat(TEMPLATES[style])
+
+
 def check_tool_call(random):
-    parameters = {"properties": {"a": schema(random), "b": {"$ref": "#/properties/a"}}}
-    tagged = "<function=f>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n[]\n</parameter>\n</function>"
-    for calls, text in (
-        (TaggedCalls(), tagged),
-        (JsonCalls(), '{"name": "f", "arguments": {"a": 1, "b": []}}'),
+    function = Function(
+        name=damaged("f", random) or "f",
+        parameters={"properties": {"a": schema(random), "b": {"$ref": "#/properties/a"}}},
+    )
+    tools = [{"type": "function", "function": function.model_dump()}]
+    parameters = "<parameter=a>\n1\n</parameter>\n<parameter=b>\n[]\n</parameter>"
+    tagged = f"<function={function.name}>\n{parameters}\n</function>"
+    for style, call in (
+        ("tagged", tagged),
+        ("json", json.dumps({"name": function.name, "arguments": {"a": 1}})),
     ):
-        assert list(calls.read(text, {"f": parameters}).arguments) == ["a", "b"]
-        calls.read(damaged(text, random), {"f": parameters})
+        turn = chat_format(style).apply(Inputs([{"role": "user", "content": "a"}], tools))
+        reply, partial = damaged(f"</think><tool_call>\n{call}\n</tool_call>", random), random.random() < 0.5
+        turn.parse(qwen.mended(reply, partial, [function], turn.generation_prompt), partial)
         grammar = Grammar()
-        follow(grammar.text(calls.rule(grammar, damaged("f", random), parameters)), random)
+        with contextlib.suppress(ApiError):
+            calls = Calls(grammar, [function], [random.random() < 0.5], forced=False)
+            follow(grammar.text(calls.rule(turn, chat_format(style))), random)
 
 
 def check_text_file(random):

@@ -6,6 +6,7 @@ from tests.generation.expected import assert_same_drafts, paths_of
 from tests.generation.plain import DEFAULTS
 from tests.generation.rig import DRAFTER_ALONE, finish, random_prompt
 from tests.support import scripted
+from tests.support.tokenizer import EOS
 
 PAIRS = [
     ("narrow llama", "window"),
@@ -21,8 +22,8 @@ class Turns:
     """Asks one generator again and again, and a second one from nothing each time."""
 
     def __init__(self, rig, name, draft, **options):
-        self.rig, self.plain = rig, rig.plain(name)
         self.warm, self.cold = (rig.load(name, draft, **options) for _ in range(2))
+        self.rig, self.plain = rig, rig.plain(name, ours=self.warm.info.exact)
         self.mode = "chain" if self.warm.info.tree_refusal else "tree"
 
     def ask(self, prompt, **options):
@@ -107,3 +108,84 @@ def test_rejected_drafts_push_no_key_out_of_the_targets_window(n_ubatch, rig):
     outputs = generator.generate_batch(prompts, **DEFAULTS | options, speculation="chain", draft_max=15)
     for prompt, output in zip(prompts, outputs, strict=True):
         plain.check(output, prompt, **options)
+
+
+def turn(length, seed):
+    """A message, and the token that ends it."""
+    return [*random_prompt(length, seed), EOS]
+
+
+OPENING = random_prompt(12, seed=99)
+
+
+@pytest.fixture(params=["on", "off"])
+def kernels(request, monkeypatch):
+    if request.param == "off":
+        monkeypatch.setenv("PYDFLASH_KERNELS", "off")
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(("name", "draft"), PAIRS[2:])
+def test_two_chats_share_a_lane_through_host_memory(name, draft, rig):
+    """A template writes an answer anew, so each prompt parts from the last where the answer began."""
+    system = turn(70, seed=0)
+    with Turns(rig, name, draft, cache_ram=64) as turns:
+        chats = [system + turn(30, seed) for seed in (1, 2)]
+        assert turns.ask(chats[0] + OPENING)[0] == 0
+        assert turns.ask(chats[1] + OPENING)[0] == len(system)
+        for number in range(4):
+            chat = chats[number % 2]
+            known = len(chat)
+            chat += turn(9, seed=10 + number) + turn(9, seed=20 + number)
+            assert turns.ask(chat + OPENING)[0] >= known
+
+
+@pytest.mark.parametrize(("name", "draft"), PAIRS[-2:])
+def test_a_chat_goes_back_past_its_tool_calls(name, draft, rig):
+    """Templates drop the reasoning of earlier questions, which changes every turn since the last one."""
+    question = turn(70, seed=0) + turn(20, seed=1)
+    with Turns(rig, name, draft, ctx_checkpoints=8) as turns:
+        chat = list(question)
+        for step in range(3):
+            turns.ask(chat + OPENING)
+            chat += OPENING + turn(15, seed=step + 2) + turn(15, seed=step + 12)
+        assert turns.ask(question + turn(150, seed=30) + OPENING)[0] == len(question)
+
+
+@pytest.mark.parametrize(("count", "cached"), [(0, [0, 0]), (1, [0, 104]), (32, [101, 104])])
+def test_the_number_of_checkpoints(count, cached, rig):
+    generator, prompt = rig.load("hybrid", ctx_checkpoints=count), turn(100, seed=0) + OPENING[:11]
+    found = []
+    for shared in 102, 106:
+        generator.generate(prompt, max_tokens=2, cache_prompt=False)
+        found.append(rig.plain("hybrid").compare(generator, prompt[:shared] + [1] * 9).stats.cached_tokens)
+    assert found == cached
+
+
+def test_checkpoints_in_the_middle_of_a_prompt_keep_their_distance(rig):
+    prompt = [token for seed in range(10) for token in turn(39, seed)]
+    generator = rig.load("hybrid", checkpoint_min_step=100)
+    generator.generate(prompt, max_tokens=1)
+    found = [generator.generate(prompt[:end], max_tokens=1).stats.cached_tokens for end in (330, 310, 190)]
+    assert found == [320, 200, 80]
+
+
+def test_host_memory_holds_the_newest_conversations_that_fit(rig):
+    """Each of these takes 0.4 MiB in float32, and half of that in float16."""
+    generator, plain = rig.load("llama", cache_ram=1), rig.plain()
+    prompts = [random_prompt(200 if rig.exact else 400, seed) for seed in range(4)]
+    for prompt in prompts:
+        generator.generate(prompt, max_tokens=1)
+    found = [plain.compare(generator, prompts[i], max_tokens=1).stats.cached_tokens for i in (1, 2, 0)]
+    assert found == [len(prompts[0]) - 1] * 2 + [0]
+
+
+@pytest.mark.parametrize("cache_ram", [0, 64])
+@pytest.mark.parametrize("name", ["llama", "hybrid"])
+def test_two_chats_with_one_system_message_keep_their_caches(name, cache_ram, rig):
+    generator, plain = rig.load(name, n_parallel=2, cache_ram=cache_ram), rig.plain(name)
+    chats = [turn(200, seed=0) + turn(40, seed) for seed in (1, 2)]
+    for chat in chats:
+        generator.generate(chat + OPENING, max_tokens=2)
+    for chat in chats:
+        assert plain.compare(generator, chat + turn(9, seed=3) + OPENING).stats.cached_tokens == len(chat)

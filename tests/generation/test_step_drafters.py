@@ -149,6 +149,15 @@ def test_a_prompt_cache_that_grows_and_rewinds(name, pair):
         pair.check(generator, other, **options)
 
 
+@pytest.mark.parametrize("name", ["dense", "hybrid", "mtp", "mtp sliding"])
+def test_a_chat_returns_from_host_memory_with_its_drafts(name, pair):
+    pair, options = pair(name), {"max_tokens": 6, "every": 9}
+    generator = pair.load(cache_ram=64)
+    chats = [pair.check(generator, random_prompt(40, seed), **options)[0] for seed in (1, 2)]
+    for text in chats:
+        assert pair.check(generator, [*text, 5], **options)[1].cached_tokens >= len(text) - 2
+
+
 @pytest.mark.parametrize("name", ["dense", "sliding", "hybrid", "mtp", "mtp full"])
 def test_lanes_in_every_mode_beside_the_lookup(name, pair, rig):
     pair, asked = pair(name), []

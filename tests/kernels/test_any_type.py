@@ -1,7 +1,5 @@
 """The general decoder of the GPU kernels, compiled for the host and held to ggml's own."""
 
-import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,6 +8,7 @@ import numpy as np
 import pytest
 
 from pydflash import _native
+from tests.support.llama_source import LLAMA_SOURCE
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -23,18 +22,9 @@ ALIGNMENTS = {
 TYPES = {name: alignment for alignment, names in ALIGNMENTS.items() for name in names.split()}
 
 
-def llama_source():
-    """Where ggml/pin.cmake finds it."""
-    if given := os.environ.get("PYDFLASH_LLAMA_SOURCE"):
-        return Path(given)
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    commit = re.search(r"set\(pin_commit (\w+)\)", (ROOT / "ggml/pin.cmake").read_text())[1]
-    return Path(os.environ.get("PYDFLASH_CACHE") or caches / "pydflash") / "build" / f"llama.cpp-{commit}"
-
-
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    ggml = llama_source() / "ggml"
+    ggml = LLAMA_SOURCE / "ggml"
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
     if not ggml.is_dir():

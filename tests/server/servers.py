@@ -30,6 +30,13 @@ class Client:
             base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE, http_client=transport
         )
 
+    def anthropic(self, key="none"):
+        anthropic = pytest.importorskip("anthropic")
+        transport = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=key, max_retries=0, timeout=PATIENCE, http_client=transport
+        )
+
     def send(self, path, body=None, headers=None, method=None):
         """The connection, before any answer."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
@@ -42,9 +49,8 @@ class Client:
         with closing(self.send(*request, **options)) as connection:
             response = connection.getresponse()
             data = response.read()
-        return response.status, json.loads(data) if "json" in response.getheader(
-            "content-type"
-        ) else data.decode()
+        is_json = data and "json" in response.getheader("content-type")
+        return response.status, json.loads(data) if is_json else data.decode()
 
     def post(self, path, **body):
         status, answer = self.call(path, body)
@@ -60,7 +66,7 @@ class Client:
         ):
             assert response.status == 200, response.read()
             assert response.getheader("content-type").startswith("text/event-stream")
-            lines = (line.removeprefix(b"data: ").strip() for line in response if line.strip())
+            lines = (line.removeprefix(b"data: ").strip() for line in response if line.startswith(b"data: "))
             yield (json.loads(line) for line in lines if line != b"[DONE]")
 
     def events(self, path, **body):
@@ -88,19 +94,8 @@ def wait_until(condition):
 
 
 def _command(*flags):
-    return [
-        sys.executable,
-        "-m",
-        "pydflash",
-        "serve",
-        "--port",
-        "0",
-        "-dev",
-        "cpu",
-        "-t",
-        "1",
-        *map(str, flags),
-    ]
+    small = ["--port", "0", "-dev", "cpu", "-t", "1"]
+    return [sys.executable, "-m", "pydflash", "serve", *small, *map(str, flags)]
 
 
 @contextmanager
@@ -128,10 +123,12 @@ class Steered(pydflash.Generator):
     def __init__(self, target, draft=False, **options):
         super().__init__(target, draft, device="cpu", n_threads=1, **options)
         self.script, self.requests, self.gate = None, [], threading.Event()
+        self.prompts = []
         self.gate.set()
 
     def submit(self, prompt, **options):
         self.requests.append((self.detokenize(prompt), options))
+        self.prompts.append(prompt)
         if self.script is not None:
             options = options | {"grammar": f"root ::= {json.dumps(self.script, ensure_ascii=False)}"}
         return super().submit(prompt, **options)

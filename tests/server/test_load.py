@@ -169,7 +169,7 @@ def test_a_model_file_that_changes_is_a_500(files, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("field", ["chat_template_kwargs", "message", "tool", "arguments"])
-def test_json_may_nest_200_deep(files, field):
+def test_json_may_nest_200_deep_and_120_for_the_template(files, field):
     def nested(depth):
         return {"a": nested(depth - 1)} if depth else 0
 
@@ -187,6 +187,11 @@ def test_json_may_nest_200_deep(files, field):
         )
 
     with threaded(Steered(files["json"], n_ctx=2048)) as client:
-        client.post("/v1/chat/completions", **body(200))
+        client.post("/v1/chat/completions", **body(120))
+        status, answer = client.call("/v1/chat/completions", body(200))
+        if field == "message":  # The template does not get an unknown field.
+            assert status == 200
+        else:
+            assert status == 400 and "more than 128 levels" in answer["error"]["message"]
         status, answer = client.call("/v1/chat/completions", body(201))
     assert status == 400 and "the limit is 200 levels" in answer["error"]["message"]

@@ -29,10 +29,14 @@ def test_the_curl_example(server):
 
 
 def test_it_names_every_field_and_metric(server):
-    from pydflash.server.completions import CompletionBody, LlamaBody
+    from pydflash.server.completions import CompletionBody
     from pydflash.server.conversation import ChatBody
+    from pydflash.server.infill import InfillBody
+    from pydflash.server.messages import MessagesBody
+    from pydflash.server.responses import ResponsesBody
 
-    fields = {name for body in (ChatBody, CompletionBody, LlamaBody) for name in body.model_fields}
+    bodies = ChatBody, CompletionBody, InfillBody, MessagesBody, ResponsesBody
+    fields = {name for body in bodies for name in body.model_fields}
     metrics = set(re.findall(r"# TYPE (\S+)", server.call("/metrics")[1]))
     assert fields | metrics <= set(re.findall(r"`([\w:]+)[`.]", MANUAL))
 

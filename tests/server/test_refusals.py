@@ -10,7 +10,6 @@ GOOD = {
     "/tokenize": {},
     "/detokenize": {},
 }
-TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 def refusal(server, path, body, status=400):
@@ -35,16 +34,7 @@ def nested(depth):
         (CHAT, {"messages": [{"role": "user", "content": 3}]}, "messages[0].content: expected a string"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
-        (
-            CHAT,
-            {
-                "messages": [
-                    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
-                ]
-            },
-            "messages[0].tool_calls[0].function.arguments: not JSON",
-        ),
-        (CHAT, {"tools": [TOOL]}, "tools: the model's chat template does not call tools"),
+        (CHAT, {"continue_final_message": True}, "the last message must be the assistant's"),
         (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
         (CHAT, {"tool_choice": "required"}, "tool_choice: it asks for a function"),
         (CHAT, {"tool_choice": "sometimes"}, "tool_choice: expected"),
@@ -52,13 +42,13 @@ def nested(depth):
         (CHAT, {"top_logprobs": 2}, "top_logprobs: it needs logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 1000}, "logprobs"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
-        (CHAT, {"echo": True}, "echo"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "it cannot set messages"),
         (CHAT, {"chat_template_kwargs": nested(700)}, "nests too deeply"),
         (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
         (CHAT, {"response_format": {"type": "json_object"}, "grammar": "x"}, "only one of"),
-        (TEXT, {"temprature": 1}, "temprature: this route has no such field"),
+        (TEXT, {"max_tokens": 1.5}, "max_tokens: input should be a valid integer"),
+        (TEXT, {"n_indent": -1}, "n_indent"),
         (TEXT, {"temperature": "hot"}, "temperature: input should be a valid number"),
         (TEXT, {"top_p": 2}, "top_p"),
         (TEXT, {"max_tokens": -5}, "max_tokens"),
@@ -84,9 +74,9 @@ def nested(depth):
         ("/completion", {"prompt": [-1]}, "-1"),
         ("/completion", {"grammar": "root ::= ("}, "GBNF"),
         ("/completion", {"json_schema": {"type": "colour"}}, "json_schema"),
-        ("/completion", {"mirostat": 2}, "mirostat: it is not supported"),
-        ("/completion", {"dry_multiplier": 0.8}, "dry_multiplier"),
-        ("/completion", {"samplers": ["temperature", "top_k"]}, "samplers"),
+        ("/completion", {"mirostat": 3}, "mirostat must be from 0 to 2"),
+        ("/completion", {"top_a": 0.8}, "top_a: it is not supported"),
+        ("/completion", {"samplers": 3}, "samplers"),
         ("/completion", {"lora": [{"id": 0, "scale": 1}]}, "lora"),
         ("/tokenize", {}, "content: field required"),
         ("/detokenize", {"tokens": [10**6]}, "1000000"),

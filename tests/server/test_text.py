@@ -70,9 +70,22 @@ def test_the_schemas_of_a_request_share_one_limit():
         list(map(grammar.schema, [small_but_slow] * 20))
 
 
-def test_a_parameter_that_refers_to_itself_many_times():
-    from pydflash.server.tools import TaggedCalls
-
-    parameters = {"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}] * 1000 + [{"type": "string"}]}}}
-    call = TaggedCalls().read("<function=f><parameter=a>1</parameter></function>", {"f": parameters})
-    assert call.arguments == {"a": "1"}
+@pytest.mark.parametrize("style", ["json", "tagged"])
+@pytest.mark.parametrize("keyword", ["anyOf", "allOf"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_parameters_whose_references_multiply(files, style, keyword, choice):
+    doubling = {f"d{i}": {keyword: [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in range(40)}
+    doubling["d40"] = {"type": "object", "properties": {"b": {"type": "null"}}}
+    circular = {"anyOf": [{"$ref": "#/properties/a"}] * 100 + [{"type": "string"}]}
+    with threaded(Steered(files[style], n_ctx=8192)) as client:
+        for parameters in (
+            {"properties": {"a": circular}},
+            {"properties": {"a": doubling["d0"]}, "$defs": doubling},
+        ):
+            body = {
+                "messages": [{"role": "user", "content": "a"}],
+                "tools": [tool(**parameters)],
+                "max_tokens": 0,
+            }
+            status, answer = client.call(CHAT, body | {"tool_choice": choice})
+            assert status == 200 or (status, choice) == (400, "required"), answer

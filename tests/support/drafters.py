@@ -181,6 +181,44 @@ def dspark(
     return model
 
 
+def mimo(*, seed=0, **backbone):
+    """DFlash as Xiaomi's has it: with attention sinks, scaled values, and rope on half of each head."""
+    model, random = dflash(seed=seed, **backbone), RandomWeights([seed, 3])
+    model.config["partial_rotary_factor"] = 0.5
+    model.config["dflash_config"] |= {"attention_value_scale": 0.612, "attention_sink_bias": True}
+    for i in range(model.config["num_hidden_layers"]):
+        sinks = 3 + random.normal(model.config["num_attention_heads"])
+        model.tensors[f"layers.{i}.self_attn.attention_sink_bias"] = sinks
+    return model
+
+
+def dspark_gemma4(*, seed=0, **options):
+    """DSpark on Gemma 4's global layers. It takes the options of `dspark` too."""
+    model = dspark(seed=seed, kv_heads=1, own_head=True, soft_cap=30.0, **options)
+    config, tensors, random = model.config, model.tensors, RandomWeights([seed, 4])
+    hidden, rope = config["hidden_size"], {"partial_rotary_factor": 0.25, "rope_theta": 1e6}
+    del config["hidden_act"]
+    config |= {
+        "architectures": ["Gemma4DSparkModel"],
+        "model_type": "gemma4_text",
+        "hidden_activation": "gelu_pytorch_tanh",
+        "attention_k_eq_v": True,
+        "global_head_dim": config["head_dim"],
+        "num_global_key_value_heads": 1,
+        "head_dim": 32,  # These two are for sliding layers, of which it has none.
+        "num_key_value_heads": 2,
+        "rope_parameters": {"full_attention": rope | {"rope_type": "proportional"}},
+    }
+    tensors["embed_tokens.weight"] = random.linear(config["vocab_size"], hidden)
+    for layer in (f"layers.{i}" for i in range(config["num_hidden_layers"])):
+        del tensors[f"{layer}.self_attn.v_proj.weight"]
+        tensors[f"{layer}.self_attn.k_norm.weight"] /= 4
+        tensors[f"{layer}.pre_feedforward_layernorm.weight"] = random.norm(hidden)
+        tensors[f"{layer}.post_feedforward_layernorm.weight"] = random.norm(hidden)
+        tensors[f"{layer}.layer_scalar"] = random.uniform(1, low=0.3, high=0.7)
+    return model
+
+
 def arctic(
     method="sum_lstm", *, seed=0, hidden=128, vocab=VOCAB, width=64, steps=3, tied=True, scale_input=True
 ):

@@ -69,6 +69,19 @@ public:
         StepDrafter::rewind(index, kept, length);
     }
 
+    SavedDrafter save(int index) override {
+        SavedDrafter cache = StepDrafter::save(index);
+        const Lane& lane = lanes_[index];
+        const size_t bytes = cache.bytes + lane.inputs.size() * width_ * sizeof(float);
+        return {std::pair(std::move(cache), Lane{lane.first, lane.inputs}), bytes};
+    }
+
+    void restore(int index, const SavedDrafter& saved) override {
+        const auto& [cache, lane] = std::any_cast<const std::pair<SavedDrafter, Lane>&>(saved.state);
+        StepDrafter::restore(index, cache);
+        lanes_[index] = lane;
+    }
+
 private:
     using State = std::vector<float>;
 

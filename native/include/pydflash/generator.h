@@ -13,6 +13,14 @@ constexpr int kMaxLanes = 128;
 constexpr int kMaxTreeBudget = 255;
 constexpr int kMaxLogprobs = 100;
 
+// What is unset is the model's own.
+struct RopeOptions {
+    std::optional<std::string> rope_scaling;  // "none", "linear" or "yarn"
+    std::optional<float> rope_freq_base, rope_freq_scale;
+    std::optional<float> yarn_ext_factor, yarn_attn_factor, yarn_beta_fast, yarn_beta_slow;
+    std::optional<int> yarn_orig_ctx;
+};
+
 // How the target runs. The cache's types, if unset, are float32 for an F32 target on the CPU, and else
 // float16.
 struct TargetOptions {
@@ -29,6 +37,22 @@ struct TargetOptions {
     std::string split_mode = "layer";
     std::vector<float> tensor_split;
     std::optional<int> max_draft;  // bounds the copies of a recurrent state that llama.cpp's own pass keeps
+
+    int main_gpu = 0;  // which of the GPUs takes the whole target if split_mode is "none"
+    std::vector<std::pair<std::string, std::string>> override_tensor;  // a pattern of names, and their device
+    std::string load_mode = "auto";
+    bool kv_offload = true;
+    std::vector<std::pair<std::string, float>> lora;  // adapters' files and scales
+    RopeOptions rope;
+
+    // These set n_ctx, and the layers and tensors on each GPU, from the free memory. See fitted().
+    bool fit_context = false, fit_layers = false;
+    int fit_ctx = 4096;                    // the context is not cut below this
+    std::vector<int> fit_target = {1024};  // MiB to leave free on each GPU; the last stands for the rest
+
+    int ctx_checkpoints = 32;        // for each lane of a target that cannot go back to any token
+    int checkpoint_min_step = 8192;  // tokens between those in the middle of a prompt
+    int cache_ram = 0;               // MiB for conversations that have lost their lane; -1: any
 };
 
 // Given all tokens so far, returns a tree whose anchor is the last of them, with up to `budget` more nodes.
@@ -41,6 +65,17 @@ struct DraftOptions {
     bool screen = false;
     std::optional<bool> sample_from_anchor;  // overrides the file's block layout
     bool lookup = false;  // drafts from the text itself, alone or in one tree with the drafter's guesses
+};
+
+// What a chat format asks of a reply. The default asks nothing.
+struct Markup {
+    std::string lead_in;  // the end of the prompt, which opens the assistant's turn
+    std::string grammar;  // GBNF for the lead-in and the reply. A request's own grammar takes its place
+    std::vector<int32_t> shown_tokens;  // control tokens that count as text, for the format's parser
+    std::string reasoning_start;        // stop strings do not count between this and one of the ends
+    std::vector<std::string> reasoning_ends;
+    int reasoning_budget = -1;               // in tokens; -1: none
+    std::vector<int32_t> reasoning_closing;  // forced when the budget is spent
 };
 
 struct SamplingOptions {
@@ -56,7 +91,24 @@ struct SamplingOptions {
     std::string grammar;  // GBNF
     std::map<int32_t, float> logit_bias;
     bool ignore_eos = false;
-    std::optional<int> logprobs;  // how many alternatives to give beside each token's own
+    std::optional<int> logprobs;       // how many alternatives to give beside each token's own
+    bool post_sampling_probs = false;  // they are those of the final draw, after all samplers
+    Markup markup;
+
+    // They run in this order. "infill" and "adaptive_p" may be named too.
+    std::vector<std::string> samplers = {"penalties", "dry",   "top_n_sigma", "top_k",      "typ_p",
+                                         "top_p",     "min_p", "xtc",         "temperature"};
+    float typical_p = 1;
+    float top_n_sigma = -1;
+    int min_keep = 0;
+    float xtc_probability = 0, xtc_threshold = 0.1f;
+    float dynatemp_range = 0, dynatemp_exponent = 1;
+    float dry_multiplier = 0, dry_base = 1.75f;
+    int dry_allowed_length = 2, dry_penalty_last_n = 64;
+    std::vector<std::string> dry_sequence_breakers = {"\n", ":", "\"", "*"};
+    int mirostat = 0;  // 1 or 2: it and the temperature take the place of all samplers
+    float mirostat_tau = 5, mirostat_eta = 0.1f;
+    float adaptive_target = -1, adaptive_decay = 0.9f;
 };
 
 enum class Speculation { kAuto, kChain, kTree, kOff };
@@ -65,6 +117,8 @@ struct Request : SamplingOptions {
     std::vector<int32_t> prompt;
     int max_tokens = -1;  // -1: until the context is full
     std::vector<std::string> stop;
+    int n_indent = 0;          // the text ends before a line that is indented less
+    int t_max_predict_ms = 0;  // after so long, it ends with its line; 0 or -1: never
     Speculation speculation = Speculation::kAuto;
     std::optional<int> draft_max;  // the depth of a draft; unset: the drafter's whole block
     float draft_p_min = 0;
@@ -72,6 +126,11 @@ struct Request : SamplingOptions {
     bool cache_prompt = true;
     std::optional<int> lookup_max;  // how deep the lookup drafts; unset: draft_max if that is set
     std::string cache_salt;  // the prompt cache and the lookup's memory serve only requests with the same one
+
+    // When the context is full, tokens after the first `n_keep` are dropped, and the rest are read again.
+    bool context_shift = false;
+    int n_keep = 0;     // besides BOS; -1: the whole prompt
+    int n_discard = 0;  // 0: half of the others
 };
 
 // A token that two sources proposed counts for both.
@@ -88,7 +147,7 @@ struct Stats {
     std::vector<SourceStats> sources;
 };
 
-// Of the target's own distribution, before temperature and filters.
+// Of the target's own distribution, before temperature and filters, unless post_sampling_probs is set.
 struct Logprobs {
     float logprob = 0;
     std::vector<std::pair<int32_t, float>> top;
@@ -127,6 +186,10 @@ struct GeneratorInfo {
 
     std::vector<std::string> draft_sources;  // the drafters' kinds, and then "lookup"
     int lookup_max = 0;                      // the deepest that it can draft
+
+    // As they were given, or fitted to memory.
+    int n_gpu_layers = -1;
+    std::vector<std::pair<std::string, std::string>> override_tensor;
 };
 
 // The target's tokenizer. Threads may share it.
@@ -142,6 +205,8 @@ public:
     virtual int32_t eos() const = 0;
     virtual bool adds_bos() const = 0;
     virtual std::string chat_template() const = 0;  // empty: none
+    // Those that it has of prefix, suffix, middle, repository and separator.
+    virtual std::map<std::string, int32_t> infill_tokens() const = 0;
 };
 
 // Requests wait in order for a lane, and those that have one advance together. One thread may use it at a

@@ -46,10 +46,25 @@ struct DryRun {
     std::vector<std::string> problems;  // why the drafter does not fit the target; empty if it does
     size_t target_cache_bytes = 0, draft_cache_bytes = 0;
     std::string kernels, inexact_reason;  // as in GeneratorInfo
+
+    // All that is needed on each GPU, or else on the CPU, but for our kernels' scratch.
+    std::map<std::string, size_t> device_bytes;
+    std::string output_device;
+    size_t added_bytes = 0;   // the part of its bytes that the drafter and adapters take
+    size_t weight_bytes = 0;  // the target's
+    int trained_context = 0, max_depth = 0;
 };
 
 // What a Generator would find and allocate, without reading weights. An empty `draft` is no drafter. The
 // target should have passed check_target.
-DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options = {});
+DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options = {},
+               bool screen = false);
+
+// The options after fit_context and fit_layers. The context is as much of the model's own as fits with all
+// layers in place. Only if not even fit_ctx does, experts and layers move to the host.
+TargetOptions fitted(const std::string& target, const DraftOptions& draft, TargetOptions options);
+
+// All of the machine's, or its container's.
+size_t host_memory();
 
 }  // namespace pydflash

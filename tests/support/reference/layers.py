@@ -42,8 +42,12 @@ def without_nan(scores):
 
 
 def rope(config, x, positions):
-    """Turns element i of each head together with element i + head_dim / 2. x is [T, heads, head_dim]."""
+    """Turns element i of each head together with element i + head_dim / 2. x is [T, heads, head_dim].
+
+    With a `partial_rotary_factor`, only the first part of a head is taken as one.
+    """
     settings = config | (config.get("rope_scaling") or {}) | config.get("rope_parameters", {})
+    x, unturned = np.split(x, [int(x.shape[-1] * settings.get("partial_rotary_factor", 1))], axis=-1)
     theta, half = settings["rope_theta"], x.shape[-1] // 2
     rates, gain = theta ** (-np.arange(half) / half), 1.0
     kind = settings.get("rope_type", settings.get("type", "default"))
@@ -66,7 +70,7 @@ def rope(config, x, positions):
     angles = positions[:, None, None] * rates
     cos, sin = (gain * np.cos(angles)).astype(x.dtype), (gain * np.sin(angles)).astype(x.dtype)
     low, high = x[..., :half], x[..., half:]
-    return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+    return np.concatenate([low * cos - high * sin, high * cos + low * sin, unturned], axis=-1)
 
 
 def attention(config, layer, sequence, visible):
@@ -81,12 +85,15 @@ def attention(config, layer, sequence, visible):
 
     q = rope(config, heads("q", sequence[queries]), positions[queries])
     k = rope(config, heads("k", sequence), positions)
-    v = heads("v", sequence)
+    v = heads("v", sequence) * config.get("dflash_config", {}).get("attention_value_scale", 1)
+    # A sink is a key that has no value.
+    sinks = layer.get("self_attn.attention_sink_bias", np.full(q.shape[1], -np.inf, q.dtype))
     group = q.shape[1] // k.shape[1]
     outputs = []
     for head in range(q.shape[1]):
         scores = q[:, head] @ k[:, head // group].T / math.sqrt(head_dim)
-        outputs.append(np.exp(log_softmax(np.where(visible, scores, -np.inf))) @ v[:, head // group])
+        scores = np.pad(np.where(visible, scores, -np.inf), [(0, 0), (0, 1)], constant_values=sinks[head])
+        outputs.append(np.exp(log_softmax(scores))[:, :-1] @ v[:, head // group])
     return linear(layer, "self_attn.o_proj", np.concatenate(outputs, axis=-1))
 
 

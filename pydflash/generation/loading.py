@@ -1,0 +1,58 @@
+"""The options with which llama.cpp loads a target, beyond those that `Generator` names itself."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+from pydflash import _native
+from pydflash.core.arguments import assign
+from pydflash.errors import BadTypeError
+from pydflash.formats.resolve import StrPath
+
+_ROPE = ("rope_", "yarn_")
+
+
+class LoadOptions(TypedDict, total=False):
+    """More keywords of `Generator`, with the meanings of llama.cpp's flags. None gives one its default."""
+
+    main_gpu: int | None
+    override_tensor: Sequence[tuple[str, str]] | None
+    """Regular expressions for tensors' names, each with their device, such as "cpu"."""
+    load_mode: Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"] | None
+    kv_offload: bool | None
+    fit_target: Sequence[int] | None
+    """The MiB that "auto" leaves free on each GPU."""
+    fit_ctx: int | None
+    """The least `n_ctx` that "auto" chooses."""
+
+    lora: Sequence[tuple[StrPath, float]] | None
+    """GGUF files of adapters, each with its scale."""
+    rope_scaling: Literal["none", "linear", "yarn"] | None
+    rope_freq_base: float | None
+    rope_freq_scale: float | None
+    yarn_orig_ctx: int | None
+    yarn_ext_factor: float | None
+    yarn_attn_factor: float | None
+    yarn_beta_fast: float | None
+    yarn_beta_slow: float | None
+
+    ctx_checkpoints: int | None
+    checkpoint_min_step: int | None
+    cache_ram: int | None
+    """MiB of host memory for the caches of conversations that have lost their lane."""
+
+
+def assign_load_options(native: _native.TargetOptions, options: LoadOptions) -> None:
+    if unknown := options.keys() - LoadOptions.__optional_keys__:
+        raise BadTypeError(f"there is no option {min(unknown)!r}")
+    values: dict[str, Any] = dict(options)
+    for adapter in values.pop("lora", None) or ():
+        match adapter:
+            case (str() | os.PathLike() as path, int() | float() as scale):
+                if not os.path.isfile(path):
+                    raise FileNotFoundError(f"the LoRA adapter {os.fsdecode(path)} is not a file")
+                native.add_lora(path, scale)
+            case _:
+                raise BadTypeError(f"lora must be a list of (path, scale), not {options['lora']!r:.80}")
+    assign(native.rope, **{name: value for name, value in values.items() if name.startswith(_ROPE)})
+    assign(native, **{name: value for name, value in values.items() if not name.startswith(_ROPE)})

@@ -1,0 +1,37 @@
+"""Command lines that llama.cpp's users have posted, with tiny models in place of theirs."""
+
+import json
+
+import pytest
+
+from pydflash.cli import main
+from tests.server import models
+from tests.server.servers import process
+from tests.support import drafters, targets
+
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(20))
+def test_a_posted_line_starts_and_answers(number, shared, files, tmp_path, capfd):
+    line = json.loads((shared / "users" / "command_lines.json").read_text())[number]
+    (tmp_path / "template").write_text(models.TEMPLATES["json"])
+    draft = files["draft"]
+    if "draft-dspark" in line["args"]:
+        draft = drafters.dspark().save(tmp_path / "dspark")
+    elif "ordinary model" in line["source"]:
+        draft = targets.tiny(layers=1).save(tmp_path / "small.gguf")
+    paths = {
+        "TARGET": files["tagged"],
+        "DRAFT": draft,
+        "MMPROJ": "mmproj.gguf",
+        "TEMPLATE": tmp_path / "template",
+    }
+    words = [str(paths.get(word, word)) for word in line["args"]]
+    if line["program"] == "llama-server":
+        with process(*words, "--port", 0) as client:
+            assert client.post("/v1/chat/completions", **HELLO)["usage"]["completion_tokens"] == 4
+    else:
+        assert main([*words, "-n", "4", "-p", "Hello"]) == 0
+        assert "4 tokens" in capfd.readouterr().err
