@@ -17,13 +17,15 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 def test_a_posted_line_starts_and_answers(number, shared, files, tmp_path, capfd):
     line = json.loads((shared / "users" / "command_lines.json").read_text())[number]
     (tmp_path / "template").write_text(models.TEMPLATES["json"])
-    draft = files["draft"]
-    if "draft-dspark" in line["args"]:
+    target, draft = files["tagged"], files["draft"]
+    if {"mtp", "draft-mtp"} & set(line["args"]):
+        target = targets.with_mtp_layer(targets.tiny(targets.HYBRID)).save(tmp_path / "mtp.gguf")
+    elif "draft-dspark" in line["args"]:
         draft = drafters.dspark().save(tmp_path / "dspark")
     elif "ordinary model" in line["source"]:
-        draft = targets.tiny(layers=1).save(tmp_path / "small.gguf")
+        target, draft = (targets.tiny(layers=n).save(tmp_path / f"{n}.gguf") for n in (4, 1))
     paths = {
-        "TARGET": files["tagged"],
+        "TARGET": target,
         "DRAFT": draft,
         "MMPROJ": "mmproj.gguf",
         "TEMPLATE": tmp_path / "template",
