@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pydflash.bench.report import Report, Result, Row
+from tests.generation.rig import target
 from tests.support.benchmarks import figures, script
 
 
@@ -46,8 +47,11 @@ def test_llama_cpp_drafts_beside_us(pair, peer):
     assert rows["llama.cpp drafting"]["same_texts"] >= 10  # Its float16 cache may flip a near tie.
 
 
-def test_lookups_run_without_a_drafter(pair, peer):
+def test_lookups_run_without_a_drafter(pair, peer, tmp_path):
+    """The target writes only a few tokens, so that pairs of them come again."""
     flags = [
+        "-m",
+        target("narrow llama").save(tmp_path / "narrow.gguf"),
         "-md",
         "none",
         "--modes",
