@@ -67,7 +67,11 @@ REQUESTS: list[tuple[str, Json | None]] = [
     (
         "/completion",
         TEXT
-        | {"grammar": 'root ::= "x"', "grammar_lazy": True, "grammar_triggers": [{"type": 1, "value": "xx"}]},
+        | {
+            "grammar": 'root ::= "x y"',
+            "grammar_lazy": True,
+            "grammar_triggers": [{"type": 1, "value": "x y"}],
+        },
     ),
     ("/completion", TEXT | {"top_p": 2}),
     ("/completion", TEXT | {"grammar": "root ::=" + " ("}),

@@ -121,13 +121,13 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
 
     @app.get("/props")
     def props() -> Response:
-        return wire.json_response(status.props(templates))
+        return wire.json_response(status.props(templates, model))
 
     @app.get("/slots")
     async def slots(request: Request) -> Response:
         if not settings.slots:
             raise ApiError(501, "this server was started with --no-slots")
-        found = status.slots(generator, worker)
+        found = status.slots(generator, settings, worker)
         if request.query_params.get("fail_on_no_slot") and all(slot["is_processing"] for slot in found):
             raise ApiError(503, "no slot is free")
         return wire.json_response(found)

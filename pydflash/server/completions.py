@@ -3,12 +3,14 @@
 import codecs
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, cast
 
 from pydantic import Field
 
+from pydflash import _native
 from pydflash.generation import Generator, Output, Stats
 from pydflash.server import wire
 from pydflash.server.errors import refuse
@@ -65,6 +67,7 @@ class CompletionBody(PromptBody):
 class CompletionReply(OpenAIReply):
     _ID = "cmpl"
     _WHOLE = _STREAMED = "text_completion"
+    _ENDS_WITH_USAGE = True
 
     def __init__(self, generator: Generator, settings: Settings, body: CompletionBody) -> None:
         options = body.options(generator, settings)
@@ -96,6 +99,7 @@ class CompletionReply(OpenAIReply):
             "token_logprobs": [entry.logprob for entry in found],
             "top_logprobs": tops,
             "text_offset": [self._offsets[update.job].pass_over(piece(entry.token)) for entry in found],
+            "content": self._logprobs(update),  # llama-server's form
         }
 
 
@@ -110,7 +114,16 @@ class LlamaReply(Reply):
         super().__init__(generator, settings.model, body, body.encode(generator), options)
         self._wanted = body.response_fields
         self._with_tokens = body.return_tokens or body.stream
-        self._long_settings = [name for name, value in options.items() if len(repr(value)) > _LONG_SETTING]
+        biases = (options.get("logit_bias") or {}).items()
+        self._settings = params(options, generator.info, settings) | {
+            **body.model_dump(include={"stream", "timings_per_token", "grammar_lazy", "grammar_triggers"}),
+            "n_ctx": generator.info.n_ctx,
+            "logit_bias": [{"token": id, "bias": bias if bias > -math.inf else None} for id, bias in biases],
+            "preserved_tokens": cast(_native.Markup, options["markup"]).shown_tokens,
+        }
+        self._short_settings = {
+            name: value for name, value in self._settings.items() if len(repr(value)) <= _LONG_SETTING
+        }
 
     def events(self, update: Update) -> str:
         """As llama-server's, the event that stops a stream holds no text."""
@@ -141,14 +154,8 @@ class LlamaReply(Reply):
         return part if logprobs is None else part | {"completion_probabilities": logprobs}
 
     def _ending(self, job: int, output: Output) -> Json:
-        prompt, options = self.jobs[job]
+        prompt = self.jobs[job].prompt
         stats, limited, n_ctx = output.stats, output.finish_reason == "length", self._generator.info.n_ctx
-        # A long grammar or stop list comes back once, not with every choice.
-        settings = {
-            name: value
-            for name, value in params(options).items()
-            if job == 0 or name not in self._long_settings
-        }
         return {
             "index": job,
             "stop": True,
@@ -158,8 +165,8 @@ class LlamaReply(Reply):
             "truncated": stats.prompt_tokens + stats.tokens >= n_ctx + (not limited),
             "model": self._model,
             "prompt": self._generator.detokenize(prompt),
-            "generation_settings": settings
-            | {"seed": output.seed, "n_ctx": n_ctx, "stream": self._body.stream},
+            # A long grammar or list comes back once, not with every choice.
+            "generation_settings": (self._short_settings if job else self._settings) | {"seed": output.seed},
             **_counts(stats),
             "tokens_cached": stats.cached_tokens,
             "timings": timings(stats),

@@ -3,8 +3,11 @@
 from typing import Any
 
 from pydflash import _native
-from pydflash.generation import Options
+from pydflash.generation import GeneratorInfo, Options
 from pydflash.generation.options import declared_options
+from pydflash.server.settings import Settings
+
+_USERS_TEXT = ("stop", "grammar", "dry_sequence_breakers")
 
 
 def _defaults() -> dict[str, Any]:
@@ -14,11 +17,32 @@ def _defaults() -> dict[str, Any]:
     return {name: round(value, 6) if type(value) is float else value for name, value in values.items()}
 
 
-_DEFAULTS = _defaults()
+_DEFAULTS = _defaults() | {
+    "stream": False,
+    "timings_per_token": False,
+    "backend_sampling": False,
+    "chat_format": "Content-only",
+    "reasoning_format": "none",
+    "reasoning_in_content": False,
+    "generation_prompt": "",
+}
 
 
-def params(options: Options) -> dict[str, Any]:
-    """Those that JSON can hold, with the defaults of any that are not set."""
+def params(
+    options: Options, info: GeneratorInfo, settings: Settings, *, public: bool = False
+) -> dict[str, Any]:
+    """Those that JSON can hold, with the defaults of any that are not set. Anyone may see `public` ones."""
     values = _DEFAULTS | {name: value for name, value in options.items() if value is not None}
-    plain = {name: value for name, value in values.items() if isinstance(value, int | float | str | list)}
-    return plain | {"n_predict": values["max_tokens"], "n_probs": values["logprobs"] or 0}
+    hidden = ("cache_salt", *_USERS_TEXT * public)
+    plain = {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, int | float | str | list) and name not in hidden
+    }
+    types = ("ngram-mod" if source == "lookup" else f"draft-{source}" for source in info.draft_sources)
+    return plain | {
+        "n_predict": values["max_tokens"],
+        "n_probs": values["logprobs"] or 0,
+        "speculative.types": ",".join(types) or "none",
+        "lora": [{"id": id, "scale": scale} for id, (_, scale) in enumerate(settings.lora)],
+    }

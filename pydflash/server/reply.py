@@ -89,6 +89,8 @@ class OpenAIReply(Reply):
     _ID: ClassVar[str]
     _WHOLE: ClassVar[str]
     _STREAMED: ClassVar[str]
+    _ENDS_WITH_USAGE: ClassVar[bool] = False
+    """Whether a stream's last choice has the usage, when no event of its own is asked for."""
 
     def __init__(
         self, generator: Generator, model: str, body: Sampling, prompts: Sequence[list[int]], options: Options
@@ -112,6 +114,9 @@ class OpenAIReply(Reply):
             self._outputs[update.job] = update.output
         so_far = self._timings_so_far(update)
         figures = {"timings": timings(update.output.stats)} if update.output else {}
+        last = len(self._outputs) == len(self.jobs)
+        if last and self._ENDS_WITH_USAGE and not self._body.stream_options.include_usage:
+            figures["usage"] = self._figures()["usage"]
         return "".join(
             self._event([{"index": update.job, **choice}], figures if choice["finish_reason"] else so_far)
             for choice in self._choices(update)

@@ -176,7 +176,7 @@ class ResponsesReply(BlockReply):
 
     def _end(self, output: Output) -> Iterator[Json]:
         response = self._answer(output)
-        yield {"type": f"response.{response['status']}", "response": response}
+        yield {"type": f"response.{response['status']}", "response": response, "timings": response["timings"]}
 
     def _answer(self, output: Output) -> Json:
         stats, cut = output.stats, output.finish_reason == "length"

@@ -4,6 +4,8 @@ import math
 import time
 from html import escape
 
+import gguf
+
 from pydflash._version import __version__
 from pydflash.errors import BadValueError
 from pydflash.formats.header import read_header
@@ -14,16 +16,21 @@ from pydflash.server.reply import Json
 from pydflash.server.settings import Settings
 from pydflash.server.worker import Worker
 
+_VOCAB_TYPES = {"llama": 1, "gpt2": 2, "bert": 3, "t5": 4, "rwkv": 5, "plamo2": 6, "gemma4": 2}  # llama.h's
+_FILE_TYPES = {int(kind): kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+
 
 def model(generator: Generator, settings: Settings) -> Json:
     header = read_header(generator.info.target)
     meta = {
+        "vocab_type": _VOCAB_TYPES.get(str(header.keys.get("tokenizer.ggml.model"))),
         "n_vocab": generator.info.vocab_size,
         "n_ctx": generator.info.n_ctx,
         "n_ctx_train": header.keys.get(f"{header.architecture}.context_length"),
         "n_embd": header.keys.get(f"{header.architecture}.embedding_length"),
         "n_params": sum(math.prod(tensor.shape) for tensor in header.tensors.values()),
         "size": sum(tensor.nbytes for tensor in header.tensors.values()),
+        "ftype": _FILE_TYPES.get(header.keys.get("general.file_type", -1), ""),
     }
     return {
         "id": settings.model,
@@ -40,22 +47,36 @@ def model(generator: Generator, settings: Settings) -> Json:
 def model_list(model: Json) -> Json:
     """Under `data` as OpenAI lists models, and under `models` as Ollama does."""
     names = dict.fromkeys(("name", "model"), model["id"])
-    ollamas = names | {"type": "model", "capabilities": ["completion"], "details": {"format": "gguf"}}
+    details = {
+        **dict.fromkeys(("parent_model", "family", "parameter_size"), ""),
+        "format": "gguf",
+        "families": [],
+        "quantization_level": model["meta"]["ftype"],
+    }
+    blank = dict.fromkeys(
+        ("modified_at", "size", "digest", "description", "parameters"), ""
+    )  # as llama-server's
+    ollamas = (
+        names | blank | {"type": "model", "tags": [], "capabilities": ["completion"], "details": details}
+    )
     return {"object": "list", "data": [model], "models": [ollamas]}
 
 
-def props(templates: Templates) -> Json:
+def props(templates: Templates, model: Json) -> Json:
     generator, settings = templates.generator, templates.settings
     bos, eos = generator.tokenizer.bos_and_eos
     try:
         capabilities = templates.for_tools.capabilities
     except BadValueError:  # A chat will say why.
         capabilities = {}
+    defaults = params(settings.defaults, generator.info, settings)
     return {
-        "default_generation_settings": {"params": params(settings.defaults), "n_ctx": generator.info.n_ctx},
+        "default_generation_settings": {"params": defaults, "n_ctx": generator.info.n_ctx},
         "total_slots": generator.info.n_parallel,
         "model_alias": settings.model,
         "model_path": str(generator.info.target),
+        "model_ftype": model["meta"]["ftype"],
+        "media_marker": "",
         "modalities": {"vision": False, "video": False, "audio": False},
         "endpoint_slots": settings.slots,
         "endpoint_props": False,
@@ -67,21 +88,29 @@ def props(templates: Templates) -> Json:
         "build_info": f"pydflash {__version__}",
         "is_sleeping": False,
         "ui": False,
+        "ui_settings": {},
         "cors_proxy_enabled": False,
     }
 
 
-def slots(generator: Generator, worker: Worker) -> list[Json]:
-    """Busy ones come first. As in llama-server, they hold no text."""
-    info, running = generator.info, worker.running()
-    speculative = info.draft_kind is not None and info.chain_refusal is None
-    found: list[Json] = [
-        {"id": lane, "n_ctx": info.n_ctx, "speculative": speculative, "is_processing": lane < len(running)}
-        for lane in range(info.n_parallel)
-    ]
-    for slot, stats in zip(found, running, strict=False):
-        slot["n_prompt_tokens"], slot["n_prompt_tokens_cache"] = stats.prompt_tokens, stats.cached_tokens
-        slot["next_token"] = [{"has_next_token": True, "n_decoded": stats.tokens}]
+def slots(generator: Generator, settings: Settings, worker: Worker) -> list[Json]:
+    """Busy ones come first. As in llama-server, they hold no text, and an idle one shows an ended task."""
+    info = generator.info
+    idle = {"n_ctx": info.n_ctx, "speculative": info.chain_refusal is None, "is_processing": False}
+    found: list[Json] = [{"id": lane, **idle} for lane in range(info.n_parallel)]
+    for slot, (id, options, stats, has_new_line, running) in zip(found, worker.tasks(), strict=False):
+        shown = params(options, info, settings, public=True)
+        left = shown["n_predict"] - stats.tokens if shown["n_predict"] >= 0 else -1
+        progress = {"has_new_line": has_new_line, "n_remain": left, "n_decoded": stats.tokens}
+        slot |= {
+            "is_processing": running,
+            "id_task": id,
+            "n_prompt_tokens": stats.prompt_tokens,
+            "n_prompt_tokens_processed": stats.prompt_tokens - stats.cached_tokens,
+            "n_prompt_tokens_cache": stats.cached_tokens,
+            "params": shown,
+            "next_token": [{"has_next_token": running, **progress}],
+        }
     return found
 
 
@@ -94,7 +123,7 @@ def page(generator: Generator, settings: Settings, worker: Worker, url: str) -> 
         speed = f"{rate:.0f} tokens a second in a reply, {per_round:.2f} a round"
     rows = {
         "Model": settings.model,
-        "Drafter": f"{info.draft.name} ({info.draft_kind})" if info.draft else "none",
+        "Drafter": " and ".join(info.draft_sources) or "none",
         "Device": f"{info.device} ({info.device_description})",
         "Context": f"{info.n_parallel} x {info.n_ctx} tokens",
         "Speed": speed,

@@ -1,6 +1,7 @@
 """The one thread that drives the generator, and the tickets through which the event loop talks to it."""
 
 import asyncio
+import itertools
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,16 @@ class Update(NamedTuple):
     """A round's chunk, or for a ticket that does not stream, everything."""
     output: Output | None
     """Set in the job's last update."""
+
+
+class Task(NamedTuple):
+    """A job that has, or has had, a lane."""
+
+    id: int
+    options: Options
+    stats: Stats
+    has_new_line: bool
+    running: bool
 
 
 class Ticket:
@@ -117,7 +128,14 @@ class _Running:
     ticket: Ticket
     job: int
     stream: bool
+    id: int
+    options: Options
     last: Chunk | None = None
+    has_new_line: bool = False
+
+    def task(self, running: bool) -> Task:
+        stats = Stats() if self.last is None else self.last.stats
+        return Task(self.id, self.options, stats, self.has_new_line, running)
 
 
 class Worker:
@@ -132,6 +150,8 @@ class Worker:
         self.metrics = Metrics(self._load)
         self._orders = SimpleQueue[Callable[[], None] | None]()
         self._requests: dict[Request, _Running] = {}
+        self._ended: list[Task] = []
+        self._ids = itertools.count()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="pydflash-worker")
 
@@ -153,10 +173,11 @@ class Worker:
         self._stopped = True
         self._orders.put(partial(self._fail_all, _stopping()))
 
-    def running(self) -> list[Stats]:
-        """How far the replies that hold a lane have come. Any thread may call it."""
-        lanes = list(self._requests.values())[: self._generator.info.n_parallel]
-        return [Stats() if running.last is None else running.last.stats for running in lanes]
+    def tasks(self) -> list[Task]:
+        """One a lane at most: those that run, and then the last that ended. Any thread may call it."""
+        lanes = self._generator.info.n_parallel
+        running = [running.task(True) for running in list(self._requests.values())[:lanes]]
+        return [*running, *self._ended][:lanes]
 
     def _load(self) -> tuple[int, int]:
         count = len(self._requests)
@@ -189,7 +210,7 @@ class Worker:
                 raise _stopping()
             for number, job in enumerate(jobs):
                 request = self._generator.submit(job.prompt, **job.options)
-                self._requests[request] = _Running(ticket, number, stream)
+                self._requests[request] = _Running(ticket, number, stream, next(self._ids), job.options)
         except Exception as error:
             self._fail(ticket, error)
         else:
@@ -199,6 +220,7 @@ class Worker:
         while chunks := request.poll():  # a failure is raised by the poll after the chunks before it
             for chunk in chunks:
                 running.last = chunk
+                running.has_new_line |= "\n" in chunk
                 if chunk.finish_reason:
                     output = request.result()
                     self._end(request, "finished")
@@ -220,8 +242,9 @@ class Worker:
             self._end(request, outcome)
 
     def _end(self, request: Request, outcome: Outcome) -> None:
-        last = self._requests[request].last
-        self.metrics.record(outcome, Stats() if last is None else last.stats)
+        task = self._requests[request].task(False)
+        self.metrics.record(outcome, task.stats)
+        self._ended = [task, *self._ended][: self._generator.info.n_parallel]
         del self._requests[request]
 
 
