@@ -159,7 +159,7 @@ struct Mask {
 
 // Attention over each span of positions by itself; kMergeSpans makes one result of them. For each row, span
 // and head, `out` holds the weighted sum of values, then the largest score (in log2 units) and the sum of
-// weights.
+// weights. CUDA stores the weighted mean in place of the sum, as float16, which halves what the merge reads.
 struct AttentionLaunch {
     static constexpr int kExtra = 4;  // floats after each sum, two of which only keep the alignment
 

@@ -278,12 +278,13 @@ __device__ __forceinline__ void attend(const Args& args, const AttentionTask& ta
         if (own_query + 8 * h >= task.queries) continue;
         if (t == 0 && value_part == 0)
             *reinterpret_cast<float2*>(outs[h] + launch.values.cols) = {own.tops[h], own.weight_sums[h]};
+        const float inverse = own.weight_sums[h] ? __fdividef(1, own.weight_sums[h]) : 0;
 #pragma unroll
         for (int i = 0; i < L::kValueWidth / 8; i++) {
             const int col = value_part * L::kValueWidth + 8 * i;
             if (col < launch.values.cols)
-                *reinterpret_cast<float2*>(outs[h] + col + 2 * t) = {own.sums[i][2 * h],
-                                                                     own.sums[i][2 * h + 1]};
+                reinterpret_cast<uint32_t*>(outs[h])[col / 2 + t] =
+                    pack_halves(inverse * own.sums[i][2 * h], inverse * own.sums[i][2 * h + 1]);
         }
     }
 }

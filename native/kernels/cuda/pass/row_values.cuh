@@ -31,8 +31,8 @@ public:
                                           const BatchRow::Visible& visible, int row, int first)
         : stride_(partials.part_stride),
           count_(visible.end_span - visible.first_span),
-          rest_(width - first % width) {
-        at_ = partials.at(row, first) + visible.first_span * partials.part_stride;
+          rest_(width - first % width / 2) {
+        at_ = partials.at(row, first) - first % width / 2 + visible.first_span * partials.part_stride;
         top_ = sinks.data ? kLog2E * *sinks.at(0, first / width) : -kHuge, weights_ = sinks.data ? 1 : 0;
     }
 
@@ -41,15 +41,16 @@ public:
         Eight sum{};
 #pragma unroll 1
         for (int first = 0; first < count_; first += kAtOnce) {
-            Eight partials[kAtOnce];
+            uint4 means[kAtOnce];
             float2 softmaxes[kAtOnce];
             float top = top_;
 #pragma unroll
             for (int j = 0; j < kAtOnce; j++) {
                 const float* at = at_ + (first + j) * stride_;
-                partials[j] = {}, softmaxes[j] = {-INFINITY, 0};
+                means[j] = {}, softmaxes[j] = {-INFINITY, 0};
                 if (first + j < count_)
-                    partials[j] = load_eight(at), softmaxes[j] = *reinterpret_cast<const float2*>(at + rest_);
+                    means[j] = *reinterpret_cast<const uint4*>(at),
+                    softmaxes[j] = *reinterpret_cast<const float2*>(at + rest_);
             }
 #pragma unroll
             for (int j = 0; j < kAtOnce; j++) {
@@ -60,9 +61,12 @@ public:
             PYDFLASH_EACH(i) sum.v[i] *= fade;
 #pragma unroll
             for (int j = 0; j < kAtOnce; j++) {
-                const float share = power_of_two(softmaxes[j].x - top);
-                weights_ += share * softmaxes[j].y;
-                PYDFLASH_EACH(i) sum.v[i] += share * partials[j].v[i];
+                if (j % 4 == 0 && first + j >= count_) break;
+                const float share = power_of_two(softmaxes[j].x - top) * softmaxes[j].y;
+                __half mean[8];
+                memcpy(mean, &means[j], sizeof(mean));
+                weights_ += share;
+                PYDFLASH_EACH(i) sum.v[i] += share * __half2float(mean[i]);
             }
         }
         const float inverse = __fdividef(1, weights_);

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kMaxForms = 4, kUsualThreads = 128, kMaxThreads = 512;
 constexpr int kAtOnce = 8;  // partial sums or experts
-constexpr int kSpansAtOnce = 16;
+constexpr int kSpansAtOnce = 24;
 
 struct Norm {
     int width = 0;
