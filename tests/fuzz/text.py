@@ -240,7 +240,9 @@ def check_tool_call(random):
         turn.parse(qwen.mended(reply, partial, [function], turn.generation_prompt), partial)
         grammar = Grammar()
         with contextlib.suppress(ApiError):
-            calls = Calls(grammar, [function], [random.random() < 0.5], forced=False)
+            calls = Calls(
+                grammar, [function], [random.random() < 0.5], forced=False, parallel=random.random() < 0.5
+            )
             follow(grammar.text(calls.rule(turn, chat_format(style))), random)
 
 

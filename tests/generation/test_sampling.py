@@ -201,7 +201,7 @@ def test_logprobs_come_only_when_asked_for(rig):
         ({"tree_budget": 0}, ValueError, "tree_budget"),
         ({"tree_budget": 65}, ValueError, "max_tree_budget.* 64"),
         ({"tools": [{}]}, ValueError, "tools"),
-        ({"typical_p": 0.9}, TypeError, "typical_p"),
+        ({"tfs_z": 0.9}, TypeError, "tfs_z"),
     ],
     ids=lambda value: str(value)[:40] if isinstance(value, dict) else "",
 )
