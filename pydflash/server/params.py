@@ -7,8 +7,6 @@ from pydflash.generation import GeneratorInfo, Options
 from pydflash.generation.options import declared_options
 from pydflash.server.settings import Settings
 
-_USERS_TEXT = ("stop", "grammar", "dry_sequence_breakers")
-
 
 def _defaults() -> dict[str, Any]:
     request = _native.Request()
@@ -27,17 +25,23 @@ _DEFAULTS = _defaults() | {
     "generation_prompt": "",
 }
 
+# Their values are names of ours, and no client's text.
+_NAMES = {"samplers", "chat_format", "reasoning_format"}
+
 
 def params(
     options: Options, info: GeneratorInfo, settings: Settings, *, public: bool = False
 ) -> dict[str, Any]:
-    """Those that JSON can hold, with the defaults of any that are not set. Anyone may see `public` ones."""
+    """Those that JSON can hold, with the defaults of any that are not set.
+
+    The `public` ones hold none of a client's text, so that other clients may see them.
+    """
     values = _DEFAULTS | {name: value for name, value in options.items() if value is not None}
-    hidden = ("cache_salt", *_USERS_TEXT * public)
+    shown = int | float if public else int | float | str | list
     plain = {
         name: value
         for name, value in values.items()
-        if isinstance(value, int | float | str | list) and name not in hidden
+        if (isinstance(value, shown) or name in _NAMES) and name != "cache_salt"
     }
     types = ("ngram-mod" if source == "lookup" else f"draft-{source}" for source in info.draft_sources)
     return plain | {

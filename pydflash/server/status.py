@@ -53,12 +53,14 @@ def model_list(model: Json) -> Json:
         "families": [],
         "quantization_level": model["meta"]["ftype"],
     }
-    blank = dict.fromkeys(
-        ("modified_at", "size", "digest", "description", "parameters"), ""
-    )  # as llama-server's
-    ollamas = (
-        names | blank | {"type": "model", "tags": [], "capabilities": ["completion"], "details": details}
-    )
+    ollamas = {
+        **names,
+        **dict.fromkeys(("modified_at", "size", "digest", "description", "parameters"), ""),
+        "type": "model",
+        "tags": [],
+        "capabilities": ["completion"],
+        "details": details,
+    }
     return {"object": "list", "data": [model], "models": [ollamas]}
 
 

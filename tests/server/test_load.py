@@ -24,7 +24,8 @@ LONG = "word " * 100_000
 def test_a_long_setting_comes_back_once(server, long):
     replies = server.post("/completion", **SMALL, **long, n=32)
     assert replies[0]["generation_settings"].items() >= long.items()
-    assert len(json.dumps(replies)) < 2.5 * len(json.dumps(long))
+    without = server.post("/completion", **SMALL, n=32)
+    assert len(json.dumps(replies)) - len(json.dumps(without)) < 1.2 * len(json.dumps(long))
 
 
 def test_a_short_setting_comes_back_with_each_choice(server):

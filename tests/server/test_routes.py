@@ -245,6 +245,14 @@ def test_slots_and_pings_of_a_reply_that_waits(files):
             assert b'"stop":true' in response.read()
 
 
+def test_slots_show_a_requests_numbers_and_none_of_its_text(server):
+    texts = {"stop": ["secret"], "grammar": "root ::= .* # secret", "dry_sequence_breakers": ["secret"]}
+    server.post("/completion", prompt="secret", n_predict=2, top_k=7, **texts)
+    slots = server.call("/slots")[1]
+    assert slots[0]["params"]["top_k"] == 7
+    assert "secret" not in str(slots)
+
+
 def test_the_page(server):
     server.post("/completion", prompt="a", n_predict=8, ignore_eos=True)
     status, page = server.call("/", headers={"Host": "a<b>"})
