@@ -5,9 +5,9 @@
 namespace pydflash {
 namespace {
 
-class Builder {
+class RowGraphBuilder {
 public:
-    Builder(RowGraph& graph, const Network& network)
+    RowGraphBuilder(RowGraph& graph, const Network& network)
         : graph_(graph), network_(network), model_(network.model) {
         std::vector<float> divisors;
         if (const ggml_tensor* factors = network.weight("rope_freqs.weight")) {
@@ -136,14 +136,14 @@ private:
 
 RowGraph context_graph(const Network& network, Executor& executor, float* features) {
     RowGraph graph(executor, 1);
-    Builder(graph, network).take_in_features(features);
+    RowGraphBuilder(graph, network).take_in_features(features);
     return graph;
 }
 
 RowGraph block_graph(const Network& network, Executor& executor, int n_ctx, float* embeddings,
                      float* hidden) {
     RowGraph graph(executor, n_ctx + network.model.block);
-    graph.output(Builder(graph, network).run_block(embeddings), hidden, network.model.hidden, false);
+    graph.output(RowGraphBuilder(graph, network).run_block(embeddings), hidden, network.model.hidden, false);
     return graph;
 }
 

@@ -14,6 +14,8 @@ ggml_type head_type(const ArcticSpeculator::Weights& weights, const ArcticSpecul
     return options.head_type.value_or(weights.at("head.0.weight").type);
 }
 
+}  // namespace
+
 struct NormWeights {
     const Matrix *weight = nullptr, *bias = nullptr;
 
@@ -22,8 +24,6 @@ struct NormWeights {
                       : Norm{};
     }
 };
-
-}  // namespace
 
 struct ArcticSpeculator::Step {
     const Matrix *embedding, *projection;

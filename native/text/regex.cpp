@@ -10,7 +10,7 @@
 namespace pydflash {
 namespace {
 
-constexpr int kMaxNesting = 64;
+constexpr int kMaxGroupDepth = 64;
 constexpr size_t kMaxLength = 4096;
 
 // The classes of \p{...}, from the tokenizer's tables.
@@ -37,9 +37,9 @@ const std::map<std::u32string_view, CharSet>& unicode_categories() {
     return categories;
 }
 
-class Parser {
+class RegexParser {
 public:
-    Parser(std::u32string_view pattern, Spaces spaces) : rest_(pattern), spaces_(spaces) {}
+    RegexParser(std::u32string_view pattern, Spaces spaces) : rest_(pattern), spaces_(spaces) {}
 
     Regex parse() {
         require(rest_.size() <= kMaxLength, "it is longer than ", kMaxLength, " characters");
@@ -70,7 +70,7 @@ private:
     }
 
     Regex choice(int depth) {
-        require(depth <= kMaxNesting, "it nests deeper than ", kMaxNesting);
+        require(depth <= kMaxGroupDepth, "it nests deeper than ", kMaxGroupDepth);
         Regex all{Regex::kChoice};
         do {
             Regex& sequence = all.parts.emplace_back();
@@ -221,7 +221,7 @@ private:
 }  // namespace
 
 Regex parse_regex(std::u32string_view pattern, Spaces spaces) {
-    return Parser(pattern, spaces).parse();
+    return RegexParser(pattern, spaces).parse();
 }
 
 }  // namespace pydflash
