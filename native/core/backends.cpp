@@ -1,6 +1,7 @@
 #include "core/backends.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <strings.h>
 
 #include <algorithm>
@@ -71,6 +72,15 @@ const Cpu& cpu() {
     return loaded;
 }
 
+// To load a model, even for the CPU, llama.cpp asks every device for its type, and CUDA's backend aborts if
+// that happens in a forked child. So a child takes the GPUs' backends out of ggml's registry.
+void unload_gpu_backends() {
+    for (size_t i = ggml_backend_reg_count(); i--;) {
+        const ggml_backend_reg_t backend = ggml_backend_reg_get(i);
+        if (backend != ggml_backend_dev_backend_reg(cpu().device.ggml)) ggml_backend_unload(backend);
+    }
+}
+
 struct Gpus {
     const CudaLibrary* kernels = nullptr;
     std::vector<Device> devices = {cpu().device};
@@ -84,6 +94,7 @@ struct Gpus {
             problem = error.what();
         }
         if (const char* path = getenv("GGML_BACKEND_PATH")) load_other(path);
+        pthread_atfork(nullptr, nullptr, unload_gpu_backends);
     }
 
     void load_cuda() {
