@@ -68,8 +68,9 @@ private:
     std::pair<Value, Value> store(int layer, Value x) {
         const int cache = network_.places[layer].first;
         const Value projected = linear(name(layer, "attn_k"), x);
-        const Value keys =
-            graph_.store_in_cache(rotated_heads(name(layer, "attn_k"), projected), cells(layer, 0), cache);
+        // A NaN in the features must reach the scores, or nothing would warn of it.
+        const Value keys = graph_.store_in_cache(rotated_heads(name(layer, "attn_k"), projected),
+                                                 cells(layer, 0), cache, /*keep_nan=*/true);
         Value values = network_.weight(name(layer, "attn_v.weight"))
                            ? linear(name(layer, "attn_v"), x)
                            : graph_.apply({.op = Op::kRmsNorm, .a = model_.eps},

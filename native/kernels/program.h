@@ -73,7 +73,7 @@ enum class Op : uint8_t {
 
     // Sinks, which leave v as it is.
     kStore,         // to x
-    kStoreCache,    // to the row's cell of `table`, in cache `kind`
+    kStoreCache,    // to the row's cell of `table`, in cache `kind`; with `count` 1, a NaN stays one
     kStoreOperand,  // to `table.data`, in the operand format `kind`: `count` vectors of `width` a row
 };
 

@@ -133,10 +133,10 @@ Value RowGraph::expert_product(const Matrix& matrices, int experts, Value x, Val
                 {operand(matrices, experts, x), ids}});
 }
 
-Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache) {
+Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache, bool keep_nan) {
     require<Unsupported>(executor.keeps_cache(cells.type), "its cache is of type ", type_name(cells.type));
     v = computed(v);
-    nodes[v.node].sinks.push_back({.op = Op::kStoreCache, .kind = cache, .table = cells});
+    nodes[v.node].sinks.push_back({.op = Op::kStoreCache, .kind = cache, .count = keep_nan, .table = cells});
     nodes[v.node].needed_by_prefill = true;
     return v;
 }

@@ -64,8 +64,9 @@ public:
     Value product(const Matrix& matrix, Value x);
     Value expert_product(const Matrix& matrices, int experts, Value x, Value ids);
 
-    // Gives the value to pass to attention(), which then comes after the store.
-    Value store_in_cache(Value v, const Matrix& cells, int cache);
+    // Gives the value to pass to attention(), which then comes after the store. A GPU's float16 cache holds
+    // only finite numbers, unless `keep_nan`. That is safe for keys, whose scores a mask replaces.
+    Value store_in_cache(Value v, const Matrix& cells, int cache, bool keep_nan = false);
     Value attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
                     Value sinks = {});
     Value delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta);

@@ -13,14 +13,16 @@ constexpr bool is_cache_type(ggml_type type) {
 }
 
 // An infinity would become NaN in the rows that mask it, so large values are clamped.
-__device__ __forceinline__ uint32_t pack_halves(float low, float high) {
-    const auto finite = [](float x) { return fminf(fmaxf(x, -kLargestHalf), kLargestHalf); };
-    return bits_as<uint32_t>(__floats2half2_rn(finite(low), finite(high)));
+__device__ __forceinline__ uint32_t pack_halves(float low, float high, bool keep_nan = false) {
+    const auto clamped = [&](float x) {
+        return keep_nan && isnan(x) ? x : fminf(fmaxf(x, -kLargestHalf), kLargestHalf);
+    };
+    return bits_as<uint32_t>(__floats2half2_rn(clamped(low), clamped(high)));
 }
 
-__device__ __forceinline__ uint4 pack_halves(const float (&v)[8]) {
-    return {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]),
-            pack_halves(v[6], v[7])};
+__device__ __forceinline__ uint4 pack_halves(const float (&v)[8], bool keep_nan = false) {
+    const auto pair = [&](int i) { return pack_halves(v[i], v[i + 1], keep_nan); };
+    return {pair(0), pair(2), pair(4), pair(6)};
 }
 
 // The run from `col` on, as float16.
@@ -63,9 +65,9 @@ __device__ __forceinline__ void with_cache_type(ggml_type type, F f) {
 // A whole warp stores runs, four neighbouring lanes to a block of 32. Those that are not `real` only take
 // part.
 __device__ __forceinline__ void store_cache_run(ggml_type type, uint8_t* cell, int col, const float (&v)[8],
-                                                bool real) {
+                                                bool real, bool keep_nan) {
     if (type == GGML_TYPE_F16) [[likely]] {
-        if (real) *reinterpret_cast<uint4*>(cell + 2 * col) = pack_halves(v);
+        if (real) *reinterpret_cast<uint4*>(cell + 2 * col) = pack_halves(v, keep_nan);
         return;
     }
     if (type == GGML_TYPE_F32 || type == GGML_TYPE_BF16) {

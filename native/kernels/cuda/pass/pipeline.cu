@@ -316,7 +316,7 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
         case Op::kStoreCache:
             return store_cache_run(step.table.type,
                                    const_cast<uint8_t*>(step.table.row(row.cells[step.kind])), place.first,
-                                   own.v, place.count);
+                                   own.v, place.count, /*keep_nan=*/step.count);
         case Op::kStoreOperand: {
             if (!__shfl_sync(kAllLanes, place.count, 0)) return;
             const int first = place.first - 8 * lane_id(), vector = first / step.width;

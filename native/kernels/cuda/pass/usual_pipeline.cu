@@ -36,6 +36,7 @@ struct Form {
     View stores[2];
     Matrix cells;
     int cache = 0;
+    bool keep_nan = false;
 
     struct Operand {
         uint8_t* data = nullptr;
@@ -237,7 +238,7 @@ __global__ void __launch_bounds__(kMerges ? kUsualThreads : kMaxThreads)
     if (form.rope_width) rope(form, column, factor, second, own);
 
     if (store && real) store_twice(store, form.stores[1], col, own);
-    if (cell) store_cache_run(form.cells.type, cell, col, own.v, real);
+    if (cell) store_cache_run(form.cells.type, cell, col, own.v, real, form.keep_nan);
     PYDFLASH_EACH(i) own.v[i] = real ? own.v[i] : 0;
 #pragma unroll 1
     for (int i = 0; i < 2 && form.operands[i].data && first - 8 * lane_id() < form.size; i++) {
@@ -293,7 +294,7 @@ std::optional<Form> usual_form(const Pipeline& pipeline) {
         } else if (sink.op == Op::kStore && stores < 2 && has_whole_runs(sink.x)) {
             form.stores[stores++] = sink.x;
         } else if (sink.op == Op::kStoreCache && !form.cells.data) {
-            form.cells = sink.table, form.cache = sink.kind;
+            form.cells = sink.table, form.cache = sink.kind, form.keep_nan = sink.count;
         } else {
             return {};
         }
