@@ -126,6 +126,7 @@ def compare(args: argparse.Namespace, target: Path, draft: Path | None, texts: l
         n_ctx=n_ctx,
         n_threads=args.threads,
         draft_screen=args.draft_screen,
+        ctx_checkpoints=0,  # The peer, unlike llama-server, takes none.
         spec_type=args.spec_type or (f"draft-{kind}" if kind else "lookup"),
     )
     prompts: Prompts = decoding.encode(generator, texts[: args.prompts])
