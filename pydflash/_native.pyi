@@ -840,5 +840,6 @@ def _set_test_hooks(
     *,
     clock: Callable[..., object] | None = None,
     fixed_shapes: bool = False,
+    tiles: bool | None = None,
     on_logits: Callable[..., object] | None = None,
 ) -> None: ...

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "core/test_hooks.h"
 #include "target/trace.h"
 
 namespace pydflash {
@@ -66,6 +67,10 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, in
                      !context.wanted_features().newest_only);
     }
     pass_.emplace(model.executor(), std::move(graph), rows);
+}
+
+Pricing FusedVerifier::pricing() const {
+    return test_hooks().tiles.value_or(!executor_.on_host()) ? Pricing::kByTile : Pricing::kByRow;
 }
 
 std::vector<int> FusedVerifier::plan(std::vector<LaneDraft>& drafts) {

@@ -13,7 +13,7 @@ public:
 
     std::vector<int> plan(std::vector<LaneDraft>& drafts) override;
     int max_leaves() const override { return kMaxPassRows; }
-    Pricing pricing() const override { return executor_.on_host() ? Pricing::kByRow : Pricing::kByTile; }
+    Pricing pricing() const override;
 
     bool resumes() const override { return !model_.recurrent(); }
     void discard(std::span<const LaneDraft>) override {}

@@ -46,10 +46,25 @@ class Machine:
         return chunks, sum(request.result().stats.tokens for request in requests) / (self.now - start)
 
 
+class TiledMachine(Machine):
+    """As on a GPU, a pass costs what it would with its rows rounded up to a power of two."""
+
+    def _verify_row(self, text, logits):
+        self._rows = self._rows + 1 if self._passing else 1
+        before = self._rows - 1
+        self.now += 1 if not before else self.row * before if before.bit_count() == 1 else 0
+        self._passing = True
+
+
 @pytest.fixture
 def load(rig, private_cache):
-    """A generator that knows no costs of earlier tests."""
-    return lambda draft, name="llama", **options: rig.load(name, draft, **{"n_ctx": 2048} | options)
+    """A generator that knows no costs of earlier tests, and prices rows as the machine charges them."""
+
+    def load(draft, name="llama", tiles=False, **options):
+        with hooks(tiles=tiles):
+            return rig.load(name, draft, **{"n_ctx": 2048} | options)
+
+    return load
 
 
 def widths(chunks):
@@ -75,6 +90,24 @@ def test_a_useless_drafter_costs_little_from_the_first_request(draft, load):
 def test_the_lookup_costs_little_on_text_that_nothing_predicts(row, load):
     _, speed = Machine(row).run(load(None), **NOISE, max_tokens=256)
     assert speed >= 0.95
+
+
+# On an H100 a row costs about 0.01 of a plain step. Smaller cards have less arithmetic for their bandwidth.
+@pytest.mark.parametrize("row", [0.01, 0.03])
+@pytest.mark.parametrize("draft", [0.05, 0.5])
+def test_useless_drafts_cost_little_where_rows_come_in_tiles(row, draft, load):
+    machine = TiledMachine(row, draft)
+    generator = load(machine.timed(scripted.AlwaysWrong(TEXT)), tiles=True)
+    assert machine.run(generator, **FORCED, max_tokens=256)[1] >= 0.95
+    assert machine.run(load(None, tiles=True), **NOISE, max_tokens=256)[1] >= 0.95
+
+
+@pytest.mark.parametrize(("row", "best_width"), [(0.01, 16), (0.1, 8)])
+def test_the_width_suits_the_cost_of_a_tile(row, best_width, load):
+    machine, chance = TiledMachine(row, draft=0), random.Random(0)
+    generator = load(lambda tokens, budget: [7 + (chance.random() >= 0.8) for _ in range(budget)], tiles=True)
+    _, speed = machine.run(generator, **FORCED, max_tokens=1500)
+    assert speed >= 0.9 * (1 - 0.8**best_width) / 0.2 / (1 + row * (best_width - 1))
 
 
 def test_a_right_drafter_that_is_too_slow_is_seldom_called(load):

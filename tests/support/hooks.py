@@ -11,7 +11,7 @@ _active = [{}]
 
 @contextmanager
 def hooks(**added):
-    """Sets `clock`, `fixed_shapes` or `on_logits` for a while, beside those that are set already."""
+    """Sets `clock`, `fixed_shapes`, `tiles` or `on_logits` for a while, beside those that are set already."""
     _active.append(_active[-1] | added)
     _native._set_test_hooks(**_active[-1])
     try:
