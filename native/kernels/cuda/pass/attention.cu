@@ -46,7 +46,8 @@ __device__ __forceinline__ void load_matrices(const uint8_t* row, uint32_t (&out
 // Eight lanes copy kWidth columns from `first` on, of each of two cells. Past a head's end they write zeros.
 template <int kWidth, bool kHalfCache>
 __device__ __forceinline__ void copy_cells(uint8_t* to, int distance, const Matrix& cache,
-                                           const uint8_t* head, const uint32_t (&cells)[2], int first) {
+                                           const uint8_t* head, const uint32_t (&cells)[2], int first,
+                                           bool keep_nan) {
     const uint64_t stride = static_cast<uint32_t>(cache.stride);
     const uint8_t* const from[2] = {head + cells[0] * stride, head + cells[1] * stride};
     with_cache_type(kHalfCache ? GGML_TYPE_F16 : cache.type, [&](auto type) {
@@ -59,7 +60,7 @@ __device__ __forceinline__ void copy_cells(uint8_t* to, int distance, const Matr
             if constexpr (kHalfCache) {
                 copy_async(to + i % 2 * distance + i / 2 * 128, from[i % 2] + 2 * col, 16);
             } else {
-                runs[i] = load_cache_run<type.value>(from[i % 2], col);
+                runs[i] = load_cache_run<type.value>(from[i % 2], col, keep_nan);
             }
         }
 #pragma unroll
@@ -114,9 +115,10 @@ public:
             uint8_t* to =
                 memory_ + stage_ * L::kStageBytes + threadIdx.x / 8 * L::kStride + threadIdx.x % 8 * 16;
             constexpr int kDistance = kTile / 2 * L::kStride;
-            copy_cells<L::kKeyWidth, kHalfCache>(to, kDistance, args_.launch.keys, keys_, cells, 0);
+            copy_cells<L::kKeyWidth, kHalfCache>(to, kDistance, args_.launch.keys, keys_, cells, 0,
+                                                 /*keep_nan=*/true);
             copy_cells<L::kValueWidth, kHalfCache>(to + 2 * L::kKeyWidth, kDistance, args_.launch.values,
-                                                   values_, cells, first_value_);
+                                                   values_, cells, first_value_, /*keep_nan=*/false);
             tile_ += kTile;
         }
         commit_copies();

@@ -27,13 +27,13 @@ __device__ __forceinline__ uint4 pack_halves(const float (&v)[8], bool keep_nan 
 
 // The run from `col` on, as float16.
 template <ggml_type kType>
-__device__ __forceinline__ uint4 load_cache_run(const uint8_t* cell, int col) {
+__device__ __forceinline__ uint4 load_cache_run(const uint8_t* cell, int col, bool keep_nan) {
     if constexpr (kType == GGML_TYPE_F16) {
         return load<uint4>(cell + 2 * col);
     } else if constexpr (kType == GGML_TYPE_F32 || kType == GGML_TYPE_BF16) {
         float v[8];
         load_whole_run<8>(cell, kType, col, v);
-        return pack_halves(v);
+        return pack_halves(v, keep_nan);
     } else {
         constexpr bool kBytes = kType == GGML_TYPE_Q8_0;
         const uint8_t* block = cell + col / 32 * (kBytes ? 34 : 18);
