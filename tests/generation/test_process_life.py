@@ -48,7 +48,8 @@ def in_child(work):
         except RuntimeError as error:
             print(error, flush=True)
         sys.exit()
-    assert os.waitpid(child, 0)[1] == 0
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status == 0, f"the child ended with {status}"
 
 def forever(work):
     def loop():
@@ -73,10 +74,10 @@ def load(*models):
 
 def printed(script, *arguments):
     """The lines that a script prints in a process of its own, which must end quietly."""
-    command = [sys.executable, "-c", PRELUDE + script, *arguments]
+    command = [sys.executable, "-X", "faulthandler", "-c", PRELUDE + script, *arguments]
     environment = os.environ | {"GGML_NO_BACKTRACE": "1"}  # else a debugger may hide an abort
     child = subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
-    assert (child.returncode, child.stderr) == (0, "")
+    assert (child.returncode, child.stderr) == (0, ""), child.stdout + child.stderr
     return child.stdout.splitlines()
 
 
