@@ -60,8 +60,9 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
     }
     if (!verifier_) {
         context_.emplace(model, options, features, LlamaContext::kStock);
+        // Where the CPU runs some layers or experts, each row costs more than a change of shape does.
         verifier_ = std::make_unique<StockVerifier>(model, *context_, options.n_parallel,
-                                                    !model.on_cpu() || test_hooks().fixed_shapes);
+                                                    model.wholly_on_gpus() || test_hooks().fixed_shapes);
     }
     lanes_.resize(options.n_parallel);
 }

@@ -122,6 +122,10 @@ bool TargetModel::holds(const ggml_tensor* tensor) const {
     return ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(output_device().ggml);
 }
 
+bool TargetModel::wholly_on_gpus() const {
+    return !on_cpu_ && !model_->has_tensor_overrides() && static_cast<int>(model_->n_gpu_layers()) > layers();
+}
+
 bool TargetModel::all_float32() const {
     return std::ranges::all_of(model_->tensors_by_name,
                                [](const auto& named) { return named.second->type == GGML_TYPE_F32; });

@@ -40,6 +40,7 @@ public:
     int trained_context() const;
     int longest_context() const;  // a table of positions has an end
     int window() const;           // of its sliding layers; 0: it has none
+    bool wholly_on_gpus() const;  // neither n_gpu_layers nor override_tensor keeps a layer back
     bool all_float32() const;
     bool recurrent() const;
     bool rolls_back() const;  // whether rejected tokens can be taken out again

@@ -60,6 +60,16 @@ Function function_of(Tensor t) {
     }
 }
 
+// For some models, llama.cpp divides the input of the experts' last product by a power of two, and multiplies
+// the result by it, so that float16 does not overflow. Our products scale their inputs themselves.
+bool is_overflow_guard(Tensor t) {
+    for (std::string_view op : {"EXP", "SCALE", "CLAMP", "CEIL", "SCALE", "LOG", "SCALE", "POOL_1D", "ABS"}) {
+        if (ggml_op_desc(t) != op) return false;
+        t = t->src[0];
+    }
+    return true;
+}
+
 Step activation(Function function) {
     return {Op::kActivate, static_cast<int>(function)};
 }
@@ -171,9 +181,7 @@ Matrix Tracer::matrix(Tensor t, bool may_be_on_host) const {
     if (model_.holds(owner) || (may_be_on_host && on_host)) return found;
 
     // llama.cpp leaves weights on the host where its GPU backend has no kernel for them. Ours may have one.
-    const llama_model& model = *model_.get();
-    require<Unsupported>(on_host && model.devices.size() == 1 && !model.has_tensor_overrides() &&
-                             static_cast<int>(model.n_gpu_layers()) > model_.layers(),
+    require<Unsupported>(on_host && model_.get()->devices.size() == 1 && model_.wholly_on_gpus(),
                          "its layers are not all on one device");
     if (!model_.trial()) found.data = graph_.on_device(t->data, ggml_nbytes(t));
     return found;
@@ -181,6 +189,7 @@ Matrix Tracer::matrix(Tensor t, bool may_be_on_host) const {
 
 Value Tracer::binary(Op op, Tensor t) {
     const Value v = value(t->src[0]);
+    if (op != Op::kAdd && is_overflow_guard(t->src[1])) return v;
     return graph_.apply({op}, v, value(t->src[1]));
 }
 

@@ -109,6 +109,7 @@ def test_drafts_are_the_references(name, pair):
     generator, accepted = pair.load(), 0
     info = generator.info
     assert (info.draft_kind, info.draft_kernels) == ("mtp" if "mtp" in name else "simple", info.kernels)
+    assert info.exact, info.inexact_reason
     assert (info.draft_weight_bytes == 0) == (pair.files[1] is None)
     for options in {"speculation": "chain"}, {}, SEEDED:
         accepted += pair.check(generator, PROMPT, **options)[1].accepted_tokens
