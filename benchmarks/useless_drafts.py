@@ -9,6 +9,7 @@ import os
 import statistics
 import tempfile
 import warnings
+from pathlib import Path
 from typing import Any
 
 import pydflash
@@ -27,20 +28,25 @@ CASES: dict[str, tuple[dict[str, Any], pydflash.Options]] = {
 }
 
 
-def speed(generator: pydflash.Generator, prompt: str, options: pydflash.Options) -> float:
+def speeds(prompt: str, *runs: tuple[pydflash.Generator, pydflash.Options]) -> list[float]:
+    """The generators take turns round by round, so that the machine's load slows them alike."""
     messages = [{"role": "user", "content": prompt}]
-    return generator.generate(messages, ignore_eos=True, **options).stats.tokens_per_second
+    requests = [generator.submit(messages, ignore_eos=True, **options) for generator, options in runs]
+    while any([generator.step() for generator, _ in runs]):
+        pass
+    return [request.result().stats.tokens_per_second for request in requests]
 
 
-def measure(args: argparse.Namespace, settings: dict[str, Any], sampling: pydflash.Options) -> str:
-    """Each prompt gets a new generator that knows no costs. Its first two requests take turns with "off"."""
+def measure(
+    args: argparse.Namespace, target: Path, settings: dict[str, Any], sampling: pydflash.Options
+) -> str:
+    """Each prompt gets a new generator that knows no costs. Its first two requests run beside "off"."""
     off: pydflash.Options = {**sampling, "max_tokens": args.tokens, "speculation": "off"}
     auto: pydflash.Options = {**off, "speculation": "auto"}
-    target = formats.resolve_target(None)
     draft = None if settings.get("spec_type") == "lookup" else formats.resolve_draft(None)
-    speeds, firsts, seconds = [], [], []
+    plains, firsts, seconds = [], [], []
     with pydflash.Generator(target, False, device=args.device, n_threads=args.threads) as plain:
-        speed(plain, PROMPTS[-1], off)
+        speeds(PROMPTS[-1], (plain, off))
         for first, second in zip(PROMPTS[: args.prompts], reversed(PROMPTS), strict=False):
             with tempfile.TemporaryDirectory() as cache:
                 os.environ["PYDFLASH_CACHE"] = cache
@@ -48,10 +54,11 @@ def measure(args: argparse.Namespace, settings: dict[str, Any], sampling: pydfla
                     target, draft, device=args.device, n_threads=args.threads, **settings
                 ) as generator:
                     for prompt, ratios in (first, firsts), (second, seconds):
-                        speeds.append(speed(plain, prompt, off))
-                        ratios.append(speed(generator, prompt, auto) / speeds[-1])
+                        without, drafting = speeds(prompt, (plain, off), (generator, auto))
+                        plains.append(without)
+                        ratios.append(drafting / without)
         return (
-            f"off {statistics.median(speeds):.1f} tokens a second on {plain.info.device}; auto "
+            f"off {statistics.median(plains):.1f} tokens a second on {plain.info.device}; auto "
             f"{statistics.median(firsts):.3f} x that in the first request, "
             f"{statistics.median(seconds):.3f} x in the second"
         )
@@ -65,8 +72,9 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=5)
     args = parser.parse_args()
     warnings.simplefilter("ignore", pydflash.DraftWarning)
+    target = formats.resolve_target(None)
     for name, case in CASES.items():
-        print(f"{name}: {measure(args, *case)}", flush=True)
+        print(f"{name}: {measure(args, target, *case)}", flush=True)
 
 
 if __name__ == "__main__":
