@@ -21,7 +21,8 @@ function(add_tiles name)
     add_library(pydflash_tiles_${name} OBJECT kernels/cpu/tiles.cpp)
     target_link_libraries(pydflash_tiles_${name} PRIVATE pydflash_headers)
     target_compile_definitions(pydflash_tiles_${name} PRIVATE PYDFLASH_TILES=tiles_${name})
-    target_compile_options(pydflash_tiles_${name} PRIVATE ${warnings} ${sanitizers} -fopenmp-simd -ffp-contract=fast ${ARGN})
+    target_compile_options(pydflash_tiles_${name} PRIVATE ${warnings} ${kernel_sanitizers} -fopenmp-simd
+                           -ffp-contract=fast ${ARGN})
     target_sources(pydflash PRIVATE $<TARGET_OBJECTS:pydflash_tiles_${name}>)
 endfunction()
 
@@ -30,7 +31,7 @@ function(add_pass_kernels name)
     add_library(pydflash_pass_${name} OBJECT ${sources})
     target_link_libraries(pydflash_pass_${name} PRIVATE pydflash_headers)
     target_compile_definitions(pydflash_pass_${name} PRIVATE PYDFLASH_ISA=${name})
-    target_compile_options(pydflash_pass_${name} PRIVATE ${warnings} ${sanitizers} -fopenmp-simd -ffp-contract=off
+    target_compile_options(pydflash_pass_${name} PRIVATE ${warnings} ${kernel_sanitizers} -fopenmp-simd -ffp-contract=off
                            -fno-math-errno -fno-trapping-math ${ARGN})
     target_sources(pydflash PRIVATE $<TARGET_OBJECTS:pydflash_pass_${name}>)
 endfunction()
@@ -48,6 +49,8 @@ endfunction()
 
 if(PYDFLASH_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O0 -g1)
+    # Most code compiles for longer than it runs, but the vector loops do not.
+    set(kernel_sanitizers ${sanitizers} -O1)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp decode/kinds/*.cpp heads/*.cpp kernels/cpu/*.cpp lookup/*.cpp pass/*.cpp target/*.cpp text/*.cpp tree/*.cpp)
