@@ -10,8 +10,14 @@ option(PYDFLASH_SANITIZE "Build our host code with AddressSanitizer and UBSan" O
 include(ggml/parts.cmake)
 include(ggml/cuda.cmake)
 
-build_ggml_part(core_libraries core)
-build_ggml_part(backend_libraries cpu)
+# For checks, which compile for longer than they run. docs/install.md says what it leaves out.
+if("$ENV{PYDFLASH_QUICK_BUILD}")
+    set(quick -DQUICK=ON)
+    string(APPEND CMAKE_CUDA_FLAGS " -Xcicc -O1 -Xptxas -O0")
+endif()
+
+build_ggml_part(core_libraries core ${quick})
+build_ggml_part(backend_libraries cpu ${quick})
 build_ggml_part(common_archive common)
 if(cuda_mode STREQUAL "on")
     build_ggml_part(cuda_libraries cuda ${ggml_cuda_options})

@@ -21,6 +21,9 @@ ggml_option(LLAMA_ALL_WARNINGS OFF)
 
 if(PART STREQUAL "core")
     set(libraries ggml-base ggml llama)
+    if(QUICK)
+        set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+    endif()
 elseif(PART STREQUAL "cpu")
     ggml_option(GGML_CPU ON)
     # The best variant that the machine can run is picked at load.
@@ -28,6 +31,9 @@ elseif(PART STREQUAL "cpu")
         # Baseline, AVX2, AVX-VNNI, AVX-512 and AMX.
         ggml_option(GGML_CPU_ALL_VARIANTS ON)
         set(libraries x64 haswell alderlake icelake sapphirerapids)
+        if(QUICK)
+            set(libraries haswell)
+        endif()
         list(TRANSFORM libraries PREPEND ggml-cpu-)
     elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
         # Baseline, the dot product, and int8 matrix products.
