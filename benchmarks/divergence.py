@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pydflash
-from pydflash import _native
+from pydflash import _native, formats
 from pydflash.bench import decoding
 from pydflash.bench.prompts import PROMPTS
 
@@ -60,7 +60,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         full, quantised = (
-            pydflash.convert(args.source, Path(folder, f"{kind}.gguf"), type=kind)
+            formats.convert(args.source, Path(folder, f"{kind}.gguf"), type=kind)
             for kind in ("f32", args.type)
         )
         texts = write_answers(quantised, args.device)

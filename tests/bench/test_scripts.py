@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pydflash.bench.report import Report, Result, Row
+from tests.formats.dialects import target_folder
 from tests.generation.rig import target
 from tests.support.benchmarks import figures, script
 
@@ -103,3 +104,11 @@ def test_the_chart_of_rounds_has_one_scale(tmp_path):
     (tmp_path / "plain.json").write_text(json.dumps({"device": "cpu", "rows": rows[2:]}))
     done = script("round_chart.py", tmp_path / "plain.json", "-o", tmp_path / "out.svg")
     assert done.returncode == 2 and "no time for the mode 'llama.cpp drafting'" in done.stderr
+
+
+def test_both_kernels_diverge_a_little_from_float32(tmp_path):
+    source = target_folder(target("llama").as_checkpoint(), tmp_path / "source")
+    done = script("divergence.py", source, "--type", "q8_0", "-dev", "cpu")
+    done.check_returncode()
+    ours, stock = (float(line.split(": ")[1].split()[0]) for line in done.stdout.splitlines())
+    assert 0 < ours < 0.1 and ours == pytest.approx(stock, rel=0.5)
