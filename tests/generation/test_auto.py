@@ -50,9 +50,11 @@ class TiledMachine(Machine):
     """As on a GPU, a pass costs what it would with its rows rounded up to a power of two."""
 
     def _verify_row(self, text, logits):
-        self._rows = self._rows + 1 if self._passing else 1
-        before = self._rows - 1
-        self.now += 1 if not before else self.row * before if before.bit_count() == 1 else 0
+        if not self._passing:
+            self.now, self._rows = self.now + 1, 0
+        elif self._rows.bit_count() == 1:  # The tile is full, so this row doubles it.
+            self.now += self.row * self._rows
+        self._rows += 1
         self._passing = True
 
 
@@ -102,14 +104,6 @@ def test_useless_drafts_cost_little_where_rows_come_in_tiles(row, draft, load):
     assert machine.run(load(None, tiles=True), **NOISE, max_tokens=256)[1] >= 0.95
 
 
-@pytest.mark.parametrize(("row", "best_width"), [(0.01, 16), (0.1, 8)])
-def test_the_width_suits_the_cost_of_a_tile(row, best_width, load):
-    machine, chance = TiledMachine(row, draft=0), random.Random(0)
-    generator = load(lambda tokens, budget: [7 + (chance.random() >= 0.8) for _ in range(budget)], tiles=True)
-    _, speed = machine.run(generator, **FORCED, max_tokens=1500)
-    assert speed >= 0.9 * (1 - 0.8**best_width) / 0.2 / (1 + row * (best_width - 1))
-
-
 def test_a_right_drafter_that_is_too_slow_is_seldom_called(load):
     machine, script = Machine(draft=10), scripted.Chain(TEXT, spoil_at=3)
     machine.run(load(machine.timed(script)), **FORCED, max_tokens=400)
@@ -123,11 +117,16 @@ def test_drafts_that_are_accepted_whole_widen_at_once(load):
     assert len(chunks) <= 12
 
 
-@pytest.mark.parametrize(("row", "best_width"), [(0.02, 14), (0.15, 6), (0.9, 1)])
-def test_the_width_suits_the_cost_of_a_row(row, best_width, load):
+@pytest.mark.parametrize(
+    ("tiles", "row", "best_width"),
+    [(False, 0.02, 14), (False, 0.15, 6), (False, 0.9, 1), (True, 0.01, 16), (True, 0.1, 8)],
+)
+def test_the_width_suits_the_cost_of_a_row(tiles, row, best_width, load):
     """Each drafted token is right with a chance of 0.8, so the best speed at any fixed width is known."""
-    machine, chance = Machine(row, draft=0), random.Random(0)
-    generator = load(lambda tokens, budget: [7 if chance.random() < 0.8 else 8 for _ in range(budget)])
+    machine, chance = (TiledMachine if tiles else Machine)(row, draft=0), random.Random(0)
+    generator = load(
+        lambda tokens, budget: [7 if chance.random() < 0.8 else 8 for _ in range(budget)], tiles=tiles
+    )
     _, speed = machine.run(generator, **FORCED, max_tokens=1500)
     assert speed >= 0.9 * (1 - 0.8**best_width) / 0.2 / (1 + row * (best_width - 1))
 
