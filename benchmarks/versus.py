@@ -61,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the lengths at which llama.cpp drafts with an ordinary model (default: 3)",
     )
+    add("--rows", type=positive, metavar="N", help="also time the target's pass of N rows alone")
     add("-bs", "--backend-sampling", action="store_true", help="also run llama.cpp with its -bs")
     add("--draft-screen", action="store_true", help="draft from the screened head")
     add("--repeats", type=positive, default=1, help="passes to take the median of")
@@ -90,6 +91,17 @@ def llama_cpp(args: argparse.Namespace, flags: list[object]) -> Iterator[Decoder
             return [answer(prompt) for prompt in prompts]
 
         yield decode
+
+
+def our_passes(generator: pydflash.Generator, tokens: int, rows: int) -> Decoder:
+    """Counts only the time of the target's passes, as the peer does with --rows."""
+    options = decoding.mode_options(f"tree:{rows - 1}") | {"temperature": 0.0, "cache_prompt": False}
+
+    def answer(prompt: list[int]) -> Answer:
+        out = generator.generate(prompt, max_tokens=tokens, **options)
+        return Answer(out.tokens, out.stats.rounds, out.stats.verify_seconds)
+
+    return lambda prompts: list(map(answer, prompts))
 
 
 def with_tokenizer(draft: Path, target: Path, folder: str) -> Path:
@@ -153,6 +165,9 @@ def compare(args: argparse.Namespace, target: Path, draft: Path | None, texts: l
             draft = with_tokenizer(draft, target, stack.enter_context(tempfile.TemporaryDirectory()))
             variants["llama.cpp drafting"] = ["-md", draft]
         variants |= ngram_variants(args.ngram if args.ngram is not None else [] if draft else NGRAM_TYPES)
+        if args.rows:
+            decoders[f"pass of {args.rows} rows"] = our_passes(generator, args.n_predict, args.rows)
+            variants[f"llama.cpp pass of {args.rows} rows"] = ["--rows", args.rows]
         if args.backend_sampling:
             variants |= {f"{name} -bs": [*flags, "-bs", 1] for name, flags in variants.items()}
         peers = {

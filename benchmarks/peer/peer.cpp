@@ -19,9 +19,10 @@ namespace {
 constexpr const char* usage =
     "usage: llama-peer LIBRARY_FOLDER -m TARGET [-md DRAFT] [--spec-type TYPE] [--draft-max N] "
     "[--drafts 0|1] [--ngram MATCH,DRAFT] [-dev cpu|cuda] [-c N] [-t N] [-bs 0|1] [-ngl N] "
-    "[--on-cpu PATTERN]";
+    "[--on-cpu PATTERN] [--rows N]";
 
 bool prints_drafts = false;
+int pass_rows = 0;  // with --rows, plain steps are padded to so many rows, and only their passes are timed
 
 void require(bool condition, const std::string& message) {
     if (!condition) throw std::runtime_error(message);
@@ -71,6 +72,8 @@ common_params parse(int argc, char** argv) {
             draft_max = std::stoi(value);
         } else if (flag == "--drafts") {
             prints_drafts = std::stoi(value);
+        } else if (flag == "--rows") {
+            pass_rows = std::stoi(value);
         } else if (flag == "-c") {
             params.n_ctx = std::stoi(value);
         } else if (flag == "-t") {
@@ -104,8 +107,8 @@ common_params parse(int argc, char** argv) {
         params.speculative.types = common_speculative_types_from_gguf(params.speculative.draft.mparams.path);
     }
     params.speculative.types.insert(params.speculative.types.end(), types.begin(), types.end());
-    const auto limits = common_speculative_get_output_limits(params.n_batch, 1,
-                                                             common_speculative_n_max(&params.speculative));
+    const int longest_draft = std::max(pass_rows - 1, common_speculative_n_max(&params.speculative));
+    const auto limits = common_speculative_get_output_limits(params.n_batch, 1, longest_draft);
     params.n_outputs_max = limits.total;
     params.n_outputs_max_per_seq = limits.per_seq;
     return params;
@@ -180,19 +183,22 @@ public:
             if (prints_drafts) out.drafts += (out.rounds ? ", " : "") + string_from(draft);
             llama_tokens block{out.tokens.back()};
             block.insert(block.end(), draft.begin(), draft.end());
+            const int64_t passing = ggml_time_us();
             evaluate(block, committed.size(), true);
+            if (pass_rows) {
+                llama_synchronize(context_);
+                out.decode_seconds += (ggml_time_us() - passing) / 1e6;
+            }
 
             const llama_tokens picks = common_sampler_sample_and_accept_n(sampler, context_, draft);
             committed.insert(committed.end(), block.begin(), block.begin() + picks.size());
             for (size_t i = 0; i < picks.size() && !done(); i++) out.tokens.push_back(picks[i]);
-            if (speculation_) {
-                if (drafter_ || !draft.empty())
-                    common_speculative_accept(speculation_.get(), 0, picks.size() - 1);
-                forget(context_, committed.size());
-                if (drafter_) forget(drafter_->context(), committed.size());
-            }
+            if (speculation_ && (drafter_ || !draft.empty()))
+                common_speculative_accept(speculation_.get(), 0, picks.size() - 1);
+            if (speculation_ || pass_rows) forget(context_, committed.size());
+            if (drafter_) forget(drafter_->context(), committed.size());
         }
-        out.decode_seconds = (ggml_time_us() - start) / 1e6;
+        if (!pass_rows) out.decode_seconds = (ggml_time_us() - start) / 1e6;
         return out;
     }
 
@@ -202,7 +208,7 @@ private:
     }
 
     llama_tokens propose(const llama_tokens& committed, llama_token anchor) {
-        llama_tokens draft;
+        llama_tokens draft(std::max(0, pass_rows - 1));
         if (!speculation_) return draft;
         const llama_pos position = committed.size();
         common_speculative_get_draft_params(speculation_.get(), 0) = {true,   -1,         position,

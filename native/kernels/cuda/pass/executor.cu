@@ -186,15 +186,18 @@ public:
             }
         }
         device_steps_ = on_device(steps), device_layers_ = on_device(layers_);
+
+        // A capture takes as long as several passes, which the first request would otherwise pay for.
+        const OnDevice on(executor.device);
+        for (int rows = 1; rows <= padded_rows(program.max_rows); rows = padded_rows(rows + 1))
+            graph(rows, program.launches.size());
     }
 
     void run(const Batch& batch, int launches) override {
         const OnDevice on(executor_.device);
-        const int rows = padded_rows(batch.rows.size);
-        Graph& graph = graphs_[{rows, launches}];
-        if (!graph) graph = capture(rows, launches);
         executor_.upload(batch_.get(), &batch, batch.bytes);
-        check(cudaGraphLaunch(graph.get(), executor_.queue.stream), "launch a pass");
+        check(cudaGraphLaunch(graph(padded_rows(batch.rows.size), launches), executor_.queue.stream),
+              "launch a pass");
     }
 
     void replay(const Batch& batch) override {
@@ -230,6 +233,15 @@ private:
             launch_delta_rule(target, layers_[places_[index]],
                               static_cast<DeltaLaunch*>(device_layers_.get()) + places_[index]);
         }
+    }
+
+    cudaGraphExec_t graph(int rows, int launches) {
+        Graph& known = graphs_[{rows, launches}];
+        if (!known) {
+            known = capture(rows, launches);
+            check(cudaGraphUpload(known.get(), executor_.queue.stream), "prepare a pass");
+        }
+        return known.get();
     }
 
     Graph capture(int rows, int launches) const {
