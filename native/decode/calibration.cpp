@@ -18,13 +18,15 @@ int bucket(const T (&bounds)[N], T value) {
 }
 
 // The log-odds that learning starts from. They are smoothed from where it settled on 30 greedy answers of
-// SmolLM2-135M: chat, code, sums and edits. Those for noise and for long runs of misses are guesses.
+// SmolLM2-135M: chat, code, sums and edits. Those for noise, common tokens and long runs of misses are
+// guesses.
 struct LookupPrior {
     float streak[11];
     float recycled[Recycler::kOrders][2][10];  // by context, by whether it has several rows, and by share
     float match[3][11];                        // in the answer, in the prompt, or resuming; by length
     float votes[2][4];                         // by whether the longest match is among them, and by number
     float noise[7];
+    float common[CommonTokens::kTokens];  // by rank
 };
 
 struct DrafterPrior {
@@ -45,7 +47,8 @@ constexpr LookupPrior kLookupAlone = {
               {0.0, 0.4, 1.6, 1.9, 2.7, 3.1, 3.8, 4.2, 4.9, 5.1, 5.1},
               {-0.8, 0.6, 1.6, 1.9, 2.5, 2.9, 3.4, 3.6, 3.6, 3.6, 3.6}},
     .votes = {{0.2, 0.2, 0.2, 0.4}, {0.5, 0.5, 0.5, 0.6}},
-    .noise = {-1.2, -0.7, -0.3, 0.1, 0.6, 1.1, 1.7}};
+    .noise = {-1.2, -0.7, -0.3, 0.1, 0.6, 1.1, 1.7},
+    .common = {0.3, 0.0, -0.2, -0.4, -0.5, -0.6, -0.6, -0.6}};
 
 constexpr LookupPrior kLookupBesideDrafter = {
     .streak = {0.0, 0.0, 0.2, 0.2, 0.4, 0.7, 0.9, 0.9, 0.9, 0.9, 0.9},
@@ -88,6 +91,10 @@ Feature LookupFeatures::recycled(int order, const Recycler::Entry& entry, int sl
     const uint16_t share = entry.shares[slot];
     const int size = std::bit_width<unsigned>(share >> 9) + (share > 44000) + (share > 55000);
     return PLACE(LookupPrior, recycled) + (order * 2 + (entry.rows > 1)) * 10 + size;
+}
+
+Feature LookupFeatures::common(int rank) const {
+    return PLACE(LookupPrior, common) + rank;
 }
 
 Feature LookupFeatures::match(const Match& longest, bool in_prompt) const {

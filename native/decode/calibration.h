@@ -19,7 +19,7 @@ struct Candidate {
     float odds = 1;
     uint8_t sources = 0;  // a bit for each that proposes it
     uint8_t count = 0;
-    std::array<Feature, 7 + 3 * kMaxDrafters> features;
+    std::array<Feature, 8 + 3 * kMaxDrafters> features;
 };
 
 // A streak counts the tokens in a row that a source had among its guesses, or below 0 those that it missed.
@@ -36,6 +36,7 @@ public:
 
     Feature streak(Streak streak) const;
     Feature recycled(int order, const Recycler::Entry& entry, int slot) const;
+    Feature common(int rank) const;
     Feature match(const Match& longest, bool in_prompt) const;
     Feature votes(int matches, bool has_longest) const;
     Feature noise(float gumbel) const;

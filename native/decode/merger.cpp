@@ -20,6 +20,8 @@ constexpr float kHope = 0.4;
 constexpr float kWorthSearching = 0.15;
 constexpr int kFewRecycled = 3;
 
+constexpr int kCopying = 4;  // the length of a match from which on the text is taken to be a copy
+
 constexpr float kPickMargin = 3;  // by which a pick's logit is taken to lead
 
 }  // namespace
@@ -127,6 +129,12 @@ void Merger::gather_looked_up(const Place& place, int recycled) {
         const Recycler::Entry* entry = entries[order];
         for (int slot = 0; entry && slot < recycled && entry->shares[slot]; slot++)
             calibration_.add(propose(entry->tokens[slot]), features.recycled(order, *entry, slot));
+    }
+    if (beside_drafter || recycled < Recycler::kTokens || place.end.longest() >= kCopying) return;
+    for (int rank = 0; int32_t token : recycler_->common.best()) {
+        const bool named = candidate(token).sources & 1 << kLookupSource;
+        if (!named) calibration_.add(propose(token), features.common(rank));
+        rank++;
     }
 }
 
@@ -241,6 +249,7 @@ void Merger::accept(std::span<const int32_t> tokens) {
         move_on(here_, token, candidate(token).sources);
         here_.end.length++;
         if (index_) index_->append(token), here_.end = index_->end();
+        if (index_ && here_.end.longest() < kCopying) recycler_->common.count(token);
         anchor_ = token;
     }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/scoring.h"
+#include "lookup/common_tokens.h"
 #include "lookup/matches.h"
 
 namespace pydflash {
@@ -25,6 +26,8 @@ public:
 
     // Takes in a row's best logits. Less is kept of a rejected draft's row than of one `in_text`.
     void remember(const Recent& recent, std::span<const Key> best, bool in_text);
+
+    CommonTokens common;  // which stand in for the context of no tokens
 
 private:
     std::vector<Entry> entries_;

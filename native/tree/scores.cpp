@@ -14,9 +14,10 @@ TreeScores::TreeScores(int32_t anchor, int k, std::span<const int32_t> ids, std:
             "ids and logits must be [positions, k], and pairs [positions, k, k]");
     positions = ids.size() / k;
     scores.resize(ids.size() * k);
-    for (size_t i = 0; i < scores.size(); i++) {
-        const size_t position = i / (k * k), candidate = i % k;
-        scores[i] = logits[position * k + candidate] + (pairs.empty() ? 0 : pairs[i]);
+    std::ranges::copy(pairs, scores.begin());
+    for (size_t row = 0; row < ids.size(); row++) {
+        const float* own = &logits[row / k * k];
+        for (int candidate = 0; candidate < k; candidate++) scores[row * k + candidate] += own[candidate];
     }
 }
 
@@ -36,14 +37,17 @@ void TreeScores::add_noise(uint64_t seed, float temperature, int64_t position) {
 std::vector<TreeScores::Child> TreeScores::children(int position, int previous) const {
     const float* row = &scores[(position * k + previous) * k];
     ExpSum total;
-    std::vector<Child> ranked;
+    std::vector<Child> ranked(k);
     for (int c = 0; c < k; c++) {
         total.add(row[c]);
-        ranked.push_back({bounded(row[c]), ids[position * k + c], c});
+        ranked[c] = {bounded(row[c]), ids[position * k + c], c};
     }
-    std::ranges::stable_sort(ranked, std::greater<>(), &Child::logprob);
+    std::ranges::sort(ranked, [](const Child& a, const Child& b) {
+        return a.logprob != b.logprob ? a.logprob > b.logprob : a.candidate < b.candidate;
+    });
     if (!normalized) {
-        for (Child& child : ranked) child.logprob = child.logprob - total.max - std::log(total.sum);
+        const float log_sum = std::log(total.sum);
+        for (Child& child : ranked) child.logprob = child.logprob - total.max - log_sum;
     }
     // A confidence head knows the best child's chance better than the softmax does. No other may outrank it.
     if (!confidence.empty()) {

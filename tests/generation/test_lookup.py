@@ -78,13 +78,19 @@ def test_a_short_period_is_drafted_past_the_end_of_the_text(rig):
 
 
 def test_the_targets_runners_up_are_drafted(rig):
-    """The first request's row after token 5 is all that the second request can know."""
+    """The first request's row after token 5 is all that the second can know, besides its own token 5."""
     generator = rig.load("llama", None)
     (row,) = generator.generate([9, 5], **DEFAULTS | {"max_tokens": 1}, logprobs=8).logprobs
     options = {"speculation": "tree", "lookup_max": 1, "logit_bias": {5: 1000}, "max_tokens": 3}
     ((_, chunk), *_) = rounds(generator, [200], **options)
-    assert set(chunk.draft.tokens[1:]) == {token for token, _ in row.top}
+    assert set(chunk.draft.tokens[1:]) == {token for token, _ in row.top} | {5}
     assert chunk.draft.tokens[1] == row.token
+
+
+def test_a_common_token_is_drafted_after_a_new_one(rig):
+    """Each letter is new, so neither a match nor a remembered row knows what follows it."""
+    chunks = copying(rig.load("llama", None), "?", "_".join(LETTERS[:30]), tree_budget=8)
+    assert len(chunks) <= 36  # of 59 tokens
 
 
 def test_the_next_tokens_probabilities_come_true(rig):
