@@ -26,7 +26,7 @@ _DEFAULTS = _defaults() | {
 }
 
 # Their values are names of ours, and no client's text.
-_NAMES = {"samplers", "chat_format", "reasoning_format"}
+_NAMES = {"samplers", "chat_format", "reasoning_format", "generation_prompt"}
 
 
 def params(

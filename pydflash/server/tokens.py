@@ -1,19 +1,21 @@
 """llama-server's /tokenize and /detokenize."""
 
+from pydantic import Field
+
 from pydflash.generation import Generator
 from pydflash.server.fields import Fields
 from pydflash.server.reply import Json
 
 
 class TokenizeBody(Fields):
-    content: str
+    content: str = ""
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
 class DetokenizeBody(Fields):
-    tokens: list[int]
+    tokens: list[int] = Field(default_factory=list)
 
 
 def tokenize(generator: Generator, body: TokenizeBody) -> Json:

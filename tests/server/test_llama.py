@@ -106,6 +106,7 @@ def test_tokenize_and_detokenize(server, plain):
     tokens = server.post("/tokenize", content=text)["tokens"]
     assert tokens == plain.tokenize(text)
     assert server.post("/detokenize", tokens=tokens) == {"content": text}
+    assert (server.post("/tokenize"), server.post("/detokenize")) == ({"tokens": []}, {"content": ""})
     assert BOS not in server.post("/tokenize", content=text, parse_special=False)["tokens"]
     pieces = server.post("/tokenize", content=text, with_pieces=True)["tokens"]
     assert [piece["id"] for piece in pieces] == tokens

@@ -78,7 +78,7 @@ def nested(depth):
         ("/completion", {"top_a": 0.8}, "top_a: it is not supported"),
         ("/completion", {"samplers": 3}, "samplers"),
         ("/completion", {"lora": [{"id": 0, "scale": 1}]}, "lora"),
-        ("/tokenize", {}, "content: field required"),
+        ("/tokenize", {"content": 5}, "content: "),
         ("/detokenize", {"tokens": [10**6]}, "1000000"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

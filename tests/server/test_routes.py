@@ -249,7 +249,7 @@ def test_slots_show_a_requests_numbers_and_none_of_its_text(server):
     texts = {"stop": ["secret"], "grammar": "root ::= .* # secret", "dry_sequence_breakers": ["secret"]}
     server.post("/completion", prompt="secret", n_predict=2, top_k=7, **texts)
     slots = server.call("/slots")[1]
-    assert slots[0]["params"]["top_k"] == 7
+    assert (slots[0]["params"]["top_k"], slots[0]["params"]["generation_prompt"]) == (7, "")
     assert "secret" not in str(slots)
 
 
