@@ -191,6 +191,8 @@ def main() -> None:
 
     results: list[bool] = []
     for file in sorted(args.templates.glob("*.jinja")):
+        if file.stem.endswith("-tts"):  # These are for speech, and llama-server refuses them.
+            continue
         chosen = ["--chat-template-file", file]
         with serving([*commands[0], *chosen]) as theirs, serving([*commands[1], *chosen]) as ours:
             results += compare_prompts(file.stem, theirs, ours)

@@ -232,7 +232,8 @@ def _with_system_first(messages: Sequence[Json]) -> list[Json]:
 
 def _with_short_ids(message: Json) -> Json:
     def short(id: object) -> str:
-        return hashlib.sha256(str(id).encode()).hexdigest()[:9]
+        text = str(id)
+        return text if re.fullmatch("[A-Za-z0-9]{9}", text) else hashlib.sha256(text.encode()).hexdigest()[:9]
 
     calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
     if message["role"] == "tool":

@@ -86,8 +86,9 @@ class ChatPrompt:
 
     def _make_inputs(self) -> Inputs:
         body, format, hide = self._body, self._format, self._guard.hide
+        as_text = format.parses_calls and not format.capabilities["supports_object_arguments"]
         messages: Sequence[Json] = [
-            self._guard.hide_message(message.for_template(), f"message {index}")
+            self._guard.hide_message(message.for_template(as_text), f"message {index}")
             for index, message in enumerate(body.messages)
         ]
         if any(message.tool_calls for message in body.messages) or self._functions:
@@ -97,6 +98,7 @@ class ChatPrompt:
             messages = generic_tools.with_tools_listed(messages, self._tools, teach=self._generic)
 
         variables = {
+            "preserve_reasoning": True,
             **(self._settings.defaults.get("chat_template_kwargs") or {}),
             **body.template_variables(),
         }

@@ -13,6 +13,13 @@ from pydflash.server.settings import Settings
 class PastFunction(Fields):
     name: str
     arguments: dict[str, Any] = Field(default_factory=dict)
+    text: str = Field("", exclude=True)
+    """The arguments as the client wrote them, if that was as a string."""
+
+    @classmethod
+    def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
+        arguments = data.get("arguments")
+        return data | {"text": arguments if isinstance(arguments, str) else ""}
 
     @field_validator("arguments", mode="before")
     @classmethod
@@ -50,8 +57,11 @@ class Message(Fields):
             raise refuse("messages", f"{min(lacking)} is not supported", "unsupported_parameter")
         return data
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, arguments_as_text: bool) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
+        for place, call in enumerate(self.tool_calls):
+            if arguments_as_text and call.function.text:
+                message["tool_calls"][place]["function"]["arguments"] = call.function.text
         if self.role in ("assistant", "tool"):
             message.setdefault("content", "")
         return message | {"role": "system" if self.role == "developer" else self.role}

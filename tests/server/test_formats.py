@@ -141,6 +141,26 @@ def test_a_schema_holds_the_content(name, chat):
     assert not longest_reply(prompt.options()["markup"], reply.replace("1234567", "7654321"))
 
 
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("Mistral-Small-3.2-24B-Instruct-2506", "[CALL_ID]abcdefghi["),
+        ("meetkai-functionary-medium-v3.2", '{"city":  "Oslo"}'),
+        ("deepseek-ai-DeepSeek-V4", "<think>Clouds.</think>No."),
+    ],
+    indirect=["name"],
+)
+def test_the_past_is_kept_as_llama_server_keeps_it(name, kept, chat):
+    call = {"id": "abcdefghi", "function": {"name": "weather", "arguments": '{"city":  "Oslo"}'}}
+    calling = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "abcdefghi", "content": "Sunshine."},
+    ]
+    answer = {"role": "assistant", "reasoning_content": "Clouds.", "content": "No."}
+    history = [*ASK, *([] if "think" in kept else calling), answer, {"role": "user", "content": "Snow?"}]
+    assert kept in text(chat(messages=history, enable_thinking=True))
+
+
 def test_an_agents_history_is_rendered(name, chat):
     history = [
         {"role": "developer", "content": "Rule one."},
