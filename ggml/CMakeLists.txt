@@ -66,6 +66,39 @@ endif()
 
 add_subdirectory("${LLAMA_SOURCE}" llama.cpp EXCLUDE_FROM_ALL)
 
+# Half of llama's code runs once for a model or a graph, or never for us, so it is not worth optimising. It is
+# linked last, so that the optimised copy of an inline function wins.
+if(PART STREQUAL "core")
+    set(pattern "models/[^/]+\\.cpp$|llama-(adapter|arch|chat|grammar|model|model-loader|model-saver|quant)\\.cpp$")
+    get_target_property(hot llama SOURCES)
+    set(cold ${hot})
+    list(FILTER hot EXCLUDE REGEX "${pattern}")
+    list(FILTER cold INCLUDE REGEX "${pattern}")
+    list(TRANSFORM cold REPLACE "^llama-" "${LLAMA_SOURCE}/src/llama-")
+    add_library(llama-cold STATIC ${cold})
+    list(FILTER cold EXCLUDE REGEX "models/")
+    set_source_files_properties(${cold} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    set_target_properties(llama-cold PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_STANDARD 17 UNITY_BUILD ON
+                          UNITY_BUILD_BATCH_SIZE 48 COMPILE_OPTIONS -O0
+                          INCLUDE_DIRECTORIES $<TARGET_PROPERTY:llama,INCLUDE_DIRECTORIES>
+                          COMPILE_DEFINITIONS $<TARGET_PROPERTY:llama,COMPILE_DEFINITIONS>)
+    set_property(TARGET llama PROPERTY SOURCES ${hot})
+    target_link_libraries(llama PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,llama-cold>)
+endif()
+
+# A variant that only adds VNNI or AMX to another takes the objects that use neither from that one.
+function(share_objects variant donor)
+    set(pattern "ggml-cpu/(ops|binary-ops|unary-ops|repack|quants)\\.c")
+    get_target_property(sources ggml-cpu-${variant} SOURCES)
+    list(FILTER sources EXCLUDE REGEX "${pattern}")
+    set_property(TARGET ggml-cpu-${variant} PROPERTY SOURCES ${sources}
+                 "$<FILTER:$<TARGET_OBJECTS:ggml-cpu-${donor}>,INCLUDE,${pattern}>")
+endfunction()
+if(TARGET ggml-cpu-sapphirerapids)
+    share_objects(alderlake haswell)
+    share_objects(sapphirerapids icelake)
+endif()
+
 # Another ggml in the same process must not be taken for ours.
 foreach(library IN LISTS libraries ITEMS ggml-base)
     set_target_properties(${library} PROPERTIES OUTPUT_NAME pydflash-${library})

@@ -33,6 +33,7 @@ function(add_pass_kernels name)
     target_compile_definitions(pydflash_pass_${name} PRIVATE PYDFLASH_ISA=${name})
     target_compile_options(pydflash_pass_${name} PRIVATE ${warnings} ${kernel_sanitizers} -fopenmp-simd -ffp-contract=off
                            -fno-math-errno -fno-trapping-math ${ARGN})
+    set_target_properties(pydflash_pass_${name} PROPERTIES UNITY_BUILD ON)
     target_sources(pydflash PRIVATE $<TARGET_OBJECTS:pydflash_pass_${name}>)
 endfunction()
 
