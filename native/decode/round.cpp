@@ -99,7 +99,8 @@ bool Rounds::ask_drafter(int drafter, const std::vector<int>& lanes) {
         payoffs.push_back(&sources_.payoff(lane, drafter));
         on_trial |= monitor_.judges(*jobs_[lane]);
     }
-    const bool wanted = on_trial || (!payoffs.empty() && policy.wants(drafter, payoffs));
+    // The policy is asked first, so that the drafts of a trial use up its probes.
+    const bool wanted = !payoffs.empty() && (policy.wants(drafter, payoffs) || on_trial);
 
     std::vector<DraftRequest> requests;
     for (int lane : lanes) {
