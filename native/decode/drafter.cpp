@@ -16,6 +16,7 @@ public:
         : file_(std::move(file)),
           device_(target.output_device()),
           n_threads_(n_threads),
+          lane_threads_(target.lane_threads()),
           executor_(target.executor()) {
         file_.check_fit(target.hidden_size(), target.vocab_size(), target.layers());
         head_ = blaming(file_.path, [&] {
@@ -46,13 +47,12 @@ protected:
             batch.branching |= requests[i].branching;
         }
         const std::vector<TreeScores> scores = head_->draft(batch);
-        std::vector<Drafted> drafts;
-        for (size_t i = 0; i < requests.size(); i++) {
+        std::vector<Drafted> drafts(requests.size());
+        parallel_for(requests.size(), lane_threads_, [&](int i) {
             const TreeScores& own = scores[rows[i]];
-            drafts.push_back(
-                {build_tree(own, requests[i].tree),
-                 std::isfinite(own.scores[0] + (own.confidence.empty() ? 0 : own.confidence[0]))});
-        }
+            drafts[i] = {build_tree(own, requests[i].tree),
+                         std::isfinite(own.scores[0] + (own.confidence.empty() ? 0 : own.confidence[0]))};
+        });
         return drafts;
     }
 
@@ -64,7 +64,7 @@ protected:
 
     DraftFile file_;
     const Device& device_;
-    const int n_threads_;
+    const int n_threads_, lane_threads_;
     const std::shared_ptr<Executor> executor_;
     std::unique_ptr<Head> head_;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/threads.h"
+
 namespace pydflash {
 namespace {
 
@@ -30,6 +32,7 @@ Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources
                const std::vector<std::unique_ptr<Job>>& jobs)
     : policy(target.verifier().pricing(), jobs.size(), sources.drafters()),
       vocab_(model.vocab_size()),
+      lane_threads_(model.lane_threads()),
       target_(target),
       verifier_(target.verifier()),
       sources_(sources),
@@ -138,8 +141,9 @@ bool Rounds::ask_drafter(int drafter, const std::vector<int>& lanes) {
 }
 
 std::vector<Draft> Rounds::merge(const std::vector<int>& lanes, int without) {
-    std::vector<Draft> drafts;
-    for (int lane : lanes) {
+    std::vector<Draft> drafts(lanes.size());
+    parallel_for(lanes.size(), lane_threads_, [&](int i) {
+        const int lane = lanes[i];
         const Job& job = *jobs_[lane];
         Merger* merger = sources_.merger(lane);
         const MergeOptions options{
@@ -150,8 +154,8 @@ std::vector<Draft> Rounds::merge(const std::vector<int>& lanes, int without) {
             .lookup_threshold = job.automatic() || job.branching() ? 0 : kChainThreshold,
             .p_min = job.request.draft_p_min,
             .without = job.automatic() ? without : -1};
-        drafts.push_back(merger ? merger->merge(options) : drafts_[lane]);
-    }
+        drafts[i] = merger ? merger->merge(options) : drafts_[lane];
+    });
     return drafts;
 }
 

@@ -24,7 +24,7 @@ private:
     void verify(std::span<const LaneDraft> drafts);
     void learn(int draft, const LaneDraft& verified, const std::vector<int>& path);
 
-    const int vocab_;
+    const int vocab_, lane_threads_;
     TargetContext& target_;
     Verifier& verifier_;
     Sources& sources_;

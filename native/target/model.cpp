@@ -25,7 +25,11 @@ bool has_trunk(const llama_model& model) {
 
 TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial,
                          const std::string& stock_reason, Role role)
-    : path_(path), role_(role), trial_(trial), stock_reason_(stock_reason) {
+    : path_(path),
+      role_(role),
+      trial_(trial),
+      n_threads_(thread_count(options.n_threads)),
+      stock_reason_(stock_reason) {
     LoadParams load(options);
     on_cpu_ = load.on_cpu();
     static std::once_flag started;
@@ -71,7 +75,7 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
         adapters_.push_back(adapter);
     }
     try {
-        executor_ = make_executor(output_device(), thread_count(options.n_threads));
+        executor_ = make_executor(output_device(), n_threads_);
         require<Unsupported>(on_cpu_ == output_device().is_cpu(), "its layers are not all on one device");
     } catch (const Unsupported& reason) {
         stock_reason_ = reason.what();
@@ -83,6 +87,7 @@ TargetModel::TargetModel(const TargetModel& whole, Role role)
       role_(role),
       on_cpu_(whole.on_cpu_),
       trial_(whole.trial_),
+      n_threads_(whole.n_threads_),
       stock_reason_(whole.stock_reason_),
       executor_(whole.executor_),
       model_(whole.model_),
@@ -124,6 +129,11 @@ bool TargetModel::holds(const ggml_tensor* tensor) const {
 
 bool TargetModel::wholly_on_gpus() const {
     return !on_cpu_ && !model_->has_tensor_overrides() && static_cast<int>(model_->n_gpu_layers()) > layers();
+}
+
+// They spin between rounds. Where layers run on the CPU, they are the threads that do so anyway.
+int TargetModel::lane_threads() const {
+    return wholly_on_gpus() ? std::min(n_threads_, 8) : n_threads_;
 }
 
 bool TargetModel::all_float32() const {

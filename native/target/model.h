@@ -51,6 +51,9 @@ public:
     bool on_cpu() const { return on_cpu_; }
     bool trial() const { return trial_; }
 
+    // The threads that build the lanes' trees side by side.
+    int lane_threads() const;
+
     // Our kernels on the output device, for the drafter too. Null if there are none.
     const std::shared_ptr<Executor>& executor() const { return executor_; }
     bool holds(const ggml_tensor* tensor) const;  // whether they can read it in place
@@ -82,6 +85,7 @@ private:
     std::string path_;
     Role role_;
     bool on_cpu_, trial_;
+    int n_threads_;
     std::string stock_reason_;
     std::shared_ptr<Executor> executor_;
     std::shared_ptr<llama_model> model_;
