@@ -95,6 +95,7 @@ struct Gpus {
         }
         if (const char* path = getenv("GGML_BACKEND_PATH")) load_other(path);
         pthread_atfork(nullptr, nullptr, unload_gpu_backends);
+        if (kernels && devices.size() > 1) skip_exit_handlers_in_children();
     }
 
     void load_cuda() {

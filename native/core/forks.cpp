@@ -3,6 +3,8 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <thread>
 
 #include "core/checks.h"
@@ -31,6 +33,13 @@ void require_own_gpus(int started_at) {
     require<std::runtime_error>(depth == started_at,
                                 "a GPU cannot be used after a fork; start the process with "
                                 "multiprocessing's 'spawn' method, or use the device 'cpu'");
+}
+
+// The handler that was registered last runs first.
+void skip_exit_handlers_in_children() {
+    pthread_atfork(nullptr, nullptr, [] {
+        on_exit([](int status, void*) { std::fflush(nullptr), std::_Exit(status); }, nullptr);
+    });
 }
 
 void ForkSafeMutex::lock() {
