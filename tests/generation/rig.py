@@ -30,6 +30,14 @@ def _narrow(architecture, **options):
     return narrowed(targets.tiny(architecture, **options), "output.weight")
 
 
+def _sliding_mellum():
+    """Every token takes all experts. A GPU's float16 attention can flip a near tie between two of them, and
+    NumPy's reference would then be of another model."""
+    model = narrowed(targets.tiny_mellum(window=12), "output.weight")
+    model.metadata[f"{targets.MELLUM}.expert_used_count"] = model.metadata[f"{targets.MELLUM}.expert_count"]
+    return model
+
+
 def _with_own_embeddings():
     model = dflash2(own_head=True, input_embedding_scale=2.5)
     model.tensors["mask_embedding"] = target("llama").head[0]
@@ -52,7 +60,7 @@ TARGETS = {
     "narrow qwen3": partial(_narrow, "qwen3"),
     "narrow hybrid": partial(_narrow, targets.HYBRID, seed=3),
     "narrow mellum": lambda: narrowed(targets.tiny_mellum(), "output.weight"),
-    "narrow sliding mellum": lambda: narrowed(targets.tiny_mellum(window=12), "output.weight"),
+    "narrow sliding mellum": _sliding_mellum,
     "narrow sliding": partial(_narrow, targets.SLIDING, window=12),
 }
 DRAFTERS = {
