@@ -68,7 +68,7 @@ void ArrayBackbone::blocks(const std::vector<int>& lanes, const std::vector<int3
     std::map<int, int> places;  // of each lane, in `out`
     for (int i = 0; i < std::ssize(lanes); i++)
         require(places.emplace(lanes[i], i).second, "lane ", lanes[i], " is named twice");
-    std::vector<Backbone::Anchor> in_order;
+    std::vector<Anchor> in_order;
     for (const auto& [lane, place] : places) in_order.push_back({lane, anchors[place]});
 
     const auto turn = take_turn();

@@ -16,7 +16,6 @@ public:
         int rewindable = 0;                  // the positions that a sliding cache holds before its window
     };
 
-    using Anchor = BackboneRunner::Anchor;
     using Block = BackboneRunner::Block;
 
     // `embedding` is the target's table, on the host or on `device`.

@@ -1,6 +1,7 @@
 // What runs the backbone: our kernels, or else ggml's.
 #pragma once
 
+#include "backbone/anchor.h"
 #include "backbone/network.h"
 #include "kernels/executor.h"
 #include "pass/feature_rows.h"
@@ -14,11 +15,6 @@ public:
         const Embeddings& embeddings;
         std::vector<int>& lengths;           // of each lane, with the rows that wait
         std::shared_ptr<Executor> executor;  // null if we have no kernels for the device
-    };
-
-    struct Anchor {
-        int lane;
-        int32_t token;
     };
 
     // Hidden states [blocks, block, H], which last until the next call.

@@ -11,7 +11,7 @@ namespace pydflash {
 struct TestHooks {
     std::function<double()> clock;  // seconds, in place of the steady clock
     bool fixed_shapes = false;      // a generator that loads now pads stock passes on the CPU as on a GPU
-    std::optional<bool> tiles;      // it prices our passes by the tile as on a GPU, or by the row as on a CPU
+    std::optional<bool> tiles;      // it prices passes and begins drafts as on a GPU, or as on a CPU
 
     // Is given each verified node's text, from the prompt's first token to the node's own, and its logits.
     std::function<void(std::vector<int32_t> text, std::vector<float> logits)> on_logits;

@@ -1,6 +1,7 @@
 #include "decode/drafter.h"
 
 #include <cmath>
+#include <utility>
 
 #include "backbone/backbone.h"
 #include "core/threads.h"
@@ -92,11 +93,20 @@ public:
         });
     }
 
-    void observe(int lane, const FeatureRows& features) override { backbone_->append(lane, features); }
+    void observe(int lane, const FeatureRows& features) override {
+        outdate(lane);
+        backbone_->append(lane, features);
+    }
+
     int reusable(int lane, int wanted, int length) override {
         return backbone_->reusable(lane, wanted, length);
     }
-    void rewind(int lane, int kept, int length) override { backbone_->rewind(lane, kept, length); }
+
+    void rewind(int lane, int kept, int length) override {
+        outdate(lane);
+        backbone_->rewind(lane, kept, length);
+    }
+
     void end_prompt(int lane) override { backbone_->checkpoint(lane); }
 
     SavedDrafter save(int lane) override {
@@ -107,24 +117,40 @@ public:
     }
 
     void restore(int lane, const SavedDrafter& saved) override {
+        outdate(lane);
         backbone_->restore(lane, std::any_cast<const std::vector<std::vector<uint8_t>>&>(saved.state));
     }
 
+    void begin_draft(std::span<const Anchor> anchors) override {
+        // On ggml's kernels, another lane's prefill may reuse the block's memory.
+        if (backbone_->kernels() == std::string_view("ggml")) return;
+        begun_.clear();
+        block_ = backbone_->run(anchors);
+        begun_.assign(anchors.begin(), anchors.end());
+    }
+
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
-        std::vector<Backbone::Anchor> anchors;
+        std::vector<Anchor> anchors;
         for (const DraftRequest& request : requests) anchors.push_back({request.lane, request.tokens.back()});
-        const Backbone::Block block = backbone_->run(anchors);
-        DraftBatch batch{block.hidden.slice(1, first_row(), deepest(requests)), deepest(requests)};
-        batch.stream = block.stream;
-        return trees(std::move(batch), requests, block.places);
+        if (anchors != std::exchange(begun_, {})) block_ = backbone_->run(anchors);
+        DraftBatch batch{block_.hidden.slice(1, first_row(), deepest(requests)), deepest(requests)};
+        batch.stream = block_.stream;
+        return trees(std::move(batch), requests, block_.places);
     }
 
 private:
     const BackboneModel& model() const { return *file_.backbone; }
     int first_row() const { return !model().sample_from_anchor; }
 
+    // A block that was begun is of no use once the text of one of its lanes changes.
+    void outdate(int lane) {
+        if (std::ranges::count(begun_, lane, &Anchor::lane)) begun_.clear();
+    }
+
     Array embedding_;
     std::optional<Backbone> backbone_;
+    Backbone::Block block_;
+    std::vector<Anchor> begun_;  // the anchors of `block_`, if no draft has taken it yet
 };
 
 // Arctic, which needs only the target's newest hidden state.

@@ -3,6 +3,7 @@
 
 #include <any>
 
+#include "backbone/anchor.h"
 #include "target/context.h"
 
 namespace pydflash {
@@ -56,6 +57,9 @@ public:
     // A lane's cache in host memory, for any lane to take later. By default the lane starts from nothing.
     virtual SavedDrafter save(int /*lane*/) { return {}; }
     virtual void restore(int lane, const SavedDrafter& /*saved*/) { rewind(lane, 0, 0); }
+
+    // These lanes will probably be the next to draft, so a GPU may start on them while the host works on.
+    virtual void begin_draft(std::span<const Anchor>) {}
 
     // Requests come in the order of their lanes.
     virtual std::vector<Drafted> draft(std::span<const DraftRequest> requests) = 0;

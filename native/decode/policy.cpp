@@ -50,12 +50,12 @@ bool Policy::wants(int drafter, std::span<Payoff* const> payoffs) {
     const double seconds = own.costs.seconds(payoffs.size());
     double tokens = 0;
     for (const Payoff* payoff : payoffs) tokens += payoff->samples ? payoff->tokens : INFINITY;
-    const bool pays = tokens > seconds * tokens_per_second_;
-    const double earned = pays ? 0.2 : kProbeShare * plain_seconds_ / std::max(seconds, 1e-9);
+    own.pays = tokens > seconds * tokens_per_second_;
+    const double earned = own.pays ? 0.2 : kProbeShare * plain_seconds_ / std::max(seconds, 1e-9);
     own.probes = std::min(own.probes + earned, kSavedProbes);
-    own.probing = !pays && own.probes >= 1;
+    own.probing = !own.pays && own.probes >= 1;
     own.probes -= own.probing;
-    return pays || own.probing;
+    return own.pays || own.probing;
 }
 
 Policy::Allocation Policy::allocate(std::span<const Bid> bids) const {

@@ -45,6 +45,7 @@ public:
     // Whether a drafter should run for the lanes that have these payoffs. One that does not pay gets a small
     // share of the time, which shows when it would again.
     bool wants(int drafter, std::span<Payoff* const> payoffs);
+    bool paid(int drafter) const { return drafters_[drafter].pays; }  // when `wants` was last asked
     bool wants_payoff(int drafter) const { return drafters_[drafter].probing || round_ % 4 == 0; }
 
     Allocation allocate(std::span<const Bid> bids) const;
@@ -66,7 +67,7 @@ private:
     struct DrafterCosts {
         Costs costs;
         double probes;  // that it may still make while it does not pay
-        bool probing = false;
+        bool pays = false, probing = false;
         int64_t last_round = -2;
     };
 

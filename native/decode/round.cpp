@@ -46,7 +46,7 @@ void Rounds::run(std::vector<int> lanes) {
     monitor_.end_drafting();
     const std::vector<int> passes = verifier_.plan(drafts);
     for (int first = 0; int count : passes) {
-        verify(std::span(drafts).subspan(first, count));
+        verify(std::span(drafts).subspan(first, count), passes.size() == 1);
         first += count;
     }
     monitor_.end_round(drafts);
@@ -170,7 +170,7 @@ std::vector<Policy::Bid> Rounds::bids(const std::vector<int>& lanes, const std::
 
 // One pass of the target. Each request then follows its draft for as long as the draft holds the target's
 // picks.
-void Rounds::verify(std::span<const LaneDraft> drafts) {
+void Rounds::verify(std::span<const LaneDraft> drafts, bool only_pass) {
     int candidates = 0;
     for (const LaneDraft& draft : drafts) {
         const Job& job = *jobs_[draft.lane];
@@ -184,10 +184,24 @@ void Rounds::verify(std::span<const LaneDraft> drafts) {
         paths.push_back(
             jobs_[lane]->walk(drafts_[lane], [&](int node) { return verifier_.logits(i, node); }));
         if (target_.has_features()) sources_.observe(lane, verifier_.features(i, paths.back()));
-        learn(i, drafts[i], paths.back());
     }
+    if (only_pass && verifier_.pricing() == Pricing::kByTile) begin_drafts(drafts);
+    for (int i = 0; i < std::ssize(drafts); i++) learn(i, drafts[i], paths[i]);
     target_.commit(drafts, paths);
     for (const LaneDraft& draft : drafts) sources_.advance(draft.lane, jobs_[draft.lane]->tokens, false);
+}
+
+// In a batch, the host has much to do between two passes. A GPU spends that time on the next round's drafts.
+void Rounds::begin_drafts(std::span<const LaneDraft> verified) {
+    for (int drafter = 0; drafter < sources_.drafters(); drafter++) {
+        std::vector<Anchor> anchors;
+        for (const LaneDraft& draft : verified) {
+            const Job& job = *jobs_[draft.lane];
+            if (!job.finished() && job.depth() && (!job.automatic() || policy.paid(drafter)))
+                anchors.push_back({draft.lane, job.tokens.back()});
+        }
+        if (anchors.size() > 1) sources_.drafter(drafter).begin_draft(anchors);
+    }
 }
 
 // The merger learns from the new tokens, and the lookup from every row's best logits.

@@ -21,7 +21,8 @@ private:
     std::vector<Draft> merge(const std::vector<int>& lanes, int without = -1);
     std::vector<Policy::Bid> bids(const std::vector<int>& lanes, const std::vector<Draft>& drafts) const;
     std::vector<LaneDraft> draft(std::vector<int> lanes);
-    void verify(std::span<const LaneDraft> drafts);
+    void verify(std::span<const LaneDraft> drafts, bool only_pass);
+    void begin_drafts(std::span<const LaneDraft> verified);
     void learn(int draft, const LaneDraft& verified, const std::vector<int>& path);
 
     const int vocab_, lane_threads_;

@@ -25,8 +25,8 @@ struct HostCandidates {
     Array logit_array() const { return Array::of(logits.data(), {lanes, positions, k}); }
     Array pair_array() const { return Array::of(pairs.data(), {lanes, positions, k, k}); }
 
-    template <class Anchor>
-    std::vector<TreeScores> scores(const std::vector<Anchor>& anchors) const {
+    template <class Token>
+    std::vector<TreeScores> scores(const std::vector<Token>& anchors) const {
         std::vector<TreeScores> all;
         for (int lane = 0; lane < lanes; lane++)
             all.emplace_back(anchors[lane], k, part(ids, lane), part(logits, lane), part(pairs, lane));

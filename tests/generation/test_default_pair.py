@@ -168,8 +168,8 @@ def test_tokens_a_round_on_edits(device, report):
 
     lookup, drafter, both = map(tokens_per_round, ["lookup", "draft-dflash", None])
     report(f"the lookup gives {lookup:.2f} tokens a round, the drafter {drafter:.2f}, and both {both:.2f}")
-    assert lookup >= 8
     assert both >= 1.5 * drafter
+    assert lookup >= 8
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.generation.expected import assert_same_drafts, paths_of
 from tests.generation.plain import DEFAULTS, SEEDED
 from tests.generation.rig import DRAFTER_ALONE, MODES, finish, random_prompt, rounds
 from tests.support import scripted
+from tests.support.hooks import hooks
 from tests.support.tokenizer import VOCAB
 
 PROMPTS = [random_prompt(length, seed=length) for length in (20, 1, 45, 7, 33)]
@@ -59,6 +61,30 @@ def test_lanes_join_and_leave_with_the_text_and_drafts_of_a_lone_request(name, d
                 drafts.append(paths_of(chunk.draft))
                 expected.append(paths_of(own.draft))
     assert_same_drafts(drafts, expected, exact=rig.exact)
+
+
+@pytest.mark.parametrize("draft", ["dflash2", "window"])
+def test_drafts_that_begin_ahead_are_those_of_a_lone_request(draft, rig):
+    """On a GPU, a batch's next drafts begin as a round ends. Lanes then join, shift and are cancelled."""
+    load = partial(rig.load, "narrow llama", draft, n_ctx=48)
+    options = DEFAULTS | DRAFTER_ALONE | {"speculation": "tree", "tree_budget": 6, "max_tokens": 30}
+    options |= {"context_shift": True, "cache_prompt": False}
+
+    def drafts(request):
+        return [paths_of(chunk.draft) for chunk in request.poll()[1:] if chunk.draft]
+
+    with hooks(tiles=True):
+        generator, alone = load(n_parallel=3), load()
+        requests = [generator.submit(prompt, **options) for prompt in PROMPTS]
+        for _ in range(4):
+            generator.step()
+        requests[1].cancel()
+        finish(generator)
+    for i in 0, 2, 3, 4:
+        lone = alone.submit(PROMPTS[i], **options)
+        finish(alone)
+        assert_same_drafts(drafts(requests[i]), drafts(lone), exact=rig.exact)
+        assert requests[i].result().tokens == lone.result().tokens
 
 
 @pytest.mark.parametrize("name", ["llama", "sliding", "hybrid"])
