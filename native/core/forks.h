@@ -14,8 +14,8 @@ int fork_depth();
 // Throws in a child of the process that started the GPUs' driver, which is at the fork depth `started_at`.
 void require_own_gpus(int started_at);
 
-// CUDA's driver crashes in its exit handler if a forked child inherits a loaded model. So from now on, a child
-// that exits flushes its streams and ends, without the exit handlers that it inherited.
+// CUDA's driver crashes in its exit handler if a forked child inherits a loaded model. So from now on, a
+// child that exits flushes its streams and ends, without the exit handlers that it inherited.
 void skip_exit_handlers_in_children();
 
 // A mutex whose `lock` throws where it would wait for a thread that a fork has left behind.
