@@ -13,16 +13,16 @@ namespace {
 // A drafter whose head turns hidden states into trees.
 class HeadDrafter : public Drafter {
 public:
-    HeadDrafter(const TargetModel& target, DraftFile file, bool screen, int n_threads)
+    HeadDrafter(const TargetModel& target, DraftFile file, bool screen)
         : file_(std::move(file)),
           device_(target.output_device()),
-          n_threads_(n_threads),
+          n_threads_(target.n_threads()),
           lane_threads_(target.lane_threads()),
           executor_(target.executor()) {
         file_.check_fit(target.hidden_size(), target.vocab_size(), target.layers());
         head_ = blaming(file_.path, [&] {
             return file_.make_head(target.lm_head(), target.lm_head_scale(), screen,
-                                   {device_.name, Placement::kAuto, n_threads});
+                                   {device_.name, Placement::kAuto, n_threads_});
         });
     }
 
@@ -73,8 +73,8 @@ protected:
 // DFlash, DFlash2 and DSpark.
 class BlockDrafter final : public HeadDrafter {
 public:
-    BlockDrafter(const TargetModel& target, DraftFile file, bool screen, int n_threads)
-        : HeadDrafter(target, std::move(file), screen, n_threads), embedding_(target.embedding()) {}
+    BlockDrafter(const TargetModel& target, DraftFile file, bool screen)
+        : HeadDrafter(target, std::move(file), screen), embedding_(target.embedding()) {}
 
     Features features() const override { return file_.features(0); }
 
@@ -156,8 +156,8 @@ private:
 // Arctic, which needs only the target's newest hidden state.
 class StateDrafter final : public HeadDrafter {
 public:
-    StateDrafter(const TargetModel& target, DraftFile file, bool screen, int n_threads)
-        : HeadDrafter(target, std::move(file), screen, n_threads), final_layer_(target.layers()) {}
+    StateDrafter(const TargetModel& target, DraftFile file, bool screen)
+        : HeadDrafter(target, std::move(file), screen), final_layer_(target.layers()) {}
 
     Features features() const override { return file_.features(final_layer_); }
     void start(int, int lanes) override { newest_.resize(lanes); }
@@ -237,13 +237,11 @@ std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOpti
         return kind.make(target, draft.path, options);
     }
     DraftFile file(draft.path);
-    const int n_threads = thread_count(options.n_threads);
     require(file.backbone || !draft.sample_from_anchor, "an Arctic drafter has no block layout to set");
-    if (!file.backbone)
-        return std::make_unique<StateDrafter>(target, std::move(file), draft.screen, n_threads);
+    if (!file.backbone) return std::make_unique<StateDrafter>(target, std::move(file), draft.screen);
     if (draft.sample_from_anchor) file.backbone->sample_from_anchor = *draft.sample_from_anchor;
     if (file.scales_as_target) file.backbone->embedding_scale = target.embedding_scale();
-    return std::make_unique<BlockDrafter>(target, std::move(file), draft.screen, n_threads);
+    return std::make_unique<BlockDrafter>(target, std::move(file), draft.screen);
 }
 
 }  // namespace pydflash

@@ -14,6 +14,11 @@ constexpr float kChainThreshold = 0.1;
 // Where a stock pass on a GPU leaves whole rows on the host, a rejected node after these is not worth a scan.
 constexpr int kScannedNodes = 8;
 
+// Whether a drafter runs for a job. In `auto`, that is the policy's choice.
+bool takes_draft(const Job& job, bool auto_wants) {
+    return job.depth() && (!job.automatic() || auto_wants);
+}
+
 // A tree without the nodes that would give it too many leaves.
 Tree pruned(const Tree& tree, int max_leaves) {
     std::vector<bool> has_child(tree.size());
@@ -108,7 +113,7 @@ bool Rounds::ask_drafter(int drafter, const std::vector<int>& lanes) {
     std::vector<DraftRequest> requests;
     for (int lane : lanes) {
         const Job& job = *jobs_[lane];
-        if (!job.depth() || (job.automatic() && !wanted)) continue;
+        if (!takes_draft(job, wanted)) continue;
         // Other sources may raise a node's probability, so the drafter's threshold is lower than the round's.
         const TreeOptions tree{job.branching() ? job.budget() : job.depth(), !job.branching(),
                                job.automatic() ? policy.threshold() / 4 : 0, job.request.draft_p_min,
@@ -197,7 +202,7 @@ void Rounds::begin_drafts(std::span<const LaneDraft> verified) {
         std::vector<Anchor> anchors;
         for (const LaneDraft& draft : verified) {
             const Job& job = *jobs_[draft.lane];
-            if (!job.finished() && job.depth() && (!job.automatic() || policy.paid(drafter)))
+            if (!job.finished() && takes_draft(job, policy.paid(drafter)))
                 anchors.push_back({draft.lane, job.tokens.back()});
         }
         if (anchors.size() > 1) sources_.drafter(drafter).begin_draft(anchors);

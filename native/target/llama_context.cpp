@@ -8,7 +8,6 @@
 
 #include "core/backends.h"
 #include "core/checks.h"
-#include "core/threads.h"
 #include "kernels/program.h"
 #include "target/token_graph.h"
 
@@ -90,7 +89,7 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
 
     // An F32 target on the CPU keeps float32 throughout, which ggml's flash attention would not.
     const bool float32 = model.on_cpu() && model.all_float32();
-    params.n_threads = params.n_threads_batch = thread_count(options.n_threads);
+    params.n_threads = params.n_threads_batch = model.n_threads();
     params.type_k = cache_type("cache_type_k", options.cache_type_k, float32);
     params.type_v = cache_type("cache_type_v", options.cache_type_v, float32);
     if (layout == kStock && float32 && !ggml_is_quantized(params.type_v))

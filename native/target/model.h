@@ -51,6 +51,8 @@ public:
     bool on_cpu() const { return on_cpu_; }
     bool trial() const { return trial_; }
 
+    int n_threads() const { return n_threads_; }
+
     // The threads that build the lanes' trees side by side.
     int lane_threads() const;
 
