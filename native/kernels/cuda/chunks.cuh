@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "kernels/cuda/copy.cuh"
-#include "kernels/cuda/decoders.cuh"
+#include "kernels/cuda/quants/decoder.cuh"
 
 namespace pydflash::cuda {
 
@@ -118,11 +118,12 @@ struct Chunks {
         return {upper, upper + (8 >> phase_bits(source)) * (kStride / 16) * 16};
     }
 
-    // A slab as the A operands of four 16 x 16 products.
-    __device__ __forceinline__ static void decode(Mine rows, int slab, uint32_t (&a)[4][4]) {
+    // A slab as the A operands of four 16 x 16 products. `table` is the decoder's codebook, if it has one.
+    __device__ __forceinline__ static void decode(Mine rows, int slab, uint32_t (&a)[4][4],
+                                                  const uint8_t* table = nullptr) {
         Pairs upper, lower;
-        decode_slab<D>(rows.upper, slab, lane_id() % 4, upper);
-        decode_slab<D>(rows.lower, slab, lane_id() % 4, lower);
+        decode_slab<D>(rows.upper, slab, lane_id() % 4, upper, table);
+        decode_slab<D>(rows.lower, slab, lane_id() % 4, lower, table);
 #pragma unroll
         for (int i = 0; i < 16; i++) a[i / 4][i % 4] = i % 2 ? lower[i / 2] : upper[i / 2];
     }

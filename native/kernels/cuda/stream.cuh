@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/chunks.cuh"
+#include "kernels/cuda/decoders.cuh"
 #include "kernels/cuda/fold.cuh"
 
 namespace pydflash::cuda {

@@ -7,7 +7,7 @@
 // what rounding has left.
 #pragma once
 
-#include "kernels/cuda/pass/k_quants.cuh"
+#include "kernels/cuda/quants/all.cuh"
 
 namespace pydflash::cuda {
 

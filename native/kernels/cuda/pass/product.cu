@@ -250,7 +250,7 @@ __global__ void __maxnreg__(kFragments <= 2   ? 80
         work.vectors = group.size, work.member = group.member,
         work.input = args.choices.input(__shfl_sync(kAllLanes, group.member, lane_id() / 4));
     }
-    with_product_decoder(segment.source.matrix.type, [&](auto decoder) {
+    with_matmul_decoder(segment.source.matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
         if constexpr (kFragments * OperandFormat::of<D>().terms <= ProductPlan::kMaxFragments)
             multiply<D, kFragments, kExperts>(work, shared + warp * plan.warp_bytes,
@@ -271,7 +271,7 @@ void launch_product(const Target& target, const ProductLaunch& launch) {
                .part_stride = segment.out.part_stride,
                .rows = segment.out.width,
                .first_block = blocks};
-        with_product_decoder(segment.matrix.type, [&](auto decoder) {
+        with_matmul_decoder(segment.matrix.type, [&](auto decoder) {
             using C = ChunksOf<decltype(decoder)>;
             own.source = C::source(target.queue, segment.matrix);
             own.stages = plan.stages(C::kWarpBytes);

@@ -26,7 +26,7 @@ int operand_format(const Queue& queue, const Matrix& matrix, int experts) {
     int format = kFloatOperand;
     if (matrix.type == GGML_TYPE_BF16 && queue.arch < 80) return format;
     if (experts && matrix.rows / experts % 16) return format;  // a warp's rows must start on 16 bytes
-    with_product_decoder(matrix.type, [&](auto decoder) {
+    with_matmul_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
         if (ChunksOf<D>::readable(matrix)) format = OperandFormat::of<D>().number();
     });
@@ -37,7 +37,7 @@ ProductPlan plan_product(const Queue& queue, const ProductLaunch& product, int s
     int stage_bytes = 0, terms = 0;
     for (const Segment& segment : product.segments) {
         terms = std::max(terms, OperandFormat::from(segment.format).terms);
-        with_product_decoder(segment.matrix.type, [&](auto decoder) {
+        with_matmul_decoder(segment.matrix.type, [&](auto decoder) {
             stage_bytes = std::max(stage_bytes, ChunksOf<decltype(decoder)>::kWarpBytes);
         });
     }

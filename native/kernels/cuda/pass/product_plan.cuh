@@ -2,34 +2,13 @@
 #pragma once
 
 #include "kernels/cuda/chunks.cuh"
-#include "kernels/cuda/pass/k_quants.cuh"
 #include "kernels/cuda/pass/launches.cuh"
+#include "kernels/cuda/quants/all.cuh"
 
 namespace pydflash::cuda {
 
 template <class D>
 using ChunksOf = Chunks<D, kChunk / kSlab / D::kBlockSlabs * D::kBlockBytes>;
-
-#pragma nv_exec_check_disable
-template <class F>
-__host__ __device__ __forceinline__ void with_product_decoder(ggml_type type, F&& f) {
-    switch (type) {
-        case GGML_TYPE_Q4_K: return f(ProductQ4_K{});
-        case GGML_TYPE_Q6_K: return f(ProductQ6_K{});
-        case GGML_TYPE_Q8_0: return f(Q8_0{});
-        case GGML_TYPE_Q5_K: return f(ProductQ5_K{});
-        case GGML_TYPE_Q4_0: return f(Q4_0{});
-        case GGML_TYPE_Q4_1: return f(Q4_1{});
-        case GGML_TYPE_Q5_0: return f(Q5_0{});
-        case GGML_TYPE_Q5_1: return f(Q5_1{});
-        case GGML_TYPE_IQ4_NL: return f(IQ4_NL{});
-        case GGML_TYPE_IQ4_XS: return f(IQ4_XS{});
-        case GGML_TYPE_MXFP4: return f(MXFP4{});
-        case GGML_TYPE_F16: return f(Dense<GGML_TYPE_F16>{});
-        case GGML_TYPE_BF16: return f(Dense<GGML_TYPE_BF16>{});
-        default: return;
-    }
-}
 
 // Nothing in a plan changes a product's arithmetic.
 struct ProductPlan {

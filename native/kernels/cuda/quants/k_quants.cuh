@@ -1,21 +1,99 @@
-// The product's decoders for K-quants. They keep the contract of decoders.cuh, and take about a third fewer
-// instructions, because they give weights in a unit of the block's own:
-//
-//   unit(block)   what a block's decoded weights are to be multiplied by
-//
-// A code that is masked out of a word is already a float16: the subnormal code * 2^-24. One multiply-add then
-// applies its sub-block's scale, which the unit brings to the top of float16's range.
+// The K-quants. The matmul's decoders give weights in a unit of the block's own, which saves about a third of
+// the instructions. A code that is masked out of a word is already a float16: the subnormal code * 2^-24. One
+// multiply-add then applies its sub-block's scale, which the unit brings to the top of float16's range.
 #pragma once
 
-#include "kernels/cuda/decoders.cuh"
+#include "kernels/cuda/quants/decoder.cuh"
 
 namespace pydflash::cuda {
 
-// Thread t takes all of the block's slab t, an eighth in each run. So it unpacks only two of the scales.
-struct OwnSlab {
+// What Q4_K and Q5_K share: a slab is two sub-blocks, each with a 6-bit scale and a 6-bit minimum.
+struct ScalesAndMins {
     static constexpr int kBlockSlabs = 4, kAlign = 16;
 
-    __device__ static int run(int step, int t, int r) { return kSlab * t + 8 * step + 32 * r; }
+    __device__ static int run(int slab, int t, int r) { return kSlab * slab + 8 * t + 32 * r; }
+
+    __device__ static void unpack(const uint8_t* block, int slab, half2 (&scale)[2], half2 (&shift)[2]) {
+        const uint4 header = load<uint4>(block);
+        const auto six_bits = [&](uint32_t first_four, uint32_t low_bits) {
+            const uint32_t bytes = slab < 2 ? first_four & 0x3f3f3f3fu
+                                            : (low_bits & 0x0f0f0f0fu) | (first_four >> 2 & 0x30303030u);
+            return byte_pair(bytes, slab % 2, 0);
+        };
+        const half2 d = bits_as<half2>(header.x);
+        const half2 scales = __hmul2(six_bits(header.y, header.w), __low2half2(d));
+        const half2 shifts = __hmul2(six_bits(header.z, header.w >> 4), __hneg2(__high2half2(d)));
+        scale[0] = __low2half2(scales), scale[1] = __high2half2(scales);
+        shift[0] = __low2half2(shifts), shift[1] = __high2half2(shifts);
+    }
+};
+
+struct ScanQ4_K : ScalesAndMins {
+    static constexpr ggml_type kType = GGML_TYPE_Q4_K;
+    static constexpr int kBlockBytes = 144;
+    static constexpr bool kSwapped = true;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        half2 scale[2], shift[2];
+        unpack(block, slab, scale, shift);
+        const uint2 q = load<uint2>(block + 16 + 32 * slab + 8 * t);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const uint32_t word = (i % 4 < 2 ? q.x : q.y) >> 8 * (i % 2);
+            w[i] = scaled(field_pair(word, 4 * (i / 4), 4, 0), scale[i / 4], shift[i / 4]);
+        }
+    }
+};
+
+struct ScanQ5_K : ScalesAndMins {
+    static constexpr ggml_type kType = GGML_TYPE_Q5_K;
+    static constexpr int kBlockBytes = 176;
+    static constexpr bool kSwapped = false;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        half2 scale[2], shift[2];
+        unpack(block, slab, scale, shift);
+        const uint2 high = load<uint2>(block + 16 + 8 * t), low = load<uint2>(block + 48 + 32 * slab + 8 * t);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int r = i / 4;
+            const uint32_t l = i % 4 < 2 ? low.x : low.y, h = i % 4 < 2 ? high.x : high.y;
+            const uint32_t fifth = __funnelshift_r(h, h, 2 * slab + r - 4);
+            const uint32_t bytes = and_or(l >> 4 * r, 0x0f0f0f0fu, fifth & 0x10101010u);
+            w[i] = scaled(byte_pair(bytes, i % 2, 0), scale[r], shift[r]);
+        }
+    }
+};
+
+struct ScanQ6_K {
+    static constexpr ggml_type kType = GGML_TYPE_Q6_K;
+    static constexpr int kBlockSlabs = 4, kBlockBytes = 210, kAlign = 2;
+    static constexpr bool kSwapped = false;
+
+    __device__ static int run(int slab, int t, int r) {
+        return 128 * (slab / 2) + 32 * (slab % 2) + 8 * t + 64 * r;
+    }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        uint32_t low[2], high[2];
+        load_words(block + 8 * t, 32 * slab, low);
+        load_words(block + 8 * t, 128 + 32 * (slab / 2), high);
+        const uint8_t* s = block + 192 + 8 * (slab / 2) + 2 * (slab % 2) + t / 2;
+        const half2 integers = byte_pair(__byte_perm(s[0], s[4], 0x40) ^ 0x8080u, 0, 128);
+        const half2 scales = __hmul2(integers, __half2half2(load<half>(block + 208)));
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int r = i / 4, word = i % 4 / 2;
+            const uint32_t top = __funnelshift_r(high[word], high[word], 2 * (slab % 2) + 4 * r - 4);
+            const uint32_t bytes = and_or(low[word] >> 4 * r, 0x0f0f0f0fu, top & 0x30303030u);
+            w[i] = scaled(byte_pair(bytes, i % 2, 32), r ? __high2half2(scales) : __low2half2(scales));
+        }
+    }
+};
+
+// What Q4_K and Q5_K share in the matmul.
+struct OwnScalesAndMins : OwnSlab {
+    static constexpr int kAlign = 16;
 
     // The block's d, unless that is next to nothing beside its dmin.
     __device__ static float measure(const uint8_t* block) {
@@ -60,9 +138,9 @@ __device__ __forceinline__ half2 subnormal_pair(uint32_t word, int pair) {
     return bits_as<half2>(__byte_perm(word, 0, pair ? 0x4342 : 0x4140));
 }
 
-struct ProductQ4_K : OwnSlab {
+struct Q4_K : OwnScalesAndMins {
     static constexpr ggml_type kType = GGML_TYPE_Q4_K;
-    static constexpr int kBlockBytes = Q4_K::kBlockBytes;
+    static constexpr int kBlockBytes = ScanQ4_K::kBlockBytes;
     static constexpr bool kSwapped = true;
 
     __device__ static void decode(const uint8_t* block, int step, int t, Pairs& w) {
@@ -77,9 +155,9 @@ struct ProductQ4_K : OwnSlab {
     }
 };
 
-struct ProductQ5_K : OwnSlab {
+struct Q5_K : OwnScalesAndMins {
     static constexpr ggml_type kType = GGML_TYPE_Q5_K;
-    static constexpr int kBlockBytes = Q5_K::kBlockBytes;
+    static constexpr int kBlockBytes = ScanQ5_K::kBlockBytes;
     static constexpr bool kSwapped = false;
 
     __device__ static void decode(const uint8_t* block, int step, int t, Pairs& w) {
@@ -97,7 +175,7 @@ struct ProductQ5_K : OwnSlab {
     }
 };
 
-struct ProductQ6_K : Q6_K {
+struct Q6_K : ScanQ6_K {
     __device__ static float unit(const uint8_t* block) {
         return __half2float(load<half>(block + 208)) * 0x1p16f;
     }

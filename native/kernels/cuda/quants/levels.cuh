@@ -1,0 +1,95 @@
+// The types whose 4-bit codes pick one of 16 uneven levels.
+#pragma once
+
+#include "kernels/cuda/quants/decoder.cuh"
+
+namespace pydflash::cuda {
+
+// What IQ4_NL and IQ4_XS share: a nibble is an index into eight negative levels, then eight positive ones.
+struct NonLinear : Nibbles {
+    static constexpr bool kSwapped = false;
+
+    __device__ static void look_up(const uint32_t (&q)[2], half2 scale, Pairs& w) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            // The tables hold magnitudes below 128, so each gives zero for an index that belongs to the
+            // other.
+            const uint32_t indices = q[i / 2] >> 16 * (i % 2);
+            const uint32_t negative = prmt(0x4153687fu, 0x0a162331u, indices);
+            const uint32_t positive = prmt(0x26190d01u, 0x71594535u, indices ^ 0x8888);
+            const uint32_t levels = 0x80808080u + positive - negative;
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                const half2 biased = bits_as<half2>(__byte_perm(levels, kHalf1024, r ? 0x5351 : 0x5250));
+                w[4 * r + i] = scaled(__hsub2(biased, __float2half2_rn(1024 + 128)), scale);
+            }
+        }
+    }
+};
+
+struct IQ4_NL : NonLinear {
+    static constexpr ggml_type kType = GGML_TYPE_IQ4_NL;
+    static constexpr int kBlockSlabs = 1, kBlockBytes = 36, kAlign = 2;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + 18 * (t / 2);
+        uint32_t q[2];
+        load_words(p + 2 + 8 * (t % 2), kBlockBytes * slab, q);
+        look_up(q, __half2half2(load<half>(p + kBlockBytes * slab)), w);
+    }
+};
+
+struct IQ4_XS : NonLinear {
+    static constexpr ggml_type kType = GGML_TYPE_IQ4_XS;
+    static constexpr int kBlockSlabs = 4, kBlockBytes = 136, kAlign = 8;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint2 header = load<uint2>(block), q = load<uint2>(block + 8 + 32 * slab + 8 * t);
+        const int group = 2 * slab + t / 2;
+        const uint32_t top = and_or(header.x >> (12 + 2 * group), 0x30, kHalf1024);
+        const half2 biased = __low2half2(bits_as<half2>(and_or(header.y >> 4 * group, 15, top)));
+        const half2 factor = __hsub2(biased, __float2half2_rn(1024 + 32));
+        look_up({q.x, q.y}, __hmul2(factor, __low2half2(bits_as<half2>(header.x))), w);
+    }
+};
+
+// The unit is two of ggml's blocks of 17 bytes, so a row must have an even number of them. A block's scale is
+// clamped to 2^13, where its largest weight is 49152; a scale below 2^-24 becomes zero.
+struct MXFP4 : Nibbles {
+    static constexpr ggml_type kType = GGML_TYPE_MXFP4;
+    static constexpr int kBlockSlabs = 1, kBlockBytes = 34, kAlign = 2;
+    static constexpr bool kSwapped = false;
+    static constexpr uint32_t kMaxExponent = 127 + 13;
+
+    // A thread's bytes lie within the 10 from 8t on: two aligned words, and two bytes before or after them.
+    __device__ static void load_codes(const uint8_t* block, int slab, int t, uint32_t (&q)[2]) {
+        const uint8_t* p = block + 8 * t + kBlockBytes * (slab & 1);
+        const int offset = kBlockBytes * (slab & ~1);
+        const uint32_t skew = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(p)) & 2;
+        const uint32_t a = load<uint32_t>(p + skew + offset), b = load<uint32_t>(p + skew + offset + 4);
+        const uint32_t rest = load<uint16_t>(p + (skew ? 0 : 8) + offset);
+        const uint32_t words[3] = {skew ? rest << 16 : a, skew ? a : b, skew ? b : rest};
+#pragma unroll
+        for (int i = 0; i < 2; i++) q[i] = __funnelshift_rc(words[i], words[i + 1], 8 * (skew + 1 + t / 2));
+    }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint32_t exponent = block[kBlockBytes * slab + 17 * (t / 2)];
+        const half2 scale = __float2half2_rn(bits_as<float>(min(exponent, kMaxExponent) << 23));
+        uint32_t q[2];
+        load_codes(block, slab, t, q);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            // The table has the high bytes of the halves 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Their low bytes are
+            // zero.
+            const uint32_t word = q[i / 2];
+            const uint32_t magnitudes = prmt(0x3e3c3800u, 0x46444240u, (word & 0x77777777u) >> 16 * (i % 2));
+            const uint32_t signs = __byte_perm(word << 4, word, i % 2 ? 0x7362 : 0x5140);
+            const uint32_t bytes = and_or(signs, 0x80808080u, magnitudes);
+            w[i] = scaled(bits_as<half2>(__byte_perm(bytes, 0, 0x2404)), scale);
+            w[4 + i] = scaled(bits_as<half2>(bytes & 0xff00ff00u), scale);
+        }
+    }
+};
+
+}  // namespace pydflash::cuda
