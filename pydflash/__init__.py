@@ -1,8 +1,6 @@
 """Lossless speculative decoding for llama.cpp's models, and the fused heads that draft for it."""
 
-from typing import TYPE_CHECKING
-
-from pydflash import _loader, _moved  # noqa: F401  The loader must come first.
+from pydflash import _loader  # noqa: F401  The loader must come first.
 from pydflash._native import MAX_CACHED_GRAPHS
 from pydflash._version import __version__ as __version__
 from pydflash.arrays import Quantized, quantize
@@ -18,9 +16,6 @@ from pydflash.heads.markov import MarkovChain, MarkovSteps
 from pydflash.heads.selector import SampledChains, Selector, SelectorScores
 from pydflash.heads.tree import Tree, TreeIndices, TreeScores, build_tree, reconstruct_indices_from_tree_mask
 from pydflash.heads.verify import Verified, accept, verify
-
-if not TYPE_CHECKING:  # A type checker would take any name for valid.
-    __getattr__ = _moved.moved_module
 
 __all__ = [
     "MAX_CACHED_GRAPHS",

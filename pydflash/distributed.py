@@ -30,7 +30,7 @@ try:
     import torch
     import torch.distributed as dist
 except ImportError as error:
-    raise ImportError("pydflash.distributed needs PyTorch: pip install 'pydflash[distributed]'") from error
+    raise ImportError("pydflash.distributed needs PyTorch: pip install torch") from error
 
 __all__ = ["ArcticSpeculator", "MarkovChain", "Selector", "vocab_slice"]
 

@@ -11,7 +11,7 @@ from pydflash import formats
 from tests.support import drafters, targets
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
@@ -92,3 +92,9 @@ def test_relative_links_resolve(page):
         linked = page.parent / file if file else page
         assert linked.exists(), link
         assert not anchor or anchor in anchors(linked), link
+
+
+def test_nothing_tells_users_to_install_pydflash_from_an_index():
+    """No index has the package, so such a command would fail, or install a stranger's."""
+    files = [*PAGES, *(file for part in ("pydflash", "examples") for file in (ROOT / part).rglob("*.py"))]
+    assert [file for file in files if re.search(r"pip install \W*pydflash", file.read_text())] == []

@@ -11,7 +11,7 @@ PACKAGE = ROOT / "pydflash"
 
 # From the bottom up. Parts on one line do not use each other.
 PYTHON_LAYERS = [
-    ["_loader", "_moved", "_native", "_version", "errors"],
+    ["_loader", "_native", "_version", "errors"],
     ["core", "arrays"],
     ["formats"],
     ["heads"],

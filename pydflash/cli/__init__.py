@@ -49,7 +49,9 @@ def _run(words: list[str]) -> int:
     except ModuleNotFoundError as error:
         if error.name not in _SERVER_PACKAGES:
             raise
-        raise ImportError(f"the server needs {error.name}: pip install 'pydflash[server]'") from None
+        raise ImportError(
+            f"the server needs {error.name}: run pip install '.[server]' in pydflash's source folder"
+        ) from None
 
 
 def _drop_unwritten_output() -> None:

@@ -44,9 +44,7 @@ def load_pickle(file: Path) -> dict[str, Any]:
     try:
         import torch
     except ImportError as error:
-        raise ModelError(
-            f"{file.name} is a pickle, which needs torch: pip install 'pydflash[torch]'"
-        ) from error
+        raise ModelError(f"{file.name} is a pickle, which needs torch: pip install torch") from error
     try:
         values = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:  # A damaged pickle can raise almost anything.

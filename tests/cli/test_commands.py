@@ -115,7 +115,7 @@ def test_serve_gets_the_rest_of_the_line(run):
 def test_serve_without_its_extra_says_how_to_install_it(run, monkeypatch):
     monkeypatch.delitem(sys.modules, "pydflash.server.runner", raising=False)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert "pip install 'pydflash[server]'" in run("serve", "-m", "missing.gguf").error()
+    assert "pip install '.[server]'" in run("serve", "-m", "missing.gguf").error()
 
 
 def test_the_manual_has_every_flag():

@@ -1,1 +1,1 @@
-"""What version 0.1 promised. The data here was taken from that release: add to it, and change nothing."""
+"""Files that earlier releases wrote. They must keep opening, so never write them again."""
