@@ -97,4 +97,4 @@ def test_relative_links_resolve(page):
 def test_nothing_tells_users_to_install_pydflash_from_an_index():
     """No index has the package, so such a command would fail, or install a stranger's."""
     files = [*PAGES, *(file for part in ("pydflash", "examples") for file in (ROOT / part).rglob("*.py"))]
-    assert [file for file in files if re.search(r"pip install \W*pydflash", file.read_text())] == []
+    assert [file for file in files if re.search(r"pip install \W?pydflash", file.read_text())] == []

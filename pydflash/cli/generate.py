@@ -14,13 +14,7 @@ from pydflash.generation import Generator, Options
 from pydflash.server.chat_format import ChatFormat, Inputs
 from pydflash.terminal import values
 from pydflash.terminal.console import version
-from pydflash.terminal.flags import (
-    add_model_flags,
-    add_sampling_flags,
-    make_generator,
-    request_options,
-    with_file_defaults,
-)
+from pydflash.terminal.flags import add_model_flags, add_sampling_flags, make_generator, request_options
 from pydflash.terminal.foreign import OF_CLI, add_foreign_flags
 from pydflash.terminal.parser import Parser, flag_adder
 
@@ -70,7 +64,6 @@ def main(argv: Sequence[str]) -> int:
             raise ValueError(
                 "the target has no chat template; it can only continue a prompt (-p), with no -sys or -cnv"
             )
-        options = with_file_defaults(generator, options)
         if has_template and args.conversation is not False and args.reasoning_budget not in (None, -1):
             options["markup"] = _reasoning_markup(generator, options, args)
         styles = (COLOURS if has_colour(args.color) else MARKS) if args.show_drafts else None
@@ -111,7 +104,6 @@ def _parser() -> Parser:
     parser = Parser(
         prog="pydflash", usage=_USAGE, description=f"{_DESCRIPTION}\n\n{_COMMANDS}", environment=True
     )
-    parser.set_defaults(n_ctx="auto")
     parser.add_argument("--usage", action="help", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     parser.add_argument(

@@ -117,6 +117,7 @@ def _pair_record(pair: formats.Fit) -> Record:
         "draft": pair.draft and _model_record(pair.draft),
         "fits": pair.fits,
         "problems": pair.problems,
+        "n_ctx": pair.n_ctx,
         "memory": pair.memory,
         "total_bytes": pair.total_bytes,
         "kernels": pair.kernels,
@@ -129,6 +130,7 @@ def _pair_rows(pair: formats.Fit) -> Rows:
     for model in filter(None, (pair.target, pair.draft)):
         yield from _model_rows(model)
         yield "", ""
+    yield "context", pair.n_ctx
     for name, nbytes in pair.memory.items():
         yield name, size(nbytes)
     yield "memory", f"{size(pair.total_bytes)}, and compute buffers"

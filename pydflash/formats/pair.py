@@ -20,9 +20,10 @@ class Fit:
     """Why the two do not fit; empty if they do."""
     memory: dict[str, int]
     """Bytes of "target weights", "target cache", "draft weights" and "draft cache", without scratch."""
-    kernels: str = "ggml"
-    inexact_reason: str | None = None
-    """Both are what a generator's `info` would hold."""
+    n_ctx: int
+    kernels: str
+    inexact_reason: str | None
+    """These three are what a generator's `info` would hold."""
 
     @property
     def fits(self) -> bool:
@@ -36,14 +37,16 @@ class Fit:
 def fit(
     target: StrPath | None = None,
     draft: StrPath | Literal[False] | None = None,
-    n_ctx: int = 4096,
+    n_ctx: int | Literal["auto"] = "auto",
     n_parallel: int = 1,
     *,
     device: str = "auto",
 ) -> Fit:
     """Compare two models, named as for a `Generator`, without reading their weights."""
     options = _native.TargetOptions()
-    options.n_ctx = whole_number(n_ctx, "n_ctx", low=0)
+    options.fit_context, options.fit_layers = n_ctx == "auto", True
+    if n_ctx != "auto":
+        options.n_ctx = whole_number(n_ctx, "n_ctx", low=0)
     options.n_parallel = whole_number(n_parallel, "n_parallel", low=1)
     options.device = device
     for name in device.split(","):
@@ -63,9 +66,12 @@ def fit(
     ):
         if draft_model and draft_model.format == "GGUF":
             try_drafter(target_file, draft_model.path)
+        options = _native.fitted(target_file, draft_file, options)
         found = _native.dry_run(target_file, draft_file, options)
     memory = {"target weights": target_model.weight_bytes, "target cache": found.target_cache_bytes}
     if draft_model:
         memory |= {"draft weights": draft_model.weight_bytes, "draft cache": found.draft_cache_bytes}
     problems = list(map(os.fsdecode, found.problems))
-    return Fit(target_model, draft_model, problems, memory, found.kernels, found.inexact_reason or None)
+    n_ctx = options.n_ctx or target_model.settings["context_length"]
+    reason = found.inexact_reason or None
+    return Fit(target_model, draft_model, problems, memory, n_ctx, found.kernels, reason)

@@ -9,18 +9,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack, cast
 
 from pydflash import _native, formats
 from pydflash.core.arguments import assign
 from pydflash.core.hardware import warn_of_unused_gpu
 from pydflash.errors import DraftWarning, ModelError, warn
+from pydflash.formats.header import read_header
 from pydflash.formats.resolve import StrPath, resolve_mtp, try_drafter
 from pydflash.generation.costs import SavedCosts
 from pydflash.generation.drafters import DraftFunction, SpecTypes, as_tree_function, parse_spec_type
 from pydflash.generation.loading import LoadOptions, assign_load_options
 from pydflash.generation.options import Options, native_request
 from pydflash.generation.results import Chunk, Output, Request
+from pydflash.generation.samplers import file_defaults
 from pydflash.generation.tokenizer import Prompt, Rendered, Tokenizer
 
 T = TypeVar("T")
@@ -51,22 +53,22 @@ class GeneratorInfo:
     """Why no draft can be verified."""
     tree_refusal: str | None
     """Why no tree can."""
-    kernels: str = "ggml"
+    kernels: str
     """What runs the target's pass: ours for "cuda" or for a CPU's instruction set, or stock "ggml"."""
-    draft_kernels: str | None = None
+    draft_kernels: str | None
     """The same for the drafter's layers, if it has any."""
-    exact: bool = False
+    exact: bool
     """Whether a token's logits are the same bits in every mode and batch."""
-    inexact_reason: str | None = None
-    recurrent_bytes: int = 0
+    inexact_reason: str | None
+    recurrent_bytes: int
     """All lanes' recurrent states, and what is kept to update them."""
-    draft_sources: tuple[str, ...] = ()
+    draft_sources: tuple[str, ...]
     """The drafter's kind, and "lookup" if drafts also come from the text itself."""
-    lookup_max: int = 0
+    lookup_max: int
     """The deepest that the lookup can draft."""
-    n_gpu_layers: int = -1
+    n_gpu_layers: int
     """As it was given or fitted. -1 is all."""
-    override_tensor: Sequence[tuple[str, str]] = ()
+    override_tensor: Sequence[tuple[str, str]]
     """Likewise."""
 
 
@@ -78,8 +80,8 @@ class Generator:
     `draft` may also be False for no drafts, or a function. `n_ctx` is for each of `n_parallel` lanes.
     `spec_type` names the sources as llama.cpp does, and `sample_from_anchor` overrides the block layout.
     `draft_max` bounds the copies of a recurrent state on ggml's kernels, and so the depth of drafts there.
-    `chat_template` is Jinja text, in place of the file's. `n_ctx` and `n_gpu_layers` may be "auto", for as
-    much as fits in memory. The other options are llama.cpp's, and `LoadOptions` has more of them.
+    `chat_template` is Jinja text, in place of the file's. `n_ctx` and `n_gpu_layers` are by default as much
+    as fits in memory. The other options are llama.cpp's, and `LoadOptions` has more of them.
     """
 
     def __init__(
@@ -88,13 +90,13 @@ class Generator:
         draft: StrPath | DraftFunction | Literal[False] | None = None,
         *,
         device: str = "auto",
-        n_ctx: int | Literal["auto"] = 4096,
+        n_ctx: int | Literal["auto"] = "auto",
         n_parallel: int = 1,
         max_tree_budget: int = 64,
         n_threads: int | None = None,
         n_batch: int = 2048,
         n_ubatch: int = 512,
-        n_gpu_layers: int | Literal["auto"] | None = None,
+        n_gpu_layers: int | Literal["auto"] | None = "auto",
         flash_attn: bool | None = None,
         cache_type_k: str | None = None,
         cache_type_v: str | None = None,
@@ -112,14 +114,14 @@ class Generator:
             options,
             device=device,
             n_ctx=None if n_ctx == "auto" else n_ctx,
-            fit_context=n_ctx == "auto",
+            fit_context=n_ctx in ("auto", None),
             n_parallel=n_parallel,
             max_tree_budget=max_tree_budget,
             n_threads=n_threads,
             n_batch=n_batch,
             n_ubatch=n_ubatch,
             n_gpu_layers=None if n_gpu_layers == "auto" else n_gpu_layers,
-            fit_layers=n_gpu_layers == "auto",
+            fit_layers=n_gpu_layers in ("auto", None),
             flash_attn=flash_attn,
             cache_type_k=cache_type_k,
             cache_type_v=cache_type_v,
@@ -158,6 +160,8 @@ class Generator:
         self._engine: _native.Generator | None = engine
         self._tokenizer: Tokenizer | None = Tokenizer(engine.tokenizer, chat_template)
         self.info = _info(engine.info, target_file, draft_file, self._tokenizer)
+        self.defaults = cast(Options, file_defaults(read_header(target_file).keys))
+        """The sampling options that the target's file recommends. A request's own take their place."""
         self._lock = threading.RLock()
         self._stepping = False
         self._requests: dict[int, Request] = {}
@@ -214,7 +218,8 @@ class Generator:
 
     def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
         """Checks a request and queues it. It joins the running ones as soon as a lane is free."""
-        native = native_request(options)
+        unset = {name: value for name, value in self.defaults.items() if options.get(name) is None}
+        native = native_request(options | cast(Options, unset))
         native.prompt = self.encode(prompt, options.get("tools"), options.get("chat_template_kwargs"))
         request = None
         try:

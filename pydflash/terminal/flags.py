@@ -13,11 +13,9 @@ from typing import Any, Literal, cast, get_args, get_origin
 
 from pydflash import _native
 from pydflash.core.hardware import devices
-from pydflash.formats.header import read_header
 from pydflash.generation import Generator, GeneratorInfo, Options
 from pydflash.generation.loading import LoadOptions
 from pydflash.generation.options import declared_options
-from pydflash.generation.samplers import file_defaults
 from pydflash.terminal import values
 from pydflash.terminal.console import counted, note, size, warn
 from pydflash.terminal.foreign import add_foreign_flags
@@ -120,7 +118,7 @@ def add_pair_flags(parser: argparse.ArgumentParser) -> None:
     )
     flag = flag_adder(group)
     flag("-dev --device", "device", values.devices, "DEV,...", "auto (default), none or cpu, CUDA0 or cuda:0")
-    usual = "as many as fit" if parser.get_default("n_ctx") == "auto" else 4096
+    usual = parser.get_default("n_ctx") or "as many as fit"
     flag(
         "-c --ctx-size",
         "n_ctx",
@@ -221,7 +219,7 @@ def _own_device(name: str) -> str:
 
 def with_file_defaults(generator: Generator, options: Options) -> Options:
     """Over the sampling settings that the target's file recommends."""
-    return cast(Options, file_defaults(read_header(generator.info.target).keys) | dict(options))
+    return generator.defaults | options
 
 
 def request_options(args: argparse.Namespace) -> Options:

@@ -99,9 +99,9 @@ def _add_model_changes(parser: argparse.ArgumentParser) -> None:
 def load_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """`Generator`'s keywords that follow from several flags. The hub's flags go to its variables."""
     keywords: dict[str, Any] = {}
-    if args.fit is not False and args.n_gpu_layers is None:
-        keywords["n_gpu_layers"] = "auto"
-    if args.fit is False and args.n_ctx == "auto":
+    if args.fit is False and args.n_gpu_layers is None:
+        keywords["n_gpu_layers"] = -1
+    if args.fit is False and args.n_ctx in (None, "auto"):
         keywords["n_ctx"] = 0
     if args.load_mode is None and args.direct_io:
         keywords["load_mode"] = "dio"

@@ -108,8 +108,8 @@ def test_model_flags(line, expected):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("", {"n_gpu_layers": "auto"}),
-        ("--fit off --no-mmap", {"load_mode": "none"}),
+        ("", {}),
+        ("--fit off --no-mmap", {"load_mode": "none", "n_gpu_layers": -1, "n_ctx": 0}),
         ("-ngl 9 --mlock", {"load_mode": "mmap+mlock"}),
         ("-ngl 9 --mlock --no-mmap", {"load_mode": "mlock"}),
         ("-ngl 9 -dio", {"load_mode": "dio"}),

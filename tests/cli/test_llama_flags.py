@@ -4,10 +4,11 @@ import re
 
 import pytest
 
+import pydflash
 from pydflash.cli import generate
 from pydflash.server import command
 from pydflash.terminal.environment import from_environment
-from tests.cli.conftest import greedy, user
+from tests.cli.conftest import SMALL, greedy, user
 from tests.server.models import TEMPLATES
 from tests.support import targets
 from tests.support.llama_source import LLAMA_SOURCE
@@ -72,6 +73,19 @@ def test_without_a_size_the_context_is_the_models_own(run, tmp_path):
     file = targets.tiny(context=5000).save(tmp_path / "target.gguf")
     for flags in [], ["--fit", "off"]:
         assert "context 5000" in run("-m", file, "-p", "a", "-n", 1, *flags).err
+    assert pydflash.Generator(file).info.n_ctx == pydflash.formats.fit(file).n_ctx == 5000
+
+
+def test_python_and_the_command_take_the_files_sampling_settings(run, plain, tmp_path):
+    target = targets.tiny()
+    target.metadata["general.sampling.top_k"] = 1
+    file, options = target.save(tmp_path / "target.gguf"), {"seed": 1, "max_tokens": 16}
+    best, sampled = greedy(plain, "a").text, plain.generate("a", **options).text
+    assert best != sampled
+    assert run("-m", file, *SMALL, "-no-cnv", "-p", "a", "-s", 1, "-n", 16).out == best + "\n"
+    with pydflash.Generator(file, device="cpu", n_threads=1) as generator:
+        texts = [generator.generate("a", **options, top_k=top_k).text for top_k in (None, 40)]
+    assert texts == [best, sampled]
 
 
 def test_a_context_that_shifts_is_never_full(ask):
