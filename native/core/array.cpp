@@ -94,11 +94,9 @@ Array convert(const Array& matrix, ggml_type type) {
     if (out.size() == 0) return out;
     ggml_quantize_init(type);
     std::atomic<bool> finite = true;
-#pragma omp parallel num_threads(default_threads())
-    {
+    parallel_ranges(rows, default_threads(), [&](int64_t first, int64_t end, int) {
         std::vector<float> row(cols);
-#pragma omp for schedule(dynamic, 64)
-        for (int64_t i = 0; i < rows; i++) {
+        for (int64_t i = first; i < end; i++) {
             read_floats(matrix.as<uint8_t>() + i * matrix.strides[0], matrix.type, cols, row.data());
             if (ggml_is_quantized(type) &&
                 !std::ranges::all_of(row, [](float x) { return std::isfinite(x); })) {
@@ -108,7 +106,7 @@ Array convert(const Array& matrix, ggml_type type) {
                                     nullptr);
             }
         }
-    }
+    });
     require(finite, "weights with NaN or infinity cannot be quantised to ", type_name(type));
     return out;
 }

@@ -10,6 +10,7 @@
 
 #include "core/checks.h"
 #include "core/forks.h"
+#include "core/ggml_threads.h"
 #include "kernels/cpu/instruction_set.h"
 #include "pydflash/device.h"
 
@@ -61,6 +62,7 @@ struct Cpu {
         const ggml_backend_reg_t backend = library ? ggml_backend_load(best.c_str()) : nullptr;
         require<std::runtime_error>(backend, "no CPU backend in ", library_folder(),
                                     " loads; install pydflash again");
+        install_thread_hooks(library);
         variant = best.stem().string().substr(std::size("libpydflash-ggml"));
         const ggml_backend_dev_t cpu = ggml_backend_reg_dev_get(backend, 0);
         device = {"cpu", ggml_backend_dev_description(cpu), cpu, -1, true};

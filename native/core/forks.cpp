@@ -14,9 +14,9 @@ namespace {
 
 int depth = 0;
 
-// GNU OpenMP keeps a pool of workers for each thread. A child has the pool's records but not its workers, and
-// would wait for them forever. So the pool ends before a fork, and each process starts another when it needs
-// one.
+// ggml uses OpenMP to build quantisation tables and to repack weights. A child has the records of GNU
+// OpenMP's pool but not its workers, and would wait for them forever. So the pool ends before a fork, and
+// each process starts another when it needs one.
 void end_thread_pool() {
     omp_pause_resource_all(omp_pause_soft);
 }

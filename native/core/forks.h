@@ -1,6 +1,6 @@
 // What a forked child inherits, and cannot use: other threads' work, and the GPU.
 //
-// Linking this also makes OpenMP work in a child, for every parallel region of ours and of ggml's.
+// Linking this also makes OpenMP work in a child, for the few parallel regions in ggml that still use it.
 #pragma once
 
 #include <atomic>

@@ -46,19 +46,4 @@ int thread_count(int asked) {
     return asked ? in_range("n_threads", asked, 1, kMaxThreads) : default_threads();
 }
 
-// The team keeps its size whatever the count is, since GNU OpenMP ends the workers that a team leaves out.
-void parallel_for(int count, int n_threads, const std::function<void(int)>& work) {
-    std::exception_ptr error;
-#pragma omp parallel for num_threads(n_threads) schedule(static, 1) if (count > 1)
-    for (int i = 0; i < count; i++) {
-        try {
-            work(i);
-        } catch (...) {
-#pragma omp critical
-            error = std::current_exception();
-        }
-    }
-    if (error) std::rethrow_exception(error);
-}
-
 }  // namespace pydflash

@@ -1,16 +1,8 @@
 """The general decoder of the GPU kernels, compiled for the host and held to ggml's own."""
 
-import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
-import pytest
-
-from pydflash import _native
-from tests.support.llama_source import LLAMA_SOURCE
-
-ROOT = Path(__file__).resolve().parents[2]
 
 # The types by the alignment of ggml's block struct.
 ALIGNMENTS = {
@@ -22,24 +14,9 @@ ALIGNMENTS = {
 TYPES = {name: alignment for alignment, names in ALIGNMENTS.items() for name in names.split()}
 
 
-@pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    ggml = LLAMA_SOURCE / "ggml"
-    if not shutil.which("c++"):
-        pytest.skip("needs a C++ compiler")
-    if not ggml.is_dir():
-        pytest.skip("needs the pinned llama.cpp source")
-    libraries = Path(_native.__file__).parent / "lib"
-    path = tmp_path_factory.mktemp("any_type") / "any_type"
+def test_every_type_decodes_as_in_ggml(compile_program):
     # A misaligned load is a fault on a GPU, so it is made one here.
-    flags = ["-std=c++20", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-    flags += [f"-I{folder}" for folder in (ROOT / "native", ggml / "include", ggml / "src")]
-    flags += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lpydflash-ggml-base"]
-    subprocess.run(["c++", Path(__file__).with_name("any_type.cpp"), "-o", path, *flags], check=True)
-    return path
-
-
-def test_every_type_decodes_as_in_ggml(program):
+    program = compile_program("any_type", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
     listed = [line.split() for line in subprocess.check_output([program], text=True).splitlines()]
     assert {name for name, by_ggml, _ in listed if by_ggml == "1"} == set(TYPES)
     assert {name for name, _, by_us in listed if by_us == "1"} == set(TYPES)

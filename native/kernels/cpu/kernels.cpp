@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/threads.h"
 #include "kernels/cpu/fold.h"
 #include "kernels/cpu/products.h"
 #include "kernels/cpu/rows.h"
@@ -20,8 +21,7 @@ template <class Fill>
 std::vector<Best> scan(const TopK& args, int k, int threads, Fill fill) {
     const int rows = args.rows(), tiles = (args.vocab + kTile - 1) / kTile;
     std::vector<std::vector<Best>> parts(threads, std::vector<Best>(rows, Best(k)));
-#pragma omp parallel for num_threads(threads)
-    for (int part = 0; part < threads; part++) {
+    parallel_for(threads, threads, [&](int part) {
         std::vector<float> products(tile_floats(rows)), scratch;
         for (int64_t tile = int64_t{tiles} * part / threads; tile < int64_t{tiles} * (part + 1) / threads;
              tile++) {
@@ -31,7 +31,7 @@ std::vector<Best> scan(const TopK& args, int k, int threads, Fill fill) {
                 parts[part][row].fold(best_tiles(), args, row, &products[row * kTile], first, count);
             }
         }
-    }
+    });
     for (int part = 1; part < threads; part++) {
         for (int row = 0; row < rows; row++) parts[0][row].merge(parts[part][row]);
     }
@@ -98,10 +98,9 @@ void CpuKernels::top_k(const TopK& args) {
     const std::vector<Best> best = scan(
         args, k, threads,
         [&](int first, int count, auto& scratch, float* out) { products.tile(first, count, scratch, out); });
-#pragma omp parallel for num_threads(products.exact() ? 1 : threads)
-    for (int row = 0; row < args.x.count; row++) {
+    parallel_for(args.x.count, products.exact() ? 1 : threads, [&](int row) {
         (products.exact() ? best[row] : rescored(args, products, row, best[row])).write(args, row);
-    }
+    });
 }
 
 void CpuKernels::select(const TopK& args, const float* products, size_t stride) {
@@ -117,25 +116,24 @@ void CpuKernels::select(const TopK& args, const float* products, size_t stride) 
 
 void CpuKernels::project(const Matrix& matrix, const Rows& x, float* out) {
     const Products products(matrix, x);
-#pragma omp parallel num_threads(threads_for(0.2 * matrix.rows * x.cols * x.count))
-    {
+    const int threads = threads_for(0.2 * matrix.rows * x.cols * x.count);
+    parallel_ranges((matrix.rows + kTile - 1) / kTile, threads, [&](int first_tile, int end_tile, int) {
         std::vector<float> tile(tile_floats(x.count)), scratch;
-#pragma omp for
-        for (int first = 0; first < matrix.rows; first += kTile) {
+        for (int first = first_tile * kTile; first < end_tile * kTile; first += kTile) {
             const int count = std::min(kTile, matrix.rows - first);
             products.tile(first, count, scratch, tile.data());
             for (size_t row = 0; row < static_cast<size_t>(x.count); row++) {
                 std::copy_n(&tile[row * kTile], count, out + row * matrix.rows + first);
             }
         }
-    }
+    });
 }
 
 void CpuKernels::lattice(const Lattice& args) {
     const Tiles& tiles = best_tiles();
     const int k = args.k, rank = args.successor.cols;
-#pragma omp parallel for num_threads(threads_for(1.0 * (args.lanes - 1) * args.positions * k * rank * 16))
-    for (int lane = 0; lane < args.lanes; lane++) {
+    const int threads = threads_for(1.0 * (args.lanes - 1) * args.positions * k * rank * 16);
+    parallel_for(args.lanes, threads, [&](int lane) {
         std::vector<float> before(rank), after(static_cast<size_t>(k) * rank);
         const auto fill = [&](int row, int p) {
             for (int c = 0; c < k && (args.tokens || p == 0); c++) {
@@ -158,7 +156,7 @@ void CpuKernels::lattice(const Lattice& args) {
         } else {
             for (int i = 0; i < args.positions * k; i++) fill(lane * args.positions + i / k, i % k);
         }
-    }
+    });
 }
 
 void CpuKernels::gather(const Gather& args) {
@@ -177,14 +175,13 @@ void CpuKernels::take(const Take& args) {
 }
 
 void CpuKernels::activate(const Activation& args) {
-#pragma omp parallel for num_threads(threads_for(20.0 * (args.out.count - 1) * args.out.cols))
-    for (int row = 0; row < args.out.count; row++) args.apply(row, OneThread{});
+    parallel_for(args.out.count, threads_for(20.0 * (args.out.count - 1) * args.out.cols),
+                 [&](int row) { args.apply(row, OneThread{}); });
 }
 
 void cpu_tree_indices(const TreeIndices& args, int n_threads) {
     const int64_t n = args.nodes;
-#pragma omp parallel for num_threads((args.trees - 1) * n * n > 200000 ? n_threads : 1)
-    for (int tree = 0; tree < args.trees; tree++) {
+    parallel_for(args.trees, (args.trees - 1) * n * n > 200000 ? n_threads : 1, [&](int tree) {
         int64_t* first_child = args.next_token + tree * n;
         std::fill_n(first_child, n, -1);
         for (int node = args.nodes - 1; node >= 0; node--) {
@@ -200,7 +197,7 @@ void cpu_tree_indices(const TreeIndices& args, int n_threads) {
             args.next_sibling[flat] = parent < 0 ? -1 : first_child[parent];
             if (parent >= 0) first_child[parent] = node;
         }
-    }
+    });
 }
 
 }  // namespace pydflash

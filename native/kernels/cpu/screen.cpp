@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/threads.h"
 #include "kernels/cpu/products.h"
 #include "kernels/cpu/rows.h"
 
@@ -48,18 +49,16 @@ Screen make_screen(const Matrix& head, int n_threads) {
     const size_t stride = blocks * sizeof(ScreenBlock);
     const Memory memory = allocate_host(head.rows * stride);
     const std::vector<float> mean = mean_row(head);
-#pragma omp parallel num_threads(n_threads)
-    {
+    parallel_ranges(head.rows, n_threads, [&](int first, int end, int) {
         std::vector<float> row(blocks * ScreenBlock::kWeights);
-#pragma omp for schedule(dynamic, 256)
-        for (int i = 0; i < head.rows; i++) {
+        for (int i = first; i < end; i++) {
             best_tiles().widen(head.row(i), head.type, head.cols, row.data());
             for (int j = 0; j < head.cols; j++) row[j] -= mean[j];
             ScreenBlock* out = static_cast<ScreenBlock*>(memory.get()) + static_cast<size_t>(i) * blocks;
             for (int b = 0; b < 2 * blocks; b++)
                 out[b / 2].scales[b % 2] = encode(&row[32 * b], out[b / 2].codes + b % 2 * 2);
         }
-    }
+    });
     return {{memory.get(), kScreenType, head.rows, head.cols, stride}, memory, mean};
 }
 
