@@ -8,6 +8,9 @@
 namespace pydflash {
 namespace {
 
+// Up to this many features go in as a round does, which on a GPU is one CUDA graph.
+constexpr int kUsualIntake = 64;
+
 class FusedRunner final : public BackboneRunner {
 public:
     FusedRunner(const Parts& parts, const Device& device, int n_ctx)
@@ -18,9 +21,10 @@ public:
           features_(floats(most_waiting(), model_.feature_width())),
           inputs_(floats(lanes_at_once_ * model_.block, model_.hidden)),
           outputs_(floats(lanes_at_once_ * model_.block, model_.hidden)),
-          context_(executor_, context_graph(network_, *executor_, features_.get()), most_waiting()),
+          context_(executor_, context_graph(network_, *executor_, features_.get()),
+                   std::min(kUsualIntake, most_waiting()), most_waiting()),
           block_(executor_, block_graph(network_, *executor_, n_ctx, inputs_.get(), outputs_.get()),
-                 lanes_at_once_ * model_.block) {
+                 lanes_at_once_ * model_.block, lanes_at_once_ * model_.block) {
         if (std::ssize(lengths_) > lanes_at_once_)
             gathered_ = floats(lengths_.size() * model_.block, model_.hidden);
         for (int row = 0; row < block_.max_rows(); row++) set_input(row, embeddings_.mask_row);
@@ -67,9 +71,10 @@ public:
             lanes.push_back(chain(some.lane, some.position, some.rows, [&](DraftCache& cache, int) {
                 return some.wanted ? cache.append(some.lane) : cache.spare_slot();
             }));
+            lanes.back().prompt = filled_ > kUsualIntake;
         }
         waiting_.clear(), filled_ = 0;
-        if (!lanes.empty()) context_.run(lanes, /*prefill=*/false);
+        if (!lanes.empty()) context_.run(lanes);
     }
 
     Block run(std::span<const Anchor> anchors) override {
@@ -89,7 +94,7 @@ public:
                     chain(lane, lengths_[lane], model_.block, [](DraftCache&, int row) { return row; }));
                 copies.push_back({first + i, i});
             }
-            block_.run(lanes, /*prefill=*/false);
+            block_.run(lanes);
             if (count > lanes_at_once_)
                 executor_->copy_rows(gathered_.get(), outputs_.get(), block_size, copies);
         }

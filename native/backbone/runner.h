@@ -45,9 +45,11 @@ public:
     virtual void wait() = 0;
 
 protected:
+    static constexpr int kMostWaiting = 512;  // more would cost memory, and be no faster
+
     // The rows of one flush must not meet in a cache's ring.
     int most_waiting() const {
-        int rows = 128;
+        int rows = executor_ ? std::min(kMostWaiting, executor_->prompt_rows()) : 128;
         for (const DraftCache& cache : network_.caches) rows = std::min(rows, cache.ring());
         return rows;
     }

@@ -20,7 +20,8 @@ struct BatchRow {
     } visible[kMaxMasks];
 };
 
-// Attention of some queries that see the same keys, over the part begin..end of one span.
+// Attention of some queries that see the same keys, over the positions begin..end. They lie in one span,
+// except in a prompt task.
 struct AttentionTask {
     int span, begin, end;
     int first_query, queries;  // query i is head i % group of row i / group
@@ -47,10 +48,14 @@ struct alignas(16) Batch {
         int offset = 0, size = 0;
     };
 
+    // A round's rows come first, and then those of prompts.
     List<BatchRow> rows;
+    int round_rows = 0;
+    int split_rows = 0;  // `tasks` serve the rows before this one, and `prompt_tasks` the others
+
     List<int> paths;
-    List<AttentionTask> tasks[kMaxMasks];
-    List<Walk> walks;
+    List<AttentionTask> tasks[kMaxMasks], prompt_tasks[kMaxMasks];
+    List<Walk> walks, prompt_walks;
     List<Visit> visits;
     List<uint8_t> looked_up[kMaxLookups];
     int bytes = 0;

@@ -17,8 +17,7 @@ class Executable {
 public:
     virtual ~Executable() = default;
 
-    // Runs the first `launches` of the program.
-    virtual void run(const Batch& batch, int launches) = 0;
+    virtual void run(const Batch& batch) = 0;
 
     // Advances the recurrent states along the batch's walks, over rows of the last run.
     virtual void replay(const Batch& batch) = 0;
@@ -42,6 +41,8 @@ public:
     virtual size_t operand_bytes(int format, int cols, int vectors) const = 0;
     virtual int split_k(const ProductLaunch& product) const = 0;
     virtual int queries_per_task() const = 0;
+    virtual int queries_per_prompt_task() const = 0;  // 0 if prompts are split into spans too
+    virtual int prompt_rows() const = 0;              // in a pass that is wide enough for full speed
 
     virtual std::unique_ptr<Executable> load(const Program& program, size_t max_batch_bytes) = 0;
 

@@ -1,8 +1,8 @@
-// A model's forward pass over a few rows, as the kernels see it: a list of launches on raw pointers.
+// A model's forward pass, as the kernels see it: a list of launches on raw pointers.
 //
 // A program describes the work of one row. A pass runs it for any number of rows, and every kernel keeps one
 // rule: a row's arithmetic does not depend on the other rows. So a token's logits are the same bits alone, in
-// a chain, in a tree and beside other lanes.
+// a chain, in a tree, in a prompt and beside other slots.
 #pragma once
 
 #include <variant>
@@ -12,7 +12,7 @@
 
 namespace pydflash {
 
-constexpr int kMaxPassRows = 256;
+constexpr int kMaxPassRows = 256;      // of a round. Only prompts make a pass wider
 constexpr int kChunk = 256;            // columns that share a scale in an operand, and the unit of split-K
 constexpr int kMaxVectorWidth = 8192;  // of a norm, which one thread block holds in its registers
 constexpr int kMaxSegments = 4;        // matrices in one product
@@ -49,7 +49,8 @@ enum class Op : uint8_t {
     kSumVectors,  // the sum of the `count` vectors of x, each times its y if there is one
     kBlockConv,   // DFlash2's convolution of x along a block's rows: `count` taps of y + table, with
                   // a value of y for `kind` channels
-    kMergeSpans,  // Attention's partial results x under mask `kind`, with the heads' sinks y if there are any
+    kMergeSpans,  // Attention's partial results x under mask `kind`, with the heads' sinks y if there are
+                  // any. Rows from Batch::split_rows on are merged already, in `table`
 
     // Element by element.
     kAdd,            // v + x
@@ -126,7 +127,10 @@ struct Segment {
 // Matrices that multiply the same input.
 struct ProductLaunch {
     std::vector<Segment> segments;
-    int split = 1;  // of K
+
+    // K is cut into this many parts, whose sums are added in order. A pass of up to kMaxPassRows rows leaves
+    // that to the readers of `out`. A wider one does it in the matmul.
+    int split = 1;
 
     // With experts, a row gives a vector for each of the `used` ones that `ids` names.
     int experts = 0, used = 1;
@@ -164,6 +168,7 @@ struct AttentionLaunch {
     static constexpr int kExtra = 4;  // floats after each sum, two of which only keep the alignment
 
     View q, out;
+    View merged, sinks;   // for Batch::prompt_tasks, which give final results
     Matrix keys, values;  // a row for each cell; `cols` is a head's width
     int key_heads = 0;
     int mask = 0, cache = 0, group = 1;
@@ -172,11 +177,13 @@ struct AttentionLaunch {
 };
 
 // A gated delta rule layer: a causal convolution with SiLU, L2 norms of queries and keys, and the recurrence.
-// A pass leaves the lanes' states alone. Its inputs stay, so that the accepted path can be replayed into
-// them.
+// A prompt's rows advance their slot's state. A round's rows leave it alone, and their inputs are kept so
+// that the accepted path can be replayed into it.
 struct DeltaLaunch {
     View mixed;  // the convolution's input: queries, keys and values
     View log_decay, beta, out;
+    float* kept = nullptr;                // [a round's rows, input_width()]
+    float* prepared = nullptr;            // [rows, input_width()]: scratch for a prompt's convolution
     const float* conv_weights = nullptr;  // [channels, taps]
     float* conv_states = nullptr;         // [lanes' states, channels, taps - 1]
     float* states = nullptr;              // [lanes' states, heads, width, width], values by keys
@@ -189,6 +196,17 @@ struct DeltaLaunch {
         return neighbours_share ? head / (heads / key_heads) : head % key_heads;
     }
     PYDFLASH_INLINE int channels() const { return (2 * key_heads + heads) * width; }
+
+    PYDFLASH_INLINE int input_width() const { return GGML_PAD(channels() + 2 * heads, 4); }
+
+    // The same layer, with its inputs in rows that hold the channels, then the decays, then the betas.
+    PYDFLASH_INLINE DeltaLaunch reading(float* rows) const {
+        DeltaLaunch layer = *this;
+        layer.mixed = {rows, input_width(), channels()};
+        layer.log_decay = {rows + channels(), input_width(), heads};
+        layer.beta = {rows + channels() + heads, input_width(), heads};
+        return layer;
+    }
 
     PYDFLASH_INLINE float* state(int index, int head) const {
         return states + (static_cast<size_t>(index) * heads + head) * width * width;
@@ -209,8 +227,10 @@ struct Lookup {
 
 struct Program {
     std::vector<Launch> launches;
-    int prefill_launches = 0;  // the rest lead only to the logits
+    int prefill_launches = 0;  // the rest lead only to the logits, and run only for a round's rows
     int max_rows = 0;
+    int round_rows = 0;  // the most that a round has
+    int split_rows = 0;  // the most whose attention is split into spans
     std::vector<Mask> masks;
     std::vector<Lookup> lookups;
     bool recurrent = false;

@@ -26,38 +26,41 @@ std::shared_ptr<Executor> make_executor(const Device& device, int n_threads) {
     return cpu_executor(n_threads, reinterpret_cast<CpuTraits>(cpu_symbol("ggml_get_type_traits_cpu")));
 }
 
-Pass::Pass(std::shared_ptr<Executor> executor, RowGraph graph, int max_rows)
+Pass::Pass(std::shared_ptr<Executor> executor, RowGraph graph, int round_rows, int max_rows)
     : executor_(std::move(executor)) {
     const int max_positions = graph.max_positions;
-    scheduled_ = schedule(std::move(graph), max_rows);
+    scheduled_ = schedule(std::move(graph), round_rows, std::max(round_rows, max_rows));
+    for (size_t mask = 0; mask < scheduled_.program.masks.size(); mask++)
+        tasks_.emplace_back(*executor_, scheduled_.program, mask);
     const size_t batch_bytes = max_batch_bytes(max_positions);
     packed_ = allocate_host(batch_bytes);
     executable_ = executor_->load(scheduled_.program, batch_bytes);
 }
 
 size_t Pass::max_batch_bytes(int max_positions) const {
-    const size_t rows = max_rows(), spans = span_of(max_positions - 1) + 1;
-    const size_t path_entries = rows * (rows + 1) / 2;
-    size_t bytes = 2 * sizeof(Batch) + 16 * 16 + rows * (sizeof(BatchRow) + sizeof(Walk)) +
+    const size_t rows = max_rows(), round_rows = scheduled_.program.round_rows;
+    const size_t path_entries = round_rows * (round_rows + 1) / 2 + rows;
+    size_t bytes = 2 * sizeof(Batch) + 32 * 16 + rows * (sizeof(BatchRow) + sizeof(Walk)) +
                    path_entries * (sizeof(int) + sizeof(Visit));
-    bytes += rows * kMaxAncestors * (sizeof(BatchRow) + sizeof(int));
-    for (const Mask& mask : scheduled_.program.masks)
-        bytes += rows * spans * (mask.group / executor_->queries_per_task() + 1) * sizeof(AttentionTask);
+    bytes += round_rows * kMaxAncestors * (sizeof(BatchRow) + sizeof(int));
+    for (const AttentionTasks& tasks : tasks_) bytes += tasks.capacity(max_positions) * sizeof(AttentionTask);
     for (const Lookup& lookup : scheduled_.program.lookups) bytes += rows * lookup.table.stride;
     return bytes;
 }
 
 void Pass::clear() {
-    rows_.clear(), ancestors_.clear(), paths_.clear(), walks_.clear(), visits_.clear();
-    for (std::vector<AttentionTask>& tasks : tasks_) tasks.clear();
+    rows_.clear(), ancestors_.clear(), paths_.clear(), walks_.clear(), prompt_walks_.clear(), visits_.clear();
+    for (AttentionTasks& tasks : tasks_) tasks.clear();
+    round_rows_ = split_rows_ = 0;
 }
 
-void Pass::run(std::span<const Lane> lanes, bool prefill) {
+void Pass::run(std::span<const Lane> lanes) {
     clear();
     for (const Lane& lane : lanes) add_lane(lane);
     in_range<std::logic_error>("the number of rows in a pass", rows_.size(), 1, max_rows());
-    const Program& program = scheduled_.program;
-    executable_->run(pack(), prefill ? program.prefill_launches : program.launches.size());
+    in_range<std::logic_error>("the number of rows in a round", round_rows_, 0,
+                               scheduled_.program.round_rows);
+    executable_->run(pack());
 }
 
 void Pass::add_lane(const Lane& lane) {
@@ -74,6 +77,10 @@ void Pass::add_lane(const Lane& lane) {
             row.visible[m] = visible_from(row.position, masks[m], lane.oldest[masks[m].cache], end);
     }
 
+    if (!lane.prompt) round_rows_ = rows_.size();
+    const bool split = std::ssize(rows_) <= scheduled_.program.split_rows;
+    if (split) split_rows_ = rows_.size();
+
     // Spans that end with the anchor or before it hold the same keys for all rows. The later ones differ
     // from branch to branch, and the rows of a branch share the path to its leaf.
     const int shared_spans = span_of(lane.length + 1), anchor_path = paths_.size();
@@ -86,44 +93,28 @@ void Pass::add_lane(const Lane& lane) {
         path.resize(above + lane.depths[i]);
         path.push_back(first_row + i);
         if (i + 1 < count && lane.depths[i + 1] > lane.depths[i]) continue;
-        for (size_t m = 0; m < masks.size(); m++)
-            add_tasks(m, lane, first_row + branch, first_row + i + 1, paths_.size(), shared_spans, INT32_MAX);
+        const AttentionTasks::Queries queries{lane.lane, lane.length, first_row + branch, first_row + i + 1,
+                                              static_cast<int>(paths_.size())};
+        for (AttentionTasks& tasks : tasks_)
+            split ? tasks.add_split(rows_, queries, shared_spans, INT32_MAX)
+                  : tasks.add_prompt(rows_, queries);
         paths_.insert(paths_.end(), path.begin(), path.end());
         for (int depth = 0; depth < std::ssize(path) && scheduled_.program.recurrent; depth++)
             visits_.push_back({path[depth], depth, path[depth] >= first_row + branch});
         branch = i + 1;
     }
-    for (size_t m = 0; m < masks.size(); m++)
-        add_tasks(m, lane, first_row, first_row + count, anchor_path, 0, shared_spans);
-    walks_.push_back(
-        {lane.state, lane.length == 0, first_visit, static_cast<int>(visits_.size()) - first_visit});
-}
-
-// The longest spans come first, so that a GPU's warps end together.
-void Pass::add_tasks(int mask, const Lane& lane, int first_row, int end_row, int path, int first_span,
-                     int end_span) {
-    int begin = INT32_MAX, end = 0;
-    for (int row = first_row; row < end_row; row++) {
-        const BatchRow::Visible& visible = rows_[row].visible[mask];
-        begin = std::min(begin, visible.begin), end = std::max(end, visible.end);
-    }
-    const int group = scheduled_.program.masks[mask].group, most = executor_->queries_per_task();
-    first_span = std::max(first_span, span_of(begin));
-    for (int span = std::min(end_span - 1, span_of(end - 1)); span >= first_span; span--) {
-        const int from = std::max(begin, span_starts()[span]), to = std::min(end, span_starts()[span + 1]);
-        int query = first_row * group;
-        while (rows_[query / group].visible[mask].end <= from) query += group;  // they end before the span
-        for (; query < end_row * group; query += most) {
-            tasks_[mask].push_back({span, from, to, query, std::min(most, end_row * group - query), lane.lane,
-                                    lane.length, path});
-        }
-    }
+    for (size_t m = 0; m < masks.size() && split; m++)
+        tasks_[m].add_split(rows_, {lane.lane, lane.length, first_row, first_row + count, anchor_path}, 0,
+                            shared_spans);
+    (lane.prompt ? prompt_walks_ : walks_)
+        .push_back(
+            {lane.state, lane.length == 0, first_visit, static_cast<int>(visits_.size()) - first_visit});
 }
 
 void Pass::replay(std::span<const Lane> lanes, const std::vector<std::vector<int>>& paths) {
     if (!scheduled_.program.recurrent) return;
     clear();
-    for (int i = 0, first_row = 0; i < std::ssize(lanes); first_row += lanes[i++].tokens.size()) {
+    for (int i = 0, first_row = 0; i < std::ssize(paths); first_row += lanes[i++].tokens.size()) {
         const int visits = paths[i].size();
         walks_.push_back({lanes[i].state, lanes[i].length == 0, static_cast<int>(visits_.size()), visits});
         for (int depth = 0; depth < visits; depth++)
@@ -133,7 +124,8 @@ void Pass::replay(std::span<const Lane> lanes, const std::vector<std::vector<int
 }
 
 const Batch& Pass::pack() {
-    Batch& batch = *new (packed_.get()) Batch{.bytes = sizeof(Batch)};
+    Batch& batch = *new (packed_.get())
+                       Batch{.round_rows = round_rows_, .split_rows = split_rows_, .bytes = sizeof(Batch)};
     const auto reserve = [&]<class T>(Batch::List<T>& list, size_t size) {
         list = {batch.bytes, static_cast<int>(size)};
         batch.bytes += GGML_PAD(size * sizeof(T), 16);
@@ -146,7 +138,11 @@ const Batch& Pass::pack() {
     add(batch.rows, rows_);
     std::ranges::reverse_copy(ancestors_, const_cast<BatchRow*>(batch[batch.rows]) - ancestors_.size());
     add(batch.paths, paths_), add(batch.walks, walks_), add(batch.visits, visits_);
-    for (int m = 0; m < kMaxMasks; m++) add(batch.tasks[m], tasks_[m]);
+    add(batch.prompt_walks, prompt_walks_);
+    for (size_t m = 0; m < tasks_.size(); m++) {
+        add(batch.tasks[m], tasks_[m].split);
+        add(batch.prompt_tasks[m], tasks_[m].prompt);
+    }
     for (size_t i = 0; i < scheduled_.program.lookups.size(); i++) {
         const auto& [table, by_position] = scheduled_.program.lookups[i];
         uint8_t* to = reserve(batch.looked_up[i], rows_.size() * table.stride);

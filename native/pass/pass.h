@@ -1,8 +1,9 @@
-// A program on its device, which runs trees of tokens.
+// A program on its device, which runs trees of tokens and prompts.
 #pragma once
 
 #include <array>
 
+#include "pass/attention_tasks.h"
 #include "pass/schedule.h"
 #include "pydflash/device.h"
 
@@ -26,24 +27,28 @@ public:
 
         // The cells of uncommitted tokens between the text and the first row. Not for recurrent layers.
         std::vector<std::array<int, kMaxCaches>> ancestors;
+
+        // The rows are a chain of a prompt's tokens. They get no logits, and the pass itself takes them into
+        // the recurrent states.
+        bool prompt = false;
     };
 
-    Pass(std::shared_ptr<Executor> executor, RowGraph graph, int max_rows);
+    // A pass has at most `max_rows` rows, of which at most `round_rows` are not a prompt's.
+    Pass(std::shared_ptr<Executor> executor, RowGraph graph, int round_rows, int max_rows);
 
     const Scheduled& scheduled() const { return scheduled_; }
     int max_rows() const { return scheduled_.program.max_rows; }
 
-    // The lanes' rows follow each other. A prefill stops once the caches and the features are written.
-    void run(std::span<const Lane> lanes, bool prefill);
+    // The lanes' rows follow each other, and prompts come last.
+    void run(std::span<const Lane> lanes);
 
-    // Takes a path of each lane of the last run into its recurrent state. Paths name rows of their lane.
+    // Takes a path of each of the last run's first lanes into its recurrent state. Paths name rows of their
+    // lane.
     void replay(std::span<const Lane> lanes, const std::vector<std::vector<int>>& paths);
 
 private:
     void clear();
     void add_lane(const Lane& lane);
-    void add_tasks(int mask, const Lane& lane, int first_row, int end_row, int path, int first_span,
-                   int end_span);
     const Batch& pack();
     size_t max_batch_bytes(int max_positions) const;
 
@@ -55,8 +60,9 @@ private:
     std::vector<BatchRow> rows_;
     std::vector<BatchRow> ancestors_;  // rows -1, -2 and so on, of which attention reads only the cells
     std::vector<int> paths_;
-    std::array<std::vector<AttentionTask>, kMaxMasks> tasks_;
-    std::vector<Walk> walks_;
+    int round_rows_ = 0, split_rows_ = 0;
+    std::vector<AttentionTasks> tasks_;  // of each mask
+    std::vector<Walk> walks_, prompt_walks_;
     std::vector<Visit> visits_;
     Memory packed_;
 };

@@ -53,8 +53,11 @@ Value RowGraph::contiguous(Value v) {
 // Both are stored side by side. The load names them as inputs only so that it comes after the stores.
 Value RowGraph::concatenated(Value first, Value second) {
     const int width = first.size() + second.size();
-    float* both = static_cast<float*>(
-        constants.emplace_back(executor.allocate(sizeof(float) * kMaxPassRows * width)).get());
+    float* both =
+        static_cast<float*>(constants
+                                .emplace_back(executor.allocate(
+                                    sizeof(float) * std::max(kMaxPassRows, executor.prompt_rows()) * width))
+                                .get());
     first = computed(first), second = computed(second);
     output(first, both, width, false), output(second, both + first.size(), width, false);
     return add(
@@ -152,7 +155,7 @@ Value RowGraph::attention(AttentionLaunch attention, const Mask& mask, Value q, 
 
     const int width = attention.values.cols, entry = width + AttentionLaunch::kExtra;
     const int spans = span_of(max_positions - 1) + 1;
-    const Value partial = add({attention, entry, spans * q.count, {computed(q), keys, values}});
+    const Value partial = add({attention, entry, spans * q.count, {computed(q), keys, values, sinks}});
     return source({Op::kMergeSpans, attention.mask}, width, q.count, partial.part(0, width, q.count, entry),
                   sinks);
 }

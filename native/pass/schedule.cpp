@@ -13,6 +13,9 @@ namespace {
 
 constexpr int kForever = INT32_MAX;
 
+// Fewer rows fill a GPU only if their attention is split into spans, as a round's is.
+constexpr int kShortPromptRows = 64;
+
 // Hands out ranges of one allocation, and reuses those whose last reader has run.
 class Scratch {
 public:
@@ -59,16 +62,26 @@ bool runs_in(const Step& step, int piece, int size) {
 
 class Scheduler {
 public:
-    Scheduler(RowGraph& graph, int max_rows) : graph_(graph), nodes_(graph.nodes), max_rows_(max_rows) {}
+    Scheduler(RowGraph& graph, int round_rows, int max_rows) : graph_(graph), nodes_(graph.nodes) {
+        program_.max_rows = max_rows;
+        program_.round_rows = round_rows;
+        program_.split_rows = graph.executor.queries_per_prompt_task()
+                                  ? std::clamp(kShortPromptRows, round_rows, max_rows)
+                                  : max_rows;
+        program_.masks = graph.masks;
+        program_.lookups = graph.lookups;
+    }
 
     Scheduled run() {
-        for (size_t node = 0; node < nodes_.size(); node++) place(node);
+        for (size_t node = 0; node < nodes_.size(); node++) {
+            place(node);
+            if (nodes_[node].needed_by_prefill)
+                prefill_level_ = std::max(prefill_level_, placed_[node].level);
+        }
         for (Group& group : groups_) split_k(group);
         std::ranges::stable_sort(groups_, {}, &Group::level);
         allocate();
         for (const Group& group : groups_) emit(group);
-        Program& program = result_.program;
-        program.max_rows = max_rows_, program.masks = graph_.masks, program.lookups = graph_.lookups;
         result_.memory.insert(result_.memory.end(), graph_.constants.begin(), graph_.constants.end());
         return std::move(result_);
     }
@@ -90,6 +103,8 @@ private:
         int last_read = -1;      // the level of the last reader of its result in memory
         int parts = 1;
         size_t offset = 0;
+        size_t prompt_offset = 0;  // of what attention or a recurrence writes only for prompts
+        size_t kept_offset = 0;    // of a recurrence's kept inputs
         std::vector<size_t> sink_offsets;
     };
 
@@ -201,7 +216,8 @@ private:
     bool reads_from_memory(int node, int input) {
         if (as<Step>(node)) return input > 0 || !placed_[node].continues;
         if (as<ProductNode>(node)) return input > 0 || format(node) == kFloatOperand;
-        return as<DeltaLaunch>(node) || input == 0;  // attention finds its keys and values in the cache
+        return as<DeltaLaunch>(node) || input == 0 ||
+               input == 3;  // attention finds its keys and values in the cache
     }
 
     void allocate() {
@@ -213,22 +229,36 @@ private:
                 if (as<ProductNode>(node)) last_product[input] = std::max(last_product[input], reader);
                 if (!reads_from_memory(node, i)) continue;
                 int& last_read = placed_[input].last_read;
-                last_read = std::max(last_read, as<DeltaLaunch>(node) ? kForever : reader);
+                last_read = std::max(last_read, reader);
             }
         }
         Scratch scratch;
         for (const Group& group : groups_) {
             for (int node : group.nodes) {
                 Placed& own = placed_[node];
-                const size_t bytes = sizeof(float) * own.parts * max_rows_ * row_stride(node);
-                if (own.last_read >= 0 || (!as<Step>(node) && nodes_[node].sinks.empty()))
-                    own.offset = scratch.take(bytes, own.level, std::max(own.level, own.last_read));
-                if (own.last_read == kForever) result_.replay_bytes += bytes;
+                const auto take = [&](size_t rows, size_t floats, int last_level) {
+                    return scratch.take(sizeof(float) * rows * floats, own.level,
+                                        std::max(own.level, last_level));
+                };
+                if (const AttentionLaunch* attention = as<AttentionLaunch>(node)) {
+                    const int width = nodes_[node].inputs[0].count * attention->values.cols;
+                    own.offset = take(program_.split_rows, row_stride(node), own.last_read);
+                    if (program_.split_rows < rows(node))
+                        own.prompt_offset = take(rows(node), width, own.last_read);
+                } else if (own.last_read >= 0 || (!as<Step>(node) && nodes_[node].sinks.empty())) {
+                    own.offset = take(std::max(rows(node), own.parts * part_rows(node)), row_stride(node),
+                                      own.last_read);
+                }
+                if (const DeltaLaunch* layer = as<DeltaLaunch>(node)) {
+                    own.kept_offset = take(program_.round_rows, layer->input_width(), kForever);
+                    own.prompt_offset = take(rows(node), layer->input_width(), own.level);
+                    result_.replay_bytes += sizeof(float) * program_.round_rows * layer->input_width();
+                }
                 for (const Step& sink : nodes_[node].sinks) {
                     const bool operand = sink.op == Op::kStoreOperand;
                     own.sink_offsets.push_back(
                         operand ? scratch.take(graph_.executor.operand_bytes(sink.kind, sink.width,
-                                                                             max_rows_ * sink.count),
+                                                                             rows(node) * sink.count),
                                                own.level, last_product[node])
                                 : 0);
                 }
@@ -239,6 +269,20 @@ private:
             static_cast<uint8_t*>(result_.memory.emplace_back(graph_.executor.allocate(scratch.size)).get());
     }
 
+    // The most rows that a node is computed for, and the most for which it leaves partial sums.
+    int rows(int node) const {
+        return placed_[node].level > prefill_level_ ? program_.round_rows : program_.max_rows;
+    }
+    int part_rows(int node) const { return std::min(rows(node), kMaxPassRows); }
+
+    float* floats_at(size_t offset) const { return reinterpret_cast<float*>(base_ + offset); }
+
+    View merged(int attention) {
+        const int width = as<AttentionLaunch>(attention)->values.cols;
+        return {floats_at(placed_[attention].prompt_offset), nodes_[attention].inputs[0].count * width, width,
+                width};
+    }
+
     int64_t row_stride(int node) { return as<ProductNode>(node) ? size(node) : GGML_PAD(size(node), 4); }
 
     View view(const Value& v) {
@@ -246,15 +290,14 @@ private:
         const int stride = v.count > 1 ? v.stride : 0;
         if (v.node < 0) return {const_cast<float*>(v.weights) + v.offset, v.row_stride, v.width, stride};
         const bool in_output = as<ProductNode>(v.node) && !nodes_[v.node].sinks.empty();
-        float* data = in_output ? nodes_[v.node].sinks[0].x.data
-                                : reinterpret_cast<float*>(base_ + placed_[v.node].offset);
+        float* data = in_output ? nodes_[v.node].sinks[0].x.data : floats_at(placed_[v.node].offset);
         return {data + v.offset,
                 row_stride(v.node),
                 v.width,
                 stride,
                 1,
                 placed_[v.node].parts,
-                max_rows_ * row_stride(v.node)};
+                part_rows(v.node) * row_stride(v.node)};
     }
 
     View result(int node) {
@@ -276,7 +319,11 @@ private:
             step.op >= Op::kAdd && step.op < Op::kRmsNorm && step.op != Op::kAddExpertBias;
         step.x = elementwise ? broadcast(in[1], node) : view(in[1]);
         step.y = view(in[2]);
-        if (step.op == Op::kMergeSpans) step.x.part_stride = in[1].count * in[1].stride;
+        if (step.op == Op::kMergeSpans) {
+            const View whole = merged(in[1].node);
+            step.x.part_stride = in[1].count * in[1].stride;
+            step.table = {.data = whole.data, .stride = sizeof(float) * whole.row_stride};
+        }
         steps.push_back(step);
 
         if (placed_[node].last_read >= 0) steps.push_back({.op = Op::kStore, .x = result(node)});
@@ -305,7 +352,7 @@ private:
     }
 
     void emit(const Group& group) {
-        std::vector<Launch>& launches = result_.program.launches;
+        std::vector<Launch>& launches = program_.launches;
         const int first = group.nodes[0];
         const std::vector<Value>& in = nodes_[first].inputs;
         if (as<Step>(first)) {
@@ -318,32 +365,36 @@ private:
         } else if (AttentionLaunch* attention = as<AttentionLaunch>(first)) {
             attention->q = view(in[0]), attention->out = result(first);
             attention->out.part_stride = in[0].count * nodes_[first].width;
+            attention->merged = merged(first);
+            attention->sinks = view(in[3]);
             launches.emplace_back(*attention);
         } else {
             DeltaLaunch& layer = *as<DeltaLaunch>(first);
             layer.mixed = view(in[0]), layer.log_decay = view(in[1]), layer.beta = view(in[2]);
             layer.out = result(first);
+            layer.kept = floats_at(placed_[first].kept_offset);
+            layer.prepared = floats_at(placed_[first].prompt_offset);
             launches.emplace_back(layer);
-            result_.program.recurrent = true;
+            program_.recurrent = true;
         }
-        if (std::ranges::any_of(group.nodes, [&](int node) { return nodes_[node].needed_by_prefill; }))
-            result_.program.prefill_launches = launches.size();
+        if (group.level <= prefill_level_) program_.prefill_launches = launches.size();
     }
 
     RowGraph& graph_;
     std::vector<Node>& nodes_;
-    const int max_rows_;
+    int prefill_level_ = -1;  // the last that a prompt needs
     std::vector<Placed> placed_;
     std::vector<Group> groups_;
     uint8_t* base_ = nullptr;
     int row_level_ = -1;  // of the last launch of pipelines
     Scheduled result_;
+    Program& program_ = result_.program;
 };
 
 }  // namespace
 
-Scheduled schedule(RowGraph graph, int max_rows) {
-    return Scheduler(graph, max_rows).run();
+Scheduled schedule(RowGraph graph, int round_rows, int max_rows) {
+    return Scheduler(graph, round_rows, max_rows).run();
 }
 
 }  // namespace pydflash

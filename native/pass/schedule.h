@@ -12,6 +12,6 @@ struct Scheduled {
     size_t replay_bytes = 0;  // the part that keeps the recurrent layers' inputs
 };
 
-Scheduled schedule(RowGraph graph, int max_rows);
+Scheduled schedule(RowGraph graph, int round_rows, int max_rows);
 
 }  // namespace pydflash

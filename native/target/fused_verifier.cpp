@@ -66,7 +66,7 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, in
                      static_cast<float*>(features_.get()) + i * hidden, feature_width,
                      !context.wanted_features().newest_only);
     }
-    pass_.emplace(model.executor(), std::move(graph), rows);
+    pass_.emplace(model.executor(), std::move(graph), context.max_rows, rows);
 }
 
 Pricing FusedVerifier::pricing() const {
@@ -88,6 +88,7 @@ std::vector<int> FusedVerifier::plan(std::vector<LaneDraft>& drafts) {
 void FusedVerifier::add_lane(const LaneDraft& draft, std::span<const int> nodes, bool prefill) {
     const Tree& tree = draft.tree;
     Pass::Lane& lane = lanes_.emplace_back(draft.lane, draft.length, memory_.state_of(draft.lane));
+    lane.prompt = prefill;
     lane.ancestors.resize(tree.depths[nodes[0]]);
     for (int node : nodes) {
         lane.tokens.push_back(tree.tokens[node]);
@@ -116,7 +117,7 @@ void FusedVerifier::run(std::span<const LaneDraft> drafts, bool prefill) {
             add_lane(draft, {&node, 1}, prefill);
     }
     executor_.upload(mtp_inputs_.get(), staged_inputs_.data(), staged_inputs_.size() * sizeof(float));
-    pass_->run(lanes_, prefill);
+    pass_->run(lanes_);
 }
 
 void FusedVerifier::verify(std::span<const LaneDraft> drafts, int best) {
@@ -142,7 +143,7 @@ FeatureRows FusedVerifier::features(int draft, std::span<const int> nodes) {
 }
 
 void FusedVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
-    if (model_.recurrent()) {
+    if (model_.recurrent() && !lanes_[0].prompt) {
         std::vector<std::vector<int>> rows = paths;
         for (size_t i = 0; i < paths.size(); i++) {
             for (int& node : rows[i]) node = rows_[i][node] - rows_[i][0];

@@ -52,11 +52,14 @@ class Thread {
 public:
     explicit Thread(const Worker& worker) : worker_(worker), batch_(worker.batch) {}
 
+    // Later launches leave the prompts' rows out.
+    void drop_prompts() { rows_ = batch_.round_rows; }
+
     void operator()(const RowLaunch& launch) const {
         int turn = 0;
         for (const Pipeline& pipeline : launch.pipelines) {
             const int piece = pipeline.piece ? pipeline.piece : kUsualPiece;
-            for (int row = 0; row < batch_.rows.size; row++) {
+            for (int row = 0; row < rows_; row++) {
                 for (int first = 0; first < pipeline.size; first += piece) {
                     if (turn++ % threads_ != index_) continue;
                     kernels_.pipeline(worker_, pipeline.steps.data(), pipeline.steps.size(), row, first,
@@ -76,25 +79,42 @@ public:
     void operator()(const AttentionLaunch& launch) const {
         const auto& tasks = batch_.tasks[launch.mask];
 #pragma omp for schedule(dynamic)
-        for (int i = 0; i < tasks.size * launch.key_heads; i++)
-            kernels_.attention(worker_, launch, batch_[tasks][i / launch.key_heads], i % launch.key_heads);
+        for (int i = 0; i < tasks.size * launch.key_heads; i++) {
+            const AttentionTask& task = batch_[tasks][i / launch.key_heads];
+            if (task.first_query < rows_ * launch.group)
+                kernels_.attention(worker_, launch, task, i % launch.key_heads);
+        }
     }
 
-    void operator()(const DeltaLaunch& layer, bool replay = false) const {
-        const Walk* walks = batch_[batch_.walks];
-#pragma omp for schedule(dynamic)
-        for (int i = 0; i < batch_.walks.size * layer.heads; i++)
-            kernels_.delta_rule(worker_, layer, walks[i / layer.heads], i % layer.heads, replay);
-        if (!replay) return;
+    void operator()(const DeltaLaunch& layer) const {
+        const DeltaLaunch kept = layer.reading(layer.kept);
 #pragma omp for nowait
-        for (int i = 0; i < batch_.walks.size * layer.channels(); i++)
+        for (int row = 0; row < batch_.round_rows; row++) {
+            std::copy_n(layer.mixed.at(row, 0), layer.channels(), kept.mixed.at(row, 0));
+            for (int head = 0; head < layer.heads; head++) {
+                *kept.log_decay.at(row, head) = *layer.log_decay.at(row, head);
+                *kept.beta.at(row, head) = *layer.beta.at(row, head);
+            }
+        }
+        walk(layer, batch_.walks, /*advance=*/false);
+        if (batch_.prompt_walks.size) walk(layer, batch_.prompt_walks, /*advance=*/true);
+    }
+
+    void walk(const DeltaLaunch& layer, Batch::List<Walk> list, bool advance) const {
+        const Walk* walks = batch_[list];
+#pragma omp for schedule(dynamic)
+        for (int i = 0; i < list.size * layer.heads; i++)
+            kernels_.delta_rule(worker_, layer, walks[i / layer.heads], i % layer.heads, advance);
+        if (!advance) return;
+#pragma omp for
+        for (int i = 0; i < list.size * layer.channels(); i++)
             advance_conv_state(layer, batch_, walks[i / layer.channels()], i % layer.channels());
     }
 
 private:
     // Every thread makes the same list, which is quicker than waiting for one to make it.
     void list_sweeps(const ProductLaunch& launch) {
-        const int vectors = batch_.rows.size * launch.used;
+        const int vectors = rows_ * launch.used;
         by_expert_.clear(), sweeps_.clear();
         for (int i = 0; i < vectors; i++) {
             const int expert =
@@ -136,6 +156,7 @@ private:
 
     const Worker worker_;
     const Batch& batch_;
+    int rows_ = batch_.rows.size;
     const PassKernels& kernels_ = best_kernels();
     const int threads_ = omp_get_num_threads(), index_ = omp_get_thread_num();
     std::vector<std::pair<int, int>> by_expert_;
@@ -151,11 +172,15 @@ public:
         for (int i = 0; i < n_threads; i++) scratch_.push_back(allocate_host(scratch_bytes(program)));
     }
 
-    void run(const Batch& batch, int launches) override {
+    void run(const Batch& batch) override {
 #pragma omp parallel num_threads(scratch_.size())
         {
             Thread thread(worker(batch));
-            for (int i = 0; i < launches; i++) std::visit(thread, program_.launches[i]);
+            const int launches = batch.round_rows ? program_.launches.size() : program_.prefill_launches;
+            for (int i = 0; i < launches; i++) {
+                if (i == program_.prefill_launches) thread.drop_prompts();
+                std::visit(thread, program_.launches[i]);
+            }
         }
     }
 
@@ -163,7 +188,7 @@ public:
 #pragma omp parallel num_threads(scratch_.size())
         for (const Launch& launch : program_.launches) {
             if (const auto* layer = std::get_if<DeltaLaunch>(&launch))
-                Thread(worker(batch))(*layer, /*replay=*/true);
+                Thread(worker(batch)).walk(layer->reading(layer->kept), batch.walks, /*advance=*/true);
         }
     }
 
@@ -187,6 +212,8 @@ public:
     bool keeps_cache(ggml_type type) const override { return traits_(type)->from_float; }
     int split_k(const ProductLaunch&) const override { return 1; }
     int queries_per_task() const override { return kQueriesPerTask; }
+    int queries_per_prompt_task() const override { return 0; }
+    int prompt_rows() const override { return 128; }
 
     int operand_format(const Matrix& matrix, int) const override {
         const ggml_type type = matrix.type;

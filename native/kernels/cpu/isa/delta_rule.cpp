@@ -26,10 +26,11 @@ void normalize(float* x, int width, float epsilon, float gain) {
 }  // namespace
 
 // A value's row of the state depends on no other. So each goes through the tree alone, with a copy for each
-// depth.
-void delta_rule(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head, bool replay) {
+// depth. With `advance`, the walk is one path, which moves the state on.
+void delta_rule(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head, bool advance) {
     struct Node {
         int row, depth;
+        bool writes;
         float decay, beta;
     } nodes[kMaxPassRows];
 
@@ -37,15 +38,15 @@ void delta_rule(const Worker& worker, const DeltaLaunch& layer, const Walk& walk
     int count = 0;
     for (int i = 0; i < walk.visits; i++) {
         const Visit* visit = worker.batch[worker.batch.visits] + walk.first_visit + i;
-        if (!visit->first && !replay) continue;
+        if (!visit->first && !advance) continue;
         float *q = worker.scratch + 3 * width * count, *k = q + width, *v = k + width;
         convolve(layer, walk, visit, (layer.key_heads + layer.key_head(head)) * width, k);
         convolve(layer, walk, visit, (2 * layer.key_heads + head) * width, v);
         normalize(k, width, layer.epsilon, 1);
-        nodes[count++] = {visit->row, visit->depth,
+        nodes[count++] = {visit->row, visit->depth, visit->first,
                           power_of_two(kLog2E * *layer.log_decay.at(visit->row, head)),
                           *layer.beta.at(visit->row, head)};
-        if (replay) continue;
+        if (!visit->first) continue;
         convolve(layer, walk, visit, layer.key_head(head) * width, q);
         normalize(q, width, layer.epsilon, 1 / sqrtf(width));
     }
@@ -57,12 +58,12 @@ void delta_rule(const Worker& worker, const DeltaLaunch& layer, const Walk& walk
         for (int i = 0; i < count; i++) {
             const Node& node = nodes[i];
             const float *q = worker.scratch + 3 * width * i, *k = q + width, *v = k + width;
-            float* after = replay ? state : by_depth + node.depth * width;
-            const float* before = replay || node.depth == 0 ? state : after - width;
+            float* after = advance ? state : by_depth + node.depth * width;
+            const float* before = advance || node.depth == 0 ? state : after - width;
             const float change = (v[value] - node.decay * dot(before, k, width)) * node.beta;
             for (int at = 0; at < width; at += kLanes)
                 store(after + at, fma(load(k + at), splat(change), load(before + at) * node.decay));
-            if (!replay) *layer.out.at(node.row, head * width + value) = dot(after, q, width);
+            if (node.writes) *layer.out.at(node.row, head * width + value) = dot(after, q, width);
         }
     }
 }

@@ -3,8 +3,8 @@
 // query does not see gets a weight of exactly 0, so the query's sums are the same bits in any task.
 #include "kernels/cuda/copy.cuh"
 #include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/pass/attention.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
-#include "kernels/cuda/pass/launches.cuh"
 #include "kernels/functions.h"
 
 namespace pydflash::cuda {

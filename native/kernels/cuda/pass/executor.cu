@@ -5,8 +5,8 @@
 
 #include "kernels/any_type.h"
 #include "kernels/cuda/device.cuh"
+#include "kernels/cuda/pass/attention.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
-#include "kernels/cuda/pass/launches.cuh"
 #include "kernels/cuda/pass/operand.cuh"
 #include "pydflash/error.h"
 
@@ -68,6 +68,8 @@ public:
     bool reads_weights(ggml_type type) const override { return decodes(type); }
     bool keeps_cache(ggml_type type) const override { return is_cache_type(type); }
     int queries_per_task() const override { return kQueriesPerTask; }
+    int queries_per_prompt_task() const override { return kQueriesPerPromptTask; }
+    int prompt_rows() const override { return 2048; }
 
     int operand_format(const Matrix& matrix, int experts) const override {
         return cuda::operand_format(queue, matrix, experts);
@@ -193,7 +195,8 @@ public:
             graph(rows, program.launches.size());
     }
 
-    void run(const Batch& batch, int launches) override {
+    void run(const Batch& batch) override {
+        const int launches = program_.launches.size();
         const OnDevice on(executor_.device);
         executor_.upload(batch_.get(), &batch, batch.bytes);
         check(cudaGraphLaunch(graph(padded_rows(batch.rows.size), launches), executor_.queue.stream),

@@ -8,8 +8,6 @@
 
 namespace pydflash::cuda {
 
-constexpr int kQueriesPerTask = 64;  // a tensor-core fragment for each of four warps
-
 struct Eight {
     float v[8];
 };
@@ -18,6 +16,10 @@ struct Target {
     const Queue& queue;
     const Batch* batch;  // on the device
     int rows;
+
+    // The batch on the host, if it has prompts. Such a pass is launched anew each time, and so can fit its
+    // grids to the batch. All others are CUDA graphs.
+    const Batch* prompts = nullptr;
 };
 
 // kFloatOperand for matrices that tensor cores cannot take.
@@ -33,8 +35,6 @@ void launch_pipelines(const Target& target, const RowLaunch& launch, const Step*
 
 // The quicker way, which launches nothing and gives false if one of the pipelines is not of the usual form.
 bool launch_usual_pipelines(const Target& target, const RowLaunch& launch);
-
-void launch_attention(const Target& target, const AttentionLaunch& attention);
 
 // `layers` is on the device, and all are shaped like `shape`.
 void launch_delta_rule(const Target& target, const DeltaLaunch& shape, const DeltaLaunch* layer);

@@ -3,7 +3,7 @@
 #include "kernels/cuda/pass/any_row.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
 #include "kernels/cuda/pass/operand.cuh"
-#include "kernels/cuda/pass/row_values.cuh"
+#include "kernels/cuda/pass/span_merger.cuh"
 
 namespace pydflash::cuda {
 namespace {

@@ -7,7 +7,7 @@
 #include "kernels/cuda/pass/cache_rows.cuh"
 #include "kernels/cuda/pass/operand.cuh"
 #include "kernels/cuda/pass/row_sum.cuh"
-#include "kernels/cuda/pass/row_values.cuh"
+#include "kernels/cuda/pass/span_merger.cuh"
 
 namespace pydflash::cuda {
 namespace {
