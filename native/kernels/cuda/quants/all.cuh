@@ -1,10 +1,12 @@
 // The list of weight types that the matmul takes on tensor cores.
 #pragma once
 
+#include "kernels/cuda/quants/codebooks.cuh"
 #include "kernels/cuda/quants/floats.cuh"
 #include "kernels/cuda/quants/k_quants.cuh"
 #include "kernels/cuda/quants/levels.cuh"
 #include "kernels/cuda/quants/linear.cuh"
+#include "kernels/cuda/quants/ternary.cuh"
 
 namespace pydflash::cuda {
 
@@ -24,6 +26,21 @@ __host__ __device__ __forceinline__ void with_matmul_decoder(ggml_type type, F&&
         case GGML_TYPE_IQ4_NL: return f(IQ4_NL{});
         case GGML_TYPE_IQ4_XS: return f(IQ4_XS{});
         case GGML_TYPE_MXFP4: return f(MXFP4{});
+        case GGML_TYPE_NVFP4: return f(NVFP4{});
+        case GGML_TYPE_Q1_0: return f(Q1_0{});
+        case GGML_TYPE_Q2_0: return f(Q2_0{});
+        case GGML_TYPE_Q2_K: return f(Q2_K{});
+        case GGML_TYPE_Q3_K: return f(Q3_K{});
+        case GGML_TYPE_TQ1_0: return f(TQ1_0{});
+        case GGML_TYPE_TQ2_0: return f(TQ2_0{});
+        case GGML_TYPE_IQ1_S: return f(IQ1_S{});
+        case GGML_TYPE_IQ1_M: return f(IQ1_M{});
+        case GGML_TYPE_IQ2_XXS: return f(IQ2_XXS{});
+        case GGML_TYPE_IQ2_XS: return f(IQ2_XS{});
+        case GGML_TYPE_IQ2_S: return f(IQ2_S{});
+        case GGML_TYPE_IQ3_XXS: return f(IQ3_XXS{});
+        case GGML_TYPE_IQ3_S: return f(IQ3_S{});
+        case GGML_TYPE_F8_E4M3: return f(F8_E4M3{});
         case GGML_TYPE_F16: return f(Dense<GGML_TYPE_F16>{});
         case GGML_TYPE_BF16: return f(Dense<GGML_TYPE_BF16>{});
         default: return;

@@ -19,7 +19,7 @@
 //   on 16 bytes
 #pragma once
 
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/quants/instructions.cuh"
 
 namespace pydflash::cuda {
 
@@ -48,21 +48,6 @@ __device__ __forceinline__ void load_words(const uint8_t* p, int offset, uint32_
 // The half whose bits are 0x6400 + n is 1024 + n. That turns small integers into halves without a conversion.
 constexpr uint32_t kHalf1024 = 0x64006400u;
 
-// (a & mask) | b, as one instruction even where mask and b are both constants.
-__device__ __forceinline__ uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
-    uint32_t out;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(a), "r"(mask), "r"(b));
-    return out;
-}
-
-// __byte_perm without its mask on the selector. A nibble with its top bit set gives 0x00 or 0xff, by the sign
-// of the byte that it picks.
-__device__ __forceinline__ uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
-    uint32_t out;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selector));
-    return out;
-}
-
 // Bytes 2 * pair and 2 * pair + 1 of a word, each less `zero`.
 __device__ __forceinline__ half2 byte_pair(uint32_t word, int pair, float zero) {
     const uint32_t biased = __byte_perm(word, kHalf1024, pair ? 0x5352 : 0x5150);
@@ -82,6 +67,22 @@ __device__ __forceinline__ uint32_t scaled(half2 q, half2 scale) {
 
 __device__ __forceinline__ uint32_t scaled(half2 q, half2 scale, half2 shift) {
     return bits_as<uint32_t>(__hfma2(q, scale, shift));
+}
+
+// The half whose bits are n is the subnormal n * 2^-24, for any n below 2048. So a code that is masked out of
+// a word is already a float16, and one multiply-add applies its scale. The decoder's unit makes up for the
+// 2^-24.
+__device__ __forceinline__ half2 subnormals(uint32_t word, uint32_t mask) {
+    return bits_as<half2>(word & mask);
+}
+
+// Bytes 2 * pair and 2 * pair + 1 of a word, as subnormals.
+__device__ __forceinline__ half2 subnormal_pair(uint32_t word, int pair) {
+    return bits_as<half2>(__byte_perm(word, 0, pair ? 0x4342 : 0x4140));
+}
+
+__device__ __forceinline__ float load_half(const uint8_t* p) {
+    return __half2float(load<half>(p));
 }
 
 // Thread t takes the slab's weights 16t to 16t + 16.

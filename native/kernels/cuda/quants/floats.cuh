@@ -22,4 +22,19 @@ struct Float32 : Contiguous {
     static constexpr ggml_type kType = GGML_TYPE_F32;
 };
 
+// Moved into a half's fields, an 8-bit float is 256 times too small. The two codes for NaN are read as 480.
+struct F8_E4M3 : Contiguous {
+    static constexpr ggml_type kType = GGML_TYPE_F8_E4M3;
+    static constexpr int kBlockBytes = 64, kAlign = 16;
+
+    __device__ static float unit(const uint8_t*) { return 256; }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint4 q = load<uint4>(block + kBlockBytes * slab + 16 * t);
+        const uint32_t words[4] = {q.x, q.y, q.z, q.w};
+#pragma unroll
+        for (int i = 0; i < 8; i++) w[i] = prmt(words[i / 2], 0, i % 2 ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80u;
+    }
+};
+
 }  // namespace pydflash::cuda

@@ -1,6 +1,6 @@
 // The K-quants. The matmul's decoders give weights in a unit of the block's own, which saves about a third of
-// the instructions. A code that is masked out of a word is already a float16: the subnormal code * 2^-24. One
-// multiply-add then applies its sub-block's scale, which the unit brings to the top of float16's range.
+// the instructions. The heads' widest scans have no registers for a unit, so their three types also have a
+// decoder without one.
 #pragma once
 
 #include "kernels/cuda/quants/decoder.cuh"
@@ -91,15 +91,83 @@ struct ScanQ6_K {
     }
 };
 
+// The d of a block that has a d and a dmin, unless it is next to nothing beside that dmin.
+__device__ __forceinline__ float measure_of(uint32_t d_and_dmin) {
+    const float2 d = __half22float2(bits_as<half2>(d_and_dmin));
+    return fmaxf(fmaxf(fabsf(d.x), fabsf(d.y) * 0x1p-10f), 0x1p-40f);
+}
+
+// Each 16 weights have a byte with a 4-bit scale and a 4-bit minimum. Each 32 bytes of codes hold four times
+// 32 weights, from the low bits up.
+struct Q2_K : Contiguous {
+    static constexpr ggml_type kType = GGML_TYPE_Q2_K;
+    static constexpr int kBlockSlabs = 4, kBlockBytes = 84, kAlign = 4;
+    static constexpr bool kSwapped = true;
+
+    __device__ static float unit(const uint8_t* block) {
+        return measure_of(load<uint32_t>(block + 80)) * 0x1p12f;
+    }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint32_t d_and_dmin = load<uint32_t>(block + 80);
+        const float2 d = __half22float2(bits_as<half2>(d_and_dmin));
+        const float inverse = quick_inverse(measure_of(d_and_dmin));
+        const half2 factors =
+            __floats2half2_rn(d.x * inverse * (t < 2 ? 0x1p12f : 0x1p10f), d.y * inverse * -0x1p-12f);
+        const float down = slab % 2 ? 1.0f / 16 : 1;
+        const uint32_t biased = and_or(block[4 * slab + t] * 0x1001u, 0x000f000fu, kHalf1024);
+        const half2 integers = __hfma2(bits_as<half2>(biased), __floats2half2_rn(down, 1),
+                                       __floats2half2_rn(-1024 * down, -1024));
+        const half2 both = __hmul2(integers, factors);
+        const uint32_t mask = 0x00030003u << (4 * (slab % 2) + (t & 2));
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const uint32_t word = load<uint32_t>(block + 16 + 32 * (slab / 2) + 16 * (t % 2) + 4 * (i / 2));
+            w[i] = scaled(subnormals(word >> 8 * (i % 2), mask), __low2half2(both), __high2half2(both));
+        }
+    }
+};
+
+// The low two bits lie as in Q2_K, and 32 bytes hold the third bits. A thread's two runs are 128 columns
+// apart, so their third bits and their scales are the two nibbles of the same bytes.
+struct Q3_K {
+    static constexpr ggml_type kType = GGML_TYPE_Q3_K;
+    static constexpr int kBlockSlabs = 4, kBlockBytes = 110, kAlign = 2;
+    static constexpr bool kSwapped = true;
+
+    __device__ static int run(int slab, int t, int r) { return 32 * slab + 8 * t + 128 * r; }
+
+    __device__ static float unit(const uint8_t* block) { return load_half(block + 108) * 0x1p14f; }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        uint32_t third[2], first[2], second[2];
+        load_words(block + 8 * t, 0, third);
+        load_words(block + 8 * t, 32, first);
+        load_words(block + 8 * t, 64, second);
+        const uint32_t low = block[96 + 2 * slab + t / 2], high = block[104 + 2 * (slab % 2) + t / 2];
+        const uint32_t top = and_or(high * (0x1001u << (slab < 2 ? 4 : 2)), 0x00300030u, kHalf1024);
+        const half2 integers =
+            __hsub2(bits_as<half2>(and_or(low * 0x1001u, 0x000f000fu, top)), __float2half2_rn(1024 + 32));
+        const half2 scales = __hmul2(integers, __floats2half2_rn(0x1p10f, 0x1p6f));
+        const half2 shifts = __hmul2(integers, __float2half2_rn(-4 * 0x1p-14f));
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int word = i / 2;
+            const uint32_t both = slab < 2 ? select_bits(0x0f0f0f0fu, first[word], second[word] << 4)
+                                           : select_bits(0x0f0f0f0fu, first[word] >> 4, second[word]);
+            const uint32_t thirds = slab < 2 ? third[word] << (2 - slab) : third[word] >> (slab - 2);
+            const uint32_t codes = select_bits(0x33333333u, both >> 2 * (slab % 2), thirds) >> 8 * (i % 2);
+            w[i] = scaled(subnormals(codes, 0x00070007u), __low2half2(scales), __low2half2(shifts));
+            w[4 + i] = scaled(subnormals(codes, 0x00700070u), __high2half2(scales), __high2half2(shifts));
+        }
+    }
+};
+
 // What Q4_K and Q5_K share in the matmul.
 struct OwnScalesAndMins : OwnSlab {
     static constexpr int kAlign = 16;
 
-    // The block's d, unless that is next to nothing beside its dmin.
-    __device__ static float measure(const uint8_t* block) {
-        const float2 d = __half22float2(bits_as<half2>(load<uint4>(block).x));
-        return fmaxf(fmaxf(fabsf(d.x), fabsf(d.y) * 0x1p-10f), 0x1p-40f);
-    }
+    __device__ static float measure(const uint8_t* block) { return measure_of(load<uint4>(block).x); }
 
     __device__ static float unit(const uint8_t* block) { return measure(block) * 0x1p14f; }
 
@@ -120,8 +188,7 @@ struct OwnScalesAndMins : OwnSlab {
                 and_or(own(first_four) >> (t & 2), t < 2 ? 0x003f003fu : 0x00300030u, low);
             return __hsub2(bits_as<half2>(biased), __float2half2_rn(1024));
         };
-        float inverse;
-        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(measure(block)));
+        const float inverse = quick_inverse(measure(block));
         const float2 d = __half22float2(bits_as<half2>(header.x));
         const float top = d.x * inverse * 0x1p10f;
         const half2 scales =
@@ -132,11 +199,6 @@ struct OwnScalesAndMins : OwnSlab {
         shift[0] = __low2half2(shifts), shift[1] = __high2half2(shifts);
     }
 };
-
-// Bytes 2 * pair and 2 * pair + 1 of a word, as subnormals.
-__device__ __forceinline__ half2 subnormal_pair(uint32_t word, int pair) {
-    return bits_as<half2>(__byte_perm(word, 0, pair ? 0x4342 : 0x4140));
-}
 
 struct Q4_K : OwnScalesAndMins {
     static constexpr ggml_type kType = GGML_TYPE_Q4_K;
@@ -150,7 +212,7 @@ struct Q4_K : OwnScalesAndMins {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const uint32_t word = (i % 4 < 2 ? q.x : q.y) >> 8 * (i % 2);
-            w[i] = scaled(bits_as<half2>(word & 0x000f000fu << 4 * (i / 4)), scale[i / 4], shift[i / 4]);
+            w[i] = scaled(subnormals(word, 0x000f000fu << 4 * (i / 4)), scale[i / 4], shift[i / 4]);
         }
     }
 };
@@ -176,9 +238,7 @@ struct Q5_K : OwnScalesAndMins {
 };
 
 struct Q6_K : ScanQ6_K {
-    __device__ static float unit(const uint8_t* block) {
-        return __half2float(load<half>(block + 208)) * 0x1p16f;
-    }
+    __device__ static float unit(const uint8_t* block) { return load_half(block + 208) * 0x1p16f; }
 
     __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
         uint32_t low[2], high[2];

@@ -9,21 +9,13 @@ namespace pydflash::cuda {
 struct NonLinear : Nibbles {
     static constexpr bool kSwapped = false;
 
-    __device__ static void look_up(const uint32_t (&q)[2], half2 scale, Pairs& w) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            // The tables hold magnitudes below 128, so each gives zero for an index that belongs to the
-            // other.
-            const uint32_t indices = q[i / 2] >> 16 * (i % 2);
-            const uint32_t negative = prmt(0x4153687fu, 0x0a162331u, indices);
-            const uint32_t positive = prmt(0x26190d01u, 0x71594535u, indices ^ 0x8888);
-            const uint32_t levels = 0x80808080u + positive - negative;
-#pragma unroll
-            for (int r = 0; r < 2; r++) {
-                const half2 biased = bits_as<half2>(__byte_perm(levels, kHalf1024, r ? 0x5351 : 0x5250));
-                w[4 * r + i] = scaled(__hsub2(biased, __float2half2_rn(1024 + 128)), scale);
-            }
-        }
+    // The levels of pair i of both runs, each plus 128. Bytes 0 and 2 are those of run 0.
+    __device__ static uint32_t levels(const uint32_t (&q)[2], int i) {
+        // The tables hold magnitudes below 128, so each gives zero for an index that belongs to the other.
+        const uint32_t indices = q[i / 2] >> 16 * (i % 2);
+        const uint32_t negative = prmt(0x4153687fu, 0x0a162331u, indices);
+        const uint32_t positive = prmt(0x26190d01u, 0x71594535u, indices ^ 0x8888);
+        return 0x80808080u + positive - negative;
     }
 };
 
@@ -33,9 +25,14 @@ struct IQ4_NL : NonLinear {
 
     __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
         const uint8_t* p = block + 18 * (t / 2);
+        const half2 d = __half2half2(load<half>(p + kBlockBytes * slab));
         uint32_t q[2];
         load_words(p + 2 + 8 * (t % 2), kBlockBytes * slab, q);
-        look_up(q, __half2half2(load<half>(p + kBlockBytes * slab)), w);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const half2 biased = bits_as<half2>(prmt(levels(q, i % 4), kHalf1024, i / 4 ? 0x5351 : 0x5250));
+            w[i] = scaled(__hsub2(biased, __float2half2_rn(1024 + 128)), d);
+        }
     }
 };
 
@@ -43,17 +40,30 @@ struct IQ4_XS : NonLinear {
     static constexpr ggml_type kType = GGML_TYPE_IQ4_XS;
     static constexpr int kBlockSlabs = 4, kBlockBytes = 136, kAlign = 8;
 
+    __device__ static float unit(const uint8_t* block) {
+        return __half2float(__low2half(bits_as<half2>(load<uint2>(block).x))) * 0x1p14f;
+    }
+
     __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
         const uint2 header = load<uint2>(block), q = load<uint2>(block + 8 + 32 * slab + 8 * t);
-        const int group = 2 * slab + t / 2;
-        const uint32_t top = and_or(header.x >> (12 + 2 * group), 0x30, kHalf1024);
-        const half2 biased = __low2half2(bits_as<half2>(and_or(header.y >> 4 * group, 15, top)));
-        const half2 factor = __hsub2(biased, __float2half2_rn(1024 + 32));
-        look_up({q.x, q.y}, __hmul2(factor, __low2half2(bits_as<half2>(header.x))), w);
+        // The 6-bit scales of slabs 0 and 2 are unpacked together, and so are those of slabs 1 and 3.
+        const int group = 2 * (slab % 2) + t / 2;
+        const uint32_t top = and_or(prmt(header.x, 0, 0x4342) << 4 >> 2 * group, 0x00300030u, kHalf1024);
+        const half2 biased = bits_as<half2>(and_or(header.y >> 4 * group, 0x000f000fu, top));
+        const half2 integers = __hsub2(biased, __float2half2_rn(1024 + 32));
+        const half2 scales = __hmul2(integers, __float2half2_rn(0x1p10f));
+        const half2 shifts = __hmul2(integers, __float2half2_rn(-128 * 0x1p-14f));
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const uint32_t bytes = levels({q.x, q.y}, i % 4);
+            w[i] = scaled(bits_as<half2>(i / 4 ? prmt(bytes, 0, 0x4341) : bytes & 0x00ff00ffu),
+                          slab / 2 ? __high2half2(scales) : __low2half2(scales),
+                          slab / 2 ? __high2half2(shifts) : __low2half2(shifts));
+        }
     }
 };
 
-// The unit is two of ggml's blocks of 17 bytes, so a row must have an even number of them. A block's scale is
+// A slab is two of ggml's blocks of 17 bytes, so a row must have an even number of them. A block's scale is
 // clamped to 2^13, where its largest weight is 49152; a scale below 2^-24 becomes zero.
 struct MXFP4 : Nibbles {
     static constexpr ggml_type kType = GGML_TYPE_MXFP4;
@@ -88,6 +98,33 @@ struct MXFP4 : Nibbles {
             const uint32_t bytes = and_or(signs, 0x80808080u, magnitudes);
             w[i] = scaled(bits_as<half2>(__byte_perm(bytes, 0, 0x2404)), scale);
             w[4 + i] = scaled(bits_as<half2>(bytes & 0xff00ff00u), scale);
+        }
+    }
+};
+
+// Each 16 weights have an 8-bit float as their scale, and 8 bytes with the first run in the low nibbles.
+// Moved into a half's fields, a 4-bit float is 2^14 times too small.
+struct NVFP4 : Contiguous {
+    static constexpr ggml_type kType = GGML_TYPE_NVFP4;
+    static constexpr int kBlockBytes = 36, kAlign = 4;
+    static constexpr bool kSwapped = true;
+
+    __device__ static float unit(const uint8_t*) { return 0x1p7f; }
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        constexpr uint32_t kFields = 0x8e008e00u;
+        const uint8_t* p = block + kBlockBytes * slab;
+        // ggml ignores the sign bit of a scale, and reads 0x7f as zero.
+        const uint32_t bits = p[t] == 0x7f ? 0 : p[t] & 0x7f;
+        const half2 scale = __hmul2(bits_as<half2>(bits * 0x00800080u), __float2half2_rn(0x1p15f));
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint32_t word = load<uint32_t>(p + 4 + 8 * t + 4 * (i / 2));
+            // The sum carries a low nibble's sign up to the top bit.
+            const uint32_t low = (word & 0x0f0f0f0fu) * (i % 2 ? 2 : 512) + 0x70007000u;
+            const uint32_t high = select_bits(0x80808080u, word, word >> 3) << (i % 2 ? 0 : 8);
+            w[i] = scaled(bits_as<half2>(low & kFields), scale);
+            w[4 + i] = scaled(bits_as<half2>(high & kFields), scale);
         }
     }
 };

@@ -96,6 +96,35 @@ struct Q5_1 : FiveBits {
     }
 };
 
+// A bit for each weight, which is d if it is set and -d if not.
+struct Q1_0 : Contiguous {
+    static constexpr ggml_type kType = GGML_TYPE_Q1_0;
+    static constexpr int kBlockSlabs = 2, kBlockBytes = 18, kAlign = 2;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint32_t negative = load<uint16_t>(block) * 0x10001u ^ 0x80008000u;
+        const uint32_t bits = load<uint16_t>(block + 2 + 8 * slab + 2 * t), both = bits >> 1 << 16 | bits;
+#pragma unroll
+        for (int i = 0; i < 8; i++) w[i] = (both << (15 - 2 * i) & 0x80008000u) ^ negative;
+    }
+};
+
+struct Q2_0 : Contiguous {
+    static constexpr ggml_type kType = GGML_TYPE_Q2_0;
+    static constexpr int kBlockBytes = 18, kAlign = 2;
+
+    __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
+        const uint8_t* p = block + kBlockBytes * slab;
+        const half2 d = __half2half2(load<half>(p));
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            // The product puts each code's neighbour at the same place in the upper half.
+            const uint32_t byte = prmt(load<uint16_t>(p + 2 + 4 * t + 2 * (i / 4)), 0, 0x4440 + i % 4 / 2);
+            w[i] = scaled(field_pair(byte * 0x4001u, 4 * (i % 2), 2, 1), d);
+        }
+    }
+};
+
 struct Screen : Contiguous {
     static constexpr ggml_type kType = kScreenType;
     static constexpr int kBlockBytes = sizeof(ScreenBlock), kAlign = 4;
