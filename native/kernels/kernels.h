@@ -54,6 +54,7 @@ struct TopK {
     Transform transform;
     IdMap id_map;
     bool backwards = false;  // reads the head from its end, where the last pass over it left the cache warm
+    bool nan_ranks_first = false;  // without a head: a NaN counts as +infinity, so that the caller sees it
 
     Gather lookup;                // if set, it runs first, and its output is x
     Matrix screen;                // if set, only its shortlist is scored with the head
