@@ -8,7 +8,7 @@
 //   kBlockSlabs, kBlockBytes   the smallest unit that holds whole slabs
 //   kAlign                     what a row's address must be a multiple of
 //   kSwapped                   a run comes as weights 0 2 1 3 4 6 5 7
-//   run(slab, t, r)            the first column of run r
+//   run(slab, t, r)            the first column of run r; it only permutes the bits of slab, t and r
 //   decode(block, slab, t, w)  w[0..4) is run 0 and w[4..8) is run 1
 //
 // A decoder may also have these:
@@ -40,7 +40,7 @@ __device__ __forceinline__ void load_words(const uint8_t* p, int offset, uint32_
     uint32_t words[N + 1];
 #pragma unroll
     for (int i = 0; i < N; i++) words[i] = load<uint32_t>(aligned + 4 * i);
-    words[N] = skew ? load<uint16_t>(aligned + 4 * N) : 0;
+    words[N] = load<uint16_t>(p + offset + 4 * N - 2);  // of use only with a skew
 #pragma unroll
     for (int i = 0; i < N; i++) out[i] = __funnelshift_r(words[i], words[i + 1], 8 * skew);
 }
@@ -90,12 +90,14 @@ struct Contiguous {
     static constexpr int kBlockSlabs = 1;
     static constexpr bool kSwapped = false;
 
-    __device__ static int run(int slab, int t, int r) { return kSlab * slab + 16 * t + 8 * r; }
+    __host__ __device__ static constexpr int run(int slab, int t, int r) {
+        return kSlab * slab + 16 * t + 8 * r;
+    }
 };
 
 // Groups of 32 weights in 16 bytes, the first 16 in the low nibbles. A thread takes 8 of the bytes.
 struct Nibbles {
-    __device__ static int run(int slab, int t, int r) {
+    __host__ __device__ static constexpr int run(int slab, int t, int r) {
         return kSlab * slab + 32 * (t / 2) + 8 * (t % 2) + 16 * r;
     }
 };
@@ -104,7 +106,9 @@ struct Nibbles {
 struct OwnSlab {
     static constexpr int kBlockSlabs = 4;
 
-    __device__ static int run(int step, int t, int r) { return kSlab * t + 8 * step + 32 * r; }
+    __host__ __device__ static constexpr int run(int step, int t, int r) {
+        return kSlab * t + 8 * step + 32 * r;
+    }
 };
 
 template <class D>

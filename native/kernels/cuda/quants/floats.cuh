@@ -27,13 +27,14 @@ struct F8_E4M3 : Contiguous {
     static constexpr ggml_type kType = GGML_TYPE_F8_E4M3;
     static constexpr int kBlockBytes = 64, kAlign = 16;
 
-    __device__ static float unit(const uint8_t*) { return 256; }
-
     __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
         const uint4 q = load<uint4>(block + kBlockBytes * slab + 16 * t);
         const uint32_t words[4] = {q.x, q.y, q.z, q.w};
 #pragma unroll
-        for (int i = 0; i < 8; i++) w[i] = prmt(words[i / 2], 0, i % 2 ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80u;
+        for (int i = 0; i < 8; i++) {
+            const uint32_t widened = prmt(words[i / 2], 0, i % 2 ? 0xb3a2 : 0x9180);
+            w[i] = scaled(bits_as<half2>(widened << 7 & 0xbf80bf80u), __float2half2_rn(256));
+        }
     }
 };
 

@@ -11,7 +11,9 @@ namespace pydflash::cuda {
 struct ScalesAndMins {
     static constexpr int kBlockSlabs = 4, kAlign = 16;
 
-    __device__ static int run(int slab, int t, int r) { return kSlab * slab + 8 * t + 32 * r; }
+    __host__ __device__ static constexpr int run(int slab, int t, int r) {
+        return kSlab * slab + 8 * t + 32 * r;
+    }
 
     __device__ static void unpack(const uint8_t* block, int slab, half2 (&scale)[2], half2 (&shift)[2]) {
         const uint4 header = load<uint4>(block);
@@ -70,7 +72,7 @@ struct ScanQ6_K {
     static constexpr int kBlockSlabs = 4, kBlockBytes = 210, kAlign = 2;
     static constexpr bool kSwapped = false;
 
-    __device__ static int run(int slab, int t, int r) {
+    __host__ __device__ static constexpr int run(int slab, int t, int r) {
         return 128 * (slab / 2) + 32 * (slab % 2) + 8 * t + 64 * r;
     }
 
@@ -135,7 +137,9 @@ struct Q3_K {
     static constexpr int kBlockSlabs = 4, kBlockBytes = 110, kAlign = 2;
     static constexpr bool kSwapped = true;
 
-    __device__ static int run(int slab, int t, int r) { return 32 * slab + 8 * t + 128 * r; }
+    __host__ __device__ static constexpr int run(int slab, int t, int r) {
+        return 32 * slab + 8 * t + 128 * r;
+    }
 
     __device__ static float unit(const uint8_t* block) { return load_half(block + 108) * 0x1p14f; }
 
@@ -166,6 +170,7 @@ struct Q3_K {
 // What Q4_K and Q5_K share in the matmul.
 struct OwnScalesAndMins : OwnSlab {
     static constexpr int kAlign = 16;
+    static constexpr bool kSwapped = true;
 
     __device__ static float measure(const uint8_t* block) { return measure_of(load<uint4>(block).x); }
 
@@ -177,8 +182,7 @@ struct OwnScalesAndMins : OwnSlab {
         return step % 2 ? uint2{both.z, both.w} : uint2{both.x, both.y};
     }
 
-    // The codes of run 1 may be kSecond times too large.
-    template <int kSecond>
+    // The codes of run 1 are 16 times too large.
     __device__ static void unpack(const uint8_t* block, int t, half2 (&scale)[2], half2 (&shift)[2]) {
         const uint4 header = load<uint4>(block);
         const auto own = [&](uint32_t bytes) { return prmt(bytes, 0, t % 2 ? 0x4342 : 0x4140); };
@@ -191,8 +195,7 @@ struct OwnScalesAndMins : OwnSlab {
         const float inverse = quick_inverse(measure(block));
         const float2 d = __half22float2(bits_as<half2>(header.x));
         const float top = d.x * inverse * 0x1p10f;
-        const half2 scales =
-            __hmul2(six_bits(header.y, own(header.w)), __floats2half2_rn(top, top / kSecond));
+        const half2 scales = __hmul2(six_bits(header.y, own(header.w)), __floats2half2_rn(top, top / 16));
         const half2 shifts =
             __hmul2(six_bits(header.z, own(header.w) >> 4), __float2half2_rn(d.y * inverse * -0x1p-14f));
         scale[0] = __low2half2(scales), scale[1] = __high2half2(scales);
@@ -203,11 +206,10 @@ struct OwnScalesAndMins : OwnSlab {
 struct Q4_K : OwnScalesAndMins {
     static constexpr ggml_type kType = GGML_TYPE_Q4_K;
     static constexpr int kBlockBytes = ScanQ4_K::kBlockBytes;
-    static constexpr bool kSwapped = true;
 
     __device__ static void decode(const uint8_t* block, int step, int t, Pairs& w) {
         half2 scale[2], shift[2];
-        unpack<16>(block, t, scale, shift);
+        unpack(block, t, scale, shift);
         const uint2 q = load_step(block, 16 + 32 * t, step);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
@@ -220,19 +222,20 @@ struct Q4_K : OwnScalesAndMins {
 struct Q5_K : OwnScalesAndMins {
     static constexpr ggml_type kType = GGML_TYPE_Q5_K;
     static constexpr int kBlockBytes = ScanQ5_K::kBlockBytes;
-    static constexpr bool kSwapped = false;
 
     __device__ static void decode(const uint8_t* block, int step, int t, Pairs& w) {
         half2 scale[2], shift[2];
-        unpack<1>(block, t, scale, shift);
+        unpack(block, t, scale, shift);
         const uint2 high = load_step(block, 16, step), low = load_step(block, 48 + 32 * t, step);
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const int r = i / 4;
-            const uint32_t l = i % 4 < 2 ? low.x : low.y, h = i % 4 < 2 ? high.x : high.y;
-            const uint32_t fifth = __funnelshift_r(h, h, 2 * t + r - 4);
-            const uint32_t bytes = and_or(l >> 4 * r, 0x0f0f0f0fu, fifth & 0x10101010u);
-            w[i] = scaled(subnormal_pair(bytes, i % 2), scale[r], shift[r]);
+        for (int i = 0; i < 4; i++) {
+            // A low nibble gets its fifth bit within its byte, and a high one from the byte beside it.
+            const uint32_t l = i < 2 ? low.x : low.y, h = i < 2 ? high.x : high.y;
+            const uint32_t first =
+                select_bits(0x0f0f0f0fu, l, __funnelshift_r(h, h, 2 * t - 4)) >> 8 * (i % 2);
+            const uint32_t second = prmt(l, h >> (2 * t + 1), i % 2 ? 0x7351 : 0x6240);
+            w[i] = scaled(subnormals(first, 0x001f001fu), scale[0], shift[0]);
+            w[4 + i] = scaled(subnormals(second, 0x01f001f0u), scale[1], shift[1]);
         }
     }
 };

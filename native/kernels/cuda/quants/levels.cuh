@@ -56,7 +56,7 @@ struct IQ4_XS : NonLinear {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const uint32_t bytes = levels({q.x, q.y}, i % 4);
-            w[i] = scaled(bits_as<half2>(i / 4 ? prmt(bytes, 0, 0x4341) : bytes & 0x00ff00ffu),
+            w[i] = scaled(bits_as<half2>(prmt(bytes, 0, i / 4 ? 0x4341 : 0x4240)),
                           slab / 2 ? __high2half2(scales) : __low2half2(scales),
                           slab / 2 ? __high2half2(shifts) : __low2half2(shifts));
         }

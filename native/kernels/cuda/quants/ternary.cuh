@@ -10,7 +10,9 @@ struct Ternary {
     static constexpr int kBlockSlabs = 4, kAlign = 2;
     static constexpr bool kSwapped = true;
 
-    __device__ static int run(int slab, int t, int r) { return kSlab * slab + 8 * t + 32 * r; }
+    __host__ __device__ static constexpr int run(int slab, int t, int r) {
+        return kSlab * slab + 8 * t + 32 * r;
+    }
 
     // The two bits from bit `at` on of each half of a word, less 1, in units of 2^-10.
     __device__ static uint32_t centred(uint32_t word, int at) {
