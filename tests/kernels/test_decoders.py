@@ -13,8 +13,9 @@ from tests.support.llama_source import LLAMA_SOURCE
 HERE = Path(__file__).resolve().parent
 CHUNKS = 128
 
-# These lose nothing on the way to float16, whatever their scales.
-EXACT = "f16 bf16 f8_e4m3 nvfp4 q1_0 q3_K tq1_0 tq2_0 iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s".split()
+# These round on the way to float16. The others lose nothing, whatever their scales.
+ROUNDED = {"q2_0", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4", "iq4_nl"}
+ROUNDED_IN_A_UNIT = {"q2_K", "q4_K", "q5_K", "q6_K", "iq4_xs"}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def decoded(program, name, row):
 
 
 def test_every_type_that_ggml_decodes_has_a_decoder(types):
-    assert set(EXACT) < set(types)
+    assert set(types) > ROUNDED | ROUNDED_IN_A_UNIT
     assert [name for name, (_, found) in types.items() if not found] == []
 
 
@@ -62,13 +63,12 @@ def test_random_blocks_decode_as_in_ggml(program, types):
         if name == "mxfp4":
             row[::17] = rng.integers(110, 130, size=8 * CHUNKS)  # exponents within float16's range
         expected, found = decoded(program, name, row)
-        if name in EXACT:
+        if name not in ROUNDED | ROUNDED_IN_A_UNIT:
             finite = np.isfinite(expected)  # random bytes make a few scales that are not
             assert finite.mean() > 0.85, name
             np.testing.assert_allclose(found[finite], expected[finite], rtol=2e-7, err_msg=name)
             continue
-        # The others round a scale, a minimum and the weight to float16.
-        block = 256 if name.endswith(("_K", "_xs")) else 32
+        block = 256 if name in ROUNDED_IN_A_UNIT else 32
         expected, found = expected.reshape(-1, block), found.reshape(-1, block)
         largest = np.abs(expected).max(axis=1, keepdims=True)
         in_range = largest[:, 0] < 30000
