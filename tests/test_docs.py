@@ -55,15 +55,17 @@ def models(tmp_path, monkeypatch):
     formats.convert("path/to/drafter", "draft.gguf")
     drafters.arctic().save("path/to/arctic")
 
-    def fetch(name, role, real=formats.hub.fetch):
+    def find(name, kinds, real=formats.hub.find):
         if name != formats.DEFAULT_TARGET:
             pytest.skip(f"needs the model {name}")
         try:
-            return real(name, role)
+            if not (model := real(name, kinds)).downloaded:
+                formats.hub.download(model)
+            return real(name, kinds)
         except FileNotFoundError as error:
             pytest.skip(f"needs the default target: {error}")
 
-    monkeypatch.setattr(formats.hub, "fetch", fetch)
+    monkeypatch.setattr(formats.hub, "find", find)
 
 
 @pytest.mark.usefixtures("models")

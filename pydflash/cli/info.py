@@ -12,6 +12,7 @@ from pydflash.core.hardware import build_info, devices, gpu_problem
 from pydflash.errors import ModelError
 from pydflash.terminal.console import print_json, size
 from pydflash.terminal.flags import add_pair_flags, describe_kernels, given
+from pydflash.terminal.load_flags import hub_keywords
 from pydflash.terminal.parser import Parser
 
 Record = dict[str, Any]
@@ -20,14 +21,16 @@ Rows = Iterator[tuple[str, object]]
 
 def main(argv: Sequence[str]) -> int:
     args = _arguments(argv)
-    models, sizing = given(args, ("target", "draft")), given(args, ("n_ctx", "n_parallel", "device"))
+    models = given(args, ("target", "draft")) | hub_keywords(args)
+    sizing = given(args, ("n_ctx", "n_parallel", "device"))
     if len(models) == 2 or sizing:
         pair = formats.fit(**models, **sizing)
         _print(_pair_record(pair), _pair_rows(pair), args.json)
         if not pair.fits:
             raise ModelError(f"the drafter does not fit the target: {'; '.join(pair.problems)}")
     elif models:
-        model = formats.describe(*models.values())
+        [name] = models.values()
+        model = formats.describe(name, "drafter" if "draft" in models else "any")
         _print(_model_record(model), _model_rows(model), args.json)
     else:
         _print(_build_record(), _build_rows(), args.json)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydflash import _native
+from pydflash.formats import hub
 from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header, layers_run
 from pydflash.formats.config import Config, Keys
 from pydflash.formats.files import naming
-from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, locate, resolve_target
-from pydflash.formats.skeleton import native_file
+from pydflash.formats.resolve import StrPath
+from pydflash.formats.skeleton import native_file, without_weights
 
 Format = Literal["GGUF", "Lucebox GGUF", "Hugging Face folder"]
 
@@ -66,12 +67,17 @@ class _Stored(NamedTuple):
 
 
 def describe(model: StrPath, role: Role = "any", *, target: StrPath | None = None) -> Description:
-    """Describe a file, a folder or `repo[:quant]`. No weights are read, but a hub name is downloaded.
+    """Describe a file, a folder or `repo[:quant]`. No weights are read or downloaded.
 
     `target` is needed only for a drafter whose file leaves its feature layers to the target's depth.
     """
-    target = None if target is None else locate(target, "target")
-    path = resolve_target(model) if model == DEFAULT_TARGET else locate(model, role)
+    with hub.showing_previews():
+        target = None if target is None else without_weights(target, "target")
+        return describe_path(without_weights(model, role), role, target)
+
+
+def describe_path(path: Path, role: Role, target: Path | None = None) -> Description:
+    """The same for what `without_weights` gives."""
     format: Format
     if path.is_file() and (header := checked_header(path, role)).architecture not in LUCEBOX:
         format, architecture, keys = "GGUF", header.architecture, header.keys
@@ -101,7 +107,7 @@ def describe(model: StrPath, role: Role = "any", *, target: StrPath | None = Non
             layers = layers_run(architecture, Config(keys))
             hidden = Config(keys).integer(f"{architecture}.embedding_length")
     return Description(
-        path=path,
+        path=hub.shown(path),
         format=format,
         role="drafter" if architecture in DRAFTERS or role == "drafter" else "target",
         kind=kind,

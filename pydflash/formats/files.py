@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from stat import S_IROTH, S_IXOTH
 
 from pydflash.errors import ModelError
 
@@ -29,9 +30,22 @@ def parts(path: Path) -> list[Path]:
 
 def state(source: Path) -> list[tuple[str, int, int, int]]:
     """A value that changes whenever a file of the model does."""
-    files = sorted(source.iterdir()) if source.is_dir() else parts(source)
-    stats = [(file.name, file.stat()) for file in files if file.is_file()]
+    stats = [(file.name, file.stat()) for file in _files(source)]
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+
+def is_public(source: Path) -> bool:
+    """Whether every user of this machine can read all files of the model."""
+    files = [file.resolve() for file in _files(source)]
+    folders = {folder for file in files for folder in file.parents}
+    readable = all(file.stat().st_mode & S_IROTH for file in files)
+    return readable and all(folder.stat().st_mode & S_IXOTH for folder in folders)
+
+
+def _files(source: Path) -> list[Path]:
+    return [
+        file for file in (sorted(source.iterdir()) if source.is_dir() else parts(source)) if file.is_file()
+    ]
 
 
 def refuse_placeholder(path: Path) -> None:

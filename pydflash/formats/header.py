@@ -88,6 +88,17 @@ def read_header(path: Path, *, vocabulary: bool = False) -> Header:
     return Header(split.text("general.architecture"), keys, tensors)
 
 
+def is_cut_short(start: bytes) -> bool:
+    """Whether these first bytes of a file are sound so far, and the header goes on after them."""
+    try:
+        _Parser(start).header(vocabulary=False)
+    except struct.error:
+        return True
+    except (ModelError, OverflowError):
+        pass
+    return False
+
+
 def _read_part(path: Path, vocabulary: bool) -> tuple[Keys, dict[str, Entry]]:
     refuse_placeholder(path)
     size = path.stat().st_size
@@ -134,7 +145,7 @@ def _storage(name: str, shape: tuple[int, ...], kind: int) -> tuple[str, int]:
 class _Parser:
     """Reading past the end raises struct.error or OverflowError."""
 
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data = data
         self.at = 0
         self.items_left = {"numbers in lists": MAX_ITEMS, "strings in lists": MAX_STRINGS}

@@ -1,15 +1,34 @@
-"""Whether a drafter fits a target, and the memory that the pair needs."""
+"""A target and its drafter: which files they are, whether they fit, and the memory that they need."""
 
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from pydflash import _native
 from pydflash.core.arguments import whole_number
-from pydflash.formats.description import Description, describe
-from pydflash.formats.resolve import DEFAULT_TARGET, StrPath, bundled_drafter, try_drafter
-from pydflash.formats.skeleton import native_file
+from pydflash.errors import ModelError
+from pydflash.formats import hub
+from pydflash.formats.description import Description, describe_path
+from pydflash.formats.repository import gguf_groups
+from pydflash.formats.resolve import (
+    DEFAULT_TARGET,
+    TARGET_CHOICES,
+    StrPath,
+    bundled_drafter,
+    drafter_choices,
+    has_mtp_layer,
+    listing,
+    locate,
+    on_hub,
+    resolve_draft,
+    resolve_target,
+    sidecar_choices,
+    try_drafter,
+)
+from pydflash.formats.skeleton import native_file, without_weights
 
 
 @dataclass(frozen=True)
@@ -53,19 +72,87 @@ def fit(
         _native.find_device(name)  # fails before any download
     if draft is None and target in (None, DEFAULT_TARGET):
         draft = bundled_drafter()
-    target_model = describe(DEFAULT_TARGET if target is None else target, "target")
-    draft_model = (
-        None if draft is None or draft is False else describe(draft, "drafter", target=target_model.path)
-    )
+    with hub.showing_previews():
+        target_path = without_weights(DEFAULT_TARGET if target is None else target, "target")
+        draft_path = None if draft is None or draft is False else without_weights(draft, "drafter")
+        return _compare(target_path, draft_path, options)
 
+
+def resolve_pair(
+    target: StrPath | None, draft: StrPath | Literal[False] | None, kinds: Sequence[str]
+) -> tuple[Path, Path | None]:
+    """The GGUF files of a target and of its drafter, which have passed their trial loads.
+
+    A `draft` of None is the one of `kinds` that comes with the target, and False is none.
+    """
+    target = DEFAULT_TARGET if target is None else target
+    if draft is None and tuple(kinds) == ("mtp",):
+        with hub.showing_previews():
+            has_own_layer = has_mtp_layer(without_weights(target, "target"))
+        if has_own_layer:
+            target_file = resolve_target(target)
+            try_drafter(target_file, target_file)
+            return target_file, target_file
+    if draft is None:
+        draft = _drafter_of(target, kinds)
+    if draft is False:
+        return resolve_target(target), None
+    _check_before_download(target, draft, kinds)
+    draft_file, target_file = resolve_draft(draft, target=target, kinds=kinds), resolve_target(target)
+    try_drafter(target_file, draft_file)
+    return target_file, draft_file
+
+
+def _drafter_of(target: StrPath, kinds: Sequence[str]) -> StrPath:
+    """The bundled drafter, a sidecar of the target's repository, or the one MTP layer in its folder."""
+    is_mtp = tuple(kinds) == ("mtp",)
+    if target == DEFAULT_TARGET and not is_mtp:
+        return bundled_drafter()
+    if found := on_hub(target, TARGET_CHOICES):
+        tag = str(target).partition(":")[2]
+        if sidecar := hub.find_sidecar(found, sidecar_choices(kinds), tag):
+            return sidecar.name
+    elif is_mtp:
+        folder = locate(target, "target").parent
+        if len(layers := gguf_groups(listing(folder))["mtp"]) == 1:
+            return folder / layers[0]
+    if is_mtp:
+        raise ModelError(f"{target} has no MTP layer; name the file that holds it with -md or draft=")
+    raise ModelError(f"the drafter is missing: {target} comes with no {kinds[0]} drafter; name one with -md")
+
+
+def _check_before_download(target: StrPath, draft: StrPath, kinds: Sequence[str]) -> None:
+    """Compares the two by their headers if either is still on the hub. The default pair is known to fit."""
+    if (target, draft) == (DEFAULT_TARGET, bundled_drafter()):
+        return
+    choices = drafter_choices(kinds)
+    found = [on_hub(draft, choices), on_hub(target, TARGET_CHOICES)]
+    if not (absent := [model for model in found if model and not model.downloaded]):
+        return
+    if any(model.is_pickle for model in absent):
+        return  # It has no header to compare.
+    options = _native.TargetOptions()
+    options.device, options.n_ctx = "cpu", 256
+    with hub.showing_previews():
+        draft_path = without_weights(draft, "drafter", choices)
+        pair = _compare(without_weights(target, "target"), draft_path, options)
+    trained = {kind.name for kind in _native.drafter_kinds() if kind.architecture}
+    kind = pair.draft.kind if pair.draft and pair.draft.kind in trained else "a language model"
+    if kinds and kind not in kinds and trained.intersection([kind, *kinds]):
+        raise ModelError(f"spec_type asks for {' or '.join(kinds)}, but the drafter is {kind}")
+    if pair.problems:
+        raise ModelError(f"the drafter does not fit the target: {'; '.join(pair.problems)}")
+
+
+def _compare(target: Path, draft: Path | None, options: _native.TargetOptions) -> Fit:
+    target_model = describe_path(target, "target")
+    draft_model = describe_path(draft, "drafter", target) if draft else None
     with (
-        native_file(target_model.path, "target") as target_file,
-        native_file(draft_model.path, "drafter", target_model.path)
-        if draft_model
-        else nullcontext("") as draft_file,
+        native_file(target, "target") as target_file,
+        native_file(draft, "drafter", target) if draft else nullcontext("") as draft_file,
     ):
-        if draft_model and draft_model.format == "GGUF":
-            try_drafter(target_file, draft_model.path)
+        if draft and draft_model and draft_model.format == "GGUF":
+            try_drafter(target_file, draft)
         options = _native.fitted(target_file, draft_file, options)
         found = _native.dry_run(target_file, draft_file, options)
     memory = {"target weights": target_model.weight_bytes, "target cache": found.target_cache_bytes}

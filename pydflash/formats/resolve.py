@@ -2,22 +2,35 @@
 
 import os
 import sys
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from pydflash import _native
 from pydflash.errors import ModelError
-from pydflash.formats import hub
+from pydflash.formats import hub, repository
 from pydflash.formats.cache import cached, check_once
 from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header, leaves_layers_open, target_depth
-from pydflash.formats.files import parts
+from pydflash.formats.files import is_public, parts
 from pydflash.formats.trial import trial_load
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_TYPE = "q8_0"
 TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k")
 
 StrPath = str | os.PathLike[str]
 
 _CHECKPOINT_FILES = ("config.json", "model*.safetensors*", "pytorch_model*.bin*")
+
+# The kinds of file that each role takes from a repository, best first.
+TARGET_CHOICES = ("model", "checkpoint", "gguf")
+_CHOICES: dict[Role, Sequence[str]] = {
+    "target": TARGET_CHOICES,
+    "any": TARGET_CHOICES,
+    "drafter": (*repository.SIDECARS, *TARGET_CHOICES),
+    "tokenizer": ("tokenizer", "model", "gguf"),
+}
+_CONVERTIBLE = ("checkpoint", "dspark", "dflash", "model", "gguf")
 
 
 def bundled_drafter() -> Path:
@@ -33,21 +46,22 @@ def resolve_target(model: StrPath | None) -> Path:
     model = DEFAULT_TARGET if model is None else model
     path = locate(model, "target")
     if path.is_dir():
-        path = _converted(model, path, "target", "q8_0" if model == DEFAULT_TARGET else None)
+        path = _converted(model, path, "target", DEFAULT_TYPE if model == DEFAULT_TARGET else None)
     _try_target(path)
     return path
 
 
-def resolve_draft(model: StrPath | None, *, target: StrPath | None = None) -> Path:
+def resolve_draft(model: StrPath | None, *, target: StrPath | None = None, kinds: Sequence[str] = ()) -> Path:
     """The GGUF file of a drafter, given as a file, a folder, `repo[:quant]`, or None for the bundled one.
 
     `target` is needed only for a drafter whose file leaves its feature layers to the target's depth.
+    Where a repository or a folder holds several drafters, one of `kinds` is taken.
     """
     if model is None:
         return bundled_drafter()
     if model == DEFAULT_TARGET:
         return resolve_target(model)
-    path = locate(model, "drafter")
+    path = locate(model, "drafter", drafter_choices(kinds))
     if not needs_converting(path, "drafter"):
         return path
     needs_target = path.is_file() and leaves_layers_open(checked_header(path, "drafter"))
@@ -56,17 +70,24 @@ def resolve_draft(model: StrPath | None, *, target: StrPath | None = None) -> Pa
     )
 
 
-def resolve_mtp(target: StrPath | None) -> Path:
-    """The file with a target's MTP layer: its own, or else an `mtp-*.gguf` of its repository or folder."""
-    path = resolve_target(target)
-    if any(".nextn." in name for name in checked_header(path, "target").tensors):
-        return path
-    if isinstance(target, str) and hub.is_name(target) and not os.path.exists(target):
-        if beside := hub.fetch_mtp(target):
-            return locate(beside, "drafter")
-    elif len(found := {parts(file)[0] for file in path.parent.glob("mtp-*.gguf")}) == 1:
-        return locate(found.pop(), "drafter")
-    raise ModelError(f"{path} has no MTP layer; name the file that holds it with -md or draft=")
+def has_mtp_layer(path: Path) -> bool:
+    """Whether a target, as `locate` gives it, holds a layer for multi-token prediction."""
+    return path.is_file() and any(".nextn." in name for name in checked_header(path, "target").tensors)
+
+
+def sidecar_choices(kinds: Sequence[str]) -> list[str]:
+    """The kinds of file that may hold a drafter of one of these kinds. With none, any drafter will do."""
+    marks = {kind.spec_type for kind in _native.drafter_kinds() if kind.name in kinds}
+    if not kinds:
+        return list(repository.SIDECARS)
+    return [
+        mark for mark in repository.SIDECARS if mark in marks or (mark == "draft" and marks != {"simple"})
+    ]
+
+
+def drafter_choices(kinds: Sequence[str]) -> list[str]:
+    """A drafter that has a repository to itself may be named like any model."""
+    return [*sidecar_choices(kinds), "model", "checkpoint", "gguf"]
 
 
 def needs_converting(path: Path, role: Role) -> bool:
@@ -103,29 +124,40 @@ def convert(source: StrPath, output: StrPath, *, type: str = "q8_0", target: Str
         raise ValueError(f"the output {output} is a folder or a device; name a file")
     if not output.parent.is_dir():
         raise FileNotFoundError(f"the output's folder {output.parent} does not exist")
-    source = locate(source, "any")
+    source = locate(source, "any", _CONVERTIBLE)
     _refuse_overwriting(source, output)
     if target is not None:
-        target = locate(target, "tokenizer")
+        target = locate(target, "tokenizer", weights=False)
         _refuse_overwriting(target, output)
     model = reader.read_model(source, "any", target)
     if target is not None:
         reader.add_tokenizer(model, target)
-    writer.write_gguf(model, output, type)
+    writer.write_gguf(model, output, type, private=not is_public(source))
     return output
 
 
-def locate(model: StrPath, role: Role) -> Path:
-    """A Hugging Face folder, or a model's first GGUF file."""
+def locate(model: StrPath, role: Role, choices: Sequence[str] = (), *, weights: bool = True) -> Path:
+    """A Hugging Face folder, or a model's first GGUF file.
+
+    `choices` are the kinds of file to take from a repository, best first; by default they suit the role.
+    Without `weights`, a model that has not been downloaded comes as a preview, which has only its headers.
+    """
     if not os.fspath(model):
         raise ValueError("the model's name is empty")
+    choices = choices or _CHOICES[role]
+    if found := on_hub(model, choices):
+        if found.downloaded:
+            return found.downloaded
+        if not weights:
+            return _preview(found)
+        if model != DEFAULT_TARGET:
+            _check_preview(found, role)
+        return hub.download(found)
     path = Path(os.path.expanduser(model))
     if not os.path.exists(path):
-        if isinstance(model, str) and hub.is_name(model):
-            return hub.fetch(model, role)
         raise FileNotFoundError(f"no such model file or folder: {path}")
     if path.is_dir():
-        return _model_in(path)
+        return _model_in(path, choices)
     if not path.is_file():
         raise ModelError(f"{path} is not a regular file or a folder")
     if _is_checkpoint_file(path):
@@ -135,6 +167,37 @@ def locate(model: StrPath, role: Role) -> Path:
     if not (first := parts(path)[0]).is_file():
         raise FileNotFoundError(f"{first} is missing: it is the model's first part")
     return first
+
+
+def on_hub(model: StrPath, choices: Sequence[str]) -> hub.HubModel | None:
+    """None for a local path, which wins over a hub name."""
+    is_remote = isinstance(model, str) and hub.is_name(model) and not os.path.exists(model)
+    return hub.find(str(model), choices) if is_remote else None
+
+
+def _preview(model: hub.HubModel) -> Path:
+    if model.is_pickle:
+        raise ModelError(
+            f"{model.repo} keeps its weights in a pickle, which can only be read whole; "
+            f"get it first with `hf download {model.repo}`"
+        )
+    return hub.preview(model)
+
+
+def _check_preview(model: hub.HubModel, role: Role) -> None:
+    """Refuses a model by its settings and shapes, before its weights are downloaded."""
+    from pydflash.formats import reader
+
+    with hub.showing_previews():
+        path = hub.preview(model)
+        if path.is_dir():
+            # Of a pickled checkpoint, only the settings that are read before the weights can be checked.
+            with suppress(FileNotFoundError) if model.is_pickle else nullcontext():
+                reader.read_model(path, role)
+        elif role == "target":
+            _try_target(path)
+        else:
+            checked_header(path, role)
 
 
 def _refuse_overwriting(model: Path, output: Path) -> None:
@@ -160,15 +223,21 @@ def _try_target(path: Path) -> None:
     check_once(check, path, extension)
 
 
-def _model_in(folder: Path) -> Path:
-    """The folder if it is a checkpoint, else the one GGUF model in it."""
-    files = [file.name for file in folder.iterdir() if file.is_file()]
-    models = sorted({parts(folder / name)[0] for name in hub.gguf_models(files)})
-    if not models or hub.checkpoint_files(files, "any"):
+def _model_in(folder: Path, choices: Sequence[str]) -> Path:
+    """The folder if it is a checkpoint, else its one GGUF file of the first of `choices` that it has."""
+    files = listing(folder)
+    groups = repository.gguf_groups(files)
+    groups["gguf"] = [file for kind in repository.SIDECARS for file in groups[kind]]
+    models = next((groups[kind] for kind in choices if groups.get(kind)), None)
+    if not models or repository.checkpoint_files(files):
         return folder
     if len(models) > 1:
-        raise ModelError(f"{folder} holds several models; name one of {', '.join(m.name for m in models)}")
-    return locate(models[0], "any")
+        raise ModelError(f"{folder} holds several models; name one of {', '.join(models)}")
+    return locate(folder / models[0], "any")
+
+
+def listing(folder: Path) -> repository.Listing:
+    return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
 
 
 def _converted(
@@ -183,6 +252,6 @@ def _converted(
 
         contents = reader.read_model(source, role, target)
         print(f"converting {label} into {output.parent}{rounded}", file=sys.stderr)
-        writer.write_gguf(contents, output, type)
+        writer.write_gguf(contents, output, type, private=not is_public(source))
 
     return cached(source, f"{label}-{type.upper()}" if type else label, variant, build)

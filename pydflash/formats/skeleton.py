@@ -1,15 +1,38 @@
 """Lets native code inspect a model of any format, without converting its weights."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from pydflash import _native
 from pydflash.errors import ModelError
+from pydflash.formats import hub
 from pydflash.formats.check import Role
-from pydflash.formats.resolve import needs_converting, resolve_target
+from pydflash.formats.resolve import (
+    DEFAULT_TARGET,
+    DEFAULT_TYPE,
+    TARGET_CHOICES,
+    StrPath,
+    locate,
+    needs_converting,
+    on_hub,
+    resolve_target,
+)
 from pydflash.formats.trial import trial_load
+
+
+def without_weights(model: StrPath, role: Role, choices: Sequence[str] = ()) -> Path:
+    """The folder or file that would be loaded, or a preview of it if it has not been downloaded."""
+    if model != DEFAULT_TARGET:
+        return locate(model, role, choices, weights=False)
+    if not (found := on_hub(model, TARGET_CHOICES)) or found.downloaded:
+        return resolve_target(model)
+    from pydflash.formats import reader, writer
+
+    skeleton = (folder := hub.preview(found)).with_name(f"{folder.name}-{DEFAULT_TYPE.upper()}.gguf")
+    writer.write_skeleton(reader.read_model(folder, "target"), skeleton, DEFAULT_TYPE)
+    return skeleton
 
 
 @contextmanager

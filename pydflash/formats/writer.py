@@ -25,8 +25,11 @@ _K_QUANTS = (Type.Q4_K, Type.Q5_K, Type.Q6_K)
 _FILE_TYPES = {Type.F32: "ALL_F32", Type.Q4_K: "MOSTLY_Q4_K_S", Type.Q5_K: "MOSTLY_Q5_K_S"}
 
 
-def write_gguf(model: Model, path: Path, matrix_type: str | None) -> None:
-    """Matrices get `matrix_type`, or keep their own if it is None. Other weights become F32."""
+def write_gguf(model: Model, path: Path, matrix_type: str | None, *, private: bool = False) -> None:
+    """Matrices get `matrix_type`, or keep their own if it is None. Other weights become F32.
+
+    Only its owner can read a `private` file, from the moment that it is created.
+    """
     wanted = Type[matrix_type.upper()] if matrix_type else None
     types = {name: _stored_type(tensor, wanted) for name, tensor in model.tensors.items()}
     matrices = Counter(types[name] for name, tensor in model.tensors.items() if len(tensor.shape) == 2)
@@ -37,6 +40,7 @@ def write_gguf(model: Model, path: Path, matrix_type: str | None) -> None:
 
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        partial.touch(0o600 if private else 0o666)
         _write_header(model, types, matrices, partial)
         with open(partial, "ab") as file:
             for name, tensor in model.tensors.items():
@@ -46,13 +50,17 @@ def write_gguf(model: Model, path: Path, matrix_type: str | None) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A failed write names no file.
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_skeleton(model: Model, path: Path) -> None:
+def write_skeleton(model: Model, path: Path, matrix_type: str | None = None) -> None:
     """The file that `write_gguf` would write, but with a hole in place of the weights, which are not read."""
-    types = {name: _stored_type(tensor, None) for name, tensor in model.tensors.items()}
+    wanted = Type[matrix_type.upper()] if matrix_type else None
+    types = {name: _stored_type(tensor, wanted) for name, tensor in model.tensors.items()}
     _write_header(model, types, Counter(), path)
     sizes = [path.stat().st_size, *(replace(model.tensors[name], type=types[name]).nbytes for name in types)]
     os.truncate(path, sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes))

@@ -16,7 +16,8 @@ from pydflash.core.arguments import assign
 from pydflash.core.hardware import warn_of_unused_gpu
 from pydflash.errors import DraftWarning, ModelError, warn
 from pydflash.formats.header import read_header
-from pydflash.formats.resolve import StrPath, resolve_mtp, try_drafter
+from pydflash.formats.pair import resolve_pair
+from pydflash.formats.resolve import StrPath
 from pydflash.generation.costs import SavedCosts
 from pydflash.generation.drafters import DraftFunction, SpecTypes, as_tree_function, parse_spec_type
 from pydflash.generation.loading import LoadOptions, assign_load_options
@@ -138,18 +139,11 @@ class Generator:
         if not isinstance(chat_template, str | None):
             raise TypeError(f"chat_template must be a string, not {type(chat_template).__name__}")
 
-        bundled = target in (None, formats.DEFAULT_TARGET) and (spec_type is None or bool(kinds))
+        bundled = target in (None, formats.DEFAULT_TARGET) and spec_type is None
         none = spec_type is not None and not kinds and not lookup
-        plain = none or draft is False or (draft is None and not bundled)
+        plain = none or draft is False or (draft is None and not bundled and not kinds)
         function = as_tree_function(draft) if callable(draft) and not plain else None
-        draft_file = None
-        if draft is None and kinds == ("mtp",):
-            draft_file, plain = resolve_mtp(target), False
-        elif not (plain or draft is False or callable(draft)):
-            draft_file = formats.resolve_draft(draft, target=target)
-        target_file = formats.resolve_target(target)
-        if draft_file:
-            try_drafter(target_file, draft_file)
+        target_file, draft_file = resolve_pair(target, False if plain or callable(draft) else draft, kinds)
         # The garbage collector cannot see a cycle through native code, so that gets a weak reference.
         self._function, borrowed = function, function and weakref.proxy(function)
         engine = _native.Generator(

@@ -31,7 +31,8 @@ class Backbone:
     ) -> None:
         sizes = whole_number(n_ctx, "n_ctx"), whole_number(n_lanes, "n_lanes")
         table = weights(embedding, "embedding", keep=True)
-        self._backbone = _native.Backbone(formats.resolve_draft(draft), table, str(device), *sizes)
+        file = formats.resolve_draft(draft, kinds=["dflash", "dflash2", "dspark"])
+        self._backbone = _native.Backbone(file, table, str(device), *sizes)
 
     @property
     def device(self) -> str:

@@ -81,7 +81,11 @@ class MarkovChain(Head[_native.MarkovChain]):
         """The Markov head of a DSpark drafter, of any type, with its scale and its reduced vocabulary."""
         self = cls.__new__(cls)
         self.top_k, where = _checked_top_k(top_k, shard), placement(device, path, n_threads, shard)
-        self._adopt(_native.MarkovChain.load(formats.resolve_draft(draft), w2_type, where), device, shard)
+        self._adopt(
+            _native.MarkovChain.load(formats.resolve_draft(draft, kinds=["dspark"]), w2_type, where),
+            device,
+            shard,
+        )
         return self
 
     @property

@@ -99,7 +99,8 @@ class Selector(Head[_native.Selector]):
         options = _native.Selector.Options(
             logit_scale(1, None), top_k, head_type, codebook_type, bool(screen)
         )
-        where, draft = placement(device, path, n_threads, shard), formats.resolve_draft(draft, target=target)
+        where = placement(device, path, n_threads, shard)
+        draft = formats.resolve_draft(draft, target=target, kinds=["dflash2"])
         if lm_head is None:
             head = _native.Selector.load(formats.resolve_target(target), draft, options, where)
         else:

@@ -9,6 +9,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from functools import partial
 from typing import Any, Literal, cast, get_args, get_origin
 
 from pydflash import _native
@@ -19,7 +20,7 @@ from pydflash.generation.options import declared_options
 from pydflash.terminal import values
 from pydflash.terminal.console import counted, note, size, warn
 from pydflash.terminal.foreign import add_foreign_flags
-from pydflash.terminal.load_flags import add_load_flags, load_keywords
+from pydflash.terminal.load_flags import add_hub_flags, add_load_flags, load_keywords
 from pydflash.terminal.parser import Group, flag_adder
 
 _GENERATOR = inspect.signature(Generator).parameters
@@ -50,6 +51,17 @@ class _Joined(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         earlier, value = getattr(namespace, self.dest), self.const or values
         setattr(namespace, self.dest, value if earlier is None else f"{earlier},{value}")
+
+
+class _Drafter(argparse.Action):
+    """With -hfd, -md names a file in that repository."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        setattr(namespace, self.const, values)
+        repo, file = getattr(namespace, "draft_repo", None), getattr(namespace, "draft_file", None)
+        if repo and file and not file.endswith(".gguf"):
+            parser.error(f"with -hfd, -md names a GGUF file in that repository, not {file!r}")
+        namespace.draft = f"{repo.partition(':')[0]}:{file}" if repo and file else values
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -107,15 +119,11 @@ def add_pair_flags(parser: argparse.ArgumentParser) -> None:
     flag = flag_adder(group.add_mutually_exclusive_group())
     flag("-m --model", "target", str, "MODEL", "the target: a GGUF file, a Hugging Face folder or a hub name")
     flag("-hf -hfr --hf-repo", "target", values.hub_name, "REPO", "the target on the hub: user/model[:quant]")
-    flag = flag_adder(group.add_mutually_exclusive_group())
-    flag("-md --model-draft --spec-draft-model", "draft", str, "MODEL", "the drafter, likewise")
-    flag(
-        "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
-        "draft",
-        values.hub_name,
-        "REPO",
-        "the drafter on the hub",
-    )
+    drafter = partial(group.add_argument, dest="draft", action=_Drafter)
+    names, help = "-md --model-draft --spec-draft-model", "the drafter, likewise; or its file in -hfd"
+    drafter(*names.split(), const="draft_file", metavar="MODEL", help=help)
+    names, help = "-hfd -hfrd --hf-repo-draft --spec-draft-hf", "the drafter on the hub"
+    drafter(*names.split(), const="draft_repo", type=values.hub_name, metavar="REPO", help=help)
     flag = flag_adder(group)
     flag("-dev --device", "device", values.devices, "DEV,...", "auto (default), none or cpu, CUDA0 or cuda:0")
     usual = parser.get_default("n_ctx") or "as many as fit"
@@ -127,6 +135,7 @@ def add_pair_flags(parser: argparse.ArgumentParser) -> None:
         f"tokens in a lane (default: {usual}; 0: the model's own)",
     )
     flag("-np --parallel", "n_parallel", values.count_or_auto, "N", "lanes: requests that advance together")
+    add_hub_flags(parser)
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:

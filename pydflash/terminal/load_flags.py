@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import os
 from collections.abc import Callable
-from pathlib import PurePosixPath
 from typing import Any
 
 from pydflash.formats import hub
@@ -29,9 +28,12 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
     ram = "for chats that lose their lane (default: 8192 for serve; -1 is any)"
     flag("-cram --cache-ram", "cache_ram", values.integer, "MIB", ram)
 
+
+def add_hub_flags(parser: argparse.ArgumentParser) -> None:
+    """`hub_keywords` reads them."""
     group = parser.add_argument_group("the hub")
     flag = flag_adder(group)
-    flag("-hff --hf-file", "hf_file", str, "FILE", "the GGUF file of -hf")
+    flag("-hff --hf-file", "hf_file", str, "FILE", "the GGUF file of -hf, by its path in the repository")
     flag("-hft --hf-token", "hf_token", str, "TOKEN", "(default: $HF_TOKEN)")
     group.add_argument("--offline", action="store_true", help="download nothing")
 
@@ -97,7 +99,7 @@ def _add_model_changes(parser: argparse.ArgumentParser) -> None:
 
 
 def load_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """`Generator`'s keywords that follow from several flags. The hub's flags go to its variables."""
+    """`Generator`'s keywords that follow from several flags."""
     keywords: dict[str, Any] = {}
     if args.fit is False and args.n_gpu_layers is None:
         keywords["n_gpu_layers"] = -1
@@ -109,11 +111,16 @@ def load_keywords(args: argparse.Namespace) -> dict[str, Any]:
         keywords["load_mode"] = "mlock" if args.mmap is False else "mmap+mlock"
     elif args.load_mode is None and args.mmap is False:
         keywords["load_mode"] = "none"
+    return keywords | hub_keywords(args)
 
+
+def hub_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The target, if -hff names it. The token and --offline go to the hub client's variables."""
+    keywords: dict[str, Any] = {}
     if args.hf_file:
         repo = (args.target or "").partition(":")[0]
-        keywords["target"] = f"{repo}:{PurePosixPath(args.hf_file).name.removesuffix('.gguf')}"
-        if not hub.is_name(keywords["target"]):
+        keywords["target"] = f"{repo}:{args.hf_file}"
+        if not args.hf_file.endswith(".gguf") or not hub.is_name(keywords["target"]):
             raise ValueError("-hff names a GGUF file in the repository of -hf")
     if args.hf_token:
         os.environ["HF_TOKEN"] = args.hf_token

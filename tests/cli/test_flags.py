@@ -77,6 +77,7 @@ def test_request_flags(line, options):
     [
         ("-m a -md b", {"target": "a", "draft": "b"}),
         ("-hf a/b:Q4_K_M -hfd a/c", {"target": "a/b:Q4_K_M", "draft": "a/c"}),
+        ("-md MTP/c.gguf -hfd a/c:Q8_0", {"draft": "a/c:MTP/c.gguf"}),
         (
             "-c 0 -b 7 -ub 3 -t 2 -np 4",
             {"n_ctx": 0, "n_batch": 7, "n_ubatch": 3, "n_threads": 2, "n_parallel": 4},
@@ -113,7 +114,7 @@ def test_model_flags(line, expected):
         ("-ngl 9 --mlock", {"load_mode": "mmap+mlock"}),
         ("-ngl 9 --mlock --no-mmap", {"load_mode": "mlock"}),
         ("-ngl 9 -dio", {"load_mode": "dio"}),
-        ("-ngl 9 -hf a/b -hff sub/b.Q4_0.gguf", {"target": "a/b:b.Q4_0"}),
+        ("-ngl 9 -hf a/b -hff sub/b.Q4_0.gguf", {"target": "a/b:sub/b.Q4_0.gguf"}),
     ],
 )
 def test_flags_that_go_together(line, expected):

@@ -1,13 +1,15 @@
 import os
+import resource
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from pydflash.formats import cache_dir, resolve_draft, resolve_target
+from pydflash.formats import cache_dir, convert, resolve_draft, resolve_target
 from tests.formats.dialects import as_llama_cpp, assert_same_tensors, contents
 from tests.support import drafters
 
@@ -112,3 +114,48 @@ def test_an_unwritable_cache_stops_nothing(target_file, tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="set PYDFLASH_CACHE"):
         path = resolve_draft(model.save(tmp_path / "draft"))
     assert_same_tensors(contents(path)[1], as_llama_cpp(model).tensors)
+
+
+@pytest.fixture
+def public_folder():
+    """Only its owner can enter pytest's own temporary folder."""
+    umask = os.umask(0o022)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+    os.umask(umask)
+
+
+@pytest.mark.parametrize("closed", ["", "home", "home/draft", "home/draft/model.safetensors"])
+def test_a_conversion_is_as_private_as_its_source(public_folder, closed):
+    (public_folder / "home").mkdir()
+    source = drafters.dflash().save(public_folder / "home/draft")
+    (source / "model.safetensors").chmod(0o644)
+    assert resolve_draft(source).stat().st_mode & 0o777 == 0o644
+    if closed:
+        (public_folder / closed).chmod(0o700)
+    copies = resolve_draft(source), convert(source, public_folder / "out.gguf", type="f32")
+    assert [copy.stat().st_mode & 0o777 for copy in copies] == [0o600 if closed else 0o644] * 2
+
+
+def test_a_private_conversion_is_private_while_it_is_written(tmp_path, private_cache):
+    tmp_path.chmod(0o700)
+    with start(drafters.dflash2().save(tmp_path)) as process:
+        assert process.stdout.readline() == "midway\n"
+        modes = [path.stat().st_mode & 0o777 for path in models(private_cache)]
+        process.kill()
+    assert modes == [0o600]
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, private_cache):
+    source = drafters.dflash().save(tmp_path / "draft")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"{private_cache}/models has no room .* set PYDFLASH_CACHE"):
+            resolve_draft(source)
+        with pytest.raises(OSError, match=r"out\.gguf"):
+            convert(source, tmp_path / "out.gguf")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (models(private_cache), list(tmp_path.iterdir())) == ([], [source])

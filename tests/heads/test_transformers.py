@@ -17,7 +17,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers_engine.py"
 )
 def test_the_example_gives_the_models_own_text_in_fewer_passes(monkeypatch, capsys):
     try:
-        formats.hub.fetch(formats.DEFAULT_TARGET, "target")
+        formats.resolve.locate(formats.DEFAULT_TARGET, "target")
     except FileNotFoundError as error:
         pytest.skip(f"needs the default target: {error}")
     prompt = "Write a Python function that merges two sorted lists."
