@@ -8,8 +8,7 @@ from pydflash.cli import info
 from pydflash.cli.answer import Answerer
 from pydflash.cli.chat import Chat
 from pydflash.cli.drafts import COLOURS, MARKS, has_colour
-from pydflash.cli.turns import at_terminal
-from pydflash.core.text import read_text
+from pydflash.cli.prompt import add_prompt_flags, read_prompt, system_messages
 from pydflash.generation import Generator, Options
 from pydflash.server.chat_format import ChatFormat, Inputs
 from pydflash.terminal import values
@@ -53,7 +52,7 @@ def main(argv: Sequence[str]) -> int:
         parser.error(
             "a system prompt and the template's variables need the chat template, which -no-cnv turns off"
         )
-    prompt = _prompt(args)
+    prompt = read_prompt(args)
     chatting = prompt is None or (args.conversation and not args.single_turn)
     if chatting and args.conversation is False:
         parser.error("-no-cnv needs a prompt: -p, -f, or standard input")
@@ -68,7 +67,7 @@ def main(argv: Sequence[str]) -> int:
             options["markup"] = _reasoning_markup(generator, options, args)
         styles = (COLOURS if has_colour(args.color) else MARKS) if args.show_drafts else None
         answerer = Answerer(generator, options, as_json=args.json, styles=styles)
-        system = [] if args.system is None else [{"role": "system", "content": args.system}]
+        system = system_messages(args)
         if prompt is None or chatting:
             Chat(answerer, system).run(prompt, args.single_turn)
         elif has_template and args.conversation is not False:
@@ -88,18 +87,6 @@ def _reasoning_markup(generator: Generator, options: Options, args: argparse.Nam
     return turn.markup(generator, args.reasoning_budget, args.reasoning_budget_message or "")
 
 
-def _prompt(args: argparse.Namespace) -> str | None:
-    """None means that there is no prompt, so a chat starts by asking for one."""
-    prompt: str | None = args.prompt
-    if prompt is None and not args.conversation and not at_terminal():
-        prompt = read_text("-").removesuffix("\n")
-        if not prompt:
-            raise ValueError("there is no prompt: give -p or -f, or text on standard input")
-    if prompt == "" and args.conversation is not False:
-        raise ValueError("the prompt is empty")
-    return values.unescape(prompt) if prompt and args.escape else prompt
-
-
 def _parser() -> Parser:
     parser = Parser(
         prog="pydflash", usage=_USAGE, description=f"{_DESCRIPTION}\n\n{_COMMANDS}", environment=True
@@ -111,12 +98,7 @@ def _parser() -> Parser:
     )
 
     group = parser.add_argument_group("prompt")
-    flag = flag_adder(group.add_mutually_exclusive_group())
-    flag("-p --prompt", "prompt", values.text, "TEXT", "(default: standard input, or a chat at a terminal)")
-    flag("-f --file", "prompt", values.file_text, "FILE", "the same, from a file")
-    flag = flag_adder(group.add_mutually_exclusive_group())
-    flag("-sys --system-prompt", "system", values.text, "TEXT", "a system message")
-    flag("-sysf --system-prompt-file", "system", values.file_text, "FILE", "the same, from a file")
+    add_prompt_flags(group)
     for names, value, help in (
         (
             "-cnv --conversation",

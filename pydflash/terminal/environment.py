@@ -31,13 +31,13 @@ _ON, _OFF = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 def from_environment(flags: Mapping[str, argparse.Action]) -> Iterator[tuple[str, str]]:
     """Each variable that stands for one of `flags`, with its word: `flag` or `flag=value`."""
     for variable, value in sorted(os.environ.items(), key=lambda item: "_NO_" in item[0]):
-        if not variable.startswith(_PREFIX):
+        if not variable.startswith(_PREFIX) or not value:  # A compose file passes an unset one as empty.
             continue
         name = variable.removeprefix(_PREFIX)
         positive = name if name == "NO_HOST" else name.removeprefix("NO_")  # It is no opposite of --host.
         flag = _FLAGS.get(positive) or "--" + positive.lower().replace("_", "-")
         negative = "--no-" + flag[2:]
-        if name != positive:  # As in llama.cpp, it counts whatever its value.
+        if name != positive:  # As in llama.cpp, it counts whatever value it has.
             word = negative
         elif flag in flags and flags[flag].nargs != 0:
             word = f"{flag}={value}"

@@ -160,8 +160,8 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
         "-e",
         "--escape",
         action=argparse.BooleanOptionalAction,
-        default=True,
-        help=r"""read \n \r \t \' \" \\ \xNN in the prompt and in stop strings (default: on)""",
+        help=r"""read \n \r \t \' \" \\ \xNN in the prompt and in stop strings """
+        "(default: in flags, but not in files or standard input)",
     )
     flag = flag_adder(groups["constraints"])
     flag("--grammar-file", "grammar", values.grammar_file, "FILE", "the grammar, from a file")
@@ -234,16 +234,15 @@ def with_file_defaults(generator: Generator, options: Options) -> Options:
 def request_options(args: argparse.Namespace) -> Options:
     """The options that were given. Of them, `chat_template_kwargs` needs a prompt of messages."""
     options = given(args, Options.__optional_keys__)
-    if args.stop and args.escape:
-        options["stop"] = list(map(values.unescape, args.stop))
+    unescape = str if args.escape is False else values.unescape
+    if args.stop:
+        options["stop"] = [unescape(stop) for stop in args.stop if stop]
     if args.max_tokens == -2:  # until the context is full
         options["max_tokens"] = -1
         options.pop("context_shift", None)
     if breakers := args.dry_sequence_breakers:
         after_none = breakers[len(breakers) - [*breakers[::-1], "none"].index("none") :]
-        options["dry_sequence_breakers"] = (
-            list(map(values.unescape, after_none)) if args.escape else after_none
-        )
+        options["dry_sequence_breakers"] = list(map(unescape, after_none))
     if args.logit_bias:
         biases: dict[int, float] = defaultdict(float)
         for token, bias in args.logit_bias:

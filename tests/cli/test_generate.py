@@ -94,6 +94,7 @@ def test_constraints_and_stop_strings(ask):
     grammar = ("-p", "hello", "--grammar", r'root ::= "one\ntwo"')
     assert ask(*grammar).out == "one\ntwo\n"
     assert ask(*grammar, "-r", r"\ntw").out == "one\n"
+    assert ask(*grammar, "-r", "").out == "one\ntwo\n"
     assert ask("-p", "hello", "-j", '{"const": [1]}').out.strip() == "[1]"
     assert ask("-p", "hello", "-l", f"{ord('z')}+100").out == "z" * 16 + "\n"
 
@@ -169,7 +170,6 @@ def test_a_full_context_is_explained(ask):
         (["--grammar", "root ::= ("], "grammar"),
         (["-j", "{"], "not JSON"),
         (["-p", "x" * 300], "the context of 256"),
-        (["-p", ""], "the prompt is empty"),
     ],
 )
 def test_a_failure_is_one_line_that_names_the_cause(ask, words, message):
@@ -178,6 +178,7 @@ def test_a_failure_is_one_line_that_names_the_cause(ask, words, message):
 
 def test_no_prompt_and_no_template_are_errors(ask, files):
     assert "there is no prompt" in ask().error()
+    assert "the prompt is empty" in ask("-p", "").error()
     assert "standard input: not UTF-8" in ask(stdin=b"\xff\xff\xff").error()
     assert "no chat template" in ask("-m", files.bare, "-p", "hello", "-sys", "Be brief.").error()
 

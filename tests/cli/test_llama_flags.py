@@ -47,13 +47,22 @@ def test_every_variable_stands_for_its_flag(program, monkeypatch):
     ours = PARSERS[program]().flags
     for on, off, takes_value, variable in their_options(program):
         cases = [(variable, "1", on), (variable, "0", on if takes_value else off)] if variable else []
-        cases += [(variable.replace("ARG_", "ARG_NO_"), "", off)] if variable and off else []
+        cases += [(variable.replace("ARG_", "ARG_NO_"), "1", off)] if variable and off else []
         for name, value, flags in cases:
             with monkeypatch.context() as patch:
                 patch.setenv(name, value)
                 words = [word for _, word in from_environment(ours)]
             expected = [f"{flag}={value}" if takes_value else flag for flag in flags]
             assert len(words) == bool(flags) and set(words) <= set(expected), (name, value)
+
+
+@pytest.mark.parametrize("program", PARSERS)
+def test_an_empty_variable_is_unset(program, monkeypatch):
+    for *_, variable in their_options(program):
+        if variable:
+            monkeypatch.setenv(variable, "")
+            monkeypatch.setenv(variable.replace("ARG_", "ARG_NO_"), "")
+    assert list(from_environment(PARSERS[program]().flags)) == []
 
 
 def test_the_command_line_wins_over_variables(run, ask, files, plain, monkeypatch):

@@ -44,7 +44,7 @@ class Terminal:
 
 @pytest.fixture
 def endless(pair):
-    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE) | {"stdin": subprocess.DEVNULL}
     with subprocess.Popen([*COMMAND, *pair, *ENDLESS, "-p", "hello"], **pipes) as process:
         try:
             assert process.stdout.read(1) == b"z"
@@ -130,14 +130,18 @@ def test_a_closed_pipe_ends_it_quietly(endless):
 def test_the_c_locale_reads_and_writes_utf8(pair):
     ascii_only = {"LANG": "C", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     words = [*COMMAND, *pair, "-p", "héllo", "--grammar", 'root ::= "héllo, 世界"']
-    done = subprocess.run(words, env=os.environ | ascii_only, capture_output=True, timeout=PATIENCE)
+    done = subprocess.run(
+        words, env=os.environ | ascii_only, input=b"", capture_output=True, timeout=PATIENCE
+    )
     assert done.stdout.decode() == "héllo, 世界\n", done.stderr
 
 
 def test_a_warm_start_imports_nothing_that_it_does_not_need(ask, pair):
     ask("-p", "hello")
     words = [sys.executable, "-X", "importtime", *COMMAND[1:], *pair, "-p", "hello", "-n", "1", "-no-cnv"]
-    report = subprocess.run(words, capture_output=True, text=True, errors="replace", check=True).stderr
+    report = subprocess.run(
+        words, input="", capture_output=True, text=True, errors="replace", check=True
+    ).stderr
     imported = {line.split("|")[-1].strip() for line in report.splitlines()}
     assert "pydflash.generation.generator" in imported
     assert not imported & {

@@ -97,6 +97,8 @@ class Hub(ThreadingHTTPServer):
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(self.home),
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_ETAG_TIMEOUT": "600",  # A busy machine must not look like a hub that is down.
+            "HF_HUB_DOWNLOAD_TIMEOUT": "600",
             "no_proxy": "127.0.0.1",
         }
         command = [sys.executable, "-c", PROGRAM, *requests]
