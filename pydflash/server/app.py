@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing
 from functools import partial
@@ -21,7 +22,8 @@ from pydflash.server.conversation import ChatBody
 from pydflash.server.errors import ApiError
 from pydflash.server.guard import Guard
 from pydflash.server.infill import InfillBody
-from pydflash.server.intake import Intake, PromptLimit
+from pydflash.server.intake import Intake
+from pydflash.server.limits import Limits
 from pydflash.server.messages import MessagesBody, MessagesReply
 from pydflash.server.reply import Reply
 from pydflash.server.responses import ResponsesBody, ResponsesReply
@@ -32,10 +34,10 @@ Body = TypeVar("Body", bound=ChatBody | PromptBody)
 Parsed = TypeVar("Parsed")
 
 
-def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGIApp:
+def create_app(generator: Generator, worker: Worker, settings: Settings, stopping: asyncio.Event) -> ASGIApp:
     app = FastAPI(openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error})
-    templates, limit = Templates(generator, settings), PromptLimit(generator)
-    model = status.model(generator, settings)
+    templates, model = Templates(generator, settings), status.model(generator, settings)
+    limits = Limits(generator, model["meta"]["n_ctx_train"])
 
     async def open_ticket(request: Request) -> AsyncIterator[Ticket]:
         with closing(Ticket(worker, request.state.client)) as ticket:
@@ -44,7 +46,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
     def generating(paths: str, parser: Callable[[bytes], Body], make_reply: Callable[[Body], Reply]) -> None:
         def parse(data: bytes) -> tuple[Body, int]:
             body = parser(data)
-            limit.check(body.prompt_length())
+            limits.check_characters(body.prompt_length())
             return body, body.n * (1 if isinstance(body, ChatBody) else len(body.prompts()))
 
         async def route(request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]) -> Response:
@@ -52,7 +54,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
             body, replies = await intake.parse(parse)
             ticket.reserve(replies)
             reply = await intake.run(make_reply, body)
-            await ticket.start(reply.jobs, body.stream)
+            await ticket.start(limits.bounded(reply.jobs), body.stream, reply.slot)
             if body.stream:
                 headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
                 interval = (
@@ -104,7 +106,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if name != settings.model:
+        if name not in model["aliases"]:
             raise ApiError(404, f"the model is {settings.model}, not {name}", code="model_not_found")
         return wire.json_response(model)
 
@@ -127,7 +129,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
     async def slots(request: Request) -> Response:
         if not settings.slots:
             raise ApiError(501, "this server was started with --no-slots")
-        found = status.slots(generator, settings, worker)
+        found = status.slots(generator, settings, worker, request.state.client)
         if request.query_params.get("fail_on_no_slot") and all(slot["is_processing"] for slot in found):
             raise ApiError(503, "no slot is free")
         return wire.json_response(found)
@@ -151,7 +153,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings) -> ASGI
     else:
         app.mount("/", StaticFiles(directory=settings.path, html=True))
 
-    guarded = Guard(app, settings)
+    guarded = Guard(app, settings, stopping)
     if not settings.cors_origins:
         return guarded
     return CORSMiddleware(guarded, settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
@@ -171,4 +173,4 @@ async def _events(ticket: Ticket, reply: Reply, ping_interval: int) -> AsyncIter
 async def _on_error(request: Request, error: ApiError | HTTPException) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"there is no route {request.method} {request.url.path}")
-    return error.response(request.url.path)
+    return error.response(request)

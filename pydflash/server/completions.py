@@ -149,7 +149,7 @@ class LlamaReply(Reply):
     def _part(self, update: Update) -> Json:
         tokens = update.new.tokens if self._with_tokens else []
         part = {"index": update.job, "content": update.new.text, "tokens": tokens, "stop": False}
-        part |= _counts(update.new.stats)
+        part |= self._counts(update.new.stats)
         logprobs = self._logprobs(update)
         return part if logprobs is None else part | {"completion_probabilities": logprobs}
 
@@ -167,9 +167,16 @@ class LlamaReply(Reply):
             "prompt": self._generator.detokenize(prompt),
             # A long grammar or list comes back once, not with every choice.
             "generation_settings": (self._short_settings if job else self._settings) | {"seed": output.seed},
-            **_counts(stats),
+            **self._counts(stats),
             "tokens_cached": stats.cached_tokens,
             "timings": timings(stats),
+        }
+
+    def _counts(self, stats: Stats) -> Json:
+        return {
+            "id_slot": self.slot,
+            "tokens_evaluated": stats.prompt_tokens,
+            "tokens_predicted": stats.tokens,
         }
 
 
@@ -184,11 +191,6 @@ class _Offset:
         start = self._next
         self._next += len(self._decoder.decode(piece))
         return start
-
-
-def _counts(stats: Stats) -> Json:
-    """A request cannot ask for a lane, so it is not told its own: -1 is llama-server's id for any."""
-    return {"id_slot": -1, "tokens_evaluated": stats.prompt_tokens, "tokens_predicted": stats.tokens}
 
 
 def _text(generator: Generator, prompt: Parts) -> str:

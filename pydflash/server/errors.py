@@ -3,6 +3,7 @@
 import logging
 from typing import Any, Self
 
+from fastapi import Request
 from fastapi.responses import Response
 
 from pydflash.errors import BadTypeError, BadValueError, ModelError
@@ -12,25 +13,21 @@ _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
     429: "rate_limit_error",
     500: "server_error",
     501: "not_supported_error",
     503: "unavailable_error",
 }
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
     def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        param: str | None = None,
-        code: str | None = None,
-        more: dict[str, int] | None = None,
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code, self._more = status, param, code, more or {}
+        self.status, self.param, self.code = status, param, code
 
     @classmethod
     def of(cls, error: Exception) -> Self:
@@ -49,19 +46,21 @@ class ApiError(Exception):
 
     def as_dict(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return {"error": error | self._more}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def as_anthropic_dict(self) -> dict[str, Any]:
         error = self.as_dict()["error"]
         return {"type": "error", "error": error | {"type": "api_error"} if self.status >= 500 else error}
 
-    def response(self, path: str) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
-        body = (
-            self.as_anthropic_dict() if path.removeprefix("/v1").startswith("/messages") else self.as_dict()
-        )
-        return json_response(body, self.status, headers)
+    def response(self, request: Request) -> Response:
+        path = request.scope["path"].removeprefix("/v1")
+        anthropic = path.startswith("/messages") or "anthropic-version" in request.headers
+        body = self.as_anthropic_dict() if anthropic else self.as_dict()
+        return json_response(body, self.status, _HEADERS.get(self.status))
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down")
 
 
 def refuse(param: str, reason: str, code: str | None = None) -> ApiError:

@@ -28,7 +28,7 @@ from pydflash.server.settings import Settings
 # These leave the text alone.
 _HARMLESS = """
     model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
-    prompt_cache_options prediction id_slot slot_id n_cache_reuse keep_alive verbose
+    prompt_cache_options prediction slot_id n_cache_reuse keep_alive verbose
     return_progress t_max_prompt_ms backend_sampling reasoning_control speculative.n_min include
     client_metadata context_management cache_control
 """
@@ -53,7 +53,7 @@ _SYNONYMS = {"n": ("n_cmpl",), "reasoning_budget_tokens": ("thinking_budget_toke
     name: option.field_synonyms for name, _, option in declared_options()
 }
 
-_MAX_STOPS = 256  # each is sought at each token, while the other lanes wait
+_MAX_STOPS = 256  # each is sought at each token, while the other slots wait
 _MAX_STOP_CHARACTERS = 1 << 16  # of all together, since each choice keeps a copy
 _LLAMA_RANDOM_SEED = 2**32 - 1
 _TOKEN_ID = re.compile("-?[0-9]{1,100}")
@@ -190,6 +190,8 @@ class Sampling(_OptionFields):
     dry_sequence_breakers: list[str] | None = None
     samplers: Annotated[str | list[str] | None, expecting("a list of names, or a string of letters")] = None
     sse_ping_interval: int | None = Field(None, ge=-1, lt=2**31)
+    id_slot: int = Field(-1, ge=-1)
+    cache_salt: str | None = Field(None, max_length=1024)
     timings_per_token: bool = False
     lora: list[Adapter] = Field(default_factory=list)
 

@@ -9,7 +9,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pydflash.server.errors import ApiError
+from pydflash.server.errors import ApiError, shutting_down
+from pydflash.server.origins import check_origin
 from pydflash.server.settings import Settings
 
 _PUBLIC = ("/health", "/v1/health")
@@ -17,23 +18,42 @@ _LINGER_SECONDS = 2
 
 
 class Guard:
-    """Checks a request's origin, key and size, and cancels its route when the client hangs up."""
+    """Checks a request's origin, key and size. Cancels its route at a hang-up, or once `stopping` is set."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._settings = app, settings
+    def __init__(self, app: ASGIApp, settings: Settings, stopping: asyncio.Event) -> None:
+        self._app, self._settings, self._stopping = app, settings, stopping
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = False
+
+        async def answer(message: Message) -> None:
+            nonlocal answering
+            answering = True
+            await send(message)
+
+        work = asyncio.ensure_future(self._serve(scope, receive, answer))
+        stop = asyncio.ensure_future(self._stopping.wait())
+        stop.add_done_callback(lambda _: answering or work.cancel())  # A stream sends its own last event.
+        with contextlib.suppress(asyncio.CancelledError):
+            try:
+                await work
+            finally:
+                stop.cancel()
+        if self._stopping.is_set() and not answering:
+            await shutting_down().response(Request(scope))(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, prefix = Request(scope, receive), self._settings.api_prefix
         try:
             if not f"{scope['path']}/".startswith(f"{prefix}/"):
                 raise ApiError(404, f"all routes are below {prefix}")
             scope["path"] = scope["path"].removeprefix(prefix) or "/"
+            check_origin(request, self._settings)
             if scope["path"] not in _PUBLIC:
-                self._check_origin(request.headers)
                 request.state.client = self._check_key(request.headers)
             body = await self._read(request)
         except ApiError as error:
-            await _turn_away(error.response(scope["path"]), receive, send)
+            await _turn_away(error.response(request), receive, send)
         except ClientDisconnect:
             pass
         else:
@@ -42,14 +62,7 @@ class Guard:
             route = asyncio.ensure_future(self._app(scope, inbox.get, send))
             hang_up = asyncio.ensure_future(receive())
             hang_up.add_done_callback(lambda _: route.cancel())
-            with contextlib.suppress(asyncio.CancelledError):
-                await route
-
-    def _check_origin(self, headers: Headers) -> None:
-        """Any web page can post to loopback, but its browser says which page did."""
-        origin = headers.get("origin")
-        if origin is not None and not {origin, "*"} & set(self._settings.cors_origins):
-            raise ApiError(403, f"pages from {origin} may not call this server; see --cors-origins")
+            await route
 
     def _check_key(self, headers: Headers) -> str | None:
         """Gives the key's number, which stands for the client."""
@@ -65,10 +78,15 @@ class Guard:
 
     async def _read(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
-        async for part in request.stream():
-            body += part
-            self._check_size(len(body))
+        body, timeout = bytearray(), self._settings.timeout or None
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                async for part in request.stream():
+                    body += part
+                    self._check_size(len(body))
+                    deadline.reschedule(timeout and asyncio.get_running_loop().time() + timeout)
+        except TimeoutError:
+            raise ApiError(408, f"no more of the body came for {timeout} s; see --timeout") from None
         return bytes(body)
 
     def _check_size(self, size: int) -> None:

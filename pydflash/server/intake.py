@@ -3,10 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import TypeVar
 
-from pydflash.generation import Generator
 from pydflash.server.errors import ApiError
 
 T = TypeVar("T")
@@ -33,21 +31,3 @@ class Intake:
             return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
         except Exception as error:
             raise ApiError.of(error) from None
-
-
-class PromptLimit:
-    """Refuses, without tokenizing it, a text that even the longest tokens could not fit in the context."""
-
-    def __init__(self, generator: Generator) -> None:
-        self._generator = generator
-
-    def check(self, characters: int) -> None:
-        n_ctx = self._generator.info.n_ctx
-        if characters > n_ctx and characters > n_ctx * self._longest_token:
-            message = f"the prompt has {characters} characters, more than {n_ctx - 1} tokens can hold"
-            raise ApiError(400, f"{message}; see -c", code="context_length_exceeded")
-
-    @cached_property
-    def _longest_token(self) -> int:
-        generator = self._generator
-        return max(len(generator.token_bytes(token)) for token in range(generator.info.vocab_size))

@@ -1,5 +1,6 @@
 """What the replies of all generating routes have in common."""
 
+import functools
 import math
 import secrets
 import time
@@ -12,13 +13,11 @@ from pydflash._version import __version__
 from pydflash.generation import Generator, Options, Output, Stats, TokenLogprobs
 from pydflash.generation.schema import schema_grammar
 from pydflash.server import wire
-from pydflash.server.errors import ApiError, refuse
+from pydflash.server.errors import ApiError
 from pydflash.server.fields import Sampling
 from pydflash.server.worker import Job, Update
 
 Json = dict[str, Any]
-
-_MAX_BIASES = 1 << 20  # each reply keeps its own copy
 
 
 class Reply(ABC):
@@ -31,14 +30,10 @@ class Reply(ABC):
         self, generator: Generator, model: str, body: Sampling, prompts: Sequence[list[int]], options: Options
     ) -> None:
         self._generator, self._model, self._body = generator, model, body
-        n_ctx = generator.info.n_ctx
-        if (longest := max(map(len, prompts))) >= n_ctx:
-            message = f"the prompt has {longest} tokens, but the context takes at most {n_ctx - 1}; see -c"
-            sizes = {"n_prompt_tokens": longest, "n_ctx": n_ctx}
-            raise ApiError(400, message, code="context_length_exceeded", more=sizes)
-        if len(options.get("logit_bias") or ()) * len(prompts) * body.n > _MAX_BIASES:
-            raise refuse("logit_bias", f"its tokens times the number of replies may be at most {_MAX_BIASES}")
-        if (schema := options.get("json_schema")) is not None:  # Here, no lane waits while it compiles.
+        self.slot = body.id_slot % generator.info.n_parallel if body.id_slot >= 0 else -1
+        """The one that the request names. As in llama-server, -1 is any, and larger numbers wrap around."""
+        self._piece = functools.cache(functools.partial(_piece, generator))
+        if (schema := options.get("json_schema")) is not None:  # Here, no slot waits while it compiles.
             options = {**options, "grammar": schema_grammar(schema), "json_schema": None}
         self.jobs = [Job(prompt, _for_choice(options, i)) for prompt in prompts for i in range(body.n)]
 
@@ -68,9 +63,9 @@ class Reply(ABC):
         name = "prob" if self._body.post_sampling_probs else "logprob"
 
         def entry(token: int, logprob: float) -> Json:
-            piece = self._generator.token_bytes(token, special=False)
+            text, data = self._piece(token)
             value = math.exp(logprob) if name == "prob" else logprob
-            return {"id": token, "token": piece.decode(errors="replace"), name: value, "bytes": list(piece)}
+            return {"id": token, "token": text, name: value, "bytes": data}
 
         if (found := self._token_logprobs(update)) is None:
             return None
@@ -161,6 +156,11 @@ def timings(stats: Stats) -> Json:
         "draft_n_accepted": stats.accepted_tokens,
         "rounds_n": stats.rounds,
     }
+
+
+def _piece(generator: Generator, token: int) -> tuple[str, list[int]]:
+    data = generator.token_bytes(token, special=False)
+    return data.decode(errors="replace"), list(data)
 
 
 def _pace(name: str, tokens: int, seconds: float, rate: float) -> Json:

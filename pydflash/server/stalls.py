@@ -1,4 +1,4 @@
-"""Dropping clients that have stopped reading, whose answers would stay in memory for good."""
+"""Dropping stalled clients, whose connections and answers would stay in memory for good."""
 
 import array
 import fcntl
@@ -6,21 +6,29 @@ import termios
 import time
 from asyncio import Transport
 from collections.abc import Iterable
+from typing import Any
 
 
-class StalledReaders:
-    """TCP_USER_TIMEOUT would be shorter, but lets some such connections live on."""
+class StalledClients:
+    """Finds those that take no more of an answer, or never finish a request's headers.
+
+    `Guard` answers those that stall in a body. TCP_USER_TIMEOUT would be shorter, but misses some readers.
+    """
 
     def __init__(self, timeout: int) -> None:
         self._timeout = timeout
-        self._since: dict[tuple[Transport, int], float] = {}
+        self._since: dict[tuple[Transport, object, int], float] = {}
 
-    def drop(self, transports: Iterable[Transport]) -> None:
-        """Aborts those whose backlog has not changed for the timeout. To a route, that is a hang-up."""
+    def drop(self, connections: Iterable[Any]) -> None:
+        """Aborts uvicorn's connections that have not moved for the timeout. To a route, that is a hang-up."""
         now = time.monotonic()
-        backlogs = [(each, _backlog(each)) for each in transports if each.get_write_buffer_size()]
-        self._since = {backlog: self._since.get(backlog, now) for backlog in backlogs}
-        for (transport, _), since in self._since.items():
+        states = [
+            (each.transport, each.cycle, _backlog(each.transport))
+            for each in connections
+            if each.cycle is None or each.cycle.response_complete or each.transport.get_write_buffer_size()
+        ]
+        self._since = {state: self._since.get(state, now) for state in states}
+        for (transport, _, _), since in self._since.items():
             if 0 < self._timeout < now - since:
                 transport.abort()
 

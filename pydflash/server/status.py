@@ -1,7 +1,7 @@
 """What a server says about itself: /models, /props, /slots and the page at /."""
 
 import math
-import time
+from datetime import UTC, datetime
 from html import escape
 
 import gguf
@@ -32,20 +32,27 @@ def model(generator: Generator, settings: Settings) -> Json:
         "size": sum(tensor.nbytes for tensor in header.tensors.values()),
         "ftype": _FILE_TYPES.get(header.keys.get("general.file_type", -1), ""),
     }
+    now = datetime.now(UTC).replace(microsecond=0)
     return {
         "id": settings.model,
-        "aliases": [settings.model],
+        "aliases": [settings.model, *settings.aliases],
         "tags": [],
         "object": "model",
         "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
-        "created": int(time.time()),
+        "created": int(now.timestamp()),
         "owned_by": "pydflash",
         "meta": meta,
+        # Anthropic's clients read these.
+        "type": "model",
+        "display_name": settings.model,
+        "created_at": now.isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": generator.info.n_ctx - 1,
     }
 
 
 def model_list(model: Json) -> Json:
-    """Under `data` as OpenAI lists models, and under `models` as Ollama does."""
+    """Under `data` as OpenAI and Anthropic list models, and under `models` as Ollama does."""
     names = dict.fromkeys(("name", "model"), model["id"])
     details = {
         **dict.fromkeys(("parent_model", "family", "parameter_size"), ""),
@@ -61,7 +68,8 @@ def model_list(model: Json) -> Json:
         "capabilities": ["completion"],
         "details": details,
     }
-    return {"object": "list", "data": [model], "models": [ollamas]}
+    page = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
+    return {"object": "list", "data": [model], "models": [ollamas], **page}
 
 
 def props(templates: Templates, model: Json) -> Json:
@@ -95,32 +103,37 @@ def props(templates: Templates, model: Json) -> Json:
     }
 
 
-def slots(generator: Generator, settings: Settings, worker: Worker) -> list[Json]:
-    """Busy ones come first. As in llama-server, they hold no text, and an idle one shows an ended task."""
+def slots(generator: Generator, settings: Settings, worker: Worker, client: str | None) -> list[Json]:
+    """Busy ones come first. They hold no text, and of another key's task they show only that it runs.
+
+    As in llama-server, an idle one shows the settings of an ended task, without its counts.
+    """
     info = generator.info
     idle = {"n_ctx": info.n_ctx, "speculative": info.chain_refusal is None, "is_processing": False}
-    found: list[Json] = [{"id": lane, **idle} for lane in range(info.n_parallel)]
-    for slot, (id, options, stats, has_new_line, running) in zip(found, worker.tasks(), strict=False):
-        shown = params(options, info, settings, public=True)
-        left = shown["n_predict"] - stats.tokens if shown["n_predict"] >= 0 else -1
-        progress = {"has_new_line": has_new_line, "n_remain": left, "n_decoded": stats.tokens}
+    found: list[Json] = [{"id": id, **idle} for id in range(info.n_parallel)]
+    for slot, task in zip(found, worker.tasks(), strict=False):
+        slot["is_processing"] = task.running
+        if task.client != client:
+            continue
+        shown, stats = params(task.options, info, settings, public=True), task.stats
+        left = shown["n_predict"] - stats.tokens if task.running and shown["n_predict"] >= 0 else -1
+        progress = {"has_new_line": task.has_new_line, "n_remain": left, "n_decoded": stats.tokens}
         slot |= {
-            "is_processing": running,
-            "id_task": id,
+            "id_task": task.id,
             "n_prompt_tokens": stats.prompt_tokens,
             "n_prompt_tokens_processed": stats.prompt_tokens - stats.cached_tokens,
             "n_prompt_tokens_cache": stats.cached_tokens,
             "params": shown,
-            "next_token": [{"has_next_token": running, **progress}],
+            "next_token": [{"has_next_token": task.running, **progress}],
         }
     return found
 
 
 def page(generator: Generator, settings: Settings, worker: Worker, url: str) -> str:
-    info, total = generator.info, worker.metrics.totals
+    info, total = generator.info, worker.metrics.totals.copy()
     speed = "nothing has been generated yet"
     if total["rounds"]:
-        tokens = total["rounds"] + total["accepted_tokens"]
+        tokens = total["tokens_of_rounds"]
         rate, per_round = tokens / total["decode_seconds"], tokens / total["rounds"]
         speed = f"{rate:.0f} tokens a second in a reply, {per_round:.2f} a round"
     rows = {

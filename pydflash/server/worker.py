@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -33,9 +34,10 @@ class Update(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A job that has, or has had, a lane."""
+    """A job that has, or has had, a slot."""
 
     id: int
+    client: str | None
     options: Options
     stats: Stats
     has_new_line: bool
@@ -47,10 +49,13 @@ class Ticket:
 
     def __init__(self, worker: "Worker", client: str | None) -> None:
         self._worker = worker
-        self._own: Options = {} if client is None else {"cache_salt": client}
+        self.client = client
+        """Stands for the API key, if the server has keys."""
+        self._slot: asyncio.Lock | None = None
         self._places = self._unfinished = 0
         self._loop = asyncio.get_running_loop()
         self._inbox = asyncio.Queue[Update | ApiError | None]()
+        worker.tickets.add(self)
 
     def reserve(self, places: int) -> None:
         worker = self._worker
@@ -63,10 +68,21 @@ class Ticket:
         worker.reserved += places
         self._places += places
 
-    async def start(self, jobs: Sequence[Job], stream: bool) -> None:
-        """Returns once the generator has accepted all the jobs."""
+    async def start(self, jobs: Sequence[Job], stream: bool, slot: int = -1) -> None:
+        """Returns once the generator has accepted all the jobs.
+
+        A client's requests that name the same slot take turns, so that each finds the cache of the last.
+        """
+        if slot >= 0:
+            lock = self._worker.named_slots[self.client, slot]
+            self._worker.held_back += len(jobs)
+            try:
+                await lock.acquire()
+            finally:
+                self._worker.held_back -= len(jobs)
+            self._slot = lock
         self._unfinished = len(jobs)
-        self._worker.admit(self, [job._replace(options=job.options | self._own) for job in jobs], stream)
+        self._worker.admit(self, list(map(self._salted, jobs)), stream)
         await self._next()
 
     async def updates(self, patience: float | None = None) -> AsyncIterator[list[Update]]:
@@ -96,13 +112,25 @@ class Ticket:
                     await asyncio.sleep(0)  # so that a backlog does not hold the other clients up
 
     def close(self) -> None:
+        self._worker.tickets.discard(self)
         self._release(self._places)
         if self._unfinished:
             self._worker.withdraw(self)
 
+    def fail(self, error: ApiError) -> None:
+        """Ends the updates at once, even while the worker's thread is busy."""
+        self._inbox.put_nowait(error)
+
     def post(self, message: Update | ApiError | None) -> None:
         """For the worker's thread. None accepts the jobs."""
         self._loop.call_soon_threadsafe(self._receive, message)
+
+    def _salted(self, job: Job) -> Job:
+        """No salt of a client's own can reach another key's cache."""
+        if self.client is None:
+            return job
+        salt = f"{self.client}:{job.options.get('cache_salt') or ''}"
+        return job._replace(options=job.options | {"cache_salt": salt})
 
     def _receive(self, message: Update | ApiError | None) -> None:
         """A job that has ended frees its place at once, however slowly the client reads."""
@@ -115,6 +143,9 @@ class Ticket:
     def _release(self, places: int) -> None:
         self._places -= places
         self._worker.reserved -= places
+        if self._slot and not self._places:
+            self._slot.release()
+            self._slot = None
 
     async def _next(self) -> Update | None:
         message = await self._inbox.get()
@@ -130,12 +161,11 @@ class _Running:
     stream: bool
     id: int
     options: Options
-    last: Chunk | None = None
+    stats: Stats = field(default_factory=Stats)
     has_new_line: bool = False
 
-    def task(self, running: bool) -> Task:
-        stats = Stats() if self.last is None else self.last.stats
-        return Task(self.id, self.options, stats, self.has_new_line, running)
+    def task(self) -> Task:
+        return Task(self.id, self.ticket.client, self.options, self.stats, self.has_new_line, running=True)
 
 
 class Worker:
@@ -143,7 +173,10 @@ class Worker:
 
     def __init__(self, generator: Generator, max_queue: int) -> None:
         self.capacity = generator.info.n_parallel + max_queue
-        self.reserved = 0
+        # These four belong to the event loop.
+        self.tickets: set[Ticket] = set()
+        self.named_slots = defaultdict[tuple[str | None, int], asyncio.Lock](asyncio.Lock)
+        self.reserved = self.held_back = 0
         self.broken = False
         """Whether a model file has changed, which only a restart mends."""
         self._generator = generator
@@ -152,7 +185,6 @@ class Worker:
         self._requests: dict[Request, _Running] = {}
         self._ended: list[Task] = []
         self._ids = itertools.count()
-        self._stopped = False
         self._thread = threading.Thread(target=self._run, name="pydflash-worker")
 
     def __enter__(self) -> None:
@@ -168,21 +200,16 @@ class Worker:
     def withdraw(self, ticket: Ticket) -> None:
         self._orders.put(partial(self._drop, ticket, "cancelled"))
 
-    def stop(self) -> None:
-        """Fails the requests that are here, and those that come. A signal handler may call it."""
-        self._stopped = True
-        self._orders.put(partial(self._fail_all, _stopping()))
-
     def tasks(self) -> list[Task]:
-        """One a lane at most: those that run, and then the last that ended. Any thread may call it."""
-        lanes = self._generator.info.n_parallel
-        running = [running.task(True) for running in list(self._requests.values())[:lanes]]
-        return [*running, *self._ended][:lanes]
+        """One a slot at most: those that run, and then the last that ended. Any thread may call it."""
+        slots = self._generator.info.n_parallel
+        running = [running.task() for running in list(self._requests.values())[:slots]]
+        return [*running, *self._ended][:slots]
 
     def _load(self) -> tuple[int, int]:
         count = len(self._requests)
         running = min(count, self._generator.info.n_parallel)
-        return running, count - running
+        return running, count - running + self.held_back
 
     def _run(self) -> None:
         while True:
@@ -191,6 +218,8 @@ class Worker:
                 if (order := self._orders.get()) is None:
                     return
                 order()
+            if busy_slots := self._load()[0]:
+                self.metrics.record_step(busy_slots)
             try:
                 self._generator.step()
             except Exception as error:
@@ -206,8 +235,6 @@ class Worker:
 
     def _admit(self, ticket: Ticket, jobs: Sequence[Job], stream: bool) -> None:
         try:
-            if self._stopped:
-                raise _stopping()
             for number, job in enumerate(jobs):
                 request = self._generator.submit(job.prompt, **job.options)
                 self._requests[request] = _Running(ticket, number, stream, next(self._ids), job.options)
@@ -219,7 +246,8 @@ class Worker:
     def _forward(self, request: Request, running: _Running) -> None:
         while chunks := request.poll():  # a failure is raised by the poll after the chunks before it
             for chunk in chunks:
-                running.last = chunk
+                before, running.stats = running.stats, chunk.stats
+                self.metrics.record_progress(before, running.stats)
                 running.has_new_line |= "\n" in chunk
                 if chunk.finish_reason:
                     output = request.result()
@@ -242,11 +270,7 @@ class Worker:
             self._end(request, outcome)
 
     def _end(self, request: Request, outcome: Outcome) -> None:
-        task = self._requests[request].task(False)
-        self.metrics.record(outcome, task.stats)
+        task = self._requests[request].task()._replace(stats=Stats(), has_new_line=False, running=False)
+        self.metrics.record_end(outcome)
         self._ended = [task, *self._ended][: self._generator.info.n_parallel]
         del self._requests[request]
-
-
-def _stopping() -> ApiError:
-    return ApiError(503, "the server is shutting down")

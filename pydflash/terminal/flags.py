@@ -226,11 +226,6 @@ def _own_device(name: str) -> str:
     return "auto"
 
 
-def with_file_defaults(generator: Generator, options: Options) -> Options:
-    """Over the sampling settings that the target's file recommends."""
-    return generator.defaults | options
-
-
 def request_options(args: argparse.Namespace) -> Options:
     """The options that were given. Of them, `chat_template_kwargs` needs a prompt of messages."""
     options = given(args, Options.__optional_keys__)

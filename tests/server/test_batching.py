@@ -1,4 +1,4 @@
-"""Many clients on a few lanes."""
+"""Many clients on a few slots."""
 
 import os
 import threading
@@ -14,7 +14,16 @@ from tests.support import scripted
 ENDLESS = {"prompt": "On and on", "ignore_eos": True}
 
 
-def test_32_clients_get_the_text_that_they_get_alone(server, plain):
+@pytest.fixture
+def endless(files):
+    """Its context never fills, so only a hang-up can end an `ENDLESS` reply."""
+    with process(
+        "-m", files["plain"], "-md", files["draft"], "-np", 4, "-c", 512, "--context-shift"
+    ) as client:
+        yield client
+
+
+def test_32_clients_get_the_text_that_they_get_alone(endless, plain):
     def options(i):
         return {"seed": i, "max_tokens": 16 + i, "temperature": i % 3 * 0.6, "presence_penalty": i % 2}
 
@@ -37,13 +46,13 @@ def test_32_clients_get_the_text_that_they_get_alone(server, plain):
         return server.call("/completion", ENDLESS | {"grammar": 'root ::= "abcde"'})[0]
 
     prompts = [f"Story {i % 5}. " * (1 + i % 7 * 6) + str(i) for i in range(32)]
-    start, cancelled = threading.Barrier(44), server.ended("cancelled")
+    server, start = endless, threading.Barrier(44)
     with ThreadPoolExecutor(44) as pool:
         texts, left, failed = pool.map(stay, range(32)), pool.map(leave, range(8)), pool.map(fail, range(4))
         assert list(texts) == [plain.generate(prompt, **options(i)).text for i, prompt in enumerate(prompts)]
         assert (len(list(left)), list(failed)) == (8, [400] * 4)
     wait_until(lambda: server.load() == (0, 0))
-    assert server.ended("cancelled") == cancelled + 8
+    assert server.ended("cancelled") == 8
 
 
 def test_a_repeated_prompt_is_read_once_and_drafts_the_same(server):
@@ -61,7 +70,7 @@ def test_a_repeated_prompt_is_read_once_and_drafts_the_same(server):
         assert warm["timings"][name] == cold["timings"][name]
 
 
-def test_each_request_finds_the_lane_with_its_prefix(files):
+def test_each_request_finds_the_slot_with_its_prefix(files):
     def cached(letter, **fields):
         return client.post("/completion", prompt=letter * 50, n_predict=1, **fields)["tokens_cached"]
 
@@ -93,6 +102,23 @@ def test_the_queue_is_bounded_and_hanging_up_frees_it(files, stream):
         assert client.ended("cancelled") == 3
         client.generator.gate.set()
         assert len(client.post("/completion", **ENDLESS, n=3, n_predict=2)) == 3
+
+
+def test_requests_that_name_a_slot_take_turns(files):
+    ask = {"prompt": "Q" * 50, "n_predict": 1, "ignore_eos": True}
+    with threaded(Steered(files["plain"], n_parallel=3, n_ctx=256)) as client, ThreadPoolExecutor() as pool:
+        client.generator.gate.clear()
+        first = pool.submit(client.post, "/completion", **ask, id_slot=1)
+        wait_until(lambda: client.load() == (1, 0))
+        with closing(client.send("/completion", ask | {"id_slot": 1})):
+            wait_until(lambda: client.load() == (1, 1))
+        wait_until(lambda: client.load() == (1, 0))
+        second = pool.submit(client.post, "/completion", **ask, id_slot=4)
+        other = pool.submit(client.post, "/completion", **ask | {"prompt": "Z"}, id_slot=2)
+        wait_until(lambda: client.load() == (2, 1))
+        client.generator.gate.set()
+        replies = [future.result() for future in (first, second, other)]
+    assert [(reply["id_slot"], reply["tokens_cached"]) for reply in replies] == [(1, 0), (1, 49), (2, 0)]
 
 
 def test_a_fault_fails_one_request_alone(files, plain, caplog):

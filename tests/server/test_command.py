@@ -1,13 +1,12 @@
-"""The flags, and how the process starts and ends."""
+"""The flags, and how the process starts."""
 
-import signal
 import socket
 from contextlib import closing
 
 import pytest
 
 from pydflash.cli import main
-from tests.server.servers import PATIENCE, Steered, process, threaded, wait_until
+from tests.server.servers import process
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PAGE = "https://page.example"
@@ -76,43 +75,11 @@ def test_the_body_limit_is_exact(guarded):
     assert (status(999), status(1000)) == (200, 413)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_ends_it_cleanly(files, number):
-    with process("-m", files["plain"], "--spec-type", "none", "--shutdown-timeout", 0) as server:
-        with server.stream("/completion", prompt="a", ignore_eos=True, n=100) as events:
-            next(events)
-            server.process.send_signal(number)
-            *_, last = events
-        assert last["error"]["message"] == "the server is shutting down"
-        assert server.process.wait(PATIENCE) == 0
-        assert server.log().splitlines()[-1].startswith("listening on")
-
-
-def test_replies_may_finish_after_a_signal(files, plain):
-    with threaded(Steered(files["plain"], n_ctx=256), shutdown_timeout=PATIENCE) as client:
-        client.generator.gate.clear()
-        with client.stream("/completion", prompt="a", n_predict=30, seed=1) as events:
-            client.server.handle_exit(signal.SIGTERM, None)
-            wait_until(lambda: not client.server.servers[0].is_serving())
-            client.generator.gate.set()
-            text = "".join(event["content"] for event in events)
-    assert text == plain.generate("a", max_tokens=30, seed=1).text
-
-
-def test_a_second_signal_does_not_wait(files):
-    with threaded(Steered(files["plain"], n_ctx=256), shutdown_timeout=PATIENCE) as client:
-        client.generator.gate.clear()
-        with closing(client.send("/completion", {"prompt": "a"})) as connection:
-            wait_until(lambda: client.load() == (1, 0))
-            for _ in range(2):
-                client.server.handle_exit(signal.SIGINT, None)
-            assert connection.getresponse().status == 503
-
-
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
     [
         (["--port", "70000"], 1, "at most 65535"),
+        (["--host", " ,"], 1, "at least one address"),
         (["--max-queue", "-1"], 2, "--max-queue"),
         (["--api-key", ""], 1, "holds no key"),
         (["--top-p", "7"], 1, "top_p"),

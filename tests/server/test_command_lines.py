@@ -9,7 +9,7 @@ from tests.server import models
 from tests.server.servers import process
 from tests.support import drafters, targets
 
-HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "ignore_eos": True}
 
 
 @pytest.mark.slow

@@ -1,10 +1,14 @@
 """llama-server's routes."""
 
 import math
+import re
 
 import pytest
 
 from tests.server.conftest import N_CTX
+from tests.server.servers import Steered, threaded
+from tests.support import scripted
+from tests.support.llama_source import LLAMA_SOURCE
 from tests.support.tokenizer import BOS, EOS
 
 ASK = {"prompt": "Once upon", "n_predict": 16, "seed": 3}
@@ -113,6 +117,11 @@ def test_tokenize_and_detokenize(server, plain):
     assert [piece["piece"] for piece in pieces] == ["<|im_start|>", "the", " ", [0xC3], [0xA9]]
 
 
+def test_routes_answer_with_and_without_v1(server):
+    assert server.post("/completions", **ASK)["content"] == server.post("/completion", **ASK)["content"]
+    assert server.call("/models") == server.call("/v1/models")
+
+
 def test_health(server):
     assert server.call("/health") == server.call("/v1/health") == (200, {"status": "ok"})
 
@@ -132,3 +141,35 @@ def test_metrics_add_up_the_timings(server):
         assert after[metric] - before[metric] == sum(reply[timing] for reply in replies)
     assert server.ended("finished") == before['requests_total{outcome="finished"}'] + 2
     assert "# TYPE llamacpp:requests_deferred gauge\n" in server.call("/metrics")[1]
+
+    for gauge, name, first_tokens in (
+        ("prompt_tokens_seconds", "prompt", 0),
+        ("predicted_tokens_seconds", "predicted", 2),
+    ):
+        tokens, ms = (sum(reply[f"{name}_{unit}"] for reply in replies) for unit in ("n", "ms"))
+        assert after[gauge] == pytest.approx(1e3 * (tokens - first_tokens) / ms)
+        assert server.metrics()[gauge] == 0
+
+
+def test_metrics_count_steps_and_drafts(files, plain):
+    right = scripted.Chain([65, *plain.generate([65], max_tokens=20, temperature=0, ignore_eos=True).tokens])
+    with threaded(
+        Steered(files["plain"], lambda tokens, _: right(tokens, 2), n_parallel=2, n_ctx=256)
+    ) as client:
+        client.post(
+            "/completion", prompt=[65], n=2, n_predict=10, temperature=0, ignore_eos=True, speculation="chain"
+        )
+        metrics = client.metrics()
+    at = 'spec_decode_num_accepted_tokens_per_pos_total{{position="{}"}}'.format
+    assert [metrics.get(at(position)) for position in range(3)] == [6, 6, None]
+    assert (metrics["spec_decode_num_drafts_total"], metrics["n_tokens_max"]) == (6, 11)
+    assert (metrics["n_decode_total"], metrics["n_busy_slots_per_decode"]) == (4, 2)
+
+
+def test_metrics_have_all_of_llama_servers_names(server):
+    source = LLAMA_SOURCE / "tools" / "server" / "server-task.cpp"
+    if not source.exists():
+        pytest.skip("needs llama.cpp's source")
+    table = source.read_text().partition("::to_metrics()")[2].partition("std::stringstream")[0]
+    names = set(re.findall(r'"([a-z_]+)",', table))
+    assert len(names) > 10 and names <= set(re.findall(r"# TYPE llamacpp:(\S+)", server.call("/metrics")[1]))

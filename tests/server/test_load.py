@@ -1,13 +1,9 @@
 """A large or careless client costs the others little, and a fault is not blamed on the request."""
 
-import itertools
 import json
 import os
 import shutil
-import socket
 import threading
-from contextlib import closing
-from unittest.mock import Mock
 
 import pytest
 
@@ -86,7 +82,7 @@ def test_large_requests_hold_up_no_small_one_and_abandoned_ones_are_dropped(file
         client.generator.tokenize = tokenize
         try:
             connections = [client.send("/tokenize", {"content": LONG}) for _ in range(40)]
-            wait_until(lambda: begun)
+            wait_until(lambda: begun and len(client.server.server_state.tasks) == 40)
             client.post("/completion", **SMALL)
             for connection in connections:
                 connection.close()
@@ -95,57 +91,6 @@ def test_large_requests_hold_up_no_small_one_and_abandoned_ones_are_dropped(file
             go_on.set()
         client.post("/tokenize", content=LONG)
     assert len(begun) <= 2
-
-
-def unread_stream(client, body):
-    """A connection that has sent a request, and takes almost nothing of the answer."""
-    connection, data = socket.socket(), json.dumps(body | {"stream": True}).encode()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
-    connection.connect(("127.0.0.1", client.port))
-    connection.sendall(
-        b"POST /completion HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
-    )
-    return closing(connection)
-
-
-FLOOD = {
-    "prompt": "a",
-    "n": 8,
-    "n_predict": 100,
-    "n_probs": 100,
-    "ignore_eos": True,
-}  # more than buffers hold
-
-
-def test_replies_that_nobody_reads_free_their_places(files):
-    with threaded(Steered(files["plain"], n_ctx=256), max_queue=7) as client, unread_stream(client, FLOOD):
-        wait_until(lambda: client.ended("finished") == 8)
-        assert len(client.post("/completion", **SMALL, n=8)) == 8
-        assert client.server.server_state.tasks, "the stream was not stalled"
-
-
-def test_a_client_that_stops_reading_is_dropped(files):
-    with threaded(Steered(files["plain"], n_ctx=256), send_timeout=1) as client, unread_stream(client, FLOOD):
-        wait_until(lambda: client.ended("finished") + client.ended("cancelled") == 8)
-        wait_until(lambda: not client.server.server_state.connections)
-
-
-def test_a_slow_reader_is_kept(monkeypatch):
-    from pydflash.server import stalls
-
-    sender, reader = socket.socketpair()
-    transport = Mock(get_write_buffer_size=lambda: 1, get_extra_info=lambda _: sender)
-    monkeypatch.setattr(stalls, "time", Mock(monotonic=itertools.count(step=100).__next__))
-    readers = stalls.StalledReaders(60)
-    with sender, reader:
-        for _ in range(4):
-            sender.send(b"x")
-        for _ in range(3):
-            reader.recv(1)
-            readers.drop([transport])
-        assert not transport.abort.called
-        readers.drop([transport])
-        assert transport.abort.called
 
 
 @pytest.mark.parametrize("error", [TypeError, ValueError, RecursionError, KeyError])

@@ -9,7 +9,7 @@ import pytest
 from tests.support.benchmarks import ROOT, figures
 
 MANUAL = (ROOT / "docs" / "server.md").read_text(encoding="utf-8")
-USUAL_URL = "http://127.0.0.1:8080"
+USUAL_URL = "http://127.0.0.1:9931"
 
 
 def test_the_python_example(server, capsys, monkeypatch):

@@ -6,7 +6,7 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 GOOD = {
     CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
     TEXT: {"prompt": "a", "max_tokens": 2},
-    "/completion": {"prompt": "a", "n_predict": 2},
+    "/completion": {"prompt": "a", "max_tokens": 2},
     "/tokenize": {},
     "/detokenize": {},
 }
@@ -101,6 +101,16 @@ def test_bad_fields(server, path, fields, words):
 )
 def test_bad_bodies(server, body, words):
     assert words in refusal(server, TEXT, body)
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT, "/completion"])
+def test_every_field_is_refused_for_a_wrong_type(server, path):
+    from pydflash.server.completions import CompletionBody, LlamaBody
+    from pydflash.server.conversation import ChatBody
+
+    body = {CHAT: ChatBody, TEXT: CompletionBody}.get(path, LlamaBody)
+    for field in body.model_fields:
+        assert field in refusal(server, path, GOOD[path] | {field: [[[]]]})
 
 
 def test_a_wrong_method(server):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from contextlib import closing
 
 import gguf
@@ -73,10 +74,15 @@ def test_the_text_ends_before_a_line_that_is_indented_less(server):
     )
 
 
-def test_a_time_limit_ends_the_text_with_its_line(server):
-    line = {"prompt": "a", "grammar": r'root ::= "Q"{500} "\nZ"', "speculation": "off"}
-    assert server.post("/completion", **line, t_max_predict_ms=1)["content"] == "Q" * 500 + "\n"
-    assert server.post("/completion", **line, t_max_predict_ms=10**9)["content"].endswith("\nZ")
+def test_a_time_limit_ends_the_text_with_its_line(files):
+    def draft(tokens, budget):
+        time.sleep(0.002)  # So the first round outlasts 1 ms on any machine.
+        return [ord("X")]
+
+    line = {"prompt": "a", "grammar": r'root ::= "QQQQ\nZ"', "speculation": "chain"}
+    with threaded(Steered(files["plain"], draft, n_ctx=256)) as client:
+        assert client.post("/completion", **line, t_max_predict_ms=1)["content"] == "QQQQ\n"
+        assert client.post("/completion", **line, t_max_predict_ms=10**9)["content"] == "QQQQ\nZ"
 
 
 @pytest.mark.parametrize(
@@ -255,7 +261,7 @@ def test_slots_show_a_requests_numbers_and_none_of_its_text(server):
 
 def test_the_page(server):
     server.post("/completion", prompt="a", n_predict=8, ignore_eos=True)
-    status, page = server.call("/", headers={"Host": "a<b>"})
+    status, page = server.call("/", headers={"Host": "localhost:<b>"})
     assert status == 200 and "plain.gguf" in page and "tokens a second" in page and "<b>" not in page
     assert f"{server.url}/v1" in server.call("/")[1]
     assert server.call("/", method="HEAD") == (200, "")
@@ -269,7 +275,7 @@ def flagged(tmp_path_factory):
     (folder / "template").write_text(models.TEMPLATES["tagged"].replace("\n", "\r\n"), "utf-8-sig")
     keys = {"general.sampling.temp": 0.25, "general.sampling.top_k": 7}
     flags = ["--path", folder / "site", "--api-key", "k", "--max-body", 999, "--no-slots", "--top-k", 9]
-    chats = ["--chat-template-file", folder / "template", "--prefill-assistant", "--reasoning-effort", "low"]
+    chats = ["--chat-template-file", folder / "template", "--reasoning-effort", "low"]
     with process(
         "-m", models.target(folder / "target.gguf", **keys), *flags, *chats, "--reasoning-budget", 0
     ) as client:

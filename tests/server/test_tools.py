@@ -166,6 +166,8 @@ def test_a_reply_may_go_on_from_the_last_message(qwen, generator, stream):
     )
     assert echoed.message.content == "1, 2, 3"
     answer(qwen, messages=messages)
+    assert generator.requests[-1][0].endswith("1, 2,")
+    answer(qwen, messages=messages, extra_body={"continue_final_message": False})
     assert "1, 2,<|im_end|>" in generator.requests[-1][0]
 
 
