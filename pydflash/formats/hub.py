@@ -139,6 +139,8 @@ def _find(
     def chosen(files: Listing) -> HubModel | None:
         if not (wanted := choose(files)):
             return None
+        if files is not present and not wanted[0].endswith(".gguf"):
+            wanted = [file for file in wanted if file in files]  # Some publishers count their shards from 0.
         whole = snapshot and snapshot / (wanted[0] if wanted[0].endswith(".gguf") else "")
         return HubModel(repo, tuple(wanted), whole if present.keys() >= set(wanted) else None)
 
@@ -202,15 +204,15 @@ def _download(repo: str, file: str) -> Path:
 def _header(repo: str, file: str) -> tuple[bytes, int]:
     """The start of a GGUF or safetensors file, at least to the end of its header, and the file's size."""
     start, size = _extended(repo, file, b"", _FIRST_BYTES)
-    while len(start) < min(size, header.MAX_BYTES):
-        if file.endswith(".gguf"):
-            needed = 2 * len(start) if header.is_cut_short(start) else 0
-        else:
-            needed = 8 + int.from_bytes(start[:8], "little")
-        if not len(start) < needed <= min(2 * size, header.MAX_BYTES):
-            break
-        start, size = _extended(repo, file, start, needed)
-    return start, size
+    if file.endswith(".gguf"):
+        while len(start) < min(size, header.MAX_BYTES) and header.is_cut_short(start):
+            start, size = _extended(repo, file, start, 2 * len(start))
+        return start, size
+    length = 8 + int.from_bytes(start[:8], "little")
+    if len(start) < length <= min(size, header.MAX_BYTES):
+        start, size = _extended(repo, file, start, length)
+    # Tensors that must agree, such as tied ones, would not if the hole began among them.
+    return start[:length], size
 
 
 def _extended(repo: str, file: str, start: bytes, length: int) -> tuple[bytes, int]:

@@ -234,6 +234,15 @@ def test_what_would_be_refused_is_not_downloaded(hub):
     assert not weights(hub)
 
 
+def test_a_preview_does_not_compare_weights_with_the_hole_after_them(hub):
+    model = drafters.arctic("mlp", width=96)
+    copied = [name for name in model.tensors if "head.0." in name]
+    model.tensors |= {name.replace("head.0.", "head.1."): model.tensors[name].copy() for name in copied}
+    model.save(hub.repo("lab/tied"))
+    (path,) = hub.resolve("draft lab/tied")
+    assert copied and formats.describe(path).kind == "arctic"
+
+
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_info_reads_only_headers(hub, has_ranges):
     hub.has_ranges, target = has_ranges, targets.tiny()
