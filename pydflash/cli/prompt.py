@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from pydflash.core.text import read_text
 from pydflash.terminal import values
-from pydflash.terminal.console import warn
+from pydflash.terminal.console import note, warn
 from pydflash.terminal.parser import Group
 
 PIPE_SECONDS = 3
-"""How long a pipe may stay silent, if there is a prompt without it."""
+"""How long a script's pipe may stay silent, if there is a prompt without it."""
 
 
 class Part(NamedTuple):
@@ -104,8 +104,16 @@ def _has_input() -> bool:
         return os.lseek(descriptor, 0, os.SEEK_CUR) == 0
     if select.select([descriptor], [], [], PIPE_SECONDS)[0]:
         return True
+    if _ends_a_typed_pipeline():
+        note("waiting for standard input")
+        return True
     warn(
         f"standard input is left out, since it gave nothing in {PIPE_SECONDS} seconds; "
         "-f - waits for it, and < /dev/null skips the wait"
     )
     return False
+
+
+def _ends_a_typed_pipeline() -> bool:
+    """An interactive shell gives a pipeline its own process group, led by its first command."""
+    return os.getpgrp() not in (os.getpid(), os.getpgid(os.getppid()))

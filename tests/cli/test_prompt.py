@@ -1,6 +1,7 @@
 """Flags, files and standard input make one prompt, and none of them is changed or lost."""
 
 import os
+import subprocess
 import sys
 
 import pytest
@@ -17,7 +18,7 @@ def read(*words):
 
 @pytest.fixture
 def pipe(monkeypatch):
-    """Standard input is a pipe. Given a text, it gets that and is closed; otherwise it stays open."""
+    """Standard input is a pipe. It gets a text, and is closed."""
     reading, writing = os.pipe()
     with open(reading) as stdin, open(writing, "w") as writer:
         monkeypatch.setattr(sys, "stdin", stdin)
@@ -52,10 +53,24 @@ def test_all_inputs_are_read_in_order_and_as_they_are(pipe, line, piped, expecte
     assert read(*line.split()) == expected
 
 
-def test_an_open_pipe_that_gives_nothing_is_left_out_with_a_warning(pipe, monkeypatch, capsys):
-    monkeypatch.setattr(prompt, "PIPE_SECONDS", 0)
-    assert read("-p", "hello") == "hello"
-    assert "standard input is left out" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("shell", "said", "expected"),
+    [
+        ('"$@"; exit', "standard input is left out", "hello\n"),
+        ('set -m; cat | "$@"', "waiting for standard input", "late\n\nhello\n"),  # as an interactive shell
+    ],
+)
+def test_a_silent_pipe_is_awaited_only_if_a_person_typed_it(shell, said, expected):
+    program = """if True:
+        from pydflash.cli import generate, prompt
+        prompt.PIPE_SECONDS = 0
+        print(prompt.read_prompt(generate._parser().parse_args(["-p", "hello"])))
+    """
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = ["bash", "-c", shell, "-", sys.executable, "-c", program]
+    with subprocess.Popen(command, **pipes, text=True, start_new_session=True) as process:
+        assert said in process.stderr.readline()
+        assert process.communicate("late")[0] == expected
 
 
 def test_a_redirected_file_is_read_unless_a_loop_is_reading_it(monkeypatch):
