@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/checks.h"
+#include "target/infill.h"
 
 namespace pydflash {
 namespace {
@@ -53,7 +54,8 @@ void check(const SamplingOptions& o) {
 
 }  // namespace
 
-Filters::Filters(const TargetModel& model, const SamplingOptions& o, int n_ctx)
+Filters::Filters(const TargetModel& model, const SamplingOptions& o, int n_ctx,
+                 const std::function<bool(int32_t)>& allows)
     : chain(llama_sampler_chain_init(llama_sampler_chain_default_params()), llama_sampler_free) {
     check(o);
     const uint32_t seed = o.seed % LLAMA_DEFAULT_SEED;  // which itself asks for a random one
@@ -95,7 +97,7 @@ Filters::Filters(const TargetModel& model, const SamplingOptions& o, int n_ctx)
               [&] { return llama_sampler_init_typical(o.typical_p, least); });
         offer("xtc", o.xtc_probability > 0, kMayDropBest,
               [&] { return llama_sampler_init_xtc(o.xtc_probability, o.xtc_threshold, least, seed); });
-        offer("infill", true, kMayDropBest, [&] { return llama_sampler_init_infill(model.vocab()); });
+        offer("infill", true, kMayDropBest, [&] { return make_infill_sampler(model, allows); });
         greedy |= name == "temperature" && o.temperature == 0 && o.dynatemp_range == 0;
         offer("temperature", true, kKeepsBest, [&] {
             return llama_sampler_init_temp_ext(std::max(o.temperature, kMinTemperature), o.dynatemp_range,
@@ -114,7 +116,10 @@ Filters::Filters(const TargetModel& model, const SamplingOptions& o, int n_ctx)
     }
 
     const auto first = std::ranges::find_if(filters, [](const Filter& f) { return f.effect != kPenalises; });
-    kept = first == filters.end() ? greedy : first->name == "top_k" ? o.top_k : 0;
+    kept = first == filters.end()    ? greedy
+           : first->name == "top_k"  ? o.top_k
+           : first->name == "infill" ? kInfillCandidates
+                                     : 0;
 
     const auto add = [&](llama_sampler* sampler) { llama_sampler_chain_add(chain.get(), sampler); };
     for (const Filter& filter : filters) add(filter.make());

@@ -8,8 +8,9 @@ struct llama_sampler;
 namespace pydflash {
 
 struct Filters {
-    // Checks their options.
-    Filters(const TargetModel& model, const SamplingOptions& options, int n_ctx);
+    // Checks their options. A sampler adds a token to the candidates only if `allows` says that it may.
+    Filters(const TargetModel& model, const SamplingOptions& options, int n_ctx,
+            const std::function<bool(int32_t)>& allows);
 
     // It leaves the candidates of the final draw. Mirostat and adaptive-p select the token themselves.
     std::shared_ptr<llama_sampler> chain;

@@ -12,6 +12,21 @@ namespace pydflash {
 namespace {
 
 constexpr int kMaxShortlist = 512;
+constexpr float kBanningBias = -100;  // as in OpenAI's API
+
+// Single logits may be -infinity, with which some models rule tokens out. A GPU gives only a row's best
+// logits, among which a NaN comes first as +infinity.
+bool finite_logits(const Logits& row, int vocab) {
+    if (!row.best.empty()) return std::isfinite(key_value(row.best.front()));
+    const float* logits = row.all();
+    int broken = 0, usable = 0;
+#pragma omp simd reduction(| : broken, usable)
+    for (int token = 0; token < vocab; token++) {
+        broken |= !(logits[token] < INFINITY);
+        usable |= logits[token] > -INFINITY;
+    }
+    return usable && !broken;
+}
 
 Best best_logits(const float* logits, int vocab, int k, bool with_sum) {
     TopK args;
@@ -42,7 +57,7 @@ Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::
       vocab_(model.vocab_size()),
       seed_(options.seed),
       bias_(options.logit_bias),
-      filters_(model, options, n_ctx) {
+      filters_(model, options, n_ctx, [this](int32_t token) { return allows(token); }) {
     in_range("logprobs", options.logprobs.value_or(0), 0, kMaxLogprobs);
     for (const auto& [token, bias] : bias_) {
         in_range("a token of logit_bias", token, 0, vocab_ - 1);
@@ -73,6 +88,11 @@ Sampler::Sampler(const TargetModel& model, const SamplingOptions& options, std::
 }
 
 Sampler::~Sampler() = default;
+
+bool Sampler::allows(int32_t token) {
+    const auto bias = bias_.find(token);
+    return (bias == bias_.end() || bias->second > kBanningBias) && (!grammar_ || grammar_->allows(token));
+}
 
 void Sampler::remember(int32_t token) {
     if (filters_.history) history_.push_back(token);
@@ -139,6 +159,9 @@ int32_t Sampler::pick(const Logits& logits, int position, bool constrained) {
 
 // As in llama.cpp, the grammar goes over the whole vocabulary only if it forbids the free pick.
 int32_t Sampler::next(const Logits& logits, int position, std::optional<int32_t> forced) {
+    require<std::runtime_error>(
+        finite_logits(logits, vocab_), "the target's logits for position ", position,
+        " are not finite (NaN or infinity): its weights are damaged, or its activations overflow");
     left_begin_ = left_end_ = nullptr;
     int32_t token = forced ? *forced : pick(logits, position, false);
     if (grammar_ && !grammar_->allows(token)) token = pick(logits, position, true);

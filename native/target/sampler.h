@@ -16,10 +16,11 @@ public:
     // Checks the options.
     Sampler(const TargetModel& model, const SamplingOptions& options, std::span<const int32_t> prompt,
             int n_ctx);
+    Sampler(const Sampler&) = delete;  // its filters point back to it
     ~Sampler();
 
     // Picks the token at `position`, and takes it into the penalties and the grammar. A `forced` token is
-    // the pick, unless the grammar forbids it.
+    // the pick, unless the grammar forbids it. It throws if a logit is NaN or +infinity.
     int32_t next(const Logits& logits, int position, std::optional<int32_t> forced = {});
 
     // How many of a row's best logits the next few picks need, so that the others can stay on a GPU. 0: all.
@@ -36,6 +37,7 @@ private:
     Logprobs final_logprobs(int32_t token) const;
     int32_t pick(const Logits& logits, int position, bool constrained);
     void find_candidates(const Logits& logits, bool constrained);
+    bool allows(int32_t token);
     void remember(int32_t token);
 
     const SamplingOptions options_;

@@ -63,9 +63,12 @@ def logits_along(load, text, first, width=16):
         options = {"logit_bias": {text[start]: 1e6}, "draft_max": width - 1, "max_tokens": width + 1}
         with Rows() as rows:
             stream = generator.stream(text[:start], **SAMPLED, **options, speculation="chain")
-            next(stream), next(stream)
+            try:
+                next(stream), next(stream)
+            except RuntimeError as error:
+                if "not finite" not in str(error):
+                    raise
+                return np.full((len(text) - first, generator.info.vocab_size), np.nan)
             stream.close()
-        if not np.isfinite(first_row := rows.logits[tuple(text[:start])]).all():  # No bias decides then.
-            return np.full((len(text) - first, len(first_row)), np.nan)
         found.extend(rows.along(text[: start + width], start))
     return np.array(found)

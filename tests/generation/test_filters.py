@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from tests.generation.rig import random_prompt, target
-from tests.support import scripted
+from tests.support import scripted, targets
 from tests.support.reference.layers import log_softmax, ranking
 from tests.support.reference.noise import pick
 from tests.support.reference.target import forward
+from tests.support.tokenizer import EOS
 
 PROMPT = random_prompt(20)
 WARM = {"temperature": 2.0, "seed": 3, "top_k": 0, "min_p": 0}
@@ -125,3 +126,45 @@ def test_a_seed_fixes_the_samplers_that_draw_for_themselves(change, rig):
 def test_a_bad_value_is_named(options, rig):
     with pytest.raises(ValueError, match=next(iter(options)).removesuffix("s")):
         rig.plain().generator.submit(PROMPT, **options)
+
+
+# At this temperature all tokens are about as probable, but for their biases.
+FLAT_INFILL = {"samplers": ["temperature", "infill"], "temperature": 1000, "seed": 1, "max_tokens": 1}
+
+
+def test_infill_sees_only_the_256_best_tokens(rig):
+    """Its work grows with the square of their number. An end token that it sees wins, even if improbable."""
+    for end_bias, expected in (50, EOS), (-50, 7):
+        output = rig.plain().generate(PROMPT, **FLAT_INFILL, logit_bias={7: 5000, EOS: end_bias})
+        assert output.tokens == [expected]
+
+
+@pytest.mark.parametrize(
+    "ban",
+    [
+        {"ignore_eos": True},
+        {"logit_bias": {EOS: -np.inf}},
+        {"logit_bias": {EOS: -100}},
+        {"grammar": "root ::= [a-z]{30}"},
+    ],
+    ids=str,
+)
+def test_infill_never_writes_an_end_token_that_is_banned(ban, rig):
+    """Where no token is probable, it would end the text."""
+    options = FLAT_INFILL | {"max_tokens": 8}
+    assert rig.plain().generate(PROMPT, **options).tokens == [EOS]
+    tokens = rig.plain().generate(PROMPT, **options | ban).tokens
+    assert len(tokens) == 8 and EOS not in tokens
+
+
+def test_infill_is_refused_for_a_model_without_an_end_token(rig, tmp_path):
+    model = targets.tiny()
+    keys = model.metadata
+    keys["tokenizer.ggml.tokens"][EOS] = "<|other|>"
+    keys["tokenizer.ggml.model"], keys["tokenizer.ggml.unknown_token_id"] = (
+        "rwkv",
+        0,
+    )  # It has no default one.
+    del keys["tokenizer.ggml.eos_token_id"]
+    with pytest.raises(ValueError, match="'infill' needs a model with a token that ends"):
+        rig.load(model.save(tmp_path / "endless.gguf")).submit(PROMPT, **FLAT_INFILL)
