@@ -1,14 +1,17 @@
 #include "lookup/recycler.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 namespace pydflash {
 namespace {
 
 constexpr size_t kEntries = 1 << 16;  // for each length of context: 4 MiB
-constexpr int kMaxRows = 3;           // that an entry counts, so that it keeps following the text
-constexpr float kSharpness = 1.5;     // a pick favours the best token more than the softmax does
-constexpr float kRankShare = 0.2;     // goes by rank, so that a sure row's runners-up are not rounded away
+constexpr size_t kTableBytes = Recycler::kOrders * kEntries * sizeof(Recycler::Entry);
+constexpr int kMaxRows = 3;        // that an entry counts, so that it keeps following the text
+constexpr float kSharpness = 1.5;  // a pick favours the best token more than the softmax does
+constexpr float kRankShare = 0.2;  // goes by rank, so that a sure row's runners-up are not rounded away
 constexpr int kRejectedOrders = 2,
               kRejectedTokens = 4;  // more of a rejected row takes time and brings nothing
 
@@ -35,7 +38,17 @@ void blend(Recycler::Entry& entry, std::span<const Key> best, const float* share
 
 }  // namespace
 
-Recycler::Recycler() : entries_(kOrders * kEntries) {}
+// The table has pages of its own, whose zeros are empty entries. In the heap, small allocations split the
+// holes that freed tables leave, and the process grows with each new cache_salt.
+Recycler::Recycler() {
+    void* pages = mmap(nullptr, kTableBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) throw std::bad_alloc();
+    entries_.reset(static_cast<Entry*>(pages));
+}
+
+void Recycler::Unmap::operator()(Entry* entries) const {
+    munmap(entries, kTableBytes);
+}
 
 std::array<const Recycler::Entry*, Recycler::kOrders> Recycler::recall(const Recent& recent) const {
     const auto hashes = ngram_hashes<kOrders>(recent);

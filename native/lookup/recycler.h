@@ -1,6 +1,8 @@
 // Token Recycling: the target's best tokens in earlier rows, remembered by the tokens that led to each row.
 #pragma once
 
+#include <memory>
+
 #include "kernels/scoring.h"
 #include "lookup/common_tokens.h"
 #include "lookup/matches.h"
@@ -30,7 +32,11 @@ public:
     CommonTokens common;  // which stand in for the context of no tokens
 
 private:
-    std::vector<Entry> entries_;
+    struct Unmap {
+        void operator()(Entry* entries) const;
+    };
+
+    std::unique_ptr<Entry[], Unmap> entries_;
 };
 
 }  // namespace pydflash
