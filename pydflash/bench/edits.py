@@ -243,6 +243,7 @@ Bring a list of the seeds that you can spare, and any empty pots.
 ]
 
 EDITS = [
-    f"{change} Reply with the whole file and no explanation.\n\n```{language}{text}```"
+    f"Here is a file:\n\n```{language}{text}```\n\n"
+    f"{change} Give the whole file back, with nothing else changed."
     for change, language, text in _CASES
 ]
