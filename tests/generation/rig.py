@@ -30,12 +30,8 @@ def _narrow(architecture, **options):
     return narrowed(targets.tiny(architecture, **options), "output.weight")
 
 
-def _sliding_mellum():
-    """Every token takes all experts. A GPU's float16 attention can flip a near tie between two of them, and
-    NumPy's reference would then be of another model."""
-    model = narrowed(targets.tiny_mellum(window=12), "output.weight")
-    model.metadata[f"{targets.MELLUM}.expert_used_count"] = model.metadata[f"{targets.MELLUM}.expert_count"]
-    return model
+def _mellum(**options):
+    return targets.routed_by_token(narrowed(targets.tiny_mellum(**options), "output.weight"))
 
 
 def _with_own_embeddings():
@@ -59,8 +55,8 @@ TARGETS = {
     "narrow llama": partial(_narrow, "llama", seed=2),
     "narrow qwen3": partial(_narrow, "qwen3"),
     "narrow hybrid": partial(_narrow, targets.HYBRID, seed=3),
-    "narrow mellum": lambda: narrowed(targets.tiny_mellum(), "output.weight"),
-    "narrow sliding mellum": _sliding_mellum,
+    "narrow mellum": _mellum,
+    "narrow sliding mellum": partial(_mellum, window=12),
     "narrow sliding": partial(_narrow, targets.SLIDING, window=12),
 }
 DRAFTERS = {

@@ -212,6 +212,31 @@ def tiny_mellum(window=None, **options):
     return Target(MELLUM, metadata, model.tensors)
 
 
+def routed_by_token(target):
+    """A copy in which no two experts ever come near a tie, which a device's rounding could break either way.
+
+    The first numbers of a token's embedding rank the experts in equal steps. No layer writes to them.
+    Each layer's router reads them alone, in an order of its own.
+    """
+    tensors = {name: tensor.copy() for name, tensor in target.tensors.items()}
+    random, table = np.random.default_rng(0), tensors["token_embd.weight"]
+    steps = np.linspace(-3, 3, EXPERTS) * target.embedding[:, EXPERTS:].std()
+    table[:, :EXPERTS] = random.permuted(np.tile(steps, (len(table), 1)), axis=1)
+    for name, tensor in tensors.items():
+        layer = name.removesuffix("ffn_gate_inp.weight")
+        if layer != name:
+            tensor[:] = 0
+            tensor[random.permutation(EXPERTS), range(EXPERTS)] = (
+                1 / tensors[f"{layer}ffn_norm.weight"][:EXPERTS]
+            )
+        elif name.endswith(("attn_output.weight", "ffn_down_exps.weight")):
+            tensor[..., :EXPERTS, :] = 0
+        elif name.endswith("eh_proj.weight"):  # An MTP layer takes them over from its token.
+            tensor[:EXPERTS] = 0
+            tensor[range(EXPERTS), range(EXPERTS)] = 1 / tensors[name.replace("eh_proj", "enorm")][:EXPERTS]
+    return replace(target, tensors=tensors)
+
+
 def with_mtp_layer(target, seed=1):
     """A HYBRID or MELLUM of the usual shape, with a random layer for multi-token prediction at its end."""
     name = target.architecture
