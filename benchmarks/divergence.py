@@ -4,18 +4,20 @@ The figure is the mean KL divergence over the start of the quantised model's ans
 """
 
 import argparse
-import os
+import sys
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
 
 import pydflash
-from pydflash import _native, formats
+from pydflash import formats
 from pydflash.bench import decoding
 from pydflash.bench.prompts import PROMPTS
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # Only the tests' hooks give whole rows of logits.
+from tests.support.hooks import hooks, kernels
 
 ROWS = 64  # of each answer, which one pass reads
 
@@ -29,25 +31,21 @@ def write_answers(model: Path, device: str) -> Texts:
     return [(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
 
 
-def log_probabilities(model: Path, device: str, texts: Texts, kernels: str) -> NDArray[np.float64]:
+def log_probabilities(model: Path, device: str, texts: Texts, ours: bool) -> NDArray[np.float64]:
     """Each answer is given as a draft, so that the pass that verifies it has a row for each of its tokens."""
     logits: dict[tuple[int, ...], NDArray[np.float64]] = {}
     draft: list[int] = []
-    with patch.dict(os.environ, PYDFLASH_KERNELS=kernels):
+    with kernels(ours):
         generator = pydflash.Generator(
             model, lambda tokens, budget: draft, device=device, n_ctx=512, max_tree_budget=ROWS - 1
         )
-    _native._set_test_hooks(
-        on_logits=lambda text, row: logits.update({tuple(text): np.array(row, np.float64)})
-    )
-    with generator:
+    with generator, hooks(on_logits=lambda text, row: logits.update({tuple(text): row.astype(np.float64)})):
         for prompt, (first, *draft) in texts:  # noqa: B007  The drafter reads it.
             stream = generator.stream(
                 prompt, logit_bias={first: 1e6}, speculation="chain", draft_max=ROWS - 1
             )
             next(stream), next(stream)
             stream.close()
-    _native._set_test_hooks()
     rows = np.array([logits[*prompt, *answer[: i + 1]] for prompt, answer in texts for i in range(ROWS)])
     return np.asarray(rows - np.logaddexp.reduce(rows, axis=1, keepdims=True))
 
@@ -64,9 +62,9 @@ def main() -> None:
             for kind in ("f32", args.type)
         )
         texts = write_answers(quantised, args.device)
-        exact = log_probabilities(full, args.device, texts, "off")
-        for name, kernels in ("pydflash", "on"), ("stock ggml", "off"):
-            rounded = log_probabilities(quantised, args.device, texts, kernels)
+        exact = log_probabilities(full, args.device, texts, ours=False)
+        for name, ours in ("pydflash", True), ("stock ggml", False):
+            rounded = log_probabilities(quantised, args.device, texts, ours)
             divergences = (np.exp(exact) * (exact - rounded)).sum(axis=1)
             print(f"{name}: {divergences.mean():.5f} nats a token, over {len(divergences)} tokens")
 

@@ -5,9 +5,7 @@ Noise is text that nothing predicts: the target's, at a temperature that makes i
 """
 
 import argparse
-import os
 import statistics
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -48,15 +46,13 @@ def measure(
     with pydflash.Generator(target, False, device=args.device, n_threads=args.threads) as plain:
         speeds(PROMPTS[-1], (plain, off))
         for first, second in zip(PROMPTS[: args.prompts], reversed(PROMPTS), strict=False):
-            with tempfile.TemporaryDirectory() as cache:
-                os.environ["PYDFLASH_CACHE"] = cache
-                with pydflash.Generator(
-                    target, draft, device=args.device, n_threads=args.threads, **settings
-                ) as generator:
-                    for prompt, ratios in (first, firsts), (second, seconds):
-                        without, drafting = speeds(prompt, (plain, off), (generator, auto))
-                        plains.append(without)
-                        ratios.append(drafting / without)
+            with pydflash.Generator(
+                target, draft, device=args.device, n_threads=args.threads, **settings
+            ) as generator:
+                for prompt, ratios in (first, firsts), (second, seconds):
+                    without, drafting = speeds(prompt, (plain, off), (generator, auto))
+                    plains.append(without)
+                    ratios.append(drafting / without)
         return (
             f"off {statistics.median(plains):.1f} tokens a second on {plain.info.device}; auto "
             f"{statistics.median(firsts):.3f} x that in the first request, "

@@ -54,6 +54,5 @@ void bind_generator(nb::module_& m);
 void bind_grammar(nb::module_& m);
 void bind_chat(nb::module_& m);
 void bind_models(nb::module_& m);
-void bind_test_hooks(nb::module_& m);
 
 }  // namespace pydflash

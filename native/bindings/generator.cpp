@@ -162,6 +162,8 @@ void bind_results(nb::module_& m) {
         .def_ro("device_description", &I::device_description)
         .def_ro("vocab_size", &I::vocab_size)
         .def_ro("n_ctx", &I::n_ctx)
+        .def_ro("n_ctx_train", &I::n_ctx_train)
+        .def_prop_ro("mtp_refusal", [](const I& self) { return to_bytes(self.mtp_refusal); })
         .def_ro("n_parallel", &I::n_parallel)
         .def_ro("max_tree_budget", &I::max_tree_budget)
         .def_ro("draft_kind", &I::draft_kind)
@@ -212,8 +214,8 @@ void bind_generator(nb::module_& m) {
             "__init__",
             [](Generator* self, nb::handle target, const TargetOptions& options, nb::handle draft_path,
                const std::optional<Function>& function, bool screen, std::optional<bool> sample_from_anchor,
-               bool lookup) {
-                DraftOptions draft{from_path(draft_path), {}, screen, sample_from_anchor, lookup};
+               bool lookup, bool mtp) {
+                DraftOptions draft{from_path(draft_path), {}, screen, sample_from_anchor, lookup, mtp};
                 if (function)
                     draft.function = [f = Callback<Tree>(*function)](auto tokens, int budget) {
                         return f(Tokens(tokens.begin(), tokens.end()), budget);
@@ -223,13 +225,11 @@ void bind_generator(nb::module_& m) {
                 new (self) Generator(path, draft, options);
             },
             "target"_a, "options"_a, "draft_path"_a, "draft_function"_a.none(), "screen"_a,
-            "sample_from_anchor"_a.none(), "lookup"_a)
+            "sample_from_anchor"_a.none(), "lookup"_a, "mtp"_a)
         .def_prop_ro("info", &Generator::info)
         .def_prop_ro("tokenizer", &Generator::tokenizer)
         .def("submit", &Generator::submit, "request"_a, WithoutGil())
         .def("cancel", &Generator::cancel, "request"_a)
-        .def("pass_costs", &Generator::pass_costs)
-        .def("restore_pass_costs", &Generator::restore_pass_costs, "seconds"_a)
         .def("step", &Generator::step, WithoutGil());
 }
 

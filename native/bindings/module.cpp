@@ -68,5 +68,4 @@ NB_MODULE(_native, m) {
     bind_grammar(m);
     bind_chat(m);
     bind_models(m);
-    bind_test_hooks(m);
 }

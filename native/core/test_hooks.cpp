@@ -2,9 +2,6 @@
 
 namespace pydflash {
 
-TestHooks& test_hooks() {
-    static TestHooks hooks;
-    return hooks;
-}
+TestHooks pydflash_test_hooks;
 
 }  // namespace pydflash

@@ -1,23 +1,24 @@
-// What tests change so that a generator does not depend on the machine, and where they look inside it.
+// Switches that only the tests set. The library has no interface to them: tests/support/hooks.py writes the
+// struct through ctypes, so its fields are plain C and must match the ones there.
 #pragma once
 
 #include <cstdint>
-#include <functional>
-#include <optional>
-#include <vector>
 
 namespace pydflash {
 
 struct TestHooks {
-    std::function<double()> clock;  // seconds, in place of the steady clock
-    bool fixed_shapes = false;      // a generator that loads now pads stock passes on the CPU as on a GPU
-    std::optional<bool> tiles;      // it prices passes and begins drafts as on a GPU, or as on a CPU
+    double (*clock)() = nullptr;  // seconds, in place of the steady clock
+    bool fixed_shapes = false;    // a generator that loads now pads the ggml fallback's passes as on a GPU
+    int tiles = -1;               // 1: it prices passes and begins drafts as on a GPU; 0: as on a CPU
 
     // Is given each verified node's text, from the prompt's first token to the node's own, and its logits.
-    std::function<void(std::vector<int32_t> text, std::vector<float> logits)> on_logits;
+    void (*on_logits)(const int32_t* text, int length, const float* logits, int vocab) = nullptr;
 };
 
-// The library holds the one copy, which the Python extension shares.
-TestHooks& test_hooks();
+extern "C" TestHooks pydflash_test_hooks;
+
+inline const TestHooks& test_hooks() {
+    return pydflash_test_hooks;
+}
 
 }  // namespace pydflash

@@ -11,6 +11,8 @@ namespace {
 constexpr int kFirstSamples = 3;
 constexpr double kDoubt = 0.85;  // what is believed of the rows' cost, where it is not certain
 constexpr double kLeastSeconds = 1e-9;
+constexpr int64_t kLongAgo = INT32_MIN;
+constexpr double kBusySlowdown = 2;  // timings that were this much slower came from a busy machine
 
 }  // namespace
 
@@ -27,14 +29,17 @@ std::pair<int, int> Costs::steps_around(int size) const {
 
 // The fewer timings a size had, the sooner it is tried again.
 bool Costs::stale(const Entry& entry) const {
-    return time_ - entry.time > 64 << std::min(entry.samples, 6);
+    return time_ - entry.time > (entry.samples < 2 ? 16 : 64 << std::min(entry.samples, 6));
 }
 
 double Costs::cost_of_step(int step) const {
     // A timing that is slower than a wider pass's was noise. On a GPU, the first also captures a graph.
     const std::pair<const int, Entry>*below = nullptr, *above = nullptr;
     double ceiling = INFINITY;
-    for (const auto& other : entries_ | std::views::reverse) {
+    // Timings from a busy moment must not rule wide passes out for ever, so old ones of the widest sizes
+    // lapse.
+    const auto lapsed = [&](const auto& other) { return stale(other.second); };
+    for (const auto& other : entries_ | std::views::reverse | std::views::drop_while(lapsed)) {
         const Entry& entry = other.second;
         const bool usable = entry.samples > 1 || (!tiled_ && entry.cost < ceiling);
         if (other.first >= step) ceiling = std::min(ceiling, entry.cost);
@@ -67,12 +72,18 @@ double Costs::seconds(int size) const {
            std::lerp(cost_of_step(below), cost_of_step(above), 1.0 * (size - below) / (above - below));
 }
 
-void Costs::record(int size, double measured) {
+bool Costs::record(int size, double measured) {
     const auto [below, above] = steps_around(size);
     const int step = tiled_ || size - below >= above - size ? above : below;
-    const double sample =
+    double sample =
         std::max(measured, kLeastSeconds) / scale_ * (entries_.empty() ? 1 : seconds(step) / seconds(size));
     Entry& entry = entries_[step];
+    const bool was_busy = entry.samples > 1 && !stale(entry) && kBusySlowdown * sample < entry.cost;
+    if (was_busy) {
+        scale_ *= sample / entry.cost;
+        sample = entry.cost;
+        for (auto& [other_step, other] : entries_) other.time = kLongAgo;
+    }
     if (entry.samples > 1 && stale(entry)) entry.cost = sample;
     // Noise only ever adds time. So the first timings give their least, and a slow one then moves little.
     if (entry.samples < kFirstSamples) {
@@ -84,23 +95,7 @@ void Costs::record(int size, double measured) {
     }
     entry.samples = std::min(entry.samples + 1, 100);
     entry.time = ++time_;
-}
-
-// A size that this run never tried gets a little cheaper, so that one bad timing does not last for ever.
-std::map<int, double> Costs::save() const {
-    std::map<int, double> seconds;
-    for (const auto& [step, entry] : entries_) {
-        if (entry.samples > tiled_) seconds[step] = scale_ * entry.cost * (entry.time ? 1 : 0.98);
-    }
-    return seconds;
-}
-
-void Costs::restore(const std::map<int, double>& seconds) {
-    for (const auto& [step, cost] : seconds) {
-        if (step > 0 && step < 1 << 20 && steps_around(step).first == step && cost >= kLeastSeconds &&
-            cost < 1e6)
-            entries_[step] = {cost / scale_, kFirstSamples, 0};
-    }
+    return was_busy;
 }
 
 }  // namespace pydflash

@@ -15,17 +15,15 @@ public:
 
     // A size that has not run lately gets a figure on the cheap side, which earns it a try. 0: none has run.
     double seconds(int size) const;
-    void record(int size, double seconds);
 
-    // Seconds by step, for another run to start from.
-    std::map<int, double> save() const;
-    void restore(const std::map<int, double>& seconds);
+    // True if the timing shows that the machine was busy before. All sizes then get another try.
+    bool record(int size, double seconds);
 
 private:
     struct Entry {
         double cost = 0;  // in units of scale_
         int samples = 0;
-        int64_t time = 0;  // of the last, counted in samples of any size; 0: it is from another run
+        int64_t time = 0;  // of the last, counted in samples of any size
     };
 
     bool stale(const Entry& entry) const;

@@ -68,6 +68,13 @@ public:
 // A target that is named as its own drafter drafts with its MTP layer, if it has one.
 TargetModel::Role role_of(const std::string& target, const std::string& draft);
 
+// How many MTP layers a target's file holds.
+int mtp_layers(const std::string& target);
+
+// If `draft` names no drafter, makes the target's own MTP layer the drafter, provided that it can run and
+// fits in memory. Says why a layer was passed over.
+std::string choose_own_mtp(const std::string& target, DraftOptions& draft, TargetOptions options);
+
 // Null if the options name none.
 std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOptions& draft,
                                       const TargetOptions& options);

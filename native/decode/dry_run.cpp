@@ -66,6 +66,7 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
     result.weight_bytes = model.weight_bytes();
     result.trained_context = std::min(model.trained_context(), model.longest_context());
     result.max_depth = features.max_depth;
+    result.verifies_drafts = context->max_depth() > 0;
     return result;
 }
 

@@ -2,10 +2,10 @@
 #include "target/fit.h"
 
 #include <algorithm>
-#include <fstream>
 #include <utility>
 
 #include "core/checks.h"
+#include "decode/drafter.h"
 #include "pydflash/models.h"
 
 namespace pydflash {
@@ -13,6 +13,15 @@ namespace {
 
 constexpr int64_t kMiB = 1 << 20;
 constexpr int kMaxCells = 1 << 24;  // of all lanes
+
+// A dry run allocates llama.cpp's records of the cells. They must fit too, and no model's cache is this
+// small.
+constexpr size_t kLeastBytesACell = 1024;
+
+void check_margins(const TargetOptions& options) {
+    require(!options.fit_target.empty(), "fit_target is empty");
+    for (int mib : options.fit_target) in_range("fit_target", mib, 0, INT32_MAX);
+}
 
 int64_t margin(const TargetOptions& options, const Device& gpu) {
     const std::vector<int>& mib = options.fit_target;
@@ -38,15 +47,29 @@ int64_t surplus(const DryRun& run, const TargetOptions& options) {
 
 }  // namespace
 
-size_t host_memory() {
-    size_t total = find_device("cpu").free_and_total_memory().second;
-    if (size_t limit; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) total = std::min(total, limit);
-    return total;
+std::string choose_own_mtp(const std::string& target, DraftOptions& draft, TargetOptions options) {
+    if (!draft.mtp || !draft.path.empty() || draft.function) return "";
+    try {
+        const int layers = mtp_layers(target);
+        if (layers == 0) return "";
+        // llama.cpp aborts on more than one for most architectures.
+        if (layers > 1)
+            return concat("the file has ", layers, " of them, and only a single one drafts unasked");
+        if (options.fit_context) options.n_ctx = options.fit_ctx;
+        check_margins(options);
+        const DryRun run = dry_run(target, target, options);
+        if (!run.problems.empty()) return run.problems.front();
+        if (!run.verifies_drafts) return "no draft can be verified with this target and these options";
+        if (surplus(run, options) < 0) return "it does not fit in memory beside the target and its context";
+    } catch (const std::exception& error) {
+        return error.what();  // If the target or an option is at fault, loading reports that.
+    }
+    draft.path = target;
+    return "";
 }
 
 TargetOptions fitted(const std::string& target, const DraftOptions& draft, TargetOptions options) {
-    require(!options.fit_target.empty(), "fit_target is empty");
-    for (int mib : options.fit_target) in_range("fit_target", mib, 0, INT32_MAX);
+    check_margins(options);
     const bool may_split = options.fit_layers && options.override_tensor.empty() &&
                            options.tensor_split.empty() && options.device != "cpu" && devices().size() > 1;
     if (!options.fit_context && !may_split) return options;
@@ -54,7 +77,9 @@ TargetOptions fitted(const std::string& target, const DraftOptions& draft, Targe
     if (options.fit_context) options.n_ctx = in_range("fit_ctx", options.fit_ctx, 2, kMaxCells);
     DryRun least = dry_run(target, draft.path, options, draft.screen);
     if (!least.problems.empty()) return options;  // which loading will report
-    const int longest = std::min(least.trained_context, kMaxCells / options.n_parallel);
+    const int cells = std::min<size_t>(kMaxCells, host_memory() / kLeastBytesACell);
+    const int longest = std::min({least.trained_context, kMaxCells / options.n_parallel,
+                                  std::max(options.n_ctx, cells / options.n_parallel)});
     if (options.fit_context && longest < options.n_ctx) {
         options.n_ctx = longest;
         if (may_split) least = dry_run(target, draft.path, options, draft.screen);

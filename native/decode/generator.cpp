@@ -25,6 +25,7 @@ public:
         info = {device.name,     device.description, model.vocab_size(),
                 target_.n_ctx(), options.n_parallel, options.max_tree_budget};
         info.n_gpu_layers = options.n_gpu_layers, info.override_tensor = options.override_tensor;
+        info.n_ctx_train = model.stretched_context();
         sources_.start(target_, info);
         describe_pass();
     }
@@ -59,10 +60,11 @@ public:
             if (std::optional<Event> event = job->take_event()) events.push_back(std::move(*event));
             if (finished) job.reset();
         }
+        for (int slot = 0; slot < std::ssize(jobs_); slot++) {
+            if (!jobs_[slot]) sources_.release(slot);
+        }
         return events;
     }
-
-    Costs& pass_costs() { return rounds_.policy.verifying; }
 
     std::unique_ptr<WatchedFiles> files;
     TargetModel model;
@@ -178,9 +180,12 @@ private:
     uint64_t last_id_ = 0;
 };
 
-Generator::Generator(const std::string& target, const DraftOptions& draft, const TargetOptions& given) {
-    auto files = std::make_unique<WatchedFiles>(std::vector{target, draft.path});
+Generator::Generator(const std::string& target, const DraftOptions& asked, const TargetOptions& given) {
+    auto files = std::make_unique<WatchedFiles>(std::vector{target, asked.path});
+    DraftOptions draft = asked;
+    std::string mtp_refusal;
     files->read([&] {
+        mtp_refusal = choose_own_mtp(target, draft, given);
         const TargetOptions options = fitted(target, draft, given);
         engine_ = std::make_unique<Engine>(target, draft, options, "");
         // Only tracing shows that our kernels lack an op. ggml's want the CPU's weights repacked, so load
@@ -191,6 +196,7 @@ Generator::Generator(const std::string& target, const DraftOptions& draft, const
         engine_ = std::make_unique<Engine>(target, draft, options, reason);
     });
     engine_->files = std::move(files);
+    engine_->info.mtp_refusal = mtp_refusal;
 }
 
 Generator::~Generator() = default;
@@ -223,14 +229,6 @@ std::vector<Event> Generator::step() {
     std::vector<Event> events;
     engine_->files->read([&] { events = engine_->step(); });
     return events;
-}
-
-std::map<int, double> Generator::pass_costs() const {
-    return engine_->pass_costs().save();
-}
-
-void Generator::restore_pass_costs(const std::map<int, double>& seconds) {
-    engine_->pass_costs().restore(seconds);
 }
 
 }  // namespace pydflash

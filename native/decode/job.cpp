@@ -14,7 +14,7 @@ const Request& checked(const Request& request, const GeneratorInfo& info) {
     require(!request.prompt.empty(), "the prompt is empty");
     require(std::ssize(request.prompt) < info.n_ctx, "the prompt has ", request.prompt.size(),
             " tokens, but the context of ", info.n_ctx, " takes at most ", info.n_ctx - 1,
-            "; raise n_ctx (-c)");
+            std::ssize(request.prompt) < info.n_ctx_train ? "; raise n_ctx (-c)" : "");
     for (int32_t token : request.prompt) in_range("a token of the prompt", token, 0, info.vocab_size - 1);
     in_range("max_tokens", request.max_tokens, -1, INT32_MAX);
     for (const std::string& stop : request.stop) require(!stop.empty(), "a stop string is empty");

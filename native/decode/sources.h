@@ -36,6 +36,9 @@ public:
     // Comes before each round of a lane. True if the text is a new one, whose merger was made just now.
     bool follow(int lane, const Job& job);
 
+    // Comes when a slot's request has ended, so that an idle slot keeps nothing of an old cache_salt alive.
+    void release(int slot) { lanes_[slot] = {}; }
+
     // Null if the lane's request verifies one drafter's trees as they come, or none.
     Merger* merger(int lane) const { return lanes_[lane].merger.get(); }
 

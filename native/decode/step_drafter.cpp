@@ -28,21 +28,21 @@ TargetOptions beside(const TargetModel& target, const TargetOptions& options) {
     return own;
 }
 
-// Models of one family pad their vocabularies to different sizes, with tokens that no text holds.
+// Models of one family pad their vocabularies to different sizes, and fine-tunes add tokens or rename special
+// ones. That can only spoil a few drafts, so just the ordinary tokens that both have are compared.
 std::string first_difference(const TargetModel& draft, const TargetModel& target) {
-    const auto token = [](const TargetModel& model, int id) -> std::string {
-        return id < model.vocab_size() ? concat("'", llama_vocab_get_text(model.vocab(), id), "'")
-                                       : "missing";
+    const auto text = [](const TargetModel& model, int id) -> std::string_view {
+        return llama_vocab_get_text(model.vocab(), id);
     };
-    const auto unused = [](const TargetModel& model, int id) {
-        return id >= model.vocab_size() ||
-               llama_vocab_get_attr(model.vocab(), id) & LLAMA_TOKEN_ATTR_UNUSED ||
-               std::string_view(llama_vocab_get_text(model.vocab(), id)).starts_with("[PAD");
+    const auto ordinary = [&](const TargetModel& model, int id) {
+        constexpr int kSpecial =
+            LLAMA_TOKEN_ATTR_UNUSED | LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED;
+        return !(llama_vocab_get_attr(model.vocab(), id) & kSpecial) && !text(model, id).starts_with("[PAD");
     };
-    for (int id = 0; id < std::max(draft.vocab_size(), target.vocab_size()); id++) {
-        if ((unused(draft, id) && unused(target, id)) || token(draft, id) == token(target, id)) continue;
-        return concat("token ", id, " is ", token(draft, id), " in the drafter's vocabulary, but ",
-                      token(target, id), " in the target's");
+    for (int id = 0; id < std::min(draft.vocab_size(), target.vocab_size()); id++) {
+        if (text(draft, id) == text(target, id) || !ordinary(draft, id) || !ordinary(target, id)) continue;
+        return concat("token ", id, " is '", text(draft, id), "' in the drafter's vocabulary, but '",
+                      text(target, id), "' in the target's");
     }
     return "";
 }

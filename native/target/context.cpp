@@ -37,7 +37,7 @@ void show_logits(Verifier& verifier, int draft, const Tree& tree, std::span<cons
         for (int on = node; on >= 0; on = tree.parents[on])
             text[before.size() + tree.depths[on]] = tree.tokens[on];
         const float* logits = verifier.logits(draft, node).all();
-        test_hooks().on_logits(std::move(text), {logits, logits + vocab});
+        test_hooks().on_logits(text.data(), text.size(), logits, vocab);
     }
 }
 

@@ -70,7 +70,8 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, in
 }
 
 Pricing FusedVerifier::pricing() const {
-    return test_hooks().tiles.value_or(!executor_.on_host()) ? Pricing::kByTile : Pricing::kByRow;
+    const bool tiles = test_hooks().tiles < 0 ? !executor_.on_host() : test_hooks().tiles;
+    return tiles ? Pricing::kByTile : Pricing::kByRow;
 }
 
 std::vector<int> FusedVerifier::plan(std::vector<LaneDraft>& drafts) {

@@ -21,6 +21,16 @@ bool has_trunk(const llama_model& model) {
                                [](const auto& named) { return named.first.starts_with("blk.0."); });
 }
 
+// A RoPE scale stretches the length that the model had before any scaling that its file states.
+int stretched(const llama_hparams& model, const RopeOptions& rope) {
+    const double trained = model.n_ctx_train, scale = rope.rope_freq_scale.value_or(0);
+    if (!(scale > 0) || rope.rope_scaling == "none") return std::min<double>(trained, INT32_MAX);
+    double original =
+        model.n_ctx_orig_yarn < trained ? model.n_ctx_orig_yarn : trained * model.rope_freq_scale_train;
+    if (rope.yarn_orig_ctx > 0) original = *rope.yarn_orig_ctx;
+    return std::min<double>(std::max(trained, std::round(original / scale)), INT32_MAX);
+}
+
 }  // namespace
 
 TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial,
@@ -52,6 +62,7 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     }
     model_.reset(model, llama_model_free);
     vocab_ = llama_model_get_vocab(model);
+    stretched_context_ = stretched(model->hparams, options.rope);
     require<ModelError>(model->output && model->tok_embd && llama_model_has_decoder(model) &&
                             !llama_model_has_encoder(model) && !llama_model_is_diffusion(model) &&
                             model->hparams.causal_attn,

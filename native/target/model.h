@@ -38,8 +38,9 @@ public:
     int layers() const;
     size_t weight_bytes() const;
     int trained_context() const;
-    int longest_context() const;  // a table of positions has an end
-    int window() const;           // of its sliding layers; 0: it has none
+    int stretched_context() const { return stretched_context_; }  // the same after the options' RoPE scaling
+    int longest_context() const;                                  // a table of positions has an end
+    int window() const;                                           // of its sliding layers; 0: it has none
     bool wholly_on_gpus() const;  // neither n_gpu_layers nor override_tensor keeps a layer back
     bool all_float32() const;
     bool recurrent() const;
@@ -88,6 +89,7 @@ private:
     Role role_;
     bool on_cpu_, trial_;
     int n_threads_;
+    int stretched_context_ = 0;
     std::string stock_reason_;
     std::shared_ptr<Executor> executor_;
     std::shared_ptr<llama_model> model_;

@@ -6,12 +6,11 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
@@ -105,6 +104,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
 
 
+@contextmanager
+def _without_our_kernels() -> Iterator[None]:
+    before = os.environ.get("PYDFLASH_KERNELS", "on")
+    os.environ["PYDFLASH_KERNELS"] = "off"
+    try:
+        yield
+    finally:
+        os.environ["PYDFLASH_KERNELS"] = before
+
+
 def run(args: argparse.Namespace) -> Summary:
     if args.shape and (args.target or args.draft):
         raise ValueError("--shape makes its own pair, so it takes no -m or -md")
@@ -121,8 +130,8 @@ def run(args: argparse.Namespace) -> Summary:
             options["draft"] = lambda tokens, budget: [0] * budget
 
         timings, infos = {}, {}
-        for side, switch in ("ours", {}), ("stock", {"PYDFLASH_KERNELS": "off"}):
-            with patch.dict(os.environ, switch), flags.make_generator(args, **options) as generator:
+        for side, kernels in ("ours", nullcontext()), ("stock", _without_our_kernels()):
+            with kernels, flags.make_generator(args, **options) as generator:
                 info = infos[side] = generator.info
                 prompt = np.random.default_rng(0).integers(info.vocab_size // 2, size=args.context).tolist()
                 timings[side] = [_time(generator, prompt, rows, args.rounds) for rows in args.rows]

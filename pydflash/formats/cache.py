@@ -84,11 +84,6 @@ def check_once(check: Callable[[], None], *sources: Path) -> None:
         _passed.add(marker)
 
 
-def note_path(topic: str, model: Path, circumstances: object) -> Path:
-    """Where to keep what is found out about a model's file as it is now."""
-    return cache_dir() / topic / _digest(str(model.resolve()), state(model), circumstances)
-
-
 def _is_whole(path: Path) -> bool:
     try:
         read_header(path)

@@ -1,10 +1,13 @@
 """What a generator may be told of its drafts besides a file: their sources, or a function that makes them."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from pydflash import _native
 from pydflash.core.arguments import whole_number
+from pydflash.errors import DraftWarning, ModelError, warn
+from pydflash.formats.resolve import has_mtp_layer, try_drafter
 
 DraftFunction = Callable[[list[int], int], Sequence[int] | tuple[Sequence[int], Sequence[int]]]
 """Given all tokens so far and a budget, gives a chain, or a tree's tokens and parents (-1: the anchor)."""
@@ -46,6 +49,23 @@ def _kinds(spec_type: str) -> tuple[str, ...]:
         known = ", ".join([*sorted(f"draft-{kind.name}" for kind in kinds), *LOOKUP_TYPES])
         raise ValueError(f"spec_type must be none or a list of {known}, not {spec_type!r}")
     return allowed
+
+
+def own_mtp_loads(target: Path) -> bool:
+    """Whether the target's file holds an MTP layer that llama.cpp has loaded in a child process."""
+    if not has_mtp_layer(target):
+        return False
+    try:
+        try_drafter(target, target)
+    except ModelError as error:
+        warn_of_unused_mtp(str(error))
+        return False
+    return True
+
+
+def warn_of_unused_mtp(reason: str) -> None:
+    choices = "--spec-type draft-mtp,lookup (spec_type=) insists on it, and --spec-type lookup leaves it out"
+    warn(f"the target's MTP layer is not used: {reason}; {choices}", DraftWarning)
 
 
 def as_tree_function(function: DraftFunction) -> Callable[[Sequence[int], int], _native.Tree]:

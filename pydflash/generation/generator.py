@@ -18,9 +18,15 @@ from pydflash.errors import DraftWarning, ModelError, warn
 from pydflash.formats.header import read_header
 from pydflash.formats.pair import resolve_pair
 from pydflash.formats.resolve import StrPath
-from pydflash.generation.costs import SavedCosts
-from pydflash.generation.drafters import DraftFunction, SpecTypes, as_tree_function, parse_spec_type
-from pydflash.generation.loading import LoadOptions, assign_load_options
+from pydflash.generation.drafters import (
+    DraftFunction,
+    SpecTypes,
+    as_tree_function,
+    own_mtp_loads,
+    parse_spec_type,
+    warn_of_unused_mtp,
+)
+from pydflash.generation.loading import LoadOptions, assign_load_options, warn_past_trained_context
 from pydflash.generation.options import Options, native_request
 from pydflash.generation.results import Chunk, Output, Request
 from pydflash.generation.samplers import file_defaults
@@ -71,13 +77,15 @@ class GeneratorInfo:
     """As it was given or fitted. -1 is all."""
     override_tensor: Sequence[tuple[str, str]]
     """Likewise."""
+    n_ctx_train: int = 0
+    """The context that the target was trained on, times any stretch by `rope_freq_scale`."""
 
 
 class Generator:
     """Generates what the target alone would, in fewer passes. Threads may share one.
 
     A model is a GGUF file, a Hugging Face folder or a hub name. With none named, the default pair is used.
-    Drafts come from the drafter's file, if there is one, and from a lookup in the text itself.
+    Drafts come from a lookup in the text itself, and from the drafter or else the target's own MTP layer.
     `draft` may also be False for no drafts, or a function. `n_ctx` is for each of `n_parallel` lanes.
     `spec_type` names the sources as llama.cpp does, and `sample_from_anchor` overrides the block layout.
     `draft_max` bounds the copies of a recurrent state on ggml's kernels, and so the depth of drafts there.
@@ -144,12 +152,23 @@ class Generator:
         plain = none or draft is False or (draft is None and not bundled and not kinds)
         function = as_tree_function(draft) if callable(draft) and not plain else None
         target_file, draft_file = resolve_pair(target, False if plain or callable(draft) else draft, kinds)
+        mtp = draft is None and draft_file is None and spec_type is None and own_mtp_loads(target_file)
         # The garbage collector cannot see a cycle through native code, so that gets a weak reference.
         self._function, borrowed = function, function and weakref.proxy(function)
         engine = _native.Generator(
-            target_file, options, draft_file or "", borrowed, bool(draft_screen), sample_from_anchor, lookup
+            target_file,
+            options,
+            draft_file or "",
+            borrowed,
+            bool(draft_screen),
+            sample_from_anchor,
+            lookup,
+            mtp,
         )
-        self._costs = SavedCosts(engine, target_file, options)
+        if refusal := engine.info.mtp_refusal:
+            warn_of_unused_mtp(os.fsdecode(refusal))
+        elif mtp:
+            draft_file = target_file
 
         self._engine: _native.Generator | None = engine
         self._tokenizer: Tokenizer | None = Tokenizer(engine.tokenizer, chat_template)
@@ -170,6 +189,7 @@ class Generator:
             )
         if not plain and self.info.chain_refusal:
             warn(f"the drafter cannot be used: {self.info.chain_refusal}", DraftWarning)
+        warn_past_trained_context(self.info.n_ctx, self.info.n_ctx_train)
         if n_gpu_layers != 0:
             warn_of_unused_gpu(device, self.info.device)
 
@@ -237,8 +257,6 @@ class Generator:
             finally:
                 self._stepping = False
             self._deliver()
-            if not self._requests:
-                self._costs.save(engine)
             return bool(self._requests)
 
     def encode(
@@ -268,8 +286,6 @@ class Generator:
         with self._lock:
             for request in self._requests.values():
                 request.cancel()
-            if self._engine and not self._stepping:
-                self._costs.save(self._engine, now=True)
             self._engine = self._tokenizer = self._function = None
 
     def __enter__(self) -> Self:

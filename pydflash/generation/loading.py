@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from pydflash import _native
 from pydflash.core.arguments import assign
-from pydflash.errors import BadTypeError
+from pydflash.errors import BadTypeError, warn
 from pydflash.formats.resolve import StrPath
 
 _ROPE = ("rope_", "yarn_")
@@ -56,3 +56,12 @@ def assign_load_options(native: _native.TargetOptions, options: LoadOptions) -> 
                 raise BadTypeError(f"lora must be a list of (path, scale), not {options['lora']!r:.80}")
     assign(native.rope, **{name: value for name, value in values.items() if name.startswith(_ROPE)})
     assign(native, **{name: value for name, value in values.items() if not name.startswith(_ROPE)})
+
+
+def warn_past_trained_context(n_ctx: int, n_ctx_train: int) -> None:
+    if n_ctx > n_ctx_train > 0:
+        warn(
+            f"n_ctx (-c) is {n_ctx}, but the target was trained on {n_ctx_train} tokens; "
+            "expect poor text past that length",
+            UserWarning,
+        )

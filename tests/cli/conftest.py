@@ -9,6 +9,7 @@ import pytest
 import pydflash
 from pydflash.cli import main
 from tests.support import drafters, targets
+from tests.support.hooks import ticking_clock
 
 SMALL = ["-dev", "none", "-t", "1", "-c", "256"]
 
@@ -66,7 +67,9 @@ def run(capfd, monkeypatch):
     def run(*words, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         capfd.readouterr()
-        return Result(main(list(map(str, words))), *capfd.readouterr())
+        with ticking_clock():
+            status = main(list(map(str, words)))
+        return Result(status, *capfd.readouterr())
 
     return run
 

@@ -45,14 +45,16 @@ def test_json_holds_the_same_seeded_sample_in_every_mode(run, pair, plain, mode)
         f"{name}_{count}_tokens" for name in ("dflash2", "lookup") for count in ("drafted", "accepted")
     }
     assert stats.keys() == expected.stats.as_dict().keys() | by_source
-    assert mode == "auto" or (stats["drafted_tokens"] > 0) == (mode != "off")
+    assert (stats["drafted_tokens"] > 0) == (mode != "off")
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "arctic"])
 def test_naming_a_drafter_is_enough_to_draft(run, files, kind):
-    result = run("-m", files.target, "-md", files.folder / kind, *SMALL, "-p", "hello", "-n", 32, "--json")
+    """At a low temperature even a random drafter is sure enough for `auto` to try it."""
+    request = ["-p", "hello", "-n", 32, "--temp", 0.1, "-s", 0, "--json"]
+    result = run("-m", files.target, "-md", files.folder / kind, *SMALL, *request)
     assert f"({kind}, fused path" in result.err
-    assert json.loads(result.out)["stats"]["drafted_tokens"] > 0
+    assert json.loads(result.out)["stats"][f"{kind}_drafted_tokens"] > 0
 
 
 def test_the_block_layout_is_shown_and_can_be_overridden(ask, files):

@@ -12,7 +12,7 @@ import pytest
 COMMAND = [sys.executable, "-m", "pydflash"]
 PATIENCE = 120
 # Far more text than a pipe or a terminal holds, so the command cannot finish before the test reads it.
-ENDLESS = ["-c", "100000", "--grammar", 'root ::= "z"*', "--ignore-eos"]
+ENDLESS = ["-c", "100000", "--rope-scale", "32", "--grammar", 'root ::= "z"*', "--ignore-eos"]
 
 
 class Terminal:

@@ -1,6 +1,5 @@
 """What "auto" chooses, on machines whose clock is the test's."""
 
-import json
 import random
 from itertools import pairwise
 
@@ -23,17 +22,21 @@ class Machine:
 
     def __init__(self, row=0.1, draft=0.3):
         self.row, self.draft, self.now, self._passing = row, draft, 0.0, False
+        self.slowdown = lambda length: 1  # by other programs, while the text has this length
 
     def timed(self, function):
-        def draft(*arguments):
-            self.now += self.draft
-            return function(*arguments)
+        def draft(tokens, budget):
+            self.now += self.draft * self.slowdown(len(tokens))
+            return function(tokens, budget)
 
         return draft
 
     def _verify_row(self, text, logits):
-        self.now += self.row if self._passing else 1
+        self.now += self._next_row() * self.slowdown(len(text))
         self._passing = True
+
+    def _next_row(self):
+        return self.row if self._passing else 1
 
     def run(self, generator, prompts=(PROMPT,), **options):
         """The first request's rounds, and the speed of all over that of plain decoding in one lane."""
@@ -49,18 +52,17 @@ class Machine:
 class TiledMachine(Machine):
     """As on a GPU, a pass costs what it would with its rows rounded up to a power of two."""
 
-    def _verify_row(self, text, logits):
-        if not self._passing:
-            self.now, self._rows = self.now + 1, 0
-        elif self._rows.bit_count() == 1:  # The tile is full, so this row doubles it.
-            self.now += self.row * self._rows
-        self._rows += 1
-        self._passing = True
+    def _next_row(self):
+        rows = self._rows if self._passing else 0
+        self._rows = rows + 1
+        if rows == 0:
+            return 1
+        return self.row * rows if rows.bit_count() == 1 else 0  # If the tile is full, this row doubles it.
 
 
 @pytest.fixture
-def load(rig, private_cache):
-    """A generator that knows no costs of earlier tests, and prices rows as the machine charges them."""
+def load(rig):
+    """A generator that prices rows as the machine charges them."""
 
     def load(draft, name="llama", tiles=False, **options):
         with hooks(tiles=tiles):
@@ -147,20 +149,30 @@ def test_a_pass_gives_its_rows_to_the_lane_that_can_use_them(load):
     assert right.calls - right.lost < 40
 
 
-def test_costs_are_remembered_between_runs(load, private_cache):
-    """Rows are so dear that no draft pays, which only a try can show."""
+@pytest.mark.parametrize("tiles", [False, True])
+@pytest.mark.parametrize(
+    "busy", [range(300), range(100, 300), range(21, 24), range(22, 40)], ids=lambda busy: str(busy)[5:]
+)
+def test_drafting_recovers_from_a_busy_machine_within_a_request(busy, tiles, load):
+    """While the text's length is in `busy`, all takes 30 times as long. Drafts turn good at 300 tokens."""
+    machine, script = (TiledMachine if tiles else Machine)(row=0.05), scripted.Chain(TEXT, spoil_at=5)
+    machine.slowdown = lambda length: 30 if length in busy else 1
+    generator = load(
+        machine.timed(lambda tokens, budget: script(tokens, budget) if len(tokens) > 300 else [8] * budget),
+        tiles=tiles,
+    )
+    chunks, _ = machine.run(generator, **FORCED, max_tokens=1000)
+    assert [len(chunk.tokens) for chunk in chunks[-60:-1]].count(5) > 50
 
-    def tries():
-        with load(scripted.Chain(TEXT), max_tree_budget=8) as generator:
-            chunks, _ = Machine(row=2).run(generator, **FORCED, max_tokens=150)
-        return sum(width > 1 for width in widths(chunks))
 
-    first = tries()
-    assert tries() < first / 2
-    (saved,) = (private_cache / "costs").iterdir()
-    for damaged in "", "[[1,", "7", '[["a", 1]]', json.dumps([[1, -1], [5, 1], [2**40, 1]]), "[[2, NaN]]":
-        saved.write_text(damaged)
-        assert tries() == first
+def test_a_run_on_a_busy_machine_leaves_nothing_to_later_runs(load):
+    def run(**costs):
+        with load(scripted.Chain(TEXT, spoil_at=5)) as generator:
+            return widths(Machine(**costs).run(generator, **FORCED, max_tokens=100)[0])
+
+    first = run()
+    assert run(row=30) != first
+    assert run() == first
 
 
 def test_fixed_shapes_seldom_change(load):

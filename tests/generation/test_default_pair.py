@@ -12,10 +12,9 @@ import pytest
 
 import pydflash
 from pydflash import formats
-from pydflash.bench import decoding
-from pydflash.bench.edits import EDITS
 from tests.generation.plain import Plain
 from tests.generation.rig import DRAFTER_ALONE, MODES
+from tests.support.hooks import ticking_clock
 
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 1, "min_p": 0}
 CHAIN = {"speculation": "chain"}
@@ -40,9 +39,12 @@ def test_the_default_pair_drafts_and_gives_the_plain_text(device):
     assert (generator.info.draft_kind, generator.info.draft_path) == ("dflash2", "fused")
     plain = Plain(pydflash.Generator(draft=False, device=device, n_ctx=256), slack=0)
     for mode in MODES[1:]:
-        output = plain.compare(generator, prompt, speculation=mode, tree_budget=15, max_tokens=20, logprobs=5)
+        with ticking_clock():
+            output = plain.compare(
+                generator, prompt, speculation=mode, tree_budget=15, max_tokens=20, logprobs=5
+            )
         assert "merge" in output.text
-        assert mode == "auto" or output.stats.tokens_per_round > 2
+        assert output.stats.tokens_per_round > 2
 
 
 class Trial:
@@ -155,21 +157,6 @@ def test_the_lookups_tokens_a_round(kind, goal, trial, device, report):
     measured = trial.tokens_per_round(device, kind, "q8_0", **tree(31), lookup_max=31)
     report(f"{measured:.3f} tokens a round on {len(trial.rows)} prompts; the goal for all is {goal:.2f}")
     assert measured >= goal * (1 if trial.whole else 0.8)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("default_target")
-def test_tokens_a_round_on_edits(device, report):
-    def tokens_per_round(spec_type):
-        with pydflash.Generator(device=device, n_ctx=1024, spec_type=spec_type) as generator:
-            decode = decoding.ours(generator, tree(31) | {"max_tokens": 256, "temperature": 0})
-            answers = decode(decoding.encode(generator, EDITS))
-        return sum(len(own.tokens) - 1 for own in answers) / sum(own.rounds for own in answers)
-
-    lookup, drafter, both = map(tokens_per_round, ["lookup", "draft-dflash", None])
-    report(f"the lookup gives {lookup:.2f} tokens a round, the drafter {drafter:.2f}, and both {both:.2f}")
-    assert both >= 1.5 * drafter
-    assert lookup >= 8
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from tests.generation.rig import (
     target,
 )
 from tests.support.checkpoint import Checkpoint
+from tests.support.hooks import ticking_clock
 from tests.support.tokenizer import VOCAB
 
 PROMPT = random_prompt(20)
@@ -105,9 +106,17 @@ def test_the_two_files_alone_draft(kind, rig):
     info = generator.info
     assert (info.draft_kind, info.draft_max) == (kind, 3 if kind == "arctic" else 7)
     assert (info.device, info.draft_path) == (rig.device, "fused")
-    assert generator.generate(PROMPT, max_tokens=8, ignore_eos=True).stats.drafted_tokens
     for mode in "chain", "tree":
         assert_reference_drafts(rig, generator, "llama", drafter(kind), speculation=mode, draft_max=2)
+
+
+@pytest.mark.parametrize("draft", ["dflash", "dflash2", "dspark bare", "arctic"])
+def test_by_default_a_drafter_that_is_sure_of_itself_is_used(draft, rig):
+    """A random confidence head doubts every draft, so this DSpark has none."""
+    generator = rig.load("narrow qwen3", draft)
+    with ticking_clock():
+        stats = generator.generate(PROMPT, max_tokens=32, temperature=0).stats
+    assert stats.sources[generator.info.draft_kind].drafted_tokens
 
 
 @pytest.mark.parametrize("in_file", [False, True])

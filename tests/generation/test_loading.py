@@ -15,6 +15,7 @@ from tests.generation.expected import paths_of
 from tests.generation.rig import MODES, dflash2, drafter, random_prompt, rounds
 from tests.support import drafters
 from tests.support.checkpoint import Checkpoint
+from tests.support.hooks import ticking_clock
 from tests.support.tokenizer import VOCAB
 
 PROMPT = random_prompt(20)
@@ -145,7 +146,7 @@ def test_a_featureless_target_takes_an_arctic_drafter(rig):
 @pytest.mark.parametrize("mode", ["chain", "auto"])
 def test_a_drafter_that_is_almost_never_right_earns_one_warning(mode, rig):
     generator = rig.load("llama", "dflash2")
-    with pytest.warns(DraftWarning, match="almost never right") as caught:
+    with ticking_clock(), pytest.warns(DraftWarning, match="almost never right") as caught:
         for _ in range(2):
             generator.generate(
                 PROMPT, temperature=0, max_tokens=60 if mode == "chain" else 256, speculation=mode

@@ -6,7 +6,7 @@ import pytest
 from tests.generation.plain import DEFAULTS, SEEDED
 from tests.generation.rig import random_prompt, rounds
 from tests.support import scripted
-from tests.support.hooks import kernels
+from tests.support.hooks import kernels, ticking_clock
 
 PROMPT = random_prompt(20) * 2
 LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
@@ -31,7 +31,8 @@ def test_every_source_gives_the_text_of_off(name, draft, on, rig):
     for mode in ["chain", "auto"] + ["tree"] * (not generator.info.tree_refusal):
         for sampling in {}, SEEDED | {"repeat_penalty": 1.1}, SEEDED | {"grammar": "root ::= [a-e]+"}:
             options = DEFAULTS | sampling | {"speculation": mode, "tree_budget": 12, "max_tokens": 16}
-            outputs = generator.generate_batch(prompts, **options)
+            with ticking_clock():
+                outputs = generator.generate_batch(prompts, **options)
             for prompt, output in zip(prompts, outputs, strict=True):
                 plain.check(output, prompt, **options)
                 looked_up += output.stats.sources["lookup"].accepted_tokens

@@ -10,6 +10,7 @@ import pydflash
 from tests.generation.plain import DEFAULTS, SEEDED, Plain
 from tests.generation.rig import KINDS, MODES, finish, random_prompt, rounds, target
 from tests.support import scripted
+from tests.support.hooks import ticking_clock
 from tests.support.reference.layers import log_softmax
 from tests.support.reference.target import forward
 
@@ -54,8 +55,9 @@ def test_every_mode_with_every_drafter(name, draft, rig):
     for mode in MODES:
         for sampling in {}, SEEDED | {"logprobs": 5}:
             options = {"speculation": mode, "tree_budget": 12, "max_tokens": 16} | sampling
-            stats = rig.plain(name).compare(generator, PROMPT, **options).stats
-            assert mode == "auto" or (stats.drafted_tokens == 0) == (mode == "off")
+            with ticking_clock():
+                stats = rig.plain(name).compare(generator, PROMPT, **options).stats
+            assert (stats.drafted_tokens == 0) == (mode == "off")
             accepted += stats.accepted_tokens
     assert accepted
 

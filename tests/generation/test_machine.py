@@ -18,6 +18,7 @@ from hypothesis.stateful import (
 
 from tests.generation.plain import DEFAULTS
 from tests.generation.rig import MODES, finish, random_prompt
+from tests.support.hooks import ticking_clock
 from tests.support.scripted import Chain, wrong
 
 N_CTX = 96
@@ -115,7 +116,8 @@ def test_any_order_of_requests(rig):
         stateful_step_count=14,
         deadline=None,
         database=None,
-        phases=[Phase.generate],  # "auto" does not repeat itself, so shrinking takes minutes
+        phases=[Phase.generate],  # shrinking takes minutes
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(0)(lambda: Machine(rig)), settings=limits)
+    with ticking_clock():
+        run_state_machine_as_test(seed(0)(lambda: Machine(rig)), settings=limits)

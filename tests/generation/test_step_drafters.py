@@ -21,6 +21,7 @@ from tests.support.hooks import hooks, kernels
 from tests.support.reference import architectures
 from tests.support.reference.layers import log_softmax, ranking
 from tests.support.reference.noise import gumbel
+from tests.support.tokenizer import MASK
 
 PROMPT = random_prompt(20)
 CANDIDATES = 8
@@ -36,20 +37,21 @@ MTP_TARGETS = {
 @cache
 def small(kind):
     model = targets.tiny(SMALL[kind], seed=5, hidden=64, layers=2, ffn=64, window=12)
-    return narrowed(model, "output.weight")
+    return narrowed(targets.routed_by_token(model) if kind == "moe" else model, "output.weight")
 
 
 @cache
 def with_mtp(name="mtp"):
-    return targets.with_mtp_layer(target(MTP_TARGETS[name]))
+    model = targets.with_mtp_layer(target(MTP_TARGETS[name]))
+    return targets.routed_by_token(model) if model.architecture == targets.MELLUM else model
 
 
 class Pair:
     """A target, and a drafter with its reference."""
 
-    def __init__(self, rig, name, folder):
+    def __init__(self, rig, name, folder, ours=True):
         self.rig, self.name = rig, name
-        self.plain = rig.plain(MTP_TARGETS.get(name, "narrow qwen3"))
+        self.plain = rig.plain(MTP_TARGETS.get(name, "narrow qwen3"), ours=ours)
         if name == "mtp beside":
             self.files = "narrow hybrid", targets.mtp_layer_alone(with_mtp()).save(folder / "mtp-tiny.gguf")
         elif name in MTP_TARGETS:
@@ -94,13 +96,14 @@ class Pair:
             assert chunk.draft
             self.check_draft(before, chunk.draft, **{key: options[key] for key in SEEDED if key in options})
         text = found[-1][0] + found[-1][1].tokens
-        assert text == self.plain.text(prompt, **options) or not generator.info.exact
+        expected = self.plain.generate(prompt, **options).tokens
+        self.plain.check_parting(text[len(prompt) :], expected, prompt, **options)
         return text, found[-1][1].stats
 
 
 @pytest.fixture
 def pair(rig, tmp_path):
-    return lambda name: Pair(rig, name, tmp_path)
+    return lambda name, **options: Pair(rig, name, tmp_path, **options)
 
 
 @pytest.mark.parametrize("name", [*SMALL, *MTP_TARGETS])
@@ -119,11 +122,23 @@ def test_drafts_are_the_references(name, pair):
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", ["dense", "mtp", "mtp full"])
 def test_drafts_on_ggmls_kernels(name, padded, pair):
-    pair = pair(name)
+    pair = pair(name, ours=False)
     with kernels(False), hooks(fixed_shapes=padded):
         generator = pair.load(n_parallel=2)
     assert generator.info.draft_kernels == "ggml"
     pair.check(generator, PROMPT, speculation="chain" if name == "mtp" else "tree")
+
+
+def test_the_tiny_mixtures_route_each_token_to_few_experts_and_far_from_a_tie(monkeypatch):
+    def experts(kind, settings, layer, x):
+        scores.extend(x @ layer["ffn_gate_inp.weight"].T)
+        return reference(kind, settings, layer, x)
+
+    reference, scores = architectures.experts, []
+    monkeypatch.setattr(architectures, "experts", experts)
+    architectures.mtp_logits(with_mtp("mtp sliding"), random_prompt(100), [])
+    assert np.diff(np.sort(scores)).min() > 0.1
+    assert len({frozenset(row[: targets.USED_EXPERTS]) for row in ranking(np.array(scores))}) == 15
 
 
 def test_a_tree_holds_the_most_probable_paths(pair):
@@ -205,27 +220,31 @@ def with_tokens(model, tokens):
 
 def test_another_vocabulary_is_refused_with_the_first_difference(rig, tmp_path):
     tokens = small("dense").metadata["tokenizer.ggml.tokens"]
-    for other, message in [
-        (
-            [*tokens[:97], "b", "a", *tokens[99:]],
-            "token 97 is 'b' in the drafter's vocabulary, but 'a' in the",
-        ),
-        ([*tokens, "more"], "token 300 is 'more' in the drafter's vocabulary, but missing in the target's"),
-    ]:
-        file = with_tokens(small("dense"), other).save(tmp_path / f"{len(other)}.gguf")
-        with pytest.raises(ModelError, match=message):
-            rig.load("llama", file)
-        (problem,) = formats.fit(rig.target_file("llama"), file).problems
-        assert message in problem
+    file = with_tokens(small("dense"), [*tokens[:97], "b", "a", *tokens[99:]]).save(tmp_path / "other.gguf")
+    message = "token 97 is 'b' in the drafter's vocabulary, but 'a' in the"
+    with pytest.raises(ModelError, match=message):
+        rig.load("llama", file)
+    (problem,) = formats.fit(rig.target_file("llama"), file).problems
+    assert message in problem
 
 
-def test_either_vocabulary_may_be_padded(rig, tmp_path):
-    tokens = [*small("dense").metadata["tokenizer.ggml.tokens"], "[PAD300]", "[PAD301]"]
-    padded = with_tokens(small("dense"), tokens).save(tmp_path / "padded.gguf")
-    output = rig.plain().compare(rig.load("llama", padded), PROMPT, speculation="tree", **DRAFTER_ALONE)
+@pytest.mark.parametrize("added", [["[PAD300]", "[PAD301]"], ["<image_soft_token>", "more"]], ids=str)
+def test_either_vocabulary_may_have_more_tokens(added, rig, tmp_path):
+    tokens = [*small("dense").metadata["tokenizer.ggml.tokens"], *added]
+    larger = with_tokens(small("dense"), tokens).save(tmp_path / "larger.gguf")
+    output = rig.plain().compare(rig.load("llama", larger), PROMPT, speculation="tree", **DRAFTER_ALONE)
     assert output.stats.drafted_tokens
-    generator = rig.load(padded, rig.target_file("llama"))
-    assert max(rig.plain(padded).compare(generator, [301, *PROMPT], speculation="tree").tokens) >= 300
+    generator = rig.load(larger, rig.target_file("llama"))
+    assert max(rig.plain(larger).compare(generator, [301, *PROMPT], speculation="tree").tokens) >= 300
+
+
+def test_a_fine_tune_may_put_its_tokens_in_the_place_of_padding_and_special_ones(rig, tmp_path):
+    tokens = small("dense").metadata["tokenizer.ggml.tokens"]
+    base = with_tokens(small("dense"), [*tokens, "[PAD300]"]).save(tmp_path / "base.gguf")
+    renamed = ["<|tool|>" if token == MASK else text for token, text in enumerate(tokens)]
+    tuned = with_tokens(small("dense"), [*renamed, "more"]).save(tmp_path / "tuned.gguf")
+    output = rig.plain(tuned).compare(rig.load(tuned, base), PROMPT, speculation="chain", **DRAFTER_ALONE)
+    assert output.stats.tokens_per_round > 6
 
 
 def test_what_cannot_draft_is_refused_by_name(pair, rig, tmp_path):

@@ -100,8 +100,6 @@ def test_prompts_up_to_and_past_the_context(name, draft, rig):
     generator = rig.load(name, draft, n_ctx=32, n_parallel=2)
     prompts = [random_prompt(length, seed=length) for length in (23, 28, 30, 31)]
     for mode in MODES:
-        if mode == "tree" and "hybrid" in name:
-            continue
         outputs = generator.generate_batch(prompts, temperature=0, speculation=mode, tree_budget=16)
         for prompt, output in zip(prompts, outputs, strict=True):
             assert output.finish_reason == "length"

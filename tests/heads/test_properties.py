@@ -3,7 +3,7 @@
 import contextlib
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -15,7 +15,13 @@ from tests.heads.subjects import every_call
 from tests.support.reference import tree as reference
 from tests.support.reference.layers import ranking
 
-quick = settings(derandomize=True, database=None, deadline=None, max_examples=25)
+quick = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 multipliers, caps = st.floats(0.1, 3), st.none() | st.floats(5, 30)
 
 

@@ -1,24 +1,70 @@
 """The library's test hooks (native/core/test_hooks.h), and the switch that turns our kernels off."""
 
+import ctypes
+import itertools
 import os
 from contextlib import contextmanager
 from unittest import mock
 
-from pydflash import _native
+import numpy as np
 
+import pydflash._native  # noqa: F401  It loads the library.
+
+_Clock = ctypes.CFUNCTYPE(ctypes.c_double)
+_OnLogits = ctypes.CFUNCTYPE(
+    None, ctypes.POINTER(ctypes.c_int32), ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_int
+)
+
+
+class _TestHooks(ctypes.Structure):
+    _fields_ = (
+        ("clock", _Clock),
+        ("fixed_shapes", ctypes.c_bool),
+        ("tiles", ctypes.c_int),
+        ("on_logits", _OnLogits),
+    )
+
+
+_hooks = _TestHooks.in_dll(ctypes.CDLL("libpydflash.so", os.RTLD_NOLOAD), "pydflash_test_hooks")
 _active = [{}]
 
 
+def _set(clock=None, fixed_shapes=False, tiles=None, on_logits=None):
+    _hooks.clock = clock or _Clock()
+    _hooks.fixed_shapes = fixed_shapes
+    _hooks.tiles = -1 if tiles is None else tiles
+    _hooks.on_logits = on_logits or _OnLogits()
+
+
 @contextmanager
-def hooks(**added):
+def hooks(*, clock=None, on_logits=None, **added):
     """Sets `clock`, `fixed_shapes`, `tiles` or `on_logits` for a while, beside those that are set already."""
+    errors = []
+
+    def show(text, length, logits, vocab):
+        try:
+            on_logits(text[:length], np.ctypeslib.as_array(logits, [vocab]).copy())
+        except Exception as error:  # ctypes would only print it.
+            errors.append(error)
+
+    if clock:
+        added["clock"] = _Clock(clock)
+    if on_logits:
+        added["on_logits"] = _OnLogits(show)
     _active.append(_active[-1] | added)
-    _native._set_test_hooks(**_active[-1])
+    _set(**_active[-1])
     try:
         yield
     finally:
+        _set(**_active[-2])
         _active.pop()
-        _native._set_test_hooks(**_active[-1])
+    if errors:
+        raise errors[0]
+
+
+def ticking_clock():
+    """Each reading of the clock takes a millisecond, so `auto` makes the same choices on any machine."""
+    return hooks(clock=itertools.count(0.0, 1e-3).__next__)
 
 
 def kernels(on):

@@ -127,17 +127,17 @@ private:
     std::vector<Lane> lanes_;
 };
 
-bool names_mtp_layer(const GgufFile& file) {
-    return file.number(file.text("general.architecture") + ".nextn_predict_layers", 0) > 0;
+int stated_mtp_layers(const GgufFile& file) {
+    return file.integer(file.text("general.architecture") + ".nextn_predict_layers", 0, INT32_MAX, 0);
+}
+
+bool has_tensor_like(const GgufFile& file, const char* part) {
+    return std::ranges::any_of(file.tensor_names(),
+                               [&](const std::string& name) { return name.find(part) != name.npos; });
 }
 
 bool holds_only_mtp_layer(const GgufFile& file) {
-    const std::vector<std::string> names = file.tensor_names();
-    const auto has = [&](const char* part) {
-        return std::ranges::any_of(names,
-                                   [&](const std::string& name) { return name.find(part) != name.npos; });
-    };
-    return has(".nextn.") && !has("blk.0.");
+    return has_tensor_like(file, ".nextn.") && !has_tensor_like(file, "blk.0.");
 }
 
 }  // namespace
@@ -149,9 +149,16 @@ extern const DrafterKind kMtp{
     .make = make_kind<MtpDrafter>,
 };
 
+// Some files keep the key and leave the tensors out. Those of a split file may be in any of its parts.
+int mtp_layers(const std::string& target) {
+    const GgufFile file(target);
+    const bool may_hold = has_tensor_like(file, ".nextn.") || file.number("split.count", 1) > 1;
+    return may_hold ? stated_mtp_layers(file) : 0;
+}
+
 TargetModel::Role role_of(const std::string& target, const std::string& draft) {
-    return draft == target && names_mtp_layer(GgufFile(target)) ? TargetModel::kTargetWithMtp
-                                                                : TargetModel::kTarget;
+    return draft == target && stated_mtp_layers(GgufFile(target)) ? TargetModel::kTargetWithMtp
+                                                                  : TargetModel::kTarget;
 }
 
 }  // namespace pydflash

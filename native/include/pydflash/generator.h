@@ -58,13 +58,15 @@ struct TargetOptions {
 // Given all tokens so far, returns a tree whose anchor is the last of them, with up to `budget` more nodes.
 using DraftFunction = std::function<Tree(std::span<const int32_t> tokens, int budget)>;
 
-// With no path, function or lookup, the target decodes plainly.
+// With no path, function, lookup or MTP layer, the target decodes plainly.
 struct DraftOptions {
     std::string path;
     DraftFunction function;
     bool screen = false;
     std::optional<bool> sample_from_anchor;  // overrides the file's block layout
     bool lookup = false;  // drafts from the text itself, alone or in one tree with the drafter's guesses
+    bool mtp =
+        true;  // with no path or function, an MTP layer in the target's file drafts if it fits in memory
 };
 
 // What a chat format asks of a reply. The default asks nothing.
@@ -190,6 +192,9 @@ struct GeneratorInfo {
     // As they were given, or fitted to memory.
     int n_gpu_layers = -1;
     std::vector<std::pair<std::string, std::string>> override_tensor;
+
+    int n_ctx_train = 0;      // the context that the target was trained on, times any stretch by RopeOptions
+    std::string mtp_refusal;  // why the MTP layer in the target's file was passed over, if it was
 };
 
 // The target's tokenizer. Threads may share it.
@@ -229,11 +234,6 @@ public:
 
     // Reads a piece of the new prompts, and runs one round for the other requests.
     std::vector<Event> step();
-
-    // The seconds that the target's pass has taken, by its rows. With those of an earlier run, `auto` need
-    // not try each width again.
-    std::map<int, double> pass_costs() const;
-    void restore_pass_costs(const std::map<int, double>& seconds);
 
 private:
     class Engine;

@@ -53,6 +53,7 @@ struct DryRun {
     size_t added_bytes = 0;   // the part of its bytes that the drafter and adapters take
     size_t weight_bytes = 0;  // the target's
     int trained_context = 0, max_depth = 0;
+    bool verifies_drafts = false;  // whether a pass has room for one, and its rejected tokens can be undone
 };
 
 // What a Generator would find and allocate, without reading weights. An empty `draft` is no drafter. The
@@ -64,7 +65,7 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
 // layers in place. Only if not even fit_ctx does, experts and layers move to the host.
 TargetOptions fitted(const std::string& target, const DraftOptions& draft, TargetOptions options);
 
-// All of the machine's, or its container's.
+// The machine's, or less if a control group or `ulimit` limits this process.
 size_t host_memory();
 
 }  // namespace pydflash
