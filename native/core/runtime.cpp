@@ -12,11 +12,9 @@
 namespace pydflash {
 namespace {
 
-bool takes_fused_path(const Device& device, Placement::Path path, ggml_type scanned) {
-    const bool possible = device.fused && (device.is_cpu() || cuda_reads(scanned));
-    require(possible || path != Placement::kFused, "the fused path on ", device.name, " does not read ",
-            type_name(scanned));
-    return possible && (path == Placement::kFused || (path == Placement::kAuto && kernels_enabled()));
+bool takes_fused_path(const Device& device, Placement::Path path) {
+    require(device.fused || path != Placement::kFused, "there is no fused path on ", device.name);
+    return device.fused && (path == Placement::kFused || (path == Placement::kAuto && kernels_enabled()));
 }
 
 Matrix as_matrix(const Array& array) {
@@ -47,9 +45,9 @@ size_t Arena::bytes() const {
     return total;
 }
 
-Runtime::Runtime(const Placement& placement, ggml_type scanned)
+Runtime::Runtime(const Placement& placement)
     : device(find_device(placement.device)),
-      fused(takes_fused_path(device, placement.path, scanned)),
+      fused(takes_fused_path(device, placement.path)),
       n_threads(thread_count(placement.n_threads)),
       shard(placement.shard),
       workspace_(start()) {
@@ -66,31 +64,25 @@ Runtime::Workspace Runtime::start() const {
             device.cuda >= 0 ? cuda_library().kernels(device.cuda) : nullptr};
 }
 
-bool Runtime::reads(ggml_type type) const {
-    return kernel_gpu() == Array::kHost || cuda_reads(type);
-}
-
 const Matrix* Runtime::add_matrix(std::string_view name, const Array& array, std::optional<ggml_type> type) {
     expect_contiguous(array, name, Elements::kWeights, {kAny, kAny});
     require(array.shape[1] > 0, name, " has rows without elements");
     const ggml_type wanted = type.value_or(array.type);
-    const ggml_type kept = reads(wanted) ? wanted : GGML_TYPE_F16;  // a type that the kernels lack is widened
     if (array.size() == 0)
-        return &weights_.emplace_back(Matrix{nullptr, kept, 0, as_matrix(array).cols}, false, nullptr, true)
+        return &weights_.emplace_back(Matrix{nullptr, wanted, 0, as_matrix(array).cols}, false, nullptr, true)
                     .matrix;
 
     // The caller's memory is used in place if the kernels can read it as it is, and it will stay unchanged.
     const bool aligned =
-        !ggml_is_quantized(kept) || device.is_cpu() || reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
+        !ggml_is_quantized(wanted) || device.is_cpu() || reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
     const bool readable_in_place =
         fused ? array.gpu == kernel_gpu() && aligned
               : array.tensor && array.tensor->ne[1] == array.shape[0] && array.gpu == device.cuda;
-    if (readable_in_place && array.owner && !array.transient && array.type == wanted && wanted == kept) {
+    if (readable_in_place && array.owner && !array.transient && array.type == wanted) {
         return &weights_.emplace_back(as_matrix(array), !fused, array.owner, true).matrix;
     }
     Array host = to_host(name, array);
     if (host.type != wanted) host = convert(host, wanted);
-    if (host.type != kept) host = convert(host, kept);
     host.tensor = nullptr;
     return add({as_matrix(host), !fused, host.transient ? nullptr : host.owner});
 }

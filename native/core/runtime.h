@@ -23,7 +23,7 @@ private:
 
 class Runtime {
 public:
-    Runtime(const Placement& placement, ggml_type scanned);
+    explicit Runtime(const Placement& placement);
 
     // These add weights, whose Matrix keeps its address, and is updated whenever they move.
     const Matrix* add_matrix(std::string_view name, const Array& array, std::optional<ggml_type> type = {});
@@ -76,7 +76,6 @@ private:
 
     // Where the kernels' arrays lie. The stock path's are on the host, whatever its device.
     int kernel_gpu() const { return fused ? device.cuda : Array::kHost; }
-    bool reads(ggml_type type) const;
     Workspace start() const;
     void reserve(Workspace& workspace) const;
     Weight uploaded(Weight on_host, Kernels& kernels) const;

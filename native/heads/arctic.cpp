@@ -9,11 +9,6 @@ namespace {
 
 constexpr int kBatch = 224;  // the most lanes in one pass over the weights
 
-ggml_type head_type(const ArcticSpeculator::Weights& weights, const ArcticSpeculator::Options& options) {
-    ArcticSpeculator::check(weights, options);
-    return options.head_type.value_or(weights.at("head.0.weight").type);
-}
-
 }  // namespace
 
 struct NormWeights {
@@ -66,7 +61,8 @@ void ArcticSpeculator::check(const Weights& weights, const Options& options) {
 }
 
 ArcticSpeculator::ArcticSpeculator(const Weights& weights, const Options& options, const Placement& placement)
-    : Head(placement, head_type(weights, options)), options_(options) {
+    : Head(placement), options_(options) {
+    check(weights, options);
     const int64_t vocab = weights.at("head.0.weight").shape[0], width = weights.at("head.0.weight").shape[1];
     const auto& shard = runtime_->shard;
     require(!shard || shard->stop <= vocab, "the shard ends past the vocabulary of ", vocab, " tokens");

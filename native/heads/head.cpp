@@ -4,8 +4,7 @@
 
 namespace pydflash {
 
-Head::Head(const Placement& placement, ggml_type scanned)
-    : runtime_(std::make_unique<Runtime>(placement, scanned)) {}
+Head::Head(const Placement& placement) : runtime_(std::make_unique<Runtime>(placement)) {}
 
 Head::~Head() {
     // A forked child cannot free its parent's GPU memory, and ggml aborts if it tries.

@@ -10,7 +10,7 @@
 namespace pydflash {
 
 MarkovChain::MarkovChain(const Weights& weights, const Options& options, const Placement& placement)
-    : Head(placement, weights.lm_head ? weights.lm_head.type : options.w2_type.value_or(weights.w2.type)) {
+    : Head(placement) {
     expect(weights.w1, "w1", Elements::kWeights, {kAny, kAny});
     const int64_t rank = weights.w1.shape[1];
     expect(weights.w2, "w2", Elements::kWeights, {kAny, rank});

@@ -5,7 +5,7 @@
 namespace pydflash {
 
 PlainHead::PlainHead(const Array& lm_head, const Vocabulary::Options& options, const Placement& placement)
-    : Head(placement, lm_head.type),
+    : Head(placement),
       vocabulary_(*runtime_, "lm_head", lm_head, options),
       k_(std::min(kDraftCandidates, vocabulary_.rows())) {
     runtime_->reserve(lm_head.shape[1], k_, 0);

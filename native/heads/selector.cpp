@@ -16,8 +16,7 @@ Selector::Inputs lanes_of(const Selector::Inputs& all, int64_t first, int count)
 }  // namespace
 
 Selector::Selector(const Weights& weights, const Options& options, const Placement& placement)
-    : Head(placement, options.head_type.value_or(weights.lm_head.type)),
-      k_(in_range("top_k", options.top_k, 1, kMaxTopK)) {
+    : Head(placement), k_(in_range("top_k", options.top_k, 1, kMaxTopK)) {
     expect(weights.hidden_projection, "hidden_projection", Elements::kWeights, {kAny, kAny});
     const int64_t rank = weights.hidden_projection.shape[0], hidden = weights.hidden_projection.shape[1];
     if (weights.lm_head) expect(weights.lm_head, "lm_head", Elements::kWeights, {kAny, hidden});

@@ -185,13 +185,6 @@ public:
     virtual void project(const Matrix& matrix, const Rows& x, float* out) = 0;  // out: [x.count, matrix.rows]
 };
 
-// The weight types that the CUDA kernels read.
-constexpr bool cuda_reads(ggml_type type) {
-    return type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 ||
-           type == GGML_TYPE_Q8_0 || type == GGML_TYPE_Q6_K || type == GGML_TYPE_Q5_K ||
-           type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q4_0;
-}
-
 // What the CUDA kernels' library offers. Its functions throw, with CUDA's reason.
 struct CudaLibrary {
     int (*device_count)();

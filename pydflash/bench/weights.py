@@ -4,17 +4,44 @@ import math
 from functools import cached_property
 from typing import Any
 
-import gguf
 import ml_dtypes
 import numpy as np
 
 from pydflash.arrays import Quantized, quantize
 from pydflash.bench.machine import Machine
+from pydflash.formats import header
 
 _FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 _POOL = 4096
 
-TYPES = (*_FLOATS, "q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0")
+# ggml's quantisers for these need an importance matrix, or seconds to start.
+_CODEBOOK_TYPES = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
+
+# The weights and the bytes of a block, for each weight type.
+BLOCKS = {
+    name.lower(): (weights, size)
+    for name, weights, size in header.TYPES.values()
+    if name not in ("I32", "I64")
+}
+TYPES = tuple(BLOCKS)
+
+
+def random_rows(rng: np.random.Generator, rows: int, width: int, type: str, scale: float) -> Quantized:
+    """Rows in any type, whose weights have a standard deviation of about `scale`."""
+    if type not in _CODEBOOK_TYPES:
+        return quantize(rng.standard_normal((rows, width), np.float32) * np.float32(scale), type)
+    blocks = rng.integers(256, size=(rows * width // 256, BLOCKS[type][1]), dtype=np.uint8)
+    _set_scales(blocks, type, 1)
+    _set_scales(blocks, type, scale / Quantized(blocks[:256], type).dequantize().std())
+    return Quantized(blocks.reshape(rows, -1), type)
+
+
+def _set_scales(blocks: np.ndarray, type: str, scale: float) -> None:
+    words, bits = blocks.view(np.uint16), np.array(scale, np.float16).view(np.uint16)
+    if type == "iq1_m":  # the top nibbles of its last four words hold its scale
+        words[:, -4:] = words[:, -4:] & 0x0FFF | bits >> np.array([0, 4, 8, 12], np.uint16) << 12
+    else:
+        words[:, 0] = bits
 
 
 class Matrix:
@@ -26,7 +53,7 @@ class Matrix:
     def __init__(
         self, machine: Machine, rows: int, width: int, type: str, scale: float, seed: int = 0
     ) -> None:
-        block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type.upper()]]
+        block, block_bytes = BLOCKS[type]
         if width % block:
             raise ValueError(f"{type} needs rows of a multiple of {block} weights, not {width}")
         self.nbytes = rows * width // block * block_bytes
@@ -34,9 +61,9 @@ class Matrix:
 
         rng, piece = np.random.default_rng([seed, rows, width]), math.gcd(width, 256)
         pieces = rows * width // piece
-        pool = rng.standard_normal((min(pieces, _POOL), piece), np.float32) * scale
-        self._picks = rng.integers(len(pool), size=pieces, dtype=np.int32)
-        self._pool: Any = pool.astype(_FLOATS[type]) if type in _FLOATS else quantize(pool, type)
+        pool = random_rows(rng, min(pieces, _POOL), piece, type, scale)
+        self._picks = rng.integers(len(pool.data), size=pieces, dtype=np.int32)
+        self._pool: Any = pool.data.view(_FLOATS[type]) if type in _FLOATS else pool
 
     @cached_property
     def stored(self) -> Any:

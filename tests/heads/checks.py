@@ -7,15 +7,24 @@ import ml_dtypes
 import numpy as np
 
 import pydflash
+from pydflash.bench.weights import TYPES, random_rows
 from tests.support.reference.layers import ranking, without_nan
 
 FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
-FUSED_TYPES = [*FLOATS, "q8_0", "q6_k", "q5_k", "q4_k", "q4_0"]
-UNFUSED_TYPES = ["q5_0", "q3_k"]  # CUDA reads these through ggml alone
+COMMON_TYPES = [*FLOATS, "q8_0", "q6_k", "q5_k", "q4_k", "q4_0"]  # on CUDA, each has kernels of its own
+OTHER_TYPES = [type for type in TYPES if type not in COMMON_TYPES]
+GGML_PATH_TYPES = [*COMMON_TYPES, "q5_0", "q3_k"]
 
 
 def stored(matrix, type):
-    """The matrix as a head takes it, and the float64 values that it then holds."""
+    """The matrix as a head takes it, and the float64 values that it then holds.
+
+    Some types cannot be quantised to without an importance matrix. They get random weights of the same scale.
+    """
+    if type not in GGML_PATH_TYPES:
+        rng = np.random.default_rng(matrix.view(np.uint32).flat[0])
+        quantized = random_rows(rng, *matrix.shape, type, matrix.std())
+        return quantized, quantized.dequantize().astype(np.float64)
     if type in FLOATS:
         rounded = matrix.astype(FLOATS[type])
         return rounded, rounded.astype(np.float64)

@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 
 import pydflash
-from tests.heads.checks import FLOATS, FUSED_TYPES, UNFUSED_TYPES, assert_close, assert_drawn_from, rounding
+from tests.heads.checks import (
+    COMMON_TYPES,
+    FLOATS,
+    GGML_PATH_TYPES,
+    assert_close,
+    assert_drawn_from,
+    rounding,
+)
 from tests.heads.markov_case import KINDS, SPREAD, Case, sampling
 from tests.support import drafters
 from tests.support.reference import markov
@@ -18,7 +25,7 @@ from tests.support.weights import RandomWeights
 
 
 @pytest.mark.parametrize("rows", [1, 9, 33, 130])
-@pytest.mark.parametrize("type", FUSED_TYPES)
+@pytest.mark.parametrize("type", COMMON_TYPES)
 def test_fused_types_at_every_batch(type, rows, device):
     case = Case(type=type, rank=256)
     chain = case.build(device=device)
@@ -27,7 +34,13 @@ def test_fused_types_at_every_batch(type, rows, device):
     case.check(chain, case.inputs(rows, 3) | sampling(rows, 3))
 
 
-@pytest.mark.parametrize("type", FUSED_TYPES + UNFUSED_TYPES)
+@pytest.mark.parametrize("type", ["q5_0", "iq2_xs"])
+def test_other_types_are_fused_too(type, device):
+    case = Case(type=type, rank=256)
+    case.check(case.build(device=device, path="fused"), case.inputs(9) | sampling(9))
+
+
+@pytest.mark.parametrize("type", GGML_PATH_TYPES)
 def test_stock_ggml_takes_every_type(type, device):
     case = Case(type=type, rank=256)
     case.check(case.build(device=device, path="ggml"), case.inputs(9) | sampling(9))

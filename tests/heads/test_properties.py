@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 
 import pydflash
 from tests.heads import markov_case
-from tests.heads.checks import FUSED_TYPES
+from tests.heads.checks import COMMON_TYPES
 from tests.heads.selector_case import random_case
 from tests.heads.subjects import every_call
 from tests.support.reference import tree as reference
@@ -27,7 +27,7 @@ multipliers, caps = st.floats(0.1, 3), st.none() | st.floats(5, 30)
 
 @st.composite
 def types_and_widths(draw):
-    type = draw(st.sampled_from(FUSED_TYPES))
+    type = draw(st.sampled_from(COMMON_TYPES))
     block = 256 if type.endswith("_k") else 32 if type.startswith("q") else 1
     return type, block * draw(st.integers(max(1, 16 // block), 520 // block))
 

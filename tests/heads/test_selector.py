@@ -5,9 +5,10 @@ import pytest
 
 import pydflash
 from tests.heads.checks import (
+    COMMON_TYPES,
     FLOATS,
-    FUSED_TYPES,
-    UNFUSED_TYPES,
+    GGML_PATH_TYPES,
+    OTHER_TYPES,
     assert_best,
     assert_close,
     assert_drawn_from,
@@ -25,7 +26,7 @@ def rows(batch):
     return f"{batch[0] * (batch[1] - 1)}rows"
 
 
-@pytest.mark.parametrize("type", FUSED_TYPES)
+@pytest.mark.parametrize("type", COMMON_TYPES)
 def test_every_weight_is_read_from_its_own_column(type, placement):
     """One-hot rows lose nothing to rounding, and with K = V they read the whole head back."""
     vocab, width = 40, 512
@@ -39,7 +40,7 @@ def test_every_weight_is_read_from_its_own_column(type, placement):
 
 
 @pytest.mark.parametrize("batch", BATCHES, ids=rows)
-@pytest.mark.parametrize("type", FUSED_TYPES)
+@pytest.mark.parametrize("type", COMMON_TYPES)
 def test_fused_types_at_every_batch(type, batch, device):
     case = random_case(type, vocab=333, hidden=512)
     selector = case.build(device=device)
@@ -47,7 +48,7 @@ def test_fused_types_at_every_batch(type, batch, device):
     case.check(selector, *batch)
 
 
-@pytest.mark.parametrize("type", FUSED_TYPES + UNFUSED_TYPES)
+@pytest.mark.parametrize("type", GGML_PATH_TYPES)
 def test_stock_ggml_takes_every_type(type, device):
     case = random_case(type, vocab=333)
     selector = case.build(device=device, path="ggml")
@@ -56,15 +57,21 @@ def test_stock_ggml_takes_every_type(type, device):
         case.check(selector, *batch)
 
 
-@pytest.mark.parametrize("type", UNFUSED_TYPES)
-def test_other_types_are_fused_on_the_cpu_alone(type, device):
-    case = random_case(type, vocab=333)
+@pytest.mark.parametrize("type", OTHER_TYPES)
+def test_the_other_types_are_fused_too(type, device):
+    case = random_case(type, vocab=333, hidden=768, rank=256, codebooks=type)
     selector = case.build(device=device)
-    assert selector.path == ("fused" if device == "cpu" else "ggml")
-    case.check(selector)
-    if device != "cpu":
-        with pytest.raises(ValueError, match=f"(?i){type}"):
-            case.build(device=device, path="fused")
+    assert (selector.path, selector.head_type) == ("fused", type)
+    for batch in (1, 2), (1, 16), (8, 8):
+        case.check(selector, *batch)
+
+
+@pytest.mark.parametrize(
+    ("type", "hidden"), [("q4_1", 96), ("q1_0", 384), ("nvfp4", 320), ("mxfp4", 96), ("f8_e4m3", 67)]
+)
+def test_the_other_types_with_odd_rows(type, hidden, device):
+    case = random_case(type, vocab=131, hidden=hidden)
+    case.check(case.build(device=device))
 
 
 @pytest.mark.parametrize("lanes", [1, 8, 33])
@@ -126,7 +133,7 @@ def test_a_large_vocabulary(type, placement):
     case.check(case.build(**placement), lanes=1, q_len=4)
 
 
-@pytest.mark.parametrize("type", FUSED_TYPES)
+@pytest.mark.parametrize("type", [*COMMON_TYPES, "iq4_xs", "iq2_s"])
 def test_many_tiles_of_many_chunks(type, gpu):
     """Each block of threads takes several tiles, and its ring of stages wraps inside a tile."""
     case = random_case.__wrapped__(type, vocab=40_003, hidden=1280, rank=8)
@@ -137,7 +144,7 @@ def test_many_tiles_of_many_chunks(type, gpu):
 
 
 @pytest.mark.parametrize("top_k", [16, 33])
-@pytest.mark.parametrize("codebooks", FUSED_TYPES[1:])
+@pytest.mark.parametrize("codebooks", COMMON_TYPES[1:])
 def test_quantised_codebooks(codebooks, top_k, placement):
     case = random_case(vocab=150, hidden=64, rank=256, codebooks=codebooks).but(top_k=top_k)
     case.check(case.build(**placement))
@@ -244,7 +251,7 @@ class TestHardLogits:
 
 
 @pytest.mark.parametrize("scale", [2.0**-30, 2.0**17, 2.0**40], ids=["tiny", "past-float16", "huge"])
-@pytest.mark.parametrize("type", FUSED_TYPES)
+@pytest.mark.parametrize("type", COMMON_TYPES)
 def test_activations_outside_float16(type, scale, placement):
     case = random_case(type, vocab=333)
     selector, (hidden, _) = case.build(**placement), case.inputs(10)
@@ -331,7 +338,7 @@ def test_a_seed_gives_one_chain_in_any_lane_on_any_device(device):
 
 
 @pytest.mark.parametrize("lanes", [1, 10])
-@pytest.mark.parametrize("type", FUSED_TYPES)
+@pytest.mark.parametrize("type", COMMON_TYPES)
 class TestScreen:
     def test_is_exact_while_the_shortlist_holds_the_vocabulary(self, type, lanes, device):
         case = random_case(type, vocab=256)

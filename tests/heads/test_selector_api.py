@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pydflash
-from tests.heads.checks import FUSED_TYPES, UNFUSED_TYPES, stored
+from tests.heads.checks import GGML_PATH_TYPES, stored
 from tests.heads.selector_case import random_case
 from tests.support import drafters, targets
 from tests.support.reference import selector as reference
@@ -96,7 +96,7 @@ def test_one_temperature_serves_all_lanes(device):
         assert all(map(np.array_equal, sampled, expected))
 
 
-@pytest.mark.parametrize("type", FUSED_TYPES[3:] + UNFUSED_TYPES)
+@pytest.mark.parametrize("type", GGML_PATH_TYPES[3:])
 def test_quantize_writes_ggmls_layout(type):
     matrix = RandomWeights(0).normal(33, 512)
     quantized, values = stored(matrix, type)

@@ -57,8 +57,7 @@ public:
     virtual std::vector<TreeScores> draft(const DraftBatch& batch) = 0;
 
 protected:
-    // `scanned` is the type of the largest matrix, which decides the path.
-    Head(const Placement& placement, ggml_type scanned);
+    explicit Head(const Placement& placement);
 
     std::unique_ptr<Runtime> runtime_;
 };

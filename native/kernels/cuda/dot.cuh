@@ -11,7 +11,7 @@ __device__ __forceinline__ void add_piece(const Matrix& matrix, int row, const R
     float w[kRows][2][8];
 #pragma unroll
     for (int i = 0; i < kRows; i++) {
-        read_piece<D, kWhole>(matrix.row(min(row + i, matrix.rows - 1)), matrix.cols, piece, w[i]);
+        read_piece<D, kWhole>(matrix, min(row + i, matrix.rows - 1), piece, w[i]);
     }
 #pragma unroll
     for (int j = 0; j < kInputs; j++) {

@@ -5,18 +5,23 @@
 
 namespace pydflash::cuda {
 
-// One warp's ring of stages, which runs ahead through its rows. Warps do not wait for each other here.
-template <class C, int kWarps>
+// One warp's ring of stages, which runs ahead through its rows. Warps do not wait for each other here. Its
+// functions take the matrix's Chunks, so that one kernel can serve several types.
+template <int kWarps>
 class Feed {
 public:
+    template <class C>
     __host__ __device__ static constexpr int bytes(int stages) {
         return kWarps * (stages * C::kWarpBytes + kMaxStages * sizeof(Mbarrier));  // a multiple of 128
     }
 
+    __device__ __forceinline__ Feed(const Source& source, int stages) : source_(source), stages_(stages) {}
+
     // Weights do not depend on the kernel before, so this starts to fetch at once.
-    __device__ __forceinline__ Feed(const Source& source, const TileScheduler<kWarps>& scheduler,
-                                    uint8_t* shared, int stages)
-        : source_(source), stages_(stages), chunks_(C::count(source.matrix)) {
+    template <class C>
+    __device__ __forceinline__ void start(const TileScheduler<kWarps>& scheduler, uint8_t* shared) {
+        const int stages = stages_;
+        chunks_ = C::count(source_.matrix);
         const int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // tells the compiler that all lanes agree
         ring_ = shared + warp * stages * C::kWarpBytes;
         arrivals_ = reinterpret_cast<Mbarrier*>(shared + kWarps * stages * C::kWarpBytes) + warp * kMaxStages;
@@ -27,12 +32,13 @@ public:
         for (int i = 0; i < stages && lane_id() == 0; i++) arrivals_[i].init(32);
         __syncwarp();
 #pragma unroll 1
-        for (int i = 0; i < stages; i++) refill();
+        for (int i = 0; i < stages; i++) refill<C>();
         state_.parity = 0;
     }
 
     __device__ RingState state() const { return state_; }
 
+    template <class C>
     __device__ __forceinline__ typename C::Mine wait(int chunk) const {
         if (!kHopper) wait_for_copies(stages_ - 1);
         arrivals_[state_.stage].wait(state_.parity);
@@ -41,6 +47,7 @@ public:
     }
 
     // Gives the stage that has been read to the next chunk, and moves on.
+    template <class C>
     __device__ __forceinline__ void refill() {
         __syncwarp();
         if (left_ > 0)
@@ -55,7 +62,8 @@ public:
 
 private:
     const Source& source_;
-    const int stages_, chunks_;
+    const int stages_;
+    int chunks_;
     uint8_t* ring_;
     Mbarrier* arrivals_;
     int row_, row_step_, left_, chunk_ = 0;  // of the next fetch

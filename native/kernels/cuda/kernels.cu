@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/cuda/decoders.cuh"
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launchers.cuh"
 
@@ -119,8 +120,12 @@ public:
         waited_ = true;
     }
 
-    void top_k(const TopK& args) override {
+    void top_k(const TopK& given) override {
         const Queue& queue = busy();
+        TopK args = given;
+        // `prepare` gathers only the common types.
+        if (args.lookup.table.data && !has_own_kernels(args.lookup.table.type))
+            cuda::gather(queue, std::exchange(args.lookup, {}));
         const Matrix& matrix = args.screen.data ? args.screen : args.head;
         for (int first = 0; first < args.rows();) {
             const int left = args.rows() - first;

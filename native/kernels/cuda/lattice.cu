@@ -22,15 +22,16 @@ __device__ __forceinline__ int staged_place(unsigned column, unsigned span) {
     return column / 4 % 4 * (span / 4) + column / 16 * 4 + column % 4;
 }
 
-// Writes one piece of a table's row to `to`. Columns from `cols` on become zeros; without a table, all are
+// Writes one piece of a table's row to `to`. Columns past its end become zeros. Without a table, all are
 // ones. `to` holds the columns first..first + span, and others are dropped.
-__device__ __forceinline__ void stage_piece(const Matrix& table, int token, int cols, int piece, int first,
-                                            int span, float* to) {
+template <bool kAnyType>
+__device__ __forceinline__ void stage_piece(const Matrix& table, int token, int piece, int first, int span,
+                                            float* to) {
     float w[2][8] = {{1, 1, 1, 1, 1, 1, 1, 1}, {1, 1, 1, 1, 1, 1, 1, 1}};
     int runs[2];
-    with_decoder(table.type, [&](auto decoder) {
+    with_decoder<kAnyType>(table.type, [&](auto decoder) {
         using D = decltype(decoder);
-        if (table.data) read_piece<D>(table.row(min(max(token, 0), table.rows - 1)), cols, piece, w);
+        if (table.data) read_piece<D>(table, min(max(token, 0), table.rows - 1), piece, w);
         runs[0] = piece_run<D>(piece, 0), runs[1] = piece_run<D>(piece, 1);
     });
 #pragma unroll
@@ -71,6 +72,7 @@ __device__ __forceinline__ float score_square(const float* staged, int k, int p,
 }
 
 // Fills scores[k * k] with the pair terms of a row. The codebook rows pass through `staged`.
+template <bool kAnyType>
 __device__ __forceinline__ void score_pairs(const Lattice& args, int row, float* staged, float* scores) {
     const int k = args.k, rank = args.successor.cols, span = span_for(k), squares = ceil_div(k, 4);
     const int piece_bits = span > 128 ? 4 : 3;  // at least two slabs, whose columns Q6_K mixes
@@ -82,9 +84,9 @@ __device__ __forceinline__ void score_pairs(const Lattice& args, int row, float*
 #pragma unroll 1
         for (int i = threadIdx.x; i < 2 * k << piece_bits; i += kThreads) {
             const int c = i >> piece_bits, piece = first / 128 * 8 + i - (c << piece_bits);
-            stage_piece(c < k ? args.predecessor : args.successor,
-                        c < k ? args.previous_token(row, c) : args.ids[row * k + c - k], rank, piece, first,
-                        span, staged + c * span);
+            stage_piece<kAnyType>(c < k ? args.predecessor : args.successor,
+                                  c < k ? args.previous_token(row, c) : args.ids[row * k + c - k], piece,
+                                  first, span, staged + c * span);
         }
         if (threadIdx.x < span) staged[2 * k * span + staged_place(threadIdx.x, span)] = factor;
         __syncthreads();
@@ -132,6 +134,7 @@ __device__ __forceinline__ void walk(const Lattice& args, int lane, const uint8_
 
 // A block for each position of each lane. It notes the best candidate after each possible predecessor, and
 // the lane's last block to finish walks.
+template <bool kAnyType>
 __global__ void __launch_bounds__(kThreads, 2)
     score_and_walk(const __grid_constant__ Lattice args, const WalkScratch scratch) {
     extern __shared__ __align__(128) float staged[];
@@ -141,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const float values[2] = {args.values[row * k + min(lane_id(), k - 1)],
                              args.values[row * k + min(lane_id() + 32, k - 1)]};
     const Draw draw = args.sampling.draw(row);
-    score_pairs(args, row, staged, scores);
+    score_pairs<kAnyType>(args, row, staged, scores);
     if (!args.tokens) return;
 
 #pragma unroll 1
@@ -163,7 +166,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void lattice(const Queue& queue, const Lattice& args, WalkScratch scratch) {
     const size_t shared = (staged_floats(args.k) + args.k * args.k) * sizeof(float);
-    queue.launch(score_and_walk, args.lanes * args.positions, kThreads, shared, args, scratch);
+    const bool common = has_own_kernels(args.predecessor.type) && has_own_kernels(args.successor.type);
+    queue.launch(common ? score_and_walk<false> : score_and_walk<true>, args.lanes * args.positions, kThreads,
+                 shared, args, scratch);
 }
 
 }  // namespace pydflash::cuda

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(32 * kWarps)
         float w[2][2][8], v[2][2][8];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            read_piece<D, true>(matrix.row(min(row + 8 * i, matrix.rows - 1)), matrix.cols, piece, w[i]);
+            read_piece<D, true>(matrix, min(row + 8 * i, matrix.rows - 1), piece, w[i]);
             const uint8_t* from =
                 static_cast<uint8_t*>(x.data) + min(input + 8 * i, x.count - 1) * x.group_stride;
 #pragma unroll
@@ -103,11 +103,11 @@ void project(const Queue& queue, const Matrix& matrix, const Rows& x, float* out
             queue.launch(kernel, dim3(ceil_div(matrix.rows, rows), ceil_div(x.count, inputs)), 32 * kWarps, 0,
                          matrix, x, out, beside);
         };
-        const bool many = x.count > (matrix.rows > 2048 ? 1 : 16) && queue.arch >= 80 &&
-                          matrix.type != GGML_TYPE_F32 && has_whole_pieces<D>(matrix);
-        many           ? launch(multiply_many<D>, 16, 16)
-        : x.count == 1 ? launch(multiply<D, 4, 1>, 4, 1)
-                       : launch(multiply<D, 4, 4>, 4, 4);
+        if constexpr (D::kType != GGML_TYPE_F32 && !std::is_same_v<D, OtherType>) {
+            if (x.count > (matrix.rows > 2048 ? 1 : 16) && queue.arch >= 80 && has_whole_pieces<D>(matrix))
+                return launch(multiply_many<D>, 16, 16);
+        }
+        x.count == 1 ? launch(multiply<D, 4, 1>, 4, 1) : launch(multiply<D, 4, 4>, 4, 4);
     });
 }
 

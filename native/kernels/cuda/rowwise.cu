@@ -19,9 +19,10 @@ __global__ void __launch_bounds__(1024) activate_rows(const __grid_constant__ Ac
     args.apply(blockIdx.x, BlockTeam{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)});
 }
 
+template <bool kAnyType>
 __global__ void gather_rows(const __grid_constant__ Gather args) {
     pdl_wait_and_trigger();
-    gather_row(args, blockIdx.x);
+    gather_row<kAnyType>(args, blockIdx.x);
 }
 
 __global__ void take_ints(const Take args) {
@@ -40,7 +41,8 @@ void activate(const Queue& queue, const Activation& args) {
 }
 
 void gather(const Queue& queue, const Gather& args) {
-    queue.launch(gather_rows, args.out.count, threads_for(piece_count(args.table.cols), 256), 0, args);
+    queue.launch(has_own_kernels(args.table.type) ? gather_rows<false> : gather_rows<true>, args.out.count,
+                 threads_for(piece_count(args.table.cols), 256), 0, args);
 }
 
 void take(const Queue& queue, const Take& args) {

@@ -176,7 +176,7 @@ std::optional<Plan> plan_for(const Queue& queue, const Matrix& matrix, int rows,
     const auto consider = [&](std::optional<Plan> plan) {
         if (plan && (!chosen || chosen->width < std::min(rows, plan->width))) chosen = plan;
     };
-    with_tensor_decoder(matrix.type, [&](auto decoder) {
+    with_own_scan_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
         using Long = Chunks<D, kLongChunkBytes>;
         consider(plan_if_fits<Long, 64>(queue, matrix, k));
