@@ -16,6 +16,8 @@ _POOL = 4096
 
 # ggml's quantisers for these need an importance matrix, or seconds to start.
 _CODEBOOK_TYPES = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
+# Rounding to these changes the standard deviation.
+_COARSE_TYPES = ("q1_0", "q2_0", "tq1_0", "tq2_0")
 
 # The weights and the bytes of a block, for each weight type.
 BLOCKS = {
@@ -29,7 +31,10 @@ TYPES = tuple(BLOCKS)
 def random_rows(rng: np.random.Generator, rows: int, width: int, type: str, scale: float) -> Quantized:
     """Rows in any type, whose weights have a standard deviation of about `scale`."""
     if type not in _CODEBOOK_TYPES:
-        return quantize(rng.standard_normal((rows, width), np.float32) * np.float32(scale), type)
+        values = rng.standard_normal((rows, width), np.float32) * np.float32(scale)
+        if type in _COARSE_TYPES:
+            values *= scale / quantize(values, type).dequantize().std()
+        return quantize(values, type)
     blocks = rng.integers(256, size=(rows * width // 256, BLOCKS[type][1]), dtype=np.uint8)
     _set_scales(blocks, type, 1)
     _set_scales(blocks, type, scale / Quantized(blocks[:256], type).dequantize().std())
