@@ -1,8 +1,11 @@
 """The general decoder of the GPU kernels, compiled for the host and held to ggml's own."""
 
 import subprocess
+from pathlib import Path
 
 import numpy as np
+
+ROOT = Path(__file__).resolve().parents[2]
 
 # The types by the alignment of ggml's block struct.
 ALIGNMENTS = {
