@@ -6,8 +6,7 @@ import pytest
 
 from tests.support.gpu_lock import pytest_runtest_protocol  # noqa: F401  It is a hook.
 
-# Threads that spin while they wait starve each other when several test processes share the cores.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# NumPy's threads spin while they wait, and starve each other when several test processes share the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # A shell's background job ignores Ctrl-C, and the processes that tests start would inherit that.

@@ -1,10 +1,9 @@
-// A pass is one OpenMP region. Its threads share out each launch, and meet at a barrier after it.
+// Runs a program on the CPU. Each launch is cut into tasks, which the threads take as they come.
 #include "kernels/cpu/executor.h"
-
-#include <omp.h>
 
 #include <algorithm>
 
+#include "core/threads.h"
 #include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/rows.h"
 #include "kernels/functions.h"
@@ -12,8 +11,11 @@
 namespace pydflash {
 namespace {
 
-constexpr int kUsualPiece = 8 * kChunk;  // of a pipeline that can be cut anywhere
-constexpr int kSweepsPerThread = 4;      // more even out cores of different speeds, and fewer prefetch better
+constexpr int kUsualChunk = 8 * kChunk;  // of a pipeline that can be cut anywhere
+constexpr int kTasksPerThread = 4;       // more even out cores of different speeds, and fewer prefetch better
+
+// Below these sizes, a launch takes less time than handing it to other threads.
+constexpr int kValuesWorthSharing = 4096, kProductsWorthSharing = 1 << 16;
 
 const PassKernels& best_kernels() {
 #ifdef __x86_64__
@@ -47,75 +49,103 @@ size_t scratch_bytes(const Program& program) {
     return bytes;
 }
 
-// One thread's way through a pass.
-class Thread {
+class CpuExecutable final : public Executable {
 public:
-    explicit Thread(const Worker& worker) : worker_(worker), batch_(worker.batch) {}
+    CpuExecutable(const Program& program, int n_threads, CpuTraits traits)
+        : program_(program), n_threads_(n_threads), traits_(traits) {
+        for (int i = 0; i < n_threads; i++) scratch_.push_back(allocate_host(scratch_bytes(program)));
+    }
 
-    // Later launches leave the prompts' rows out.
-    void drop_prompts() { rows_ = batch_.round_rows; }
+    void run(const Batch& batch) override {
+        const int launches = batch.round_rows ? program_.launches.size() : program_.prefill_launches;
+        for (int i = 0; i < launches; i++) {
+            // Later launches leave the prompts' rows out.
+            const int rows = i < program_.prefill_launches ? batch.rows.size : batch.round_rows;
+            std::visit([&](const auto& launch) { run_launch(launch, batch, rows); }, program_.launches[i]);
+        }
+    }
 
-    void operator()(const RowLaunch& launch) const {
-        int turn = 0;
+    void replay(const Batch& batch) override {
+        for (const Launch& launch : program_.launches) {
+            if (const auto* layer = std::get_if<DeltaLaunch>(&launch))
+                walk(layer->reading(layer->kept), batch, batch.walks, /*advance=*/true);
+        }
+    }
+
+private:
+    Worker worker(const Batch& batch, int thread) const {
+        return {batch, traits_, static_cast<float*>(scratch_[thread].get())};
+    }
+
+    void run_launch(const RowLaunch& launch, const Batch& batch, int rows) {
+        chunks_.clear();
+        int values = 0;
         for (const Pipeline& pipeline : launch.pipelines) {
-            const int piece = pipeline.piece ? pipeline.piece : kUsualPiece;
-            for (int row = 0; row < rows_; row++) {
-                for (int first = 0; first < pipeline.size; first += piece) {
-                    if (turn++ % threads_ != index_) continue;
-                    kernels_.pipeline(worker_, pipeline.steps.data(), pipeline.steps.size(), row, first,
-                                      std::min(piece, pipeline.size - first));
-                }
+            const int size = pipeline.piece ? pipeline.piece : kUsualChunk;
+            for (int first = 0; first < pipeline.size; first += size)
+                chunks_.push_back({&pipeline, first, std::min(size, pipeline.size - first)});
+            values += pipeline.size;
+        }
+        const int threads = int64_t{values} * rows < kValuesWorthSharing ? 1 : n_threads_;
+        parallel_ranges(rows * chunks_.size(), threads, [&](int begin, int end, int thread) {
+            for (int i = begin; i < end; i++) {
+                const auto& [pipeline, first, count] = chunks_[i % chunks_.size()];
+                kernels_.pipeline(worker(batch, thread), pipeline->steps.data(), pipeline->steps.size(),
+                                  i / chunks_.size(), first, count);
             }
-        }
-#pragma omp barrier
+        });
     }
 
-    void operator()(const ProductLaunch& launch) {
-        list_sweeps(launch);
-#pragma omp for schedule(dynamic)
-        for (const Sweep& sweep : sweeps_) kernels_.product(worker_, sweep);
+    void run_launch(const ProductLaunch& launch, const Batch& batch, int rows) {
+        int64_t products = 0;
+        for (const Segment& segment : launch.segments)
+            products += int64_t{segment.out.width} * segment.matrix.cols * rows * launch.used;
+        const int threads = products < kProductsWorthSharing ? 1 : n_threads_;
+        list_matmul_tasks(launch, rows, threads);
+        parallel_for(tasks_.size(), threads,
+                     [&](int i, int thread) { kernels_.matmul(worker(batch, thread), tasks_[i]); });
     }
 
-    void operator()(const AttentionLaunch& launch) const {
-        const auto& tasks = batch_.tasks[launch.mask];
-#pragma omp for schedule(dynamic)
-        for (int i = 0; i < tasks.size * launch.key_heads; i++) {
-            const AttentionTask& task = batch_[tasks][i / launch.key_heads];
-            if (task.first_query < rows_ * launch.group)
-                kernels_.attention(worker_, launch, task, i % launch.key_heads);
-        }
+    void run_launch(const AttentionLaunch& launch, const Batch& batch, int rows) {
+        const auto& tasks = batch.tasks[launch.mask];
+        parallel_for(tasks.size * launch.key_heads, n_threads_, [&](int i, int thread) {
+            const AttentionTask& task = batch[tasks][i / launch.key_heads];
+            if (task.first_query < rows * launch.group)
+                kernels_.attention(worker(batch, thread), launch, task, i % launch.key_heads);
+        });
     }
 
-    void operator()(const DeltaLaunch& layer) const {
+    void run_launch(const DeltaLaunch& layer, const Batch& batch, int) {
         const DeltaLaunch kept = layer.reading(layer.kept);
-#pragma omp for nowait
-        for (int row = 0; row < batch_.round_rows; row++) {
+        parallel_for(batch.round_rows, n_threads_, [&](int row) {
             std::copy_n(layer.mixed.at(row, 0), layer.channels(), kept.mixed.at(row, 0));
             for (int head = 0; head < layer.heads; head++) {
                 *kept.log_decay.at(row, head) = *layer.log_decay.at(row, head);
                 *kept.beta.at(row, head) = *layer.beta.at(row, head);
             }
-        }
-        walk(layer, batch_.walks, /*advance=*/false);
-        if (batch_.prompt_walks.size) walk(layer, batch_.prompt_walks, /*advance=*/true);
+        });
+        walk(layer, batch, batch.walks, /*advance=*/false);
+        walk(layer, batch, batch.prompt_walks, /*advance=*/true);
     }
 
-    void walk(const DeltaLaunch& layer, Batch::List<Walk> list, bool advance) const {
-        const Walk* walks = batch_[list];
-#pragma omp for schedule(dynamic)
-        for (int i = 0; i < list.size * layer.heads; i++)
-            kernels_.delta_rule(worker_, layer, walks[i / layer.heads], i % layer.heads, advance);
+    void walk(const DeltaLaunch& layer, const Batch& batch, Batch::List<Walk> list, bool advance) const {
+        const Walk* walks = batch[list];
+        parallel_for(list.size * layer.heads, n_threads_, [&](int i, int thread) {
+            kernels_.delta_rule(worker(batch, thread), layer, walks[i / layer.heads], i % layer.heads,
+                                advance);
+        });
         if (!advance) return;
-#pragma omp for
-        for (int i = 0; i < list.size * layer.channels(); i++)
-            advance_conv_state(layer, batch_, walks[i / layer.channels()], i % layer.channels());
+        parallel_ranges(list.size * layer.channels(), n_threads_, [&](int first, int end, int) {
+            for (int i = first; i < end; i++)
+                advance_conv_state(layer, batch, walks[i / layer.channels()], i % layer.channels());
+        });
     }
 
-private:
-    // Every thread makes the same list, which is quicker than waiting for one to make it.
-    void list_sweeps(const ProductLaunch& launch) {
-        const int vectors = rows_ * launch.used;
-        by_expert_.clear(), sweeps_.clear();
+    // A task is some rows of one matrix or expert, with all the inputs that go to it.
+    void list_matmul_tasks(const ProductLaunch& launch, int batch_rows, int threads) {
+        const int vectors = batch_rows * launch.used;
+        by_expert_.clear();
+        tasks_.clear();
         for (int i = 0; i < vectors; i++) {
             const int expert =
                 launch.experts ? as_index(*launch.ids.at(i / launch.used, i % launch.used), launch.experts)
@@ -127,7 +157,7 @@ private:
 
         int all_rows = 0, place = 0;
         for (const Segment& segment : launch.segments) all_rows += segment.out.width * launch.used;
-        const int most = GGML_PAD(all_rows / (threads_ * kSweepsPerThread) + 1, kRowTile);
+        const int most = GGML_PAD(all_rows / (threads * kTasksPerThread) + 1, kRowTile);
         for (const Segment& segment : launch.segments) {
             Matrix matrix = segment.matrix;
             const int rows = segment.out.width, cols = matrix.cols;
@@ -147,59 +177,31 @@ private:
                 matrix.data = segment.matrix.row(int64_t{by_expert_[begin].first} * rows);
                 const int count = end - begin;
                 for (int first = 0; first < rows; first += most) {
-                    sweeps_.push_back({matrix, first, std::min(rows, first + most), segment.format, count,
-                                       &inputs_[place - count], &outputs_[place - count]});
+                    tasks_.push_back({matrix, first, std::min(rows, first + most), segment.format, count,
+                                      &inputs_[place - count], &outputs_[place - count]});
                 }
             }
         }
     }
 
-    const Worker worker_;
-    const Batch& batch_;
-    int rows_ = batch_.rows.size;
+    // The values first..first + count of a pipeline, in any row.
+    struct Chunk {
+        const Pipeline* pipeline;
+        int first, count;
+    };
+
+    const Program& program_;
+    const int n_threads_;
+    const CpuTraits traits_;
     const PassKernels& kernels_ = best_kernels();
-    const int threads_ = omp_get_num_threads(), index_ = omp_get_thread_num();
+    std::vector<Memory> scratch_;  // for each thread
+
+    // The lists of the present launch.
+    std::vector<Chunk> chunks_;
     std::vector<std::pair<int, int>> by_expert_;
     std::vector<const void*> inputs_;
     std::vector<float*> outputs_;
-    std::vector<Sweep> sweeps_;
-};
-
-class CpuExecutable final : public Executable {
-public:
-    CpuExecutable(const Program& program, int n_threads, CpuTraits traits)
-        : program_(program), traits_(traits) {
-        for (int i = 0; i < n_threads; i++) scratch_.push_back(allocate_host(scratch_bytes(program)));
-    }
-
-    void run(const Batch& batch) override {
-#pragma omp parallel num_threads(scratch_.size())
-        {
-            Thread thread(worker(batch));
-            const int launches = batch.round_rows ? program_.launches.size() : program_.prefill_launches;
-            for (int i = 0; i < launches; i++) {
-                if (i == program_.prefill_launches) thread.drop_prompts();
-                std::visit(thread, program_.launches[i]);
-            }
-        }
-    }
-
-    void replay(const Batch& batch) override {
-#pragma omp parallel num_threads(scratch_.size())
-        for (const Launch& launch : program_.launches) {
-            if (const auto* layer = std::get_if<DeltaLaunch>(&launch))
-                Thread(worker(batch)).walk(layer->reading(layer->kept), batch.walks, /*advance=*/true);
-        }
-    }
-
-private:
-    Worker worker(const Batch& batch) const {
-        return {batch, traits_, static_cast<float*>(scratch_[omp_get_thread_num()].get())};
-    }
-
-    const Program& program_;
-    const CpuTraits traits_;
-    std::vector<Memory> scratch_;
+    std::vector<MatmulTask> tasks_;
 };
 
 class CpuExecutor final : public Executor {

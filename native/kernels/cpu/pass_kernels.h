@@ -24,7 +24,7 @@ constexpr int kRowTile = 16;         // weight rows that are multiplied together
 constexpr int kQueriesPerTask = 64;  // in attention
 
 // Some rows of a matrix, times each of `vectors` inputs.
-struct Sweep {
+struct MatmulTask {
     Matrix matrix;
     int first_row, end_row;
     int format, vectors;
@@ -44,7 +44,7 @@ struct PassKernels {
 
     // Runs steps on the values first..first + count of a row.
     void (*pipeline)(const Worker& worker, const Step* steps, int size, int row, int first, int count);
-    void (*product)(const Worker& worker, const Sweep& sweep);
+    void (*matmul)(const Worker& worker, const MatmulTask& task);
     void (*attention)(const Worker& worker, const AttentionLaunch& launch, const AttentionTask& task,
                       int key_head);
 

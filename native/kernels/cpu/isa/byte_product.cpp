@@ -287,22 +287,22 @@ PYDFLASH_INLINE void add_q6_k(Tile tile, Sums& sums) {
 }
 
 template <int kBlockBytes, void (*kAddBlock)(Tile, Sums&)>
-void multiply(const Worker& worker, const Sweep& sweep) {
-    const size_t stride = sweep.matrix.stride;
-    for (int row = sweep.first_row; row < sweep.end_row; row += kLanes) {
-        const int rows = min(kLanes, sweep.end_row - row);
-        const uint8_t* weights = sweep.matrix.row(row);
+void multiply(const Worker& worker, const MatmulTask& task) {
+    const size_t stride = task.matrix.stride;
+    for (int row = task.first_row; row < task.end_row; row += kLanes) {
+        const int rows = min(kLanes, task.end_row - row);
+        const uint8_t* weights = task.matrix.row(row);
         if (rows < kLanes) {  // the last rows, which are padded with zeros
             __builtin_memset(worker.scratch, 0, kLanes * stride);
             weights = static_cast<uint8_t*>(__builtin_memcpy(worker.scratch, weights, rows * stride));
         }
-        for (int first = 0; first < sweep.vectors; first += kInputsAtOnce) {
+        for (int first = 0; first < task.vectors; first += kInputsAtOnce) {
             Floats values[kInputsAtOnce];
-            Sums sums{sweep.inputs + first, min(kInputsAtOnce, sweep.vectors - first), values};
+            Sums sums{task.inputs + first, min(kInputsAtOnce, task.vectors - first), values};
             for (int i = 0; i < sums.count; i++) values[i] = Floats{};
             // The hardware does not foresee reads that hop from row to row, so the next tile is prefetched in
             // order.
-            const uint8_t* next = sweep.matrix.row(row + kLanes);
+            const uint8_t* next = task.matrix.row(row + kLanes);
             for (size_t at = 0; at < stride; at += kBlockBytes, next += kLanes * kBlockBytes) {
 #pragma GCC unroll 16
                 for (int line = 0; line < kLanes * kBlockBytes; line += 64)
@@ -310,7 +310,7 @@ void multiply(const Worker& worker, const Sweep& sweep) {
                 kAddBlock({weights + at, stride}, sums);
             }
             for (int i = 0; i < sums.count; i++) {
-                float* out = sweep.outputs[first + i] + row;
+                float* out = task.outputs[first + i] + row;
                 rows == kLanes ? store(out, values[i])
                                : void(__builtin_memcpy(out, values + i, rows * sizeof(float)));
             }
@@ -318,7 +318,7 @@ void multiply(const Worker& worker, const Sweep& sweep) {
     }
 }
 
-auto multiplier(ggml_type type) -> void (*)(const Worker&, const Sweep&) {
+auto multiplier(ggml_type type) -> void (*)(const Worker&, const MatmulTask&) {
     switch (type) {
         case GGML_TYPE_Q8_0: return multiply<34, add_q8_0>;
         case GGML_TYPE_Q4_0: return multiply<18, add_q4_0>;
@@ -338,7 +338,7 @@ auto multiplier(ggml_type type) -> void (*)(const Worker&, const Sweep&) {
 #else
 
 // Here ggml's dot products are the best that there is.
-static auto multiplier(ggml_type) -> void (*)(const Worker&, const Sweep&) {
+static auto multiplier(ggml_type) -> void (*)(const Worker&, const MatmulTask&) {
     return nullptr;
 }
 
@@ -348,8 +348,8 @@ bool multiplies_bytes(ggml_type type) {
     return multiplier(type) != nullptr;
 }
 
-void multiply_bytes(const Worker& worker, const Sweep& sweep) {
-    if (const auto kernel = multiplier(sweep.matrix.type)) kernel(worker, sweep);
+void multiply_bytes(const Worker& worker, const MatmulTask& task) {
+    if (const auto kernel = multiplier(task.matrix.type)) kernel(worker, task);
 }
 
 void round_to_bytes(const float* values, int count, ByteRun* out) {

@@ -9,13 +9,12 @@ constexpr int kRows = 4, kInputs = kLanes == 16 ? 4 : 2;  // whose sums stay in 
 // Every product is summed in the same order, whatever else is in the block. Rows past the end repeat the
 // last.
 template <ggml_type kType, int kCount>
-void multiply_block(const Sweep& sweep, int row, int first) {
+void multiply_block(const MatmulTask& task, int row, int first) {
     constexpr int kSize = kType == GGML_TYPE_F32 ? 4 : 2;
-    const int cols = sweep.matrix.cols, whole = cols / kLanes * kLanes,
-              rows = min(kRows, sweep.end_row - row);
+    const int cols = task.matrix.cols, whole = cols / kLanes * kLanes, rows = min(kRows, task.end_row - row);
     const uint8_t* weights[kRows];
-    for (int r = 0; r < kRows; r++) weights[r] = sweep.matrix.row(row + min(r, rows - 1));
-    const uint8_t* next = sweep.matrix.row(row + kRows);
+    for (int r = 0; r < kRows; r++) weights[r] = task.matrix.row(row + min(r, rows - 1));
+    const uint8_t* next = task.matrix.row(row + kRows);
 
     Floats sums[kCount][kRows] = {};
     const auto add = [&](int at, int count) __attribute__((always_inline)) {
@@ -29,7 +28,7 @@ void multiply_block(const Sweep& sweep, int row, int first) {
 #pragma GCC unroll 4
         for (int i = 0; i < kCount; i++) {
             Floats x{};
-            __builtin_memcpy(&x, static_cast<const float*>(sweep.inputs[first + i]) + at,
+            __builtin_memcpy(&x, static_cast<const float*>(task.inputs[first + i]) + at,
                              count * sizeof(float));
 #pragma GCC unroll 4
             for (int r = 0; r < kRows; r++) sums[i][r] = fma(w[r], x, sums[i][r]);
@@ -44,37 +43,37 @@ void multiply_block(const Sweep& sweep, int row, int first) {
 #pragma GCC unroll 16
     for (int i = 0; i < kCount * kRows; i++) {
         if (i % kRows < rows)
-            sweep.outputs[first + i / kRows][row + i % kRows] = total(sums[i / kRows][i % kRows]);
+            task.outputs[first + i / kRows][row + i % kRows] = total(sums[i / kRows][i % kRows]);
     }
 }
 
 template <ggml_type kType>
-void multiply_floats(const Sweep& sweep) {
-    for (int row = sweep.first_row; row < sweep.end_row; row += kRows) {
+void multiply_floats(const MatmulTask& task) {
+    for (int row = task.first_row; row < task.end_row; row += kRows) {
         int first = 0;
-        for (; first + kInputs <= sweep.vectors; first += kInputs)
-            multiply_block<kType, kInputs>(sweep, row, first);
-        for (; first < sweep.vectors; first++) multiply_block<kType, 1>(sweep, row, first);
+        for (; first + kInputs <= task.vectors; first += kInputs)
+            multiply_block<kType, kInputs>(task, row, first);
+        for (; first < task.vectors; first++) multiply_block<kType, 1>(task, row, first);
     }
 }
 
 }  // namespace
 
-void product(const Worker& worker, const Sweep& sweep) {
-    const Matrix& matrix = sweep.matrix;
-    if (sweep.format == kByteOperand) return multiply_bytes(worker, sweep);
-    if (sweep.format == kFloatOperand) {
-        if (matrix.type == GGML_TYPE_F32) return multiply_floats<GGML_TYPE_F32>(sweep);
-        return matrix.type == GGML_TYPE_F16 ? multiply_floats<GGML_TYPE_F16>(sweep)
-                                            : multiply_floats<GGML_TYPE_BF16>(sweep);
+void matmul(const Worker& worker, const MatmulTask& task) {
+    const Matrix& matrix = task.matrix;
+    if (task.format == kByteOperand) return multiply_bytes(worker, task);
+    if (task.format == kFloatOperand) {
+        if (matrix.type == GGML_TYPE_F32) return multiply_floats<GGML_TYPE_F32>(task);
+        return matrix.type == GGML_TYPE_F16 ? multiply_floats<GGML_TYPE_F16>(task)
+                                            : multiply_floats<GGML_TYPE_BF16>(task);
     }
     const ggml_vec_dot_t vec_dot = worker.traits(matrix.type)->vec_dot;
-    for (int row = sweep.first_row; row < sweep.end_row; row++) {
-        for (int i = 0; i < sweep.vectors; i++)
-            vec_dot(matrix.cols, sweep.outputs[i] + row, 0, matrix.row(row), 0, sweep.inputs[i], 0, 1);
+    for (int row = task.first_row; row < task.end_row; row++) {
+        for (int i = 0; i < task.vectors; i++)
+            vec_dot(matrix.cols, task.outputs[i] + row, 0, matrix.row(row), 0, task.inputs[i], 0, 1);
     }
 }
 
-const PassKernels kernels{multiplies_bytes, pipeline, product, attention, delta_rule};
+const PassKernels kernels{multiplies_bytes, pipeline, matmul, attention, delta_rule};
 
 }  // namespace pydflash::PYDFLASH_ISA
