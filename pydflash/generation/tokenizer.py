@@ -90,6 +90,10 @@ class Tokenizer:
         return [self._tokenizer.bos] if self._tokenizer.adds_bos and self._tokenizer.bos >= 0 else []
 
     @property
+    def special_tokens(self) -> list[int]:
+        return self._tokenizer.special_tokens
+
+    @property
     def infill_tokens(self) -> dict[str, int]:
         return self._tokenizer.infill_tokens
 

@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import closing
 from functools import partial
@@ -17,8 +18,8 @@ from pydflash.generation import Generator
 from pydflash.server import status, tokens, wire
 from pydflash.server.chat import ChatReply
 from pydflash.server.chat_prompt import ChatPrompt, Templates
+from pydflash.server.chat_request import ChatRequest
 from pydflash.server.completions import CompletionBody, CompletionReply, LlamaBody, LlamaReply, PromptBody
-from pydflash.server.conversation import ChatBody
 from pydflash.server.errors import ApiError
 from pydflash.server.guard import Guard
 from pydflash.server.infill import InfillBody
@@ -26,11 +27,12 @@ from pydflash.server.intake import Intake
 from pydflash.server.limits import Limits
 from pydflash.server.messages import MessagesBody, MessagesReply
 from pydflash.server.reply import Reply
-from pydflash.server.responses import ResponsesBody, ResponsesReply
+from pydflash.server.responses import ResponsesReply
+from pydflash.server.responses_input import ResponsesChat
 from pydflash.server.settings import Settings
 from pydflash.server.worker import Ticket, Worker
 
-Body = TypeVar("Body", bound=ChatBody | PromptBody)
+Body = TypeVar("Body", bound=ChatRequest | PromptBody)
 Parsed = TypeVar("Parsed")
 
 
@@ -47,7 +49,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
         def parse(data: bytes) -> tuple[Body, int]:
             body = parser(data)
             limits.check_characters(body.prompt_length())
-            return body, body.n * (1 if isinstance(body, ChatBody) else len(body.prompts()))
+            return body, body.n * (1 if isinstance(body, ChatRequest) else len(body.prompts()))
 
         async def route(request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]) -> Response:
             intake = Intake(await request.body())
@@ -79,23 +81,23 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
         for path in paths.split():
             app.post(path)(route)
 
-    def count(body: ChatBody) -> object:
+    def count(body: ChatRequest) -> object:
         return {"object": "response.input_tokens", "input_tokens": len(ChatPrompt(templates, body).encode())}
 
-    def apply_template(body: ChatBody) -> object:
+    def apply_template(body: ChatRequest) -> object:
         return {"prompt": "".join(segment.text for segment in ChatPrompt(templates, body).segments)}
 
-    as_messages, as_responses = MessagesBody.parse_as_chat, ResponsesBody.parse_as_chat
-    generating("/v1/chat/completions /chat/completions", ChatBody.parse, partial(ChatReply, templates))
+    as_messages, as_responses = MessagesBody.parse_as_chat, ResponsesChat.parse
+    generating("/v1/chat/completions /chat/completions", ChatRequest.parse, partial(ChatReply, templates))
     generating("/v1/messages /messages", as_messages, partial(MessagesReply, templates))
     generating("/v1/responses /responses", as_responses, partial(ResponsesReply, templates))
     generating("/v1/completions", CompletionBody.parse, partial(CompletionReply, generator, settings))
     generating("/completion /completions", LlamaBody.parse, partial(LlamaReply, generator, settings))
     generating("/infill", InfillBody.parse, partial(LlamaReply, generator, settings))
-    answering("/v1/chat/completions/input_tokens /chat/completions/input_tokens", ChatBody.parse, count)
+    answering("/v1/chat/completions/input_tokens /chat/completions/input_tokens", ChatRequest.parse, count)
     answering("/v1/messages/count_tokens /messages/count_tokens", as_messages, count)
     answering("/v1/responses/input_tokens /responses/input_tokens", as_responses, count)
-    answering("/apply-template", ChatBody.parse, apply_template)
+    answering("/apply-template", ChatRequest.parse, apply_template)
     answering("/tokenize", tokens.TokenizeBody.parse, partial(tokens.tokenize, generator))
     answering("/detokenize", tokens.DetokenizeBody.parse, partial(tokens.detokenize, generator))
 
@@ -161,10 +163,13 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
 
 async def _events(ticket: Ticket, reply: Reply, ping_interval: int) -> AsyncIterator[str]:
     yield reply.opening()
+    patience, last_sent = ping_interval if ping_interval > 0 else None, time.monotonic()
     try:
-        async for batch in ticket.updates(ping_interval if ping_interval > 0 else None):
-            # An empty comment keeps clients and proxies from timing out.
-            yield "".join(map(reply.events, batch)) if batch else ":\n\n"
+        async for batch in ticket.updates(patience):
+            events = "".join(map(reply.events, batch))
+            if events or not batch or (patience and time.monotonic() - last_sent > patience):
+                yield events or ":\n\n"  # An empty comment keeps clients and proxies from timing out.
+                last_sent = time.monotonic()
         yield reply.closing()
     except Exception as error:
         yield reply.failure(ApiError.of(error))

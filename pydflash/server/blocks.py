@@ -3,19 +3,21 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import ConfigDict
 
 from pydflash.generation import Output
 from pydflash.server import wire
 from pydflash.server.chat_prompt import ChatPrompt, Templates
-from pydflash.server.conversation import ChatBody
+from pydflash.server.chat_request import ChatRequest
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields
 from pydflash.server.reader import Call, Field, Text
 from pydflash.server.reply import Json, Reply
 from pydflash.server.worker import Update
+
+Chat = TypeVar("Chat", bound=ChatRequest)
 
 
 class Translated(Fields):
@@ -25,16 +27,16 @@ class Translated(Fields):
 
     extra_params: dict[str, Any] | None = None
 
-    @classmethod
-    def parse_as_chat(cls, data: bytes) -> ChatBody:
-        body = cls.parse(data)
-        chat = ChatBody.of({**(body.model_extra or {}), **(body.extra_params or {}), **body.chat_fields()})
+    def as_chat(self, kind: type[Chat], translated: Json) -> Chat:
+        given = {name: value for name, value in translated.items() if value is not None}
+        fields = {**(self.model_extra or {}), **(self.extra_params or {}), **given}
+        for name in "logprobs", "top_logprobs", "n_probs":
+            if fields.get(name):
+                raise refuse(name, "only chat completions give log-probabilities", "unsupported_parameter")
+        chat = kind.of(fields)
         if chat.n != 1:
             raise refuse("n", "this route gives one reply", "unsupported_parameter")
         return chat
-
-    @abstractmethod
-    def chat_fields(self) -> Json: ...
 
 
 @dataclass
@@ -53,13 +55,15 @@ class Block:
 class BlockReply(Reply):
     """Each event has a `type`, which is also its name in the stream."""
 
-    def __init__(self, templates: Templates, body: ChatBody) -> None:
+    def __init__(self, templates: Templates, body: ChatRequest) -> None:
         prompt = ChatPrompt(templates, body)
         super().__init__(
             templates.generator, templates.settings.model, body, [prompt.encode()], prompt.options()
         )
         self._reader = prompt.reader()
         self._blocks: list[Block] = []
+        self._reasoning: list[str] = []
+        self._shows_reasoning = body.include_reasoning
 
     @abstractmethod
     def _begin(self) -> Iterator[Json]: ...
@@ -98,6 +102,10 @@ class BlockReply(Reply):
         blocks = self._blocks
         for part in self._reader.feed(update.new.text, last=update.output is not None):
             kind: Field | Literal["call"] = part.field if isinstance(part, Text) else "call"
+            if isinstance(part, Text) and kind == "reasoning_content":
+                self._reasoning.append(part.text)
+                if not self._shows_reasoning:
+                    continue
             if isinstance(part, Call) or not blocks or blocks[-1].kind != kind:
                 if blocks:
                     yield from self._close(blocks[-1])

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from pydflash.server.chat_prompt import ChatPrompt, Templates
-from pydflash.server.conversation import ChatBody
+from pydflash.server.chat_request import ChatRequest
+from pydflash.server.custom_tools import CustomInput
 from pydflash.server.reader import Arguments, Call, Text
 from pydflash.server.reply import Json, OpenAIReply
 from pydflash.server.worker import Update
@@ -14,12 +15,14 @@ class ChatReply(OpenAIReply):
     _WHOLE = "chat.completion"
     _STREAMED = "chat.completion.chunk"
 
-    def __init__(self, templates: Templates, body: ChatBody) -> None:
+    def __init__(self, templates: Templates, body: ChatRequest) -> None:
         prompt = ChatPrompt(templates, body)
         super().__init__(
             templates.generator, templates.settings.model, body, [prompt.encode()], prompt.options()
         )
         self._readers = [prompt.reader() for _ in self.jobs]
+        self._request = body
+        self._custom_inputs: dict[tuple[int, int], CustomInput] = {}  # by the job and the call
 
     def opening(self) -> str:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -46,7 +49,13 @@ class ChatReply(OpenAIReply):
         for part in self._readers[update.job].feed(update.new.text, last=update.output is not None):
             match part:
                 case Text(field, text):
-                    delta[field] = text
+                    if field == "content" or self._request.include_reasoning:
+                        delta[field] = text
+                case Call(number, id, name) if self._request.is_custom(name):
+                    calls[number] = {"id": id, "type": "custom", "custom": {"name": name, "input": ""}}
+                    self._custom_inputs[update.job, number] = CustomInput()
+                case Arguments(number, text) if custom := self._custom_inputs.get((update.job, number)):
+                    calls.setdefault(number, {"custom": {}})["custom"]["input"] = custom.feed(text)
                 case Call(number, id, name):
                     calls[number] = {
                         "id": id,

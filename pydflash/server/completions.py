@@ -107,6 +107,12 @@ class LlamaBody(PromptBody):
     return_tokens: bool = False
     response_fields: Annotated[list[str], Field(max_length=256)] | None = None
 
+    @classmethod
+    def _known(cls, data: Json) -> Json:
+        if logprobs := data.pop("logprobs", 0):
+            data.setdefault("n_probs", 1 if logprobs is True else logprobs)
+        return super()._known(data)
+
 
 class LlamaReply(Reply):
     def __init__(self, generator: Generator, settings: Settings, body: LlamaBody) -> None:

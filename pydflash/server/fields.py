@@ -23,35 +23,13 @@ from pydflash.generation.options import declared_options
 from pydflash.generation.samplers import sampler_names
 from pydflash.server import wire
 from pydflash.server.errors import ApiError, refuse
+from pydflash.server.foreign_fields import HARMLESS, OFF_AT, translate_constraints, unsupported
 from pydflash.server.settings import Settings
 
-# These leave the text alone.
-_HARMLESS = """
-    model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
-    prompt_cache_options prediction slot_id n_cache_reuse keep_alive verbose
-    return_progress t_max_prompt_ms backend_sampling reasoning_control speculative.n_min include
-    client_metadata context_management cache_control
-"""
-
-# These are lacking, and pass only with a value that turns them off.
-_OFF_AT: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("tfs_z", "best_of", "length_penalty"), (1,)),
-    **dict.fromkeys(("top_a", "min_tokens"), (0,)),
-    **dict.fromkeys(("grammar_lazy", "continue_final_message", "echo"), (False,)),
-    **dict.fromkeys(("logprobs", "use_beam_search"), (False,)),
-    **dict.fromkeys(("add_generation_prompt", "parse_tool_calls", "skip_special_tokens"), (True,)),
-    "reasoning_budget_tokens": (-1,),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-    "function_call": ("none",),
-    "suffix": ("",),
-    **dict.fromkeys(("functions", "response_fields", "image_data", "stop_token_ids"), ([],)),
-    **dict.fromkeys(("grammar_triggers", "preserved_tokens"), ([],)),
-}
-
-_SYNONYMS = {"n": ("n_cmpl",), "reasoning_budget_tokens": ("thinking_budget_tokens",)} | {
-    name: option.field_synonyms for name, _, option in declared_options()
-}
+_SYNONYMS = {
+    "n": ("n_cmpl",),
+    "reasoning_budget_tokens": ("thinking_budget_tokens", "thinking_token_budget"),
+} | {name: option.field_synonyms for name, _, option in declared_options()}
 
 _MAX_STOPS = 256  # each is sought at each token, while the other slots wait
 _MAX_STOP_CHARACTERS = 1 << 16  # of all together, since each choice keeps a copy
@@ -192,6 +170,7 @@ class Sampling(_OptionFields):
     sse_ping_interval: int | None = Field(None, ge=-1, lt=2**31)
     id_slot: int = Field(-1, ge=-1)
     cache_salt: str | None = Field(None, max_length=1024)
+    skip_special_tokens: bool = True
     timings_per_token: bool = False
     lora: list[Adapter] = Field(default_factory=list)
 
@@ -205,11 +184,12 @@ class Sampling(_OptionFields):
         if isinstance(breakers := data.get("dry_sequence_breakers"), str):
             with contextlib.suppress(ValueError):
                 data["dry_sequence_breakers"] = wire.load(breakers)
-        others = data.keys() - cls.model_fields.keys() - set(_HARMLESS.split())
-        for name in sorted(others & _OFF_AT.keys()):
-            if data[name] not in _OFF_AT[name]:
-                raise refuse(name, "it is not supported; leave it out", "unsupported_parameter")
-        note_ignored("field", others - _OFF_AT.keys())
+        translate_constraints(data)
+        others = data.keys() - cls.model_fields.keys() - HARMLESS
+        for name in sorted(others & OFF_AT.keys()):
+            if data[name] not in OFF_AT[name]:
+                raise unsupported(name)
+        note_ignored("field", others - OFF_AT.keys())
         return data
 
     def options(self, generator: Generator, settings: Settings) -> Options:

@@ -2,20 +2,24 @@
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from pydflash.generation import Output, Stats
-from pydflash.server import wire
+from pydflash.server import builtin_tools, wire
 from pydflash.server.blocks import Block, BlockReply, Translated
-from pydflash.server.errors import ApiError, refuse
+from pydflash.server.chat_request import ChatRequest, media_note
+from pydflash.server.errors import ApiError
 from pydflash.server.fields import Fields, note_ignored
+from pydflash.server.foreign_fields import unsupported
 from pydflash.server.reply import Json, timings
 
 # Claude Code opens its system prompt with a stamp that differs in each request, which would defeat the cache.
 _STAMP = re.compile(r"\A(x-anthropic-billing-header:[^\n]{0,200}?cch=)\w{5};")
+# Only the vendor's servers can read these. The assistant's text after them says what came of them.
+_BY_THE_VENDOR = re.compile(r"\w+_tool_(use|result|listing)|redacted_thinking|container_upload|fallback")
 
 
 def _as_blocks(content: object) -> object:
@@ -23,27 +27,55 @@ def _as_blocks(content: object) -> object:
 
 
 class ContentBlock(Fields):
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_reference"]
+    type: Literal["text", "thinking", "tool_use", "tool_result", "skipped"]
     text: str = ""
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: dict[str, Any] = Field(default_factory=dict)
     tool_use_id: str = ""
-    tool_name: str = ""
-    content: list["ContentBlock"] = Field(default_factory=list)
+    content: list["ResultBlock"] = Field(default_factory=list)
 
     _blocks = field_validator("content", mode="before")(_as_blocks)
 
     @classmethod
     def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
-        if data.get("type") in ("image", "document"):
-            raise ValueError(f"a block of the type {data['type']} is not supported; only text is")
+        match data:
+            case {"type": str(kind)} if _BY_THE_VENDOR.fullmatch(kind):
+                return {"type": "skipped"}
+            case {"type": "tool_reference", "tool_name": text} | {"type": "compaction", "content": text}:
+                return {"type": "text", "text": text}
+            case {"type": "document", "source": {"type": "text", "data": content}}:
+                return cls._quoted(data, content)
+            case {"type": "document", "source": {"content": content}} | {
+                "type": "search_result",
+                "content": content,
+            }:
+                return cls._quoted(data, content)
+            case {"type": kind} if note := media_note(kind):
+                return cls._media(kind, note)
         return data
 
+    @classmethod
+    def _quoted(cls, data: dict[str, Any], content: object) -> dict[str, Any]:
+        """A document as text, below its title and source."""
+        headings = [data[name] for name in ("title", "source", "context") if isinstance(data.get(name), str)]
+        body = _text(ContentBlock.of({"type": "tool_result", "content": content}).content)
+        return {"type": "text", "text": "\n".join([*headings, body])}
 
-def _text(blocks: list[ContentBlock]) -> str:
-    return "\n".join(block.text or block.tool_name for block in blocks if block.text or block.tool_name)
+    @classmethod
+    def _media(cls, kind: str, note: str) -> dict[str, Any]:
+        raise ValueError(f"a block of the type {kind} is not supported; only text is")
+
+
+class ResultBlock(ContentBlock):
+    @classmethod
+    def _media(cls, kind: str, note: str) -> dict[str, Any]:
+        return {"type": "text", "text": note}
+
+
+def _text(blocks: Sequence[ContentBlock]) -> str:
+    return "\n".join(block.text for block in blocks if block.text)
 
 
 class Turn(Fields):
@@ -59,9 +91,10 @@ class Turn(Fields):
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": _text(result.content)}
         if not results or len(results) < len(self.content):
             uses = (block for block in self.content if block.type == "tool_use")
+            texts = [{"type": "text", "text": block.text} for block in self.content if block.type == "text"]
             yield {
                 "role": self.role,
-                "content": _text(self.content),
+                "content": texts or "",
                 "reasoning_content": "".join(block.thinking for block in self.content) or None,
                 "tool_calls": [
                     {"id": use.id, "function": {"name": use.name, "arguments": use.input}} for use in uses
@@ -75,6 +108,15 @@ class Tool(Fields):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool = False
+
+    @classmethod
+    def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
+        kind = str(data.get("type"))
+        builtin_tools.check_needs_no_images(kind)
+        if function := builtin_tools.ANTHROPIC.get(kind.rpartition("_")[0]):
+            own = {"description": function["description"], "input_schema": function["parameters"]}
+            return data | own | {"type": "custom"}
+        return data
 
     def as_function(self) -> Json:
         function = self.model_dump(include={"name", "description", "strict"}) | {
@@ -90,7 +132,7 @@ class ToolChoice(Fields):
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "disabled", "adaptive"]
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: int | None = None
 
 
@@ -107,21 +149,26 @@ class MessagesBody(Translated):
     stop_sequences: list[str] | None = None
     thinking: Thinking = Thinking(type="adaptive")
     output_config: OutputConfig = OutputConfig()
+    output_format: dict[str, Any] | None = None
 
     _blocks = field_validator("system", mode="before")(_as_blocks)
 
-    def chat_fields(self) -> Json:
+    @classmethod
+    def parse_as_chat(cls, data: bytes) -> ChatRequest:
+        body = cls.parse(data)
+        return body.as_chat(ChatRequest, body._chat_fields())
+
+    def _chat_fields(self) -> Json:
         if (self.model_extra or {}).get("mcp_servers"):
-            raise refuse("mcp_servers", "it is not supported; leave it out", "unsupported_parameter")
+            raise unsupported("mcp_servers")
         note_ignored("tool of the type", [tool.type for tool in self.tools if tool.type != "custom"])
         system = _STAMP.sub(r"\1fffff;", _text(self.system))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in turn.as_messages()]
         choice = self.tool_choice
         named = {"type": "function", "function": {"name": choice.name}}
-        fields = {
+        return {
             "messages": messages,
-            "continue_final_message": messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
             "tools": [tool.as_function() for tool in self.tools if tool.type == "custom"],
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
@@ -129,9 +176,8 @@ class MessagesBody(Translated):
             "enable_thinking": {"enabled": True, "disabled": False}.get(self.thinking.type),
             "reasoning_budget_tokens": self.thinking.budget_tokens,
             "reasoning_effort": self.output_config.effort,
-            "response_format": self.output_config.format,
+            "response_format": self.output_config.format or self.output_format,
         }
-        return {name: value for name, value in fields.items() if value is not None}
 
 
 _DELTAS = {

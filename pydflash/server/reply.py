@@ -35,6 +35,10 @@ class Reply(ABC):
         self._piece = functools.cache(functools.partial(_piece, generator))
         if (schema := options.get("json_schema")) is not None:  # Here, no slot waits while it compiles.
             options = {**options, "grammar": schema_grammar(schema), "json_schema": None}
+        markup = options.get("markup")
+        # A grammar lets no other control token be drawn than those that it is shown.
+        if markup and not body.skip_special_tokens and not (markup.grammar or options.get("grammar")):
+            markup.shown_tokens = generator.tokenizer.special_tokens
         self.jobs = [Job(prompt, _for_choice(options, i)) for prompt in prompts for i in range(body.n)]
 
     def opening(self) -> str:

@@ -1,148 +1,37 @@
-"""OpenAI's Responses API: /v1/responses. Nothing is stored, so each request brings its whole conversation."""
+"""The reply of OpenAI's Responses API: /v1/responses."""
 
 import itertools
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal
-
-from pydantic import ConfigDict, Field, field_validator
 
 from pydflash.generation import Output
-from pydflash.server.blocks import Block, BlockReply, Translated
+from pydflash.server import wire
+from pydflash.server.blocks import Block, BlockReply
 from pydflash.server.chat_prompt import Templates
-from pydflash.server.conversation import ChatBody
-from pydflash.server.errors import ApiError, refuse
-from pydflash.server.fields import Fields, expecting, note_ignored
+from pydflash.server.custom_tools import CustomInput
+from pydflash.server.errors import ApiError
 from pydflash.server.reply import Json, timings
+from pydflash.server.responses_input import ResponsesChat
 
-
-class Part(Fields):
-    type: Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text"]
-    text: str = ""
-    refusal: str = ""
-
-    @classmethod
-    def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
-        if data.get("type") in ("input_image", "input_file", "input_audio"):
-            raise ValueError(f"a part of the type {data['type']} is not supported; only text is")
-        return data
-
-
-def _text(parts: list[Part]) -> str:
-    return "\n".join(part.text or part.refusal for part in parts)
-
-
-class Item(Fields):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: list[Part] = Field(default_factory=list)
-    summary: list[Part] = Field(default_factory=list)
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
-    output: list[Part] = Field(default_factory=list)
-
-    @field_validator("content", "output", mode="before")
-    @classmethod
-    def _as_parts(cls, content: object) -> object:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    @property
-    def is_the_assistants(self) -> bool:
-        return self.type in ("function_call", "reasoning") or (self.type, self.role) == (
-            "message",
-            "assistant",
-        )
-
-
-def _messages(items: list[Item]) -> Iterator[Json]:
-    """The assistant's reasoning, text and calls are items of their own, and one message to a template."""
-    for is_the_assistants, run in itertools.groupby(items, lambda item: item.is_the_assistants):
-        if not is_the_assistants:
-            for item in run:
-                result = {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
-                yield (
-                    {"role": item.role, "content": _text(item.content)} if item.type == "message" else result
-                )
-            continue
-        turn = list(run)
-        thoughts = (_text(item.content or item.summary) for item in turn if item.type == "reasoning")
-        yield {
-            "role": "assistant",
-            "content": "\n".join(_text(item.content) for item in turn if item.type == "message"),
-            "reasoning_content": "\n".join(thoughts) or None,
-            "tool_calls": [
-                {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-                for item in turn
-                if item.type == "function_call"
-            ],
-        }
-
-
-class Tool(Fields):
-    model_config = ConfigDict(extra="allow")
-
-    type: str
-
-    def as_function(self) -> Json:
-        return {"type": self.type, "function": self.model_extra}
-
-
-class Reasoning(Fields):
-    effort: str | None = None
-
-
-class TextConfig(Fields):
-    format: dict[str, Any] | None = None
-
-
-class ResponsesBody(Translated):
-    input: list[Item]
-    instructions: str | None = None
-    tools: list[Tool] = Field(default_factory=list)
-    tool_choice: Annotated[str | Tool, expecting("none, auto, required or a function")] = "auto"
-    max_output_tokens: int | None = None
-    reasoning: Reasoning = Reasoning()
-    text: TextConfig = TextConfig()
-
-    @field_validator("input", mode="before")
-    @classmethod
-    def _as_items(cls, given: object) -> object:
-        return [{"role": "user", "content": given}] if isinstance(given, str) else given
-
-    def chat_fields(self) -> Json:
-        for name in "previous_response_id", "conversation", "prompt", "background":
-            if (self.model_extra or {}).get(name):
-                raise refuse(name, "nothing is stored here; send the whole input", "unsupported_parameter")
-        note_ignored("tool of the type", [tool.type for tool in self.tools if tool.type != "function"])
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        choice = self.tool_choice
-        fields = {
-            "messages": [*system, *_messages(self.input)],
-            "continue_final_message": False,
-            "tools": [tool.as_function() for tool in self.tools if tool.type == "function"],
-            "tool_choice": choice if isinstance(choice, str) else choice.as_function(),
-            "max_tokens": self.max_output_tokens,
-            "reasoning_effort": self.reasoning.effort,
-            "response_format": self.text.format,
-        }
-        return {name: value for name, value in fields.items() if value is not None}
-
-
+# A call of a built-in tool is an object, so it has no deltas, and is sent when it is whole.
 _STREAMS = {
     "content": "response.output_text",
     "reasoning_content": "response.reasoning_text",
-    "call": "response.function_call_arguments",
+    "function": "response.function_call_arguments",
+    "custom": "response.custom_tool_call_input",
 }
 _ID_PREFIXES = {"content": "msg", "reasoning_content": "rs", "call": "fc"}
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, templates: Templates, body: ChatBody) -> None:
+    def __init__(self, templates: Templates, body: ResponsesChat) -> None:
         super().__init__(templates, body)
         self._id, self._created = secrets.token_hex(12), int(time.time())
         self._sequence = itertools.count()
+        self._chat = body
+        self._custom_inputs = defaultdict[int, CustomInput](CustomInput)
 
     def failure(self, error: ApiError) -> str:
         failed = self._response("failed") | {"error": {"code": "server_error", "message": str(error)}}
@@ -156,23 +45,36 @@ class ResponsesReply(BlockReply):
             yield {"type": kind, "response": self._response("in_progress")}
 
     def _open(self, block: Block) -> Iterator[Json]:
-        item: Json = (
-            self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
-        )
-        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if self._kind(block) in _STREAMS:
+            yield self._added(block)
         if block.kind != "call":
             yield {"type": "response.content_part.added", **self._place(block), "part": _part(block)}
 
     def _grow(self, block: Block, text: str) -> Iterator[Json]:
-        yield self._stream_event(block, "delta") | {"delta": text}
+        if self._kind(block) == "custom":
+            text = self._custom_inputs[block.index].feed(text)
+        if text and self._kind(block) in _STREAMS:
+            yield self._stream_event(block, "delta") | {"delta": text}
 
     def _close(self, block: Block) -> Iterator[Json]:
-        if block.kind == "call":
-            yield self._stream_event(block, "done") | {"name": block.call.name, "arguments": block.text}
-        else:
-            yield self._stream_event(block, "done") | {"text": block.text}
-            yield {"type": "response.content_part.done", **self._place(block), "part": _part(block)}
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
+        item = self._item(block)
+        match self._kind(block):
+            case "function":
+                yield self._stream_event(block, "done") | {"name": item["name"], "arguments": block.text}
+            case "custom":
+                yield self._stream_event(block, "done") | {"input": item["input"]}
+            case "content" | "reasoning_content":
+                yield self._stream_event(block, "done") | {"text": block.text}
+                yield {"type": "response.content_part.done", **self._place(block), "part": _part(block)}
+            case _:
+                yield self._added(block)
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
+
+    def _added(self, block: Block) -> Json:
+        item = self._item(block) | {"status": "in_progress"}
+        if block.kind != "call":
+            item["content"] = []
+        return {"type": "response.output_item.added", "output_index": block.index, "item": item}
 
     def _end(self, output: Output) -> Iterator[Json]:
         response = self._answer(output)
@@ -180,10 +82,15 @@ class ResponsesReply(BlockReply):
 
     def _answer(self, output: Output) -> Json:
         stats, cut = output.stats, output.finish_reason == "length"
+        reasoning = self._generator.tokenize("".join(self._reasoning), parse_special=False)
         usage = {
             "input_tokens": stats.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": stats.cached_tokens},
+            "input_tokens_details": {
+                "cached_tokens": stats.cached_tokens,
+                "cache_write_tokens": stats.prompt_tokens - stats.cached_tokens,
+            },
             "output_tokens": stats.tokens,
+            "output_tokens_details": {"reasoning_tokens": min(len(reasoning), stats.tokens)},
             "total_tokens": stats.prompt_tokens + stats.tokens,
         }
         return self._response("incomplete" if cut else "completed") | {
@@ -201,16 +108,31 @@ class ResponsesReply(BlockReply):
             "model": self._model,
             "status": status,
             "output": list(map(self._item, self._blocks)),
+            **self._chat.repeated,
         }
 
     def _item(self, block: Block) -> Json:
         item = {"id": self._item_id(block), "status": "completed"}
         if block.kind == "call":
-            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
-            return item | {"type": "function_call", **call}
+            return item | {"call_id": block.call.id} | self._call(block)
         if block.kind == "reasoning_content":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+
+    def _call(self, block: Block) -> Json:
+        """In the form of its tool's type. A built-in tool's that is cut short can only be a function's."""
+        tool, arguments = self._chat.tool(block.call.name), wire.load_object(block.text)
+        if arguments is not None and (typed := _built_in_call(tool.type, arguments)):
+            return typed
+        call = {"name": tool.name or tool.type, "status": "incomplete" if arguments is None else "completed"}
+        if tool.namespace:
+            call["namespace"] = tool.namespace
+        if tool.type == "custom":
+            return call | {"type": "custom_tool_call", "input": self._custom_inputs[block.index].text}
+        return call | {"type": "function_call", "arguments": block.text}
+
+    def _kind(self, block: Block) -> str:
+        return self._chat.tool(block.call.name).type if block.kind == "call" else block.kind
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}_{block.index}"
@@ -221,7 +143,22 @@ class ResponsesReply(BlockReply):
 
     def _stream_event(self, block: Block, stage: str) -> Json:
         logprobs: Json = {"logprobs": []} if block.kind == "content" else {}
-        return {"type": f"{_STREAMS[block.kind]}.{stage}", **self._place(block), **logprobs}
+        return {"type": f"{_STREAMS[self._kind(block)]}.{stage}", **self._place(block), **logprobs}
+
+
+def _built_in_call(tool_type: str, arguments: Json) -> Json | None:
+    match tool_type, arguments:
+        case "local_shell", {"command": list()}:
+            return {"type": "local_shell_call", "action": {"env": {}, **arguments, "type": "exec"}}
+        case "shell", {"commands": list()}:
+            return {"type": "shell_call", "action": arguments, "environment": {"type": "local"}}
+        case "apply_patch", {"type": "delete_file", "path": str(path)}:
+            return {"type": "apply_patch_call", "operation": {"type": "delete_file", "path": path}}
+        case "apply_patch", {"type": "create_file" | "update_file", "path": str(), "diff": str()}:
+            return {"type": "apply_patch_call", "operation": arguments}
+        case "tool_search", _:
+            return {"type": "tool_search_call", "arguments": arguments, "execution": "client"}
+    return None
 
 
 def _part(block: Block) -> Json:

@@ -29,13 +29,13 @@ def test_the_curl_example(server):
 
 
 def test_it_names_every_field_and_metric(server):
+    from pydflash.server.chat_request import ChatRequest
     from pydflash.server.completions import CompletionBody
-    from pydflash.server.conversation import ChatBody
     from pydflash.server.infill import InfillBody
     from pydflash.server.messages import MessagesBody
-    from pydflash.server.responses import ResponsesBody
+    from pydflash.server.responses_input import ResponsesBody
 
-    bodies = ChatBody, CompletionBody, InfillBody, MessagesBody, ResponsesBody
+    bodies = ChatRequest, CompletionBody, InfillBody, MessagesBody, ResponsesBody
     fields = {name for body in bodies for name in body.model_fields}
     metrics = set(re.findall(r"# TYPE (\S+)", server.call("/metrics")[1]))
     assert fields | metrics <= set(re.findall(r"`([\w:]+)[`.]", MANUAL))

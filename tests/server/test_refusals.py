@@ -105,10 +105,10 @@ def test_bad_bodies(server, body, words):
 
 @pytest.mark.parametrize("path", [CHAT, TEXT, "/completion"])
 def test_every_field_is_refused_for_a_wrong_type(server, path):
+    from pydflash.server.chat_request import ChatRequest
     from pydflash.server.completions import CompletionBody, LlamaBody
-    from pydflash.server.conversation import ChatBody
 
-    body = {CHAT: ChatBody, TEXT: CompletionBody}.get(path, LlamaBody)
+    body = {CHAT: ChatRequest, TEXT: CompletionBody}.get(path, LlamaBody)
     for field in body.model_fields:
         assert field in refusal(server, path, GOOD[path] | {field: [[[]]]})
 
