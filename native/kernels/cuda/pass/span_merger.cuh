@@ -1,11 +1,57 @@
-// Merges the partial results of attention's spans.
+// The last step of attention: an online softmax over the spans' results, which takes them one by one, in
+// order.
 #pragma once
 
-#include "kernels/cuda/pass/row_values.cuh"
+#include "kernels/cuda/pass/launches.cuh"
+#include "kernels/functions.h"
 
 namespace pydflash::cuda {
 
-// A kMergeSpans: an online softmax over the spans' partial results, which are fetched kAtOnce at a time.
+__device__ __forceinline__ float reciprocal(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// One query's softmax over the spans so far. A sink counts as a first span with the value 0.
+class MergedSoftmax {
+public:
+    // What the sums so far and a span's means are multiplied by.
+    struct Shares {
+        float earlier, span;
+
+        __device__ __forceinline__ void add(float& first, float& second, uint32_t two_means) const {
+            const float2 means = __half22float2(bits_as<half2>(two_means));
+            first = fmaf(span, means.x, __fmul_rn(earlier, first));
+            second = fmaf(span, means.y, __fmul_rn(earlier, second));
+        }
+    };
+
+    MergedSoftmax() = default;
+
+    __device__ __forceinline__ MergedSoftmax(const View& sinks, int head) {
+        reference_ = sinks.data ? __fmul_rn(kLog2E, *sinks.at(0, head)) : -kHuge;
+        weight_sum_ = sinks.data ? 1 : 0;
+    }
+
+    // Takes a span's reference score and sum of weights. {-kHuge, 0} changes nothing.
+    __device__ __forceinline__ Shares add(float2 span) {
+        const float reference = fmaxf(reference_, span.x);
+        const Shares shares{power_of_two(reference_ - reference),
+                            __fmul_rn(power_of_two(span.x - reference), span.y)};
+        reference_ = reference, weight_sum_ = fmaf(weight_sum_, shares.earlier, shares.span);
+        return shares;
+    }
+
+    // The sums times this are the result.
+    __device__ __forceinline__ float inverse() const { return reciprocal(weight_sum_); }
+
+private:
+    float reference_, weight_sum_;
+};
+
+// A kMergeSpans for a thread's 8 values. The partial results are fetched kAtOnce at a time, which does not
+// change the rounding.
 class SpanMerger {
 public:
     SpanMerger() = default;
@@ -13,12 +59,11 @@ public:
     // Reads nothing that the pass writes.
     __device__ __forceinline__ SpanMerger(const View& partials, const View& sinks, int width,
                                           const BatchRow::Visible& visible, int row, int first)
-        : stride_(partials.part_stride),
+        : at_(partials.at(row, first) - first % width / 2 + visible.first_span * partials.part_stride),
+          stride_(partials.part_stride),
           count_(visible.end_span - visible.first_span),
-          rest_(width - first % width / 2) {
-        at_ = partials.at(row, first) - first % width / 2 + visible.first_span * partials.part_stride;
-        top_ = sinks.data ? kLog2E * *sinks.at(0, first / width) : -kHuge, weights_ = sinks.data ? 1 : 0;
-    }
+          rest_(width - first % width / 2),
+          softmax_(sinks, first / width) {}
 
     template <int kAtOnce>
     __device__ __forceinline__ Eight merge() {
@@ -27,41 +72,33 @@ public:
         for (int first = 0; first < count_; first += kAtOnce) {
             uint4 means[kAtOnce];
             float2 softmaxes[kAtOnce];
-            float top = top_;
 #pragma unroll
             for (int j = 0; j < kAtOnce; j++) {
                 const float* at = at_ + (first + j) * stride_;
-                means[j] = {}, softmaxes[j] = {-INFINITY, 0};
+                means[j] = {}, softmaxes[j] = {-kHuge, 0};
                 if (first + j < count_)
                     means[j] = *reinterpret_cast<const uint4*>(at),
                     softmaxes[j] = *reinterpret_cast<const float2*>(at + rest_);
             }
 #pragma unroll
             for (int j = 0; j < kAtOnce; j++) {
-                top = fmaxf(top, softmaxes[j].x);
-            }
-            const float fade = power_of_two(top_ - top);
-            top_ = top, weights_ *= fade;
-            PYDFLASH_EACH(i) sum.v[i] *= fade;
-#pragma unroll
-            for (int j = 0; j < kAtOnce; j++) {
                 if (j % 4 == 0 && first + j >= count_) break;
-                const float share = power_of_two(softmaxes[j].x - top) * softmaxes[j].y;
-                __half mean[8];
-                memcpy(mean, &means[j], sizeof(mean));
-                weights_ += share;
-                PYDFLASH_EACH(i) sum.v[i] += share * __half2float(mean[i]);
+                const MergedSoftmax::Shares shares = softmax_.add(softmaxes[j]);
+                shares.add(sum.v[0], sum.v[1], means[j].x), shares.add(sum.v[2], sum.v[3], means[j].y);
+                shares.add(sum.v[4], sum.v[5], means[j].z), shares.add(sum.v[6], sum.v[7], means[j].w);
             }
         }
-        const float inverse = __fdividef(1, weights_);
-        PYDFLASH_EACH(i) sum.v[i] *= inverse;
+        // A plain product could be fused into the caller's next addition, which would round otherwise.
+        const float inverse = softmax_.inverse();
+#pragma unroll
+        for (float& value : sum.v) value = __fmul_rn(inverse, value);
         return sum;
     }
 
 private:
     const float* at_;
     int stride_, count_, rest_;
-    float top_, weights_;
+    MergedSoftmax softmax_;
 };
 
 }  // namespace pydflash::cuda
