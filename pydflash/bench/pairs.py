@@ -1,17 +1,21 @@
-"""Random targets and DFlash2 drafters at users' sizes, with Q4_K matrices and a Q6_K head."""
+"""Random targets and DFlash2 drafters at users' sizes.
+
+A target has a Q6_K head. Its other matrices have one type, or a published mix. A drafter's are Q4_K.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import gguf
 import numpy as np
 from gguf.vocab import bytes_to_unicode
 
-from pydflash.arrays.views import quantize
+from pydflash.bench.weights import random_rows
 from pydflash.formats import names, transformer, writer
 from pydflash.formats.config import Config
 from pydflash.formats.dflash import build_dflash
@@ -44,42 +48,87 @@ _EXPERTS, _EXPERTS_USED = 128, 8
 _HYBRID_HEADS, _HYBRID_KV_HEADS, _HYBRID_HEAD_DIM, _ATTENTION_INTERVAL = 24, 4, 256, 4
 _STATE, _STATE_KEY_HEADS, _STATE_HEADS, _STATE_TAPS = 128, 16, 48, 4
 
+# How many matrices have each type in unsloth's files of Qwen3.8-27B. The small Q8_0 ones are left out.
+# fmt: off
+MIXES = {
+    "ud-q4_k_xl": {"q5_k": 191, "iq4_xs": 70, "q4_k": 69, "q6_k": 56, "iq4_nl": 6, "q3_k": 3, "iq3_s": 1},
+    "ud-q2_k_xl": {
+        "iq3_xxs": 112, "iq2_s": 67, "iq3_s": 57, "iq2_xxs": 48, "iq2_xs": 34, "q4_k": 21, "iq1_s": 20,
+        "iq4_xs": 19, "q2_k": 16, "q6_k": 6, "q3_k": 5, "q5_k": 2, "iq1_m": 1,
+    },
+}
+# fmt: on
+
 
 def write_pair(folder: Path, shape: Shape) -> tuple[Path, Path]:
-    paths = folder / "target.gguf", folder / "draft.gguf"
-    for model, path in zip([_target(shape), _drafter(shape)], paths, strict=True):
-        model.keys |= _tokenizer(shape.vocab_size)
-        writer.write_gguf(model, path, None)
-    return paths
+    target, draft = folder / "target.gguf", folder / "draft.gguf"
+    write_target(target, shape)
+    write_drafter(draft, shape)
+    return target, draft
 
 
-@cache
+def write_target(path: Path, shape: Shape, weights: str = "q4_k") -> None:
+    """`weights` is a type, or one of `MIXES`."""
+    _write(_target(shape, weights), shape, path)
+
+
+def write_drafter(path: Path, shape: Shape) -> None:
+    _write(_drafter(shape), shape, path)
+
+
+def _write(model: Model, shape: Shape, path: Path) -> None:
+    """Unlike `write_gguf`, this neither copies the weights nor waits for the disk."""
+    model.keys |= _tokenizer(shape.vocab_size)
+    partial = path.with_suffix(".partial")
+    sizes = [
+        tensor.nbytes + -tensor.nbytes % gguf.GGUF_DEFAULT_ALIGNMENT for tensor in model.tensors.values()
+    ]
+    try:
+        writer.write_skeleton(model, partial)
+        offset = partial.stat().st_size - sum(sizes)
+        with open(partial, "r+b") as file:
+            for tensor, size in zip(model.tensors.values(), sizes, strict=True):
+                file.seek(offset)
+                file.writelines(np.ascontiguousarray(piece).data for piece in tensor.pieces())
+                offset += size
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@lru_cache(maxsize=64)
 def _pool(width: int, kind: str) -> Array:
-    """Blocks that are scaled for rows of this width."""
+    """Runs of 256 weights that are scaled for rows of this width."""
     rng = np.random.default_rng(width)
-    blocks = np.asarray(quantize(rng.standard_normal((1024, 256), np.float32) / math.sqrt(width), kind).data)
+    blocks = np.asarray(random_rows(rng, 1024, 256, kind, 1 / math.sqrt(width)).data)
     return blocks.take(rng.integers(len(blocks), size=_POOL_BLOCKS), axis=0)
 
 
 class _Random:
-    def __init__(self) -> None:
-        self.rng = np.random.default_rng(0)
+    def __init__(self, weights: str = "q4_k") -> None:
+        self.rng, self._mix, self._picker = (
+            np.random.default_rng(0),
+            MIXES.get(weights, {weights: 1}),
+            Random(0),
+        )
 
-    def matrix(self, *shape: int, kind: str = "q4_k") -> Tensor:
+    def matrix(self, *shape: int, kind: str | None = None) -> Tensor:
+        chosen = kind or self._picker.choices(list(self._mix), list(self._mix.values()))[0]
+
         def pieces() -> Iterator[Array]:
             for rows in row_runs(shape):
                 blocks = (rows.stop - rows.start) * math.prod(shape[1:]) // 256
                 first = self.rng.integers(_POOL_BLOCKS - blocks)
-                yield _pool(shape[-1], kind)[first : first + blocks]
+                yield _pool(shape[-1], chosen)[first : first + blocks]
 
-        return Tensor(shape, gguf.GGMLQuantizationType[kind.upper()], pieces)
+        return Tensor(shape, gguf.GGMLQuantizationType[chosen.upper()], pieces)
 
     def uniform(self, *shape: int, low: float = 0.5, high: float = 1) -> Tensor:
         return Tensor.of(self.rng.uniform(low, high, shape).astype(np.float32))
 
 
-def _target(shape: Shape) -> Model:
-    random, hidden, hybrid = _Random(), shape.hidden_size, shape.architecture == "qwen35"
+def _target(shape: Shape, weights: str) -> Model:
+    random, hidden, hybrid = _Random(weights), shape.hidden_size, shape.architecture == "qwen35"
     heads, kv_heads, width = shape.num_attention_heads, shape.num_key_value_heads, shape.head_dim
     if hybrid:
         heads, kv_heads, width = _HYBRID_HEADS, _HYBRID_KV_HEADS, _HYBRID_HEAD_DIM

@@ -1,0 +1,126 @@
+"""What can be raced. A case is a model, the flags that both sides get, and what is measured on them."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import gguf
+
+from pydflash.bench import pairs
+from pydflash.bench.weights import TYPES
+
+CLIENT_PROMPT, CLIENT_REPLY = 256, 128  # tokens
+TINY_DIVISOR = 32  # of the token counts, with --tiny
+
+MEASURES = """\
+  prompt:N   to the first token of a new prompt of N tokens
+  turn:N+M   the same for M more tokens after N cached ones
+  round:N    a round after N tokens; random drafts are rejected, and without a drafter it is a plain step
+  clients:K  for K clients at once, each with 256 tokens in and 128 out
+  stall:N    the longest wait of a streaming client, while another's prompt of N tokens is read
+  chat       a token of the replies to every third prompt of -f, the prompts' time included"""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One of `MEASURES`, or `rows:N` for a single pass, or a figure that a peer adds by itself."""
+
+    kind: str
+    sizes: tuple[int, ...] = ()
+
+    @staticmethod
+    def parse(text: str) -> "Measure":
+        kind, _, sizes = text.partition(":")
+        return Measure(kind, tuple(map(int, sizes.split("+"))) if sizes else ())
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{'+'.join(map(str, self.sizes))}" if self.sizes else self.kind
+
+
+@dataclass(frozen=True)
+class RandomModel:
+    shape: str
+    weights: str = "q4_k"
+    layers: int | None = None
+    tiny: bool = False
+
+    @property
+    def sizes(self) -> pairs.Shape:
+        shape = pairs.SHAPES[self.shape]
+        if self.tiny:
+            return pairs.Shape(
+                shape.architecture, 256, 2048 if "moe" in shape.architecture else 256, 8, 2048, 2, 1
+            )
+        return replace(shape, num_hidden_layers=self.layers or shape.num_hidden_layers)
+
+    def file_name(self, role: str) -> str:
+        size = "tiny" if self.tiny else f"{self.sizes.num_hidden_layers}-layers"
+        return f"{self.shape}-{size}-{self.weights if role == 'target' else role}.gguf"
+
+
+@dataclass(frozen=True)
+class Case:
+    model: RandomModel | None  # None: the pair of -m and -md
+    measures: tuple[Measure, ...]
+    peer: Literal["llama-server", "llama-bench", "llama-batched-bench"] | None = "llama-server"
+    drafts: bool = True
+    flags: tuple[str, ...] = ()
+
+    @property
+    def slots(self) -> int:
+        return max({"clients": sum(m.sizes), "stall": 2}.get(m.kind, 1) for m in self.measures)
+
+    def shrunk(self) -> "Case":
+        """With a tiny model and short prompts, to try the suite itself."""
+        measures = (
+            replace(m, sizes=tuple(-(-size // TINY_DIVISOR) for size in m.sizes))
+            if m.kind in ("prompt", "turn", "round", "stall", "gemm")
+            else m
+            for m in self.measures
+        )
+        return replace(self, model=self.model and replace(self.model, tiny=True), measures=tuple(measures))
+
+
+def measures(text: str) -> tuple[Measure, ...]:
+    return tuple(map(Measure.parse, text.split()))
+
+
+def _long_context(cache: str) -> Case:
+    return Case(RandomModel("27b", layers=16), measures("round:100000"), flags=("-ctk", cache, "-ctv", cache))
+
+
+_27B = measures("prompt:200 prompt:512 round:128 prompt:8192 turn:8192+200")
+_WRITABLE = [
+    type for type in TYPES if type != "f32" and type.upper() in gguf.GGMLQuantizationType.__members__
+]
+
+# Cases that share a model are neighbours, so that --discard writes each once.
+MAIN = {
+    "8b": Case(RandomModel("8b"), measures("prompt:512 round:128 prompt:2048 prompt:16384")),
+    "8b-clients": Case(RandomModel("8b"), measures("clients:32"), "llama-batched-bench", drafts=False),
+    "27b-ud-q4": Case(RandomModel("27b", "ud-q4_k_xl"), _27B),
+    "27b-ud-q2": Case(RandomModel("27b", "ud-q2_k_xl"), _27B),
+    "moe": Case(RandomModel("30b-a3b", layers=24), measures("prompt:512 round:128 prompt:4096")),
+    "27b-clients": Case(RandomModel("27b"), measures("clients:8"), drafts=False),
+    "long-q8_0": _long_context("q8_0"),
+    "long-q4_0": _long_context("q4_0"),
+    "long-f16": _long_context("f16"),
+}
+BY_TYPE = {
+    type: Case(
+        RandomModel("8b", type, 8), measures("rows:1 rows:8 rows:32 rows:200"), "llama-bench", drafts=False
+    )
+    for type in _WRITABLE
+}
+GEMMS = {
+    f"gemm-{type}": Case(RandomModel("8b", type, 8), measures("gemm:2048"), None, drafts=False)
+    for type in ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs")
+}
+OTHERS = {
+    "8b-plain": Case(RandomModel("8b"), measures("round:128"), drafts=False),
+    "8b-stall": Case(RandomModel("8b"), measures("stall:8192"), drafts=False),
+    "27b": Case(RandomModel("27b"), _27B),
+    "own": Case(None, measures("chat")),
+    "same-bits": Case(None, measures("same-bits"), None),
+}
+CASES = MAIN | BY_TYPE | GEMMS | OTHERS
+GROUPS = {"main": list(MAIN), "types": list(BY_TYPE), "gemms": list(GEMMS)}

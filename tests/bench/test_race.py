@@ -1,0 +1,106 @@
+"""The benchmark suite, on tiny models. Only the last test needs a stock build of llama.cpp."""
+
+import json
+import os
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from pydflash.bench import pairs
+from pydflash.formats.check import checked_header
+from pydflash.formats.gguf_file import from_header
+from tests.support.benchmarks import script
+
+
+def race(folder, *flags):
+    output = folder / "results.jsonl"
+    common = [
+        "--tiny",
+        "-dev",
+        "cpu",
+        "-t",
+        1,
+        "--repeats",
+        1,
+        "--bandwidth",
+        1,
+        "--folder",
+        folder,
+        "-o",
+        output,
+    ]
+    done = script("race.py", *flags, *common)
+    rows = map(json.loads, output.read_text().splitlines()) if output.exists() else []
+    return done, {(row["case"], row["measure"]): row for row in rows}
+
+
+def test_a_failing_peer_costs_only_its_own_figures(tmp_path):
+    (stock := tmp_path / "stock").mkdir()
+    for name in "llama-server", "llama-bench":
+        (stock / name).write_text("#!/bin/sh\necho out of order >&2\nexit 3\n")
+        (stock / name).chmod(0o755)
+    done, rows = race(tmp_path, "8b", "q3_k", "--stock", stock)
+    assert done.returncode == 1 and done.stderr.count("out of order") == 2
+    assert [measure for _, measure in rows] == [
+        *("prompt:16", "round:4", "prompt:64", "prompt:512"),
+        *("rows:1", "rows:8", "rows:32", "rows:200"),
+    ]
+    assert all(row["ours"] > 0 and row["stock"] is None for row in rows.values())
+
+    # At 1 GB/s, a step's floor in nanoseconds is its bytes: all but the embeddings and the last norm.
+    tensors = from_header(checked_header(tmp_path / "8b-tiny-q3_k.gguf", "target")).tensors
+    read = sum(
+        t.nbytes for name, t in tensors.items() if name not in ("token_embd.weight", "output_norm.weight")
+    )
+    assert rows["q3_k", "rows:1"]["floor"] == pytest.approx(read / 1e6)
+
+
+def test_bad_arguments_are_named(tmp_path):
+    assert "no case '9b'" in race(tmp_path, "9b")[0].stderr
+    assert "llama-bench does not exist" in race(tmp_path, "q4_k", "--stock", tmp_path)[0].stderr
+
+
+def test_a_mix_has_its_types_at_the_right_scale(tmp_path):
+    pairs.write_target(
+        path := tmp_path / "mix.gguf", pairs.Shape("qwen3", 256, 256, 8, 512, 2, 1), "ud-q2_k_xl"
+    )
+    tensors = from_header(checked_header(path, "target")).tensors
+    matrices = [tensor for name, tensor in tensors.items() if len(tensor.shape) == 2]
+    types = {tensor.type.name.lower() for tensor in matrices}
+    assert len(types) >= 8 and types <= set(pairs.MIXES["ud-q2_k_xl"])
+    assert [tensor.read().std() for tensor in matrices] == pytest.approx([1 / 16] * len(matrices), rel=0.1)
+
+
+def test_the_chart_has_a_scale_for_each_panel(tmp_path):
+    times = {"round:128": (10, 5), "prompt:2048": (400, 100)}
+    rows = [
+        {
+            "case": "8b",
+            "measure": measure,
+            "stock": stock,
+            "ours": ours,
+            "ratio": ours / stock,
+            "device": "a<b",
+        }
+        for measure, (stock, ours) in times.items()
+    ]
+    (results := tmp_path / "results.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    script("round_chart.py", results, "-o", tmp_path / "out.svg").check_returncode()
+    svg = ElementTree.parse(tmp_path / "out.svg").getroot()
+    assert [float(bar.get("width")) for bar in svg.findall("{*}rect")[-4:]] == [290, 145, 290, 72.5]
+    assert {"8B, Q4_K", "10.00", "400"} <= {text.text for text in svg.findall("{*}text")}
+
+    results.write_text(json.dumps(rows[0]))
+    done = script("round_chart.py", results, "-o", tmp_path / "out.svg")
+    assert done.returncode == 2 and "round and prompt for none of 8b" in done.stderr
+
+
+@pytest.mark.skipif(
+    "PYDFLASH_STOCK" not in os.environ, reason="needs PYDFLASH_STOCK, the folder of llama-server"
+)
+def test_both_sides_give_figures(tmp_path):
+    done, rows = race(tmp_path, "8b", "q3_k", "--discard", "--stock", Path(os.environ["PYDFLASH_STOCK"]))
+    assert done.returncode == 0, done.stderr
+    assert len(rows) == 8 and all(row["ratio"] > 0 for row in rows.values())
+    assert not list(tmp_path.glob("*.gguf"))
