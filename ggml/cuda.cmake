@@ -1,4 +1,4 @@
-# Decides whether and how to build for CUDA. Sets `cuda_mode`, `kernel_architectures` and `ggml_cuda_options`.
+# Decides whether and how to build for CUDA. Sets `cuda_mode`, `cuda_targets` and `ggml_cuda_options`.
 #
 # PYDFLASH_CUDA, as a CMake or an environment variable:
 #   auto     on where there are a GPU and nvcc, else off
@@ -39,19 +39,11 @@ elseif(cuda_mode STREQUAL "auto")
     set(cuda_mode on)
 endif()
 
-# CUDAARCHS, else the GPUs here, else the common ones.
 if(DEFINED ENV{CUDAARCHS})
     set(PYDFLASH_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}" CACHE INTERNAL "")
 endif()
-string(REGEX MATCHALL "[0-9]+" architectures "${PYDFLASH_CUDA_ARCHITECTURES}")
-if(NOT architectures AND found)
-    set(architectures ${found})
-elseif(NOT architectures)
-    set(architectures 75 80 86 89 90)
-endif()
-list(REMOVE_DUPLICATES architectures)
-list(TRANSFORM architectures APPEND "-real" OUTPUT_VARIABLE real)
-list(TRANSFORM real REPLACE "^90-" "90a-" OUTPUT_VARIABLE kernel_architectures)
+include("${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake")
+choose_cuda_architectures("${nvcc}" "${PYDFLASH_CUDA_ARCHITECTURES}" "${found}")
 
 set(CMAKE_CUDA_COMPILER "${nvcc}")
 set(CMAKE_CUDA_ARCHITECTURES ${kernel_architectures})
@@ -60,8 +52,8 @@ if(cuda_mode STREQUAL "kernels")
     return()
 endif()
 
-list(JOIN real "," real)
-set(ggml_cuda_options "-DARCHITECTURES=${real}" "-DCMAKE_CUDA_COMPILER=${nvcc}")
+list(JOIN ggml_architectures "," ggml_architectures)
+set(ggml_cuda_options "-DARCHITECTURES=${ggml_architectures}" "-DCMAKE_CUDA_COMPILER=${nvcc}")
 find_package(CUDAToolkit REQUIRED)
 find_file(nvml_header nvml.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_CACHE)
 if(NOT TARGET CUDA::cublas OR NOT nvml_header)

@@ -73,8 +73,7 @@ endif()
 
 set(cuda_build "")
 if(NOT cuda_mode STREQUAL "off")
-    list(JOIN architectures ", sm_" cuda_build)
-    set(cuda_build "${CMAKE_CUDA_COMPILER_VERSION} for sm_${cuda_build}")
+    set(cuda_build "${CMAKE_CUDA_COMPILER_VERSION} for ${cuda_targets}")
 endif()
 set_source_files_properties(core/backends.cpp PROPERTIES COMPILE_DEFINITIONS
                             "PYDFLASH_LLAMA_PIN=\"${pin_commit}\";PYDFLASH_CUDA_BUILD=\"${cuda_build}\"")

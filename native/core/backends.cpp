@@ -111,7 +111,24 @@ struct Gpus {
             reinterpret_cast<decltype(&pydflash_cuda_library)>(dlsym(library, "pydflash_cuda_library"))();
         const int count = kernels->device_count();
         require(count > 0, "CUDA finds no GPU");
-        require(kernels->has_code_for(0), "this build has no code for the ", kernels->describe(0), rebuild);
+        // The check starts CUDA on the card, which takes memory there. So it is made once for each model of
+        // card.
+        std::map<std::string, bool> has_code;
+        std::vector<int> usable;
+        std::string left_out;
+        for (int i = 0; i < count; i++) {
+            const std::string model = kernels->describe(i);
+            if (!has_code.contains(model)) has_code[model] = kernels->has_code_for(i);
+            if (has_code[model]) {
+                usable.push_back(i);
+            } else {
+                left_out += concat(left_out.empty() ? "" : " or ", "cuda:", i, ", the ", model);
+            }
+        }
+        if (!left_out.empty())
+            problem =
+                "this build has no code for " + left_out + "; for sm_75 and newer, " + rebuild.substr(2);
+        if (usable.empty()) return;
 
         const fs::path backend_path = library_folder() / "libpydflash-ggml-cuda.so";
         ggml_backend_reg_t backend = nullptr;
@@ -123,7 +140,7 @@ struct Gpus {
             backend = ggml_backend_load(backend_path.c_str());
             if (!backend) problem = "ggml's CUDA backend does not start: " + take_logged_errors();
         }
-        for (int i = 0; i < count; i++) {
+        for (const int i : usable) {
             const bool known = backend && i < static_cast<int>(ggml_backend_reg_dev_count(backend));
             devices.push_back({concat("cuda:", i), kernels->describe(i),
                                known ? ggml_backend_reg_dev_get(backend, i) : nullptr, i, true});
@@ -195,11 +212,14 @@ const std::vector<Device>& devices() {
 const Device& find_device(const std::string& name) {
     if (name == "cpu") return cpu().device;
     if (name == "auto") return devices()[devices().size() > 1 ? 1 : 0];
-    const auto found = std::ranges::find(devices(), name == "cuda" ? "cuda:0" : name, &Device::name);
+    const auto found = std::ranges::find_if(devices(), [&](const Device& device) {
+        return name == "cuda" ? device.cuda >= 0 : device.name == name;
+    });
     if (found != devices().end()) return *found;
     std::string known;
     for (const Device& device : devices()) known += ", " + device.name;
     const bool no_gpu = name.starts_with("cuda") && devices().size() == 1;
+    if (name.starts_with("cuda") && gpu_problem()) known += " (" + *gpu_problem() + ")";
     throw std::invalid_argument(
         no_gpu ? concat("device '", name, "' needs a GPU, but ", gpu_problem().value_or("there is none"))
                : concat("there is no device '", name, "'; expected one of auto", known));

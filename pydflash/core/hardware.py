@@ -29,7 +29,7 @@ def build_info() -> dict[str, str]:
 
 
 def gpu_problem() -> str | None:
-    """Why no GPU is in use, with the remedy."""
+    """Why a GPU is left out, or none is in use, with the remedy."""
     return _native.gpu_problem()
 
 

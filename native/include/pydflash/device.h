@@ -24,10 +24,10 @@ struct Device {
 // The CPU, then the GPUs.
 const std::vector<Device>& devices();
 
-// "auto" is the first GPU, or the CPU; "cuda" is "cuda:0". Asking for "cpu" loads no GPU library.
+// "auto" is the first GPU, or the CPU; "cuda" is the first CUDA one. Asking for "cpu" loads no GPU library.
 const Device& find_device(const std::string& name);
 
-// Why no GPU is in use, and the remedy.
+// Why a GPU is left out, or none is in use, and the remedy.
 std::optional<std::string> gpu_problem();
 
 std::map<std::string, std::string> build_info();
