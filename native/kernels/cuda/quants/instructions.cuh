@@ -32,6 +32,12 @@ __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint3
     return out;
 }
 
+// A constant that stays in a register. Where prmt has two constants, the compiler would load one of them
+// again for every use. No kernel has a third axis of threads.
+__device__ __forceinline__ uint32_t in_register(uint32_t constant) {
+    return constant + threadIdx.z;
+}
+
 __device__ __forceinline__ float quick_inverse(float x) {
     float inverse;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));

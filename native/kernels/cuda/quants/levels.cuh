@@ -13,8 +13,8 @@ struct NonLinear : Nibbles {
     __device__ static uint32_t levels(const uint32_t (&q)[2], int i) {
         // The tables hold magnitudes below 128, so each gives zero for an index that belongs to the other.
         const uint32_t indices = q[i / 2] >> 16 * (i % 2);
-        const uint32_t negative = prmt(0x4153687fu, 0x0a162331u, indices);
-        const uint32_t positive = prmt(0x26190d01u, 0x71594535u, indices ^ 0x8888);
+        const uint32_t negative = prmt(in_register(0x4153687fu), 0x0a162331u, indices);
+        const uint32_t positive = prmt(in_register(0x26190d01u), 0x71594535u, indices ^ 0x8888);
         return 0x80808080u + positive - negative;
     }
 };
@@ -30,7 +30,8 @@ struct IQ4_NL : NonLinear {
         load_words(p + 2 + 8 * (t % 2), kBlockBytes * slab, q);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            const half2 biased = bits_as<half2>(prmt(levels(q, i % 4), kHalf1024, i / 4 ? 0x5351 : 0x5250));
+            const half2 biased =
+                bits_as<half2>(prmt(levels(q, i % 4), in_register(kHalf1024), i / 4 ? 0x5351 : 0x5250));
             w[i] = scaled(__hsub2(biased, __float2half2_rn(1024 + 128)), d);
         }
     }
@@ -63,24 +64,32 @@ struct IQ4_XS : NonLinear {
     }
 };
 
+// The 4-bit floats in the low or the high nibbles of bytes `first` and `first + 2` of a word. Moved into a
+// half's fields, they are 2^14 times too small.
+__device__ __forceinline__ half2 four_bit_floats(uint32_t word, int first, bool high) {
+    // The sum carries a low nibble's sign up to the top bit.
+    const uint32_t moved = high ? select_bits(0x80808080u, word, word >> 3) << (first ? 0 : 8)
+                                : (word & 0x0f0f0f0fu) * (first ? 2 : 512) + 0x70007000u;
+    return bits_as<half2>(moved & 0x8e008e00u);
+}
+
 // A slab is two of ggml's blocks of 17 bytes, so a row must have an even number of them. A block's scale is
-// clamped to 2^13, where its largest weight is 49152; a scale below 2^-24 becomes zero.
+// clamped to 2^13, where its largest weight is 49152. A scale below 2^-24 becomes zero.
 struct MXFP4 : Nibbles {
     static constexpr ggml_type kType = GGML_TYPE_MXFP4;
     static constexpr int kBlockSlabs = 1, kBlockBytes = 34, kAlign = 2;
-    static constexpr bool kSwapped = false;
+    static constexpr bool kSwapped = true;
     static constexpr uint32_t kMaxExponent = 127 + 13;
 
-    // A thread's bytes lie within the 10 from 8t on: two aligned words, and two bytes before or after them.
+    // A thread's 8 bytes start anywhere. They are read as the aligned words that hold one of them.
     __device__ static void load_codes(const uint8_t* block, int slab, int t, uint32_t (&q)[2]) {
-        const uint8_t* p = block + 8 * t + kBlockBytes * (slab & 1);
-        const int offset = kBlockBytes * (slab & ~1);
-        const uint32_t skew = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(p)) & 2;
-        const uint32_t a = load<uint32_t>(p + skew + offset), b = load<uint32_t>(p + skew + offset + 4);
-        const uint32_t rest = load<uint16_t>(p + (skew ? 0 : 8) + offset);
-        const uint32_t words[3] = {skew ? rest << 16 : a, skew ? a : b, skew ? b : rest};
+        const uint8_t* p = block + kBlockBytes * (slab & 1) + 1 + 8 * t + t / 2;
+        const uint32_t skew = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(p)) & 3;
+        const uint8_t* aligned = p - skew + kBlockBytes * (slab & ~1);
+        const uint32_t words[3] = {load<uint32_t>(aligned), load<uint32_t>(aligned + 4),
+                                   load<uint32_t>(aligned + (skew ? 8 : 4))};
 #pragma unroll
-        for (int i = 0; i < 2; i++) q[i] = __funnelshift_rc(words[i], words[i + 1], 8 * (skew + 1 + t / 2));
+        for (int i = 0; i < 2; i++) q[i] = __funnelshift_r(words[i], words[i + 1], 8 * skew);
     }
 
     __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
@@ -89,21 +98,13 @@ struct MXFP4 : Nibbles {
         uint32_t q[2];
         load_codes(block, slab, t, q);
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            // The table has the high bytes of the halves 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Their low bytes are
-            // zero.
-            const uint32_t word = q[i / 2];
-            const uint32_t magnitudes = prmt(0x3e3c3800u, 0x46444240u, (word & 0x77777777u) >> 16 * (i % 2));
-            const uint32_t signs = __byte_perm(word << 4, word, i % 2 ? 0x7362 : 0x5140);
-            const uint32_t bytes = and_or(signs, 0x80808080u, magnitudes);
-            w[i] = scaled(bits_as<half2>(__byte_perm(bytes, 0, 0x2404)), scale);
-            w[4 + i] = scaled(bits_as<half2>(bytes & 0xff00ff00u), scale);
-        }
+        for (int i = 0; i < 8; i++)
+            w[i] = scaled(__hmul2(four_bit_floats(q[i % 4 / 2], i % 2, i / 4), __float2half2_rn(0x1p14f)),
+                          scale);
     }
 };
 
 // Each 16 weights have an 8-bit float as their scale, and 8 bytes with the first run in the low nibbles.
-// Moved into a half's fields, a 4-bit float is 2^14 times too small.
 struct NVFP4 : Contiguous {
     static constexpr ggml_type kType = GGML_TYPE_NVFP4;
     static constexpr int kBlockBytes = 36, kAlign = 4;
@@ -112,20 +113,14 @@ struct NVFP4 : Contiguous {
     __device__ static float unit(const uint8_t*) { return 0x1p7f; }
 
     __device__ static void decode(const uint8_t* block, int slab, int t, Pairs& w) {
-        constexpr uint32_t kFields = 0x8e008e00u;
         const uint8_t* p = block + kBlockBytes * slab;
         // ggml ignores the sign bit of a scale, and reads 0x7f as zero.
         const uint32_t bits = p[t] == 0x7f ? 0 : p[t] & 0x7f;
         const half2 scale = __hmul2(bits_as<half2>(bits * 0x00800080u), __float2half2_rn(0x1p15f));
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const uint32_t word = load<uint32_t>(p + 4 + 8 * t + 4 * (i / 2));
-            // The sum carries a low nibble's sign up to the top bit.
-            const uint32_t low = (word & 0x0f0f0f0fu) * (i % 2 ? 2 : 512) + 0x70007000u;
-            const uint32_t high = select_bits(0x80808080u, word, word >> 3) << (i % 2 ? 0 : 8);
-            w[i] = scaled(bits_as<half2>(low & kFields), scale);
-            w[4 + i] = scaled(bits_as<half2>(high & kFields), scale);
-        }
+        for (int i = 0; i < 8; i++)
+            w[i] =
+                scaled(four_bit_floats(load<uint32_t>(p + 4 + 8 * t + 4 * (i % 4 / 2)), i % 2, i / 4), scale);
     }
 };
 

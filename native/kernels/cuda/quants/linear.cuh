@@ -61,7 +61,9 @@ struct FiveBits : Nibbles {
     __device__ static half2 codes(const uint32_t (&q)[2], const uint32_t (&fifth)[2], int i, float zero) {
         const int r = i / 4, word = i % 4 / 2;
         const uint32_t spread = word ? (fifth[r] & 0xf0) * 0x00204081u : (fifth[r] & 0x0f) * 0x02040810u;
-        return byte_pair(and_or(q[word] >> 4 * r, 0x0f0f0f0fu, spread & 0x10101010u), i % 2, zero);
+        const uint32_t bytes = and_or(q[word] >> 4 * r, 0x0f0f0f0fu, spread & 0x10101010u);
+        const uint32_t biased = prmt(bytes, in_register(kHalf1024), i % 2 ? 0x5352 : 0x5150);
+        return __hsub2(bits_as<half2>(biased), __float2half2_rn(1024 + zero));
     }
 };
 

@@ -97,15 +97,15 @@ inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
 inline uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
     return (a & mask) | (b & ~mask);
 }
+inline uint32_t in_register(uint32_t constant) {
+    return constant;
+}
 inline int __popc(uint32_t a) {
     return __builtin_popcount(a);
 }
 
-inline uint32_t __funnelshift_rc(uint32_t low, uint32_t high, uint32_t shift) {
-    return (uint64_t{high} << 32 | low) >> min(shift, 32u);
-}
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
-    return __funnelshift_rc(low, high, shift % 32);
+    return (uint64_t{high} << 32 | low) >> shift % 32;
 }
 
 inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
