@@ -6,6 +6,7 @@ after -- go to both too. Most cases use random models, so compare the time of a 
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
 import textwrap
@@ -160,6 +161,7 @@ def report(name: str, result: Result, device: Device, args: argparse.Namespace) 
 
 def main() -> int:
     args, failed = parse_arguments(), False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no server is left running
     with ExitStack() as stack:
         if not args.folder:
             args.folder, args.discard = Path(stack.enter_context(tempfile.TemporaryDirectory())), True

@@ -21,7 +21,6 @@ void decode_row(const uint8_t* row, float* out) {
         if constexpr (requires { D::unit(row); }) unit = D::unit(row);
         for (int piece = 0; piece < 16; piece++) {
             const int slab = piece / 4, t = piece % 4, inner = slab % D::kBlockSlabs;
-            lane = chunk % 8 * 4 + t;
             Pairs w;
             decode_slab<D>(row, slab, t, w, table);
             for (int i = 0; i < 16; i++) {

@@ -26,9 +26,10 @@ __device__ __forceinline__ ExpSum scan_row(BlockBest& best, const Pass& pass, in
         float values[kRun] = {}, ranks[kRun];
         if (tokens.first < vocab) load_run<kRun>(logits, type, tokens.first, vocab, values);
 #pragma unroll
-        for (float& value : values) {
-            value = fmaf(value, scale, bias);
-            if (pass.args.nan_ranks_first && isnan(value)) value = INFINITY;
+        for (float& value : values) value = fmaf(value, scale, bias);
+        if (pass.args.nan_ranks_first) {
+#pragma unroll
+            for (float& value : values) value = isnan(value) ? INFINITY : value;
         }
         const float top = rank(pass, row, values, tokens, sum, ranks);
         best.offer(tokens.first < vocab ? make_key(top, 0) : 0, [&](Key bar, auto take) {

@@ -6,26 +6,22 @@
 
 namespace pydflash::cuda {
 
-// A codebook in shared memory. Each entry is there kCopies times, side by side, and only the lanes that share
-// a copy can conflict.
-template <class D, int kEntries, int kCopies = 1>
+// A codebook in shared memory, of the words D::entry(i).
+template <class D, int kEntries>
 struct Codebook {
-    static constexpr uint32_t kEntryStride = 4 * kCopies;
+    static constexpr uint32_t kEntryStride = 4;
     static constexpr int kTableBytes = kEntries * kEntryStride;
 
     __device__ static void fill_table(uint8_t* table, int thread, int threads) {
 #pragma unroll 2
-        for (int i = thread; i < kTableBytes / 16; i += threads) {
-            const auto entry = [&](int j) {
-                return D::entry(kCopies >= 4 ? 4 * i / kCopies : (4 * i + j) / kCopies);
-            };
-            reinterpret_cast<uint4*>(table)[i] = {entry(0), entry(1), entry(2), entry(3)};
-        }
+        for (int i = 4 * thread; i < kEntries; i += 4 * threads)
+            reinterpret_cast<uint4*>(table)[i / 4] = {D::entry(i), D::entry(i + 1), D::entry(i + 2),
+                                                      D::entry(i + 3)};
     }
 
-    // The address of this lane's copy of entry 0.
+    // The address of entry 0, as a number that integer instructions can add to.
     __device__ static uint32_t start(const uint8_t* table) {
-        return static_cast<uint32_t>(__cvta_generic_to_shared(table)) + 4 * (lane_id() % kCopies);
+        return static_cast<uint32_t>(__cvta_generic_to_shared(table));
     }
 
     __device__ static uint32_t at(uint32_t address) {

@@ -19,12 +19,8 @@ namespace pydflash::cuda {
 
 using std::min;
 
-inline int lane;
 alignas(16) inline uint8_t shared_memory[1 << 16];
 
-inline int lane_id() {
-    return lane;
-}
 inline size_t __cvta_generic_to_shared(const uint8_t* p) {
     return p - shared_memory;
 }
