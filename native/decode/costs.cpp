@@ -29,7 +29,7 @@ std::pair<int, int> Costs::steps_around(int size) const {
 
 // The fewer timings a size had, the sooner it is tried again.
 bool Costs::stale(const Entry& entry) const {
-    return time_ - entry.time > (entry.samples < 2 ? 16 : 64 << std::min(entry.samples, 6));
+    return time_ - entry.time > 4 << 2 * std::min(entry.samples, 5);
 }
 
 double Costs::cost_of_step(int step) const {
@@ -49,6 +49,11 @@ double Costs::cost_of_step(int step) const {
                 step > entries_.begin()->first ? std::min(ceiling, entries_.begin()->second.cost) : 0;
             return std::lerp(least, ceiling, entry.samples < 2 || stale(entry) ? kDoubt : 1);
         }
+        // A pass that took longer than its rows would in narrow passes was interrupted. Like an old timing,
+        // it says nothing about narrower sizes.
+        const auto& [narrowest_step, narrowest] = *entries_.begin();
+        const bool interrupted = entry.cost * narrowest_step > narrowest.cost * other.first;
+        if (other.first > step && (interrupted || stale(entry))) continue;
         (other.first > step ? above : below) = &other;
         if (below) break;
     }
@@ -84,7 +89,11 @@ bool Costs::record(int size, double measured) {
         sample = entry.cost;
         for (auto& [other_step, other] : entries_) other.time = kLongAgo;
     }
-    if (entry.samples > 1 && stale(entry)) entry.cost = sample;
+    if (stale(entry)) {
+        // One timing that is far slower may be noise, so it counts as a first one and is soon taken again.
+        if (sample > kBusySlowdown * entry.cost) entry.samples = 0;
+        entry.cost = sample;
+    }
     // Noise only ever adds time. So the first timings give their least, and a slow one then moves little.
     if (entry.samples < kFirstSamples) {
         entry.cost = entry.samples ? std::min(entry.cost, sample) : sample;

@@ -23,6 +23,7 @@ class Machine:
     def __init__(self, row=0.1, draft=0.3):
         self.row, self.draft, self.now, self._passing = row, draft, 0.0, False
         self.slowdown = lambda length: 1  # by other programs, while the text has this length
+        self.interrupted = lambda: False  # is asked once a pass
 
     def timed(self, function):
         def draft(tokens, budget):
@@ -33,6 +34,8 @@ class Machine:
 
     def _verify_row(self, text, logits):
         self.now += self._next_row() * self.slowdown(len(text))
+        if not self._passing and self.interrupted():
+            self.now += 29
         self._passing = True
 
     def _next_row(self):
@@ -163,6 +166,30 @@ def test_drafting_recovers_from_a_busy_machine_within_a_request(busy, tiles, loa
     )
     chunks, _ = machine.run(generator, **FORCED, max_tokens=1000)
     assert [len(chunk.tokens) for chunk in chunks[-60:-1]].count(5) > 50
+
+
+@pytest.mark.parametrize("tiles", [False, True])
+@pytest.mark.parametrize("share", [0.03, 0.3])
+def test_drafting_goes_on_while_other_programs_interrupt_passes(share, tiles, load):
+    """This share of the passes loses the time of 29. A right draft brings 5 tokens a round."""
+    for seed in range(8):
+        machine, chance = (TiledMachine if tiles else Machine)(row=0.05), random.Random(seed)
+        machine.interrupted = lambda chance=chance: chance.random() < share
+        with load(scripted.Chain(TEXT, spoil_at=5), tiles=tiles, max_tree_budget=15) as generator:
+            chunks, _ = machine.run(generator, **FORCED, max_tokens=600)
+        assert chunks[-1].stats.tokens_per_round > 3, f"seed {seed}"
+
+
+def test_narrow_passes_are_tried_where_every_wide_one_is_interrupted(load):
+    """On a busy machine, a pass that outlasts its time slice waits for the other programs."""
+
+    class SlicedMachine(Machine):
+        def _next_row(self):
+            self._rows = self._rows + 1 if self._passing else 1
+            return super()._next_row() + 500 * (self._rows == 10)
+
+    chunks, _ = SlicedMachine().run(load(scripted.Chain(TEXT)), **FORCED, max_tokens=600)
+    assert chunks[-1].stats.tokens_per_round > 5
 
 
 def test_a_run_on_a_busy_machine_leaves_nothing_to_later_runs(load):
