@@ -32,8 +32,14 @@ class Answerer:
             print_json(self._record(output))
         n_ctx, stats = self.generator.info.n_ctx, output.stats
         if output.finish_reason == "length" and stats.tokens != self.options.get("max_tokens"):
-            warn(f"the context of {n_ctx} tokens is full, so the answer was cut short; -c makes it larger")
+            advice = self.context_advice()
+            warn(f"the context of {n_ctx} tokens is full, so the answer was cut short; {advice}")
         note(figures(stats))
+
+    def context_advice(self) -> str:
+        """The end of a message about a full context."""
+        info = self.generator.info
+        return "-c makes it larger" if info.n_ctx < info.n_ctx_train else "the model was not trained on more"
 
     def _stream(self, request: Request) -> None:
         show = DraftView(self.generator.token_bytes, self._styles).show if self._styles else str

@@ -30,7 +30,7 @@ class Chat:
 
     def __init__(self, answerer: Answerer, system: list[Message]) -> None:
         self._answerer, self._system = answerer, system
-        self._n_ctx = answerer.generator.info.n_ctx
+        self._n_ctx, self._advice = answerer.generator.info.n_ctx, answerer.context_advice()
         self._turns: list[Turn] = []
         self._files = ""
         """What /read has gathered for the next message."""
@@ -91,7 +91,7 @@ class Chat:
                 self._files = files
                 note(f"{name} goes with the next message")
                 return
-        raise ValueError(f"{name} does not fit in the context of {self._n_ctx} tokens; -c makes it larger")
+        raise ValueError(f"{name} does not fit in the context of {self._n_ctx} tokens; {self._advice}")
 
     def _answer(self, turns: list[Turn], question: str, repeats: int) -> None:
         kept = self._fitting(turns, question)
@@ -123,7 +123,7 @@ class Chat:
         if (tokens := self._tokens([], question)) >= self._n_ctx:
             raise ValueError(
                 f"the context is full: this message alone makes {tokens} tokens, and it holds {self._n_ctx}; "
-                "-c makes it larger"
+                f"{self._advice}"
             )
         # After a drop the whole chat is read again, so each drop makes room for several turns.
         return newest_within(self._n_ctx // 2) or newest_within(limit)[-1:]

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from tests.cli.conftest import greedy, user
+from tests.support import targets
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 
@@ -119,6 +120,15 @@ def test_old_turns_are_dropped_with_a_notice(ask, plain):
 
 def test_in_a_pipe_a_full_context_ends_the_chat(ask):
     assert "the context is full" in ask("-cnv", stdin=b"x" * 300 + b"\nhello\n").error()
+
+
+@pytest.mark.parametrize(("n_ctx", "advised"), [(48, True), (64, False)])
+def test_a_full_context_advises_no_more_than_the_trained_length(n_ctx, advised, run, tmp_path):
+    model = ["-m", targets.tiny(context=64).save(tmp_path / "short.gguf"), "-dev", "none", "-c", n_ctx]
+    cut_short = run(*model, "-p", "hello", "--ignore-eos").err
+    refused = run(*model, "-cnv", stdin=b"x" * 100 + b"\n").error()
+    for message in cut_short, refused:
+        assert "is full" in message and ("-c makes it larger" in message) == advised
 
 
 def test_a_bad_option_does_not_wait_for_a_question(ask, files):
