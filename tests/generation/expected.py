@@ -89,7 +89,7 @@ class Drafts:
         the reference itself has such a tie may a node follow its other outcome.
         """
         scores = self._scores(length, depth, budget, temperature, seed, rounding)
-        chain, slack = budget is None, SLACK * rounding
+        chain, slack = budget is None, SLACK * rounding / (temperature or 1)
         assert len(draft) == len(self.paths(length, depth, budget, temperature, seed))
         assert all(len(path) <= depth for path in draft)
         for node in (), *draft:
