@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings/bindings.h"
+#include "decode/drafter.h"
 #include "decode/kinds/kind.h"
 
 namespace pydflash {
@@ -27,6 +28,14 @@ void bind_models(nb::module_& m) {
     m.def("check_target", [](nb::handle path) { check_target(from_path(path)); }, "path"_a);
 
     m.def("host_memory", &host_memory);
+    m.def(
+        "drafts_with_own_mtp",
+        [](nb::handle target, const TargetOptions& options) {
+            DraftOptions draft;
+            choose_own_mtp(from_path(target), draft, options);
+            return !draft.path.empty();
+        },
+        "target"_a, "options"_a);
     m.def(
         "fitted",
         [](nb::handle target, nb::handle draft, const TargetOptions& options) {

@@ -75,7 +75,7 @@ def fit(
     with hub.showing_previews():
         target_path = without_weights(DEFAULT_TARGET if target is None else target, "target")
         draft_path = None if draft is None or draft is False else without_weights(draft, "drafter")
-        return _compare(target_path, draft_path, options)
+        return _compare(target_path, draft_path, options, own_mtp=draft is None)
 
 
 def resolve_pair(
@@ -144,7 +144,7 @@ def _check_before_download(target: StrPath, draft: StrPath, kinds: Sequence[str]
         raise ModelError(f"the drafter does not fit the target: {'; '.join(pair.problems)}")
 
 
-def _compare(target: Path, draft: Path | None, options: _native.TargetOptions) -> Fit:
+def _compare(target: Path, draft: Path | None, options: _native.TargetOptions, own_mtp: bool = False) -> Fit:
     target_model = describe_path(target, "target")
     draft_model = describe_path(draft, "drafter", target) if draft else None
     with (
@@ -153,12 +153,26 @@ def _compare(target: Path, draft: Path | None, options: _native.TargetOptions) -
     ):
         if draft and draft_model and draft_model.format == "GGUF":
             try_drafter(target_file, draft)
+        if own_mtp and _drafts_with_own_mtp(target_file, options):
+            draft_file = target_file
         options = _native.fitted(target_file, draft_file, options)
         found = _native.dry_run(target_file, draft_file, options)
     memory = {"target weights": target_model.weight_bytes, "target cache": found.target_cache_bytes}
     if draft_model:
         memory |= {"draft weights": draft_model.weight_bytes, "draft cache": found.draft_cache_bytes}
+    elif draft_file:  # The weights of its own MTP layer are among the target's.
+        memory["draft cache"] = found.draft_cache_bytes
     problems = list(map(os.fsdecode, found.problems))
     n_ctx = options.n_ctx or target_model.settings["context_length"]
     reason = found.inexact_reason or None
     return Fit(target_model, draft_model, problems, memory, n_ctx, found.kernels, reason)
+
+
+def _drafts_with_own_mtp(target: Path, options: _native.TargetOptions) -> bool:
+    if not has_mtp_layer(target):
+        return False
+    try:
+        try_drafter(target, target)
+    except ModelError:
+        return False
+    return _native.drafts_with_own_mtp(target, options)

@@ -1,12 +1,16 @@
 """An MTP layer in the target's own file drafts unasked, where it can."""
 
+import io
+import sys
 from dataclasses import replace
 
 import pytest
 
-from pydflash import DraftWarning
+from pydflash import DraftWarning, formats
+from pydflash.cli import main
 from tests.formats.dialects import save_split
 from tests.generation.rig import DRAFTER_ALONE, random_prompt, target
+from tests.server import servers
 from tests.support import scripted, targets
 from tests.support.hooks import kernels, ticking_clock
 
@@ -49,6 +53,13 @@ def test_any_other_choice_turns_it_off(draft, spec_type, sources, file, rig, rec
     assert not recwarn
 
 
+def test_fit_counts_its_cache(file, rig):
+    info = rig.load(file, None).info
+    memory = formats.fit(file, n_ctx=info.n_ctx, device=rig.device).memory
+    assert memory["draft cache"] == info.draft_cache_bytes > 0
+    assert "draft cache" not in formats.fit(file, False, device=rig.device).memory
+
+
 def test_a_file_that_keeps_only_the_key_loads_without_a_warning(model, rig, tmp_path, recwarn):
     file = replace(model, tensors=target(TRUNK).tensors).save(tmp_path / "trunk.gguf")
     assert rig.load(file, None).info.draft_sources == ("lookup",)
@@ -73,3 +84,14 @@ def test_it_stays_out_of_a_full_gpu(file, gpu, rig):
     with pytest.warns(DraftWarning, match="does not fit in memory"):
         generator = rig.load(file, None, device=gpu, n_gpu_layers=-1, fit_target=[1 << 20])
     assert generator.info.draft is None
+
+
+def test_the_command_and_the_server_use_it(file, capfd, private_cache, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
+    line = "drafter: whole.gguf (mtp, "
+    assert main(["-m", str(file), "-dev", "none", "-t", "1", "-p", "hello", "-n", "2", "-no-cnv"]) == 0
+    assert line in capfd.readouterr().err
+    pytest.importorskip("fastapi")
+    with servers.process("-m", file) as server:
+        assert line in server.log()
+        assert server.post("/completion", prompt="a", n_predict=9, speculation="chain")["timings"]["draft_n"]
