@@ -83,7 +83,7 @@ def _build_rows() -> Rows:
         memory = f"{size(device.memory_free)} free of {size(device.memory_total)}"
         yield device.name, f"{device.description}, {memory}, {'fused' if device.fused else 'ggml'} heads"
     if problem := gpu_problem():
-        yield "no GPU", problem
+        yield "GPU problem", problem
 
 
 def _model_record(model: formats.Description) -> Record:

@@ -21,7 +21,7 @@ def test_info_describes_the_build(run):
     assert [device["name"] for device in record["devices"]] == [device.name for device in pydflash.devices()]
     for table in (rows(run("info")), rows(run("--list-devices"))):
         assert pydflash.devices()[0].description in table["cpu"]
-        assert table.get("no GPU") == record["gpu_problem"] == pydflash.gpu_problem()
+        assert table.get("GPU problem") == record["gpu_problem"] == pydflash.gpu_problem()
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "arctic"])
