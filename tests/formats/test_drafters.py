@@ -250,10 +250,10 @@ def test_a_pickle_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_pickle_without_torch_names_the_extra(tmp_path, monkeypatch):
+def test_a_pickle_without_torch_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     (drafters.arctic().save(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(ModelError, match=r"pip install 'pydflash\[torch\]'"):
+    with pytest.raises(ModelError, match="pip install torch"):
         resolve_draft(tmp_path)
 
 
