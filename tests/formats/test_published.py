@@ -172,7 +172,7 @@ def test_other_kinds_of_drafter_are_refused_by_their_names(resolve, tmp_path):
 
 def test_the_default_target_says_that_it_is_quantised(monkeypatch, capsys, tmp_path):
     folder = target_folder(targets.tiny().as_checkpoint(), tmp_path)
-    monkeypatch.setattr(formats.hub, "fetch", lambda *_: folder)
+    monkeypatch.setattr(formats.hub, "find", lambda name, _: formats.hub.HubModel(name, (), folder))
     path = formats.resolve_target(formats.DEFAULT_TARGET)
     assert "quantised to Q8_0" in capsys.readouterr().err
     assert "Q8_0" in path.name and types(path)["token_embd.weight"] == "Q8_0"
