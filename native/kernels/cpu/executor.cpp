@@ -17,16 +17,6 @@ constexpr int kTasksPerThread = 4;       // more even out cores of different spe
 // Below these sizes, a launch takes less time than handing it to other threads.
 constexpr int kValuesWorthSharing = 4096, kProductsWorthSharing = 1 << 16;
 
-const PassKernels& best_kernels() {
-#ifdef __x86_64__
-    const PassKernels* all[] = {&base::kernels, &avx2::kernels, &avx_vnni::kernels, &avx512::kernels,
-                                &avx512_vnni::kernels};
-    return *all[static_cast<int>(instruction_set())];
-#else
-    return base::kernels;
-#endif
-}
-
 size_t vector_bytes(int format, int cols) {
     if (format == kByteOperand) return cols / 32 * sizeof(ByteRun);
     return ggml_row_size(static_cast<ggml_type>(format - kGgmlOperand), cols);
@@ -157,7 +147,7 @@ private:
 
         int all_rows = 0, place = 0;
         for (const Segment& segment : launch.segments) all_rows += segment.out.width * launch.used;
-        const int most = GGML_PAD(all_rows / (threads * kTasksPerThread) + 1, kRowTile);
+        const int share = (all_rows - 1) / (threads * kTasksPerThread) + 1;
         for (const Segment& segment : launch.segments) {
             Matrix matrix = segment.matrix;
             const int rows = segment.out.width, cols = matrix.cols;
@@ -175,7 +165,9 @@ private:
                     }
                 }
                 matrix.data = segment.matrix.row(int64_t{by_expert_[begin].first} * rows);
-                const int count = end - begin;
+                // Many inputs make even a short task long. Two or more are multiplied by pairs of tiles.
+                const int count = end - begin, step = count == 1 ? kRowTile : 2 * kRowTile;
+                const int most = count >= kManyInputs ? 4 * kRowTile : GGML_PAD(share, step);
                 for (int first = 0; first < rows; first += most) {
                     tasks_.push_back({matrix, first, std::min(rows, first + most), segment.format, count,
                                       &inputs_[place - count], &outputs_[place - count]});
@@ -218,10 +210,7 @@ public:
     int prompt_rows() const override { return 128; }
 
     int operand_format(const Matrix& matrix, int) const override {
-        const ggml_type type = matrix.type;
-        if (type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16) return kFloatOperand;
-        return best_kernels().multiplies_bytes(type) ? kByteOperand
-                                                     : kGgmlOperand + traits_(type)->vec_dot_type;
+        return cpu_operand_format(matrix.type, traits_);
     }
 
     size_t operand_bytes(int format, int cols, int vectors) const override {
@@ -261,6 +250,28 @@ private:
 };
 
 }  // namespace
+
+const PassKernels& best_kernels() {
+#ifdef __x86_64__
+    const PassKernels* all[] = {&base::kernels, &avx2::kernels, &avx_vnni::kernels, &avx512::kernels,
+                                &avx512_vnni::kernels};
+    return *all[static_cast<int>(instruction_set())];
+#else
+    return base::kernels;
+#endif
+}
+
+int cpu_operand_format(ggml_type type, CpuTraits traits) {
+    if (type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 || type == GGML_TYPE_F8_E4M3)
+        return kFloatOperand;
+    const ggml_type rounded = traits(type)->vec_dot_type;
+#ifndef __x86_64__
+    // Only ggml has kernels with this CPU's integer dot products. But its Q8_1 keeps sums in float16, which
+    // overflow.
+    if (rounded != GGML_TYPE_Q8_1) return kGgmlOperand + rounded;
+#endif
+    return best_kernels().multiplies_bytes(type) ? kByteOperand : kGgmlOperand + rounded;
+}
 
 std::shared_ptr<Executor> cpu_executor(int n_threads, CpuTraits traits) {
     return std::make_shared<CpuExecutor>(n_threads, traits);

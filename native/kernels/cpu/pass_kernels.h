@@ -13,14 +13,15 @@ using CpuTraits = const ggml_type_traits_cpu* (*)(ggml_type);
 constexpr int kByteOperand = 1, kGgmlOperand = 2;
 
 // 32 columns of an input, rounded to bytes.
-struct ByteRun {
+struct alignas(64) ByteRun {
     int8_t values[32];
     float scale;
-    float sum;          // of the rounded columns, which a block's offset multiplies
-    int32_t starts[2];  // -32 times the sum of each half of `values`: Q6_K's offset
+    float sum, half_sums[2];                    // of the rounded columns, for weights with a minimum
+    int32_t negated_sum, negated_half_sums[2];  // of `values`, for weights whose zero is not the code 0
 };
 
-constexpr int kRowTile = 16;         // weight rows that are multiplied together
+constexpr int kRowTile = 16;         // the most weight rows in one vector
+constexpr int kManyInputs = 17;      // from here on, it pays to multiply four such tiles at once
 constexpr int kQueriesPerTask = 64;  // in attention
 
 // Some rows of a matrix, times each of `vectors` inputs.
@@ -41,6 +42,7 @@ struct Worker {
 
 struct PassKernels {
     bool (*multiplies_bytes)(ggml_type type);
+    void (*round_to_bytes)(const float* values, int count, ByteRun* out);
 
     // Runs steps on the values first..first + count of a row.
     void (*pipeline)(const Worker& worker, const Step* steps, int size, int row, int first, int count);
@@ -52,6 +54,12 @@ struct PassKernels {
     void (*delta_rule)(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head,
                        bool replay);
 };
+
+// The kernels of the best instruction set that this CPU runs.
+const PassKernels& best_kernels();
+
+// The format in which those kernels want the inputs of a matrix.
+int cpu_operand_format(ggml_type type, CpuTraits traits);
 
 namespace base {
 extern const PassKernels kernels;

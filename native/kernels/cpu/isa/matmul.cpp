@@ -1,4 +1,5 @@
-// A matrix times a few inputs: floats here, our integer kernels, or ggml's dot product for rare types.
+// A matrix times some inputs. Weights that are floats are multiplied here, and quantised ones in
+// quantized_matmul.cpp.
 #include "kernels/cpu/isa/vectors.h"
 
 namespace pydflash::PYDFLASH_ISA {
@@ -10,7 +11,7 @@ constexpr int kRows = 4, kInputs = kLanes == 16 ? 4 : 2;  // whose sums stay in 
 // last.
 template <ggml_type kType, int kCount>
 void multiply_block(const MatmulTask& task, int row, int first) {
-    constexpr int kSize = kType == GGML_TYPE_F32 ? 4 : 2;
+    constexpr int kSize = kType == GGML_TYPE_F32 ? 4 : kType == GGML_TYPE_F8_E4M3 ? 1 : 2;
     const int cols = task.matrix.cols, whole = cols / kLanes * kLanes, rows = min(kRows, task.end_row - row);
     const uint8_t* weights[kRows];
     for (int r = 0; r < kRows; r++) weights[r] = task.matrix.row(row + min(r, rows - 1));
@@ -63,9 +64,12 @@ void matmul(const Worker& worker, const MatmulTask& task) {
     const Matrix& matrix = task.matrix;
     if (task.format == kByteOperand) return multiply_bytes(worker, task);
     if (task.format == kFloatOperand) {
-        if (matrix.type == GGML_TYPE_F32) return multiply_floats<GGML_TYPE_F32>(task);
-        return matrix.type == GGML_TYPE_F16 ? multiply_floats<GGML_TYPE_F16>(task)
-                                            : multiply_floats<GGML_TYPE_BF16>(task);
+        switch (matrix.type) {
+            case GGML_TYPE_F32: return multiply_floats<GGML_TYPE_F32>(task);
+            case GGML_TYPE_F16: return multiply_floats<GGML_TYPE_F16>(task);
+            case GGML_TYPE_BF16: return multiply_floats<GGML_TYPE_BF16>(task);
+            default: return multiply_floats<GGML_TYPE_F8_E4M3>(task);
+        }
     }
     const ggml_vec_dot_t vec_dot = worker.traits(matrix.type)->vec_dot;
     for (int row = task.first_row; row < task.end_row; row++) {
@@ -74,6 +78,6 @@ void matmul(const Worker& worker, const MatmulTask& task) {
     }
 }
 
-const PassKernels kernels{multiplies_bytes, pipeline, matmul, attention, delta_rule};
+const PassKernels kernels{multiplies_bytes, round_to_bytes, pipeline, matmul, attention, delta_rule};
 
 }  // namespace pydflash::PYDFLASH_ISA

@@ -100,22 +100,40 @@ PYDFLASH_INLINE Floats totals(Floats* x) {
     return x[0];
 }
 
-// A vector of float32, float16 or bfloat16 values.
+// The float16 in the low half of each word, without F16C.
+PYDFLASH_INLINE Floats halves_to_floats(Bits bits) {
+    // The product moves the exponent to float32's range, and normalises small values.
+    const Bits rest = (bits & 0x7fff) << 13;
+    const Bits magnitude = Words(rest) >= 0x0f800000 ? rest | 0x7f800000 : Bits(Floats(rest) * 0x1p112f);
+    return Floats(magnitude | (bits & 0x8000) << 16);
+}
+
+// A vector of float32, float16, bfloat16 or 8-bit float values.
 template <ggml_type kType>
 PYDFLASH_INLINE Floats load_floats(const uint8_t* from) {
     using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
     if constexpr (kType == GGML_TYPE_F32) return load(from);
     if constexpr (kType == GGML_TYPE_BF16)
         return Floats(__builtin_convertvector(load<Halves>(from), Bits) << 16);
+    if constexpr (kType == GGML_TYPE_F8_E4M3) {
+        // Moved into a float16's fields, a value is 256 times too small. Only seven set bits mean NaN.
+        using Narrow = int8_t __attribute__((vector_size(kLanes)));
+#if defined(__AVX512F__)
+        const Halves wide = Halves(_mm256_cvtepi8_epi16(__m128i(load<Narrow>(from))));
+#elif defined(__AVX2__)
+        const Halves wide = Halves(_mm_cvtepi8_epi16(__m128i{(long long)load<Narrow>(from)}));
+#else
+        const Halves wide = __builtin_convertvector(load<Narrow>(from), Halves);
+#endif
+        const Halves moved = wide << 7 & 0xbf80, halves = moved | ((moved + 0x80) & 0x4000);
+        return 256 * load_floats<GGML_TYPE_F16>(reinterpret_cast<const uint8_t*>(&halves));
+    }
 #if defined(__AVX512F__)
     return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps(load<__m128i>(from));
 #else
-    // The product moves the exponent to float32's range, and normalises small values.
-    const Bits bits = __builtin_convertvector(load<Halves>(from), Bits), rest = (bits & 0x7fff) << 13;
-    const Bits magnitude = rest >= 0x0f800000 ? rest | 0x7f800000 : Bits(Floats(rest) * 0x1p112f);
-    return Floats(magnitude | (bits & 0x8000) << 16);
+    return halves_to_floats(__builtin_convertvector(load<Halves>(from), Bits));
 #endif
 }
 
