@@ -48,7 +48,7 @@ class RandomModel:
         shape = pairs.SHAPES[self.shape]
         if self.tiny:
             return pairs.Shape(
-                shape.architecture, 256, 2048 if "moe" in shape.architecture else 256, 8, 2048, 2, 1
+                shape.architecture, 512, 2048 if "moe" in shape.architecture else 256, 8, 2048, 2, 1
             )
         return replace(shape, num_hidden_layers=self.layers or shape.num_hidden_layers)
 
