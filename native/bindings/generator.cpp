@@ -84,6 +84,7 @@ void bind_options(nb::module_& m) {
         .def_rw("frequency_penalty", &R::frequency_penalty)
         .def_rw("seed", &R::seed)
         .def_rw("stop", &R::stop)
+        .def_rw("stop_token_ids", &R::stop_token_ids)
         .def_rw("grammar", &R::grammar)
         .def_rw("logit_bias", &R::logit_bias)
         .def_rw("ignore_eos", &R::ignore_eos)

@@ -54,6 +54,7 @@ void bind_models(nb::module_& m) {
                      })
         .def_ro("target_cache_bytes", &DryRun::target_cache_bytes)
         .def_ro("draft_cache_bytes", &DryRun::draft_cache_bytes)
+        .def_ro("scratch_bytes", &DryRun::scratch_bytes)
         .def_ro("kernels", &DryRun::kernels)
         .def_ro("inexact_reason", &DryRun::inexact_reason);
     m.def(

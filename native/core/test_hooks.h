@@ -13,6 +13,9 @@ struct TestHooks {
 
     // Is given each verified node's text, from the prompt's first token to the node's own, and its logits.
     void (*on_logits)(const int32_t* text, int length, const float* logits, int vocab) = nullptr;
+
+    // Is given the length of each chunk of a prompt that the target or a small drafter has read.
+    void (*on_prompt_chunk)(int tokens) = nullptr;
 };
 
 extern "C" TestHooks pydflash_test_hooks;

@@ -52,6 +52,10 @@ public:
     // How many of a lane's first `wanted` tokens need not be observed again for a prompt of `length`.
     virtual int reusable(int /*lane*/, int wanted, int /*length*/) { return wanted; }
     virtual void rewind(int /*lane*/, int /*kept*/, int /*length*/) {}
+
+    // Comes after that rewind, with the lengths at which the target will take checkpoints.
+    virtual void begin_prompt(int /*lane*/, std::span<const int32_t> /*prompt*/,
+                              std::span<const int> /*checkpoints*/) {}
     virtual void end_prompt(int /*lane*/) {}
 
     // A lane's cache in host memory, for any lane to take later. By default the lane starts from nothing.

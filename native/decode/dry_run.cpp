@@ -22,9 +22,11 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
             GeneratorInfo info;
             drafter->describe(info);
             result.draft_cache_bytes = info.draft_cache_bytes;
+            result.scratch_bytes = info.draft_scratch_bytes;
             // An MTP layer in the target's own file is among the target's weights.
             const bool own_file = role_of(target, draft) == TargetModel::kTarget;
-            result.added_bytes = info.draft_cache_bytes + (own_file ? info.draft_weight_bytes : 0);
+            result.added_bytes =
+                info.draft_cache_bytes + info.draft_scratch_bytes + (own_file ? info.draft_weight_bytes : 0);
         } catch (const ModelError& error) {
             result.problems.push_back(error.what());
         }
@@ -48,6 +50,7 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
     features.layers.clear();
     if (!context) blaming(target, [&] { context.emplace(model, options, features); });
     result.target_cache_bytes = context->cache_bytes();
+    result.scratch_bytes += context->scratch_bytes();
     result.inexact_reason = context->stock_reason();
     result.kernels = result.inexact_reason.empty() ? model.executor()->name() : "ggml";
 

@@ -87,12 +87,16 @@ TargetOptions fitted(const std::string& target, const DraftOptions& draft, Targe
 
     const int64_t room = surplus(least, options);
     if (options.fit_context && room > 0 && longest > options.n_ctx) {
-        // The need grows in proportion to the context.
+        // The caches grow in proportion to the context and the scratch more slowly, so a guess may be too
+        // long.
         const int shortest = std::exchange(options.n_ctx, longest);
-        const int64_t left = surplus(dry_run(target, draft.path, options, draft.screen), options);
-        if (left >= 0) return options;
-        const int length = shortest + (longest - shortest) * (static_cast<double>(room) / (room - left));
-        options.n_ctx = std::max(shortest, length / 256 * 256);
+        while (options.n_ctx > shortest) {
+            const int64_t left = surplus(dry_run(target, draft.path, options, draft.screen), options);
+            if (left >= 0) return options;
+            const int length =
+                shortest + (options.n_ctx - shortest) * (static_cast<double>(room) / (room - left));
+            options.n_ctx = std::max(shortest, std::min(length, options.n_ctx - 1) / 256 * 256);
+        }
     }
     if (room < 0 && may_split && least.output_device != "cpu") {
         fit_layers(target, options, least.max_depth, [&](const Device& gpu) {

@@ -20,7 +20,8 @@ public:
           target_(model, options, sources_.features()),
           jobs_(options.n_parallel),
           cache_(target_, sources_, options),
-          rounds_(model, target_, sources_, jobs_) {
+          prompts_(model, target_, sources_, jobs_),
+          rounds_(model, target_, sources_, prompts_, jobs_) {
         const Device& device = model.output_device();
         info = {device.name,     device.description, model.vocab_size(),
                 target_.n_ctx(), options.n_parallel, options.max_tree_budget};
@@ -48,16 +49,30 @@ public:
 
     std::vector<Event> step() {
         while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
-        prefill(target_.prefill_budget(!ready_lanes().empty()));
-        if (const std::vector<int> ready = ready_lanes(); !ready.empty())
-            guarded(ready, [&] { rounds_.run(ready); });
+        end_empty_requests();
+        // Short prompts that come together also have their first round together.
+        const std::vector<int> ready = prompts_.ready_slots();
+        const bool decoding = std::ranges::any_of(ready, [&](int slot) { return jobs_[slot]->started(); });
+        if (ready.empty() || (!decoding && prompts_.fit_one_pass())) {
+            read_prompts({});
+            end_empty_requests();
+            run_round(prompts_.ready_slots(), /*riders=*/false);
+        } else {
+            run_round(ready, /*riders=*/true);
+            if (rounds_.riders().empty()) read_prompts(rounds_.policy.verifying.seconds(ready.size()));
+            end_empty_requests();
+        }
         shift_contexts();
 
         std::vector<Event> events;
-        for (std::unique_ptr<Job>& job : jobs_) {
+        for (int slot = 0; slot < std::ssize(jobs_); slot++) {
+            std::unique_ptr<Job>& job = jobs_[slot];
             if (!job) continue;
             const bool finished = job->finished();
-            if (std::optional<Event> event = job->take_event()) events.push_back(std::move(*event));
+            if (std::optional<Event> event = job->take_event()) {
+                if (event->error) cache_.clear(slot);  // which may hold a NaN
+                events.push_back(std::move(*event));
+            }
             if (finished) job.reset();
         }
         for (int slot = 0; slot < std::ssize(jobs_); slot++) {
@@ -93,16 +108,13 @@ private:
                                         : "";
     }
 
-    // If `work` fails, so do the jobs on these lanes, and their caches start again from nothing.
+    // If `work` fails, so do the jobs in these slots. The step's end empties their caches.
     template <class Work>
     void guarded(const std::vector<int>& lanes, Work work) {
         try {
             work();
         } catch (const std::exception&) {
-            for (int lane : lanes) {
-                jobs_[lane]->fail(std::current_exception());
-                cache_.clear(lane);
-            }
+            for (int lane : lanes) jobs_[lane]->fail(std::current_exception());
         }
     }
 
@@ -115,10 +127,9 @@ private:
         const int lane = cache_.choose_lane(free, job.request);
         jobs_[lane] = std::move(waiting.front());
         waiting.pop_front();
-        if (job.finished()) return;
         guarded({lane}, [&] {
             const Stopwatch rewinding;
-            jobs_[lane]->stats.cached_tokens = cache_.prepare(lane, job.request);
+            jobs_[lane]->stats.cached_tokens = cache_.prepare(lane, free, job.request);
             jobs_[lane]->stats.prompt_seconds = rewinding.seconds();
         });
     }
@@ -131,51 +142,47 @@ private:
         }
     }
 
-    // How many tokens lie between the lane's cache and its anchor; none if it has no live job.
-    std::optional<int> unread(int lane) const {
-        if (!jobs_[lane] || jobs_[lane]->finished()) return {};
-        return jobs_[lane]->tokens.size() - 1 - target_.tokens(lane).size();
+    void read_prompts(std::optional<double> round_seconds) {
+        const std::vector<PromptChunk> chunks = prompts_.plan(round_seconds);
+        std::vector<int> slots;
+        for (const PromptChunk& chunk : chunks) slots.push_back(chunk.slot);
+        if (!chunks.empty()) guarded(slots, [&] { prompts_.read(chunks); });
     }
 
-    std::vector<int> ready_lanes() const {
-        std::vector<int> lanes;
-        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
-            if (unread(lane) == 0) lanes.push_back(lane);
-        }
-        return lanes;
-    }
-
-    // Prompts with little left go first, so that a long one holds nobody up.
-    void prefill(int budget) {
-        std::vector<int> lanes;
-        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
-            if (unread(lane) > 0) lanes.push_back(lane);
-        }
-        std::ranges::sort(lanes, {}, [&](int lane) { return unread(lane); });
-        for (int lane : lanes) {
-            const Stopwatch reading;
-            guarded({lane}, [&] {
-                while (budget > 0 && unread(lane) > 0) budget -= prefill_piece(lane, budget);
+    // A request for no tokens only fills the cache.
+    void end_empty_requests() {
+        for (int slot : prompts_.ready_slots()) {
+            if (jobs_[slot]->request.max_tokens != 0) continue;
+            guarded({slot}, [&] {
+                prompts_.finish();
+                sources_.end_prompt(slot);
+                jobs_[slot]->end_unstarted();
             });
-            jobs_[lane]->stats.prompt_seconds += reading.seconds();
         }
     }
 
-    int prefill_piece(int lane, int limit) {
-        const int rows = target_.prefill(lane, jobs_[lane]->tokens, limit, [&](const FeatureRows& features) {
-            sources_.observe(lane, features);
+    void run_round(const std::vector<int>& slots, bool riders) {
+        if (slots.empty()) return;
+        std::vector<int> first = slots;
+        std::erase_if(first, [&](int slot) { return jobs_[slot]->started(); });
+        guarded(slots, [&] {
+            prompts_.finish();  // so that the round's timings are its own
+            try {
+                rounds_.run(slots, riders);
+            } catch (const std::exception&) {
+                for (const PromptChunk& chunk : rounds_.riders())
+                    jobs_[chunk.slot]->fail(std::current_exception());
+                throw;
+            }
+            for (int slot : first) sources_.end_prompt(slot);
         });
-        const Job& job = *jobs_[lane];
-        sources_.advance(lane, std::span(job.tokens).first(target_.tokens(lane).size() + 1),
-                         job.budget() > 0);
-        if (unread(lane) == 0) sources_.end_prompt(lane);
-        return rows;
     }
 
     Sources sources_;
     TargetContext target_;
     std::vector<std::unique_ptr<Job>> jobs_;
     PromptCache cache_;
+    PromptReader prompts_;
     Rounds rounds_;
     uint64_t last_id_ = 0;
 };

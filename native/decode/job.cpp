@@ -18,6 +18,8 @@ const Request& checked(const Request& request, const GeneratorInfo& info) {
     for (int32_t token : request.prompt) in_range("a token of the prompt", token, 0, info.vocab_size - 1);
     in_range("max_tokens", request.max_tokens, -1, INT32_MAX);
     for (const std::string& stop : request.stop) require(!stop.empty(), "a stop string is empty");
+    for (int32_t token : request.stop_token_ids)
+        in_range("a token of stop_token_ids", token, 0, info.vocab_size - 1);
     in_range("n_keep", request.n_keep, -1, INT32_MAX);
     in_range("n_discard", request.n_discard, 0, INT32_MAX);
     in_range("n_indent", request.n_indent, 0, INT32_MAX);
@@ -45,7 +47,6 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
     if (!request.context_shift) limit_ = std::min<int64_t>(limit_, n_ctx_);
     stats.prompt_tokens = tokens.size();
     for (const std::string& name : info.draft_sources) stats.sources.push_back({name});
-    if (request.max_tokens == 0) event_.finish_reason = "length";
     if (request.speculation == Speculation::kOff) return;
 
     require(automatic() || info.chain_refusal.empty(), "no draft can be verified: ", info.chain_refusal);
@@ -98,6 +99,7 @@ int32_t Job::pick(const Logits& logits) {
     } else {
         add_text(token);
         if (std::ssize(tokens) == limit_) event_.finish_reason = "length";
+        if (std::ranges::count(request.stop_token_ids, token)) event_.finish_reason = "stop";
     }
     if (finished()) stops_.end();
     if (stops_.found()) event_.finish_reason = "stop", event_.stop = *stops_.found();

@@ -51,6 +51,9 @@ public:
     void watch(Tree draft);
     std::vector<std::vector<int>> take_outcomes();
 
+    // Ends a request for no tokens, whose prompt has been read.
+    void end_unstarted() { event_.finish_reason = "length"; }
+
     void warn(std::string warning) { event_.warning = std::move(warning); }
     void fail(std::exception_ptr error) { event_.error = std::move(error); }
 

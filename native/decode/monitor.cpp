@@ -37,11 +37,11 @@ void Monitor::time_pass(std::span<const LaneDraft> drafts, const std::function<v
     }
 }
 
-void Monitor::end_round(std::span<const LaneDraft> drafts) {
+void Monitor::end_round(std::span<const LaneDraft> drafts, bool typical) {
     const double seconds = round_.seconds();
     int rows = 0;
     for (const LaneDraft& draft : drafts) rows += draft.width;
-    if (rows) policy_.record_round(rows, seconds - draft_seconds_);
+    if (rows) policy_.record_round(rows, typical ? std::optional(seconds - draft_seconds_) : std::nullopt);
     for (const LaneDraft& draft : drafts) {
         Job& job = *jobs_[draft.lane];
         (job.stats.rounds ? job.stats.decode_seconds : job.stats.prompt_seconds) += seconds;

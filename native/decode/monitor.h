@@ -19,7 +19,9 @@ public:
     void watch(Job& job, const Drafted& drafted);
     void end_drafting() { draft_seconds_ = round_.seconds(); }
     void time_pass(std::span<const LaneDraft> drafts, const std::function<void()>& pass);
-    void end_round(std::span<const LaneDraft> drafts);
+
+    // A round that has also read prompts is not `typical`, and the policy learns nothing from its time.
+    void end_round(std::span<const LaneDraft> drafts, bool typical);
 
     // Whether this job's drafts still count towards the verdict on a trained drafter.
     bool judges(const Job& job) const;

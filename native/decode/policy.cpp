@@ -139,10 +139,10 @@ void Policy::record_draft(int drafter, int lanes, double seconds) {
 }
 
 // ggml captures a CUDA graph on a shape's second run, so only the third is at full speed.
-void Policy::record_round(int rows, double seconds) {
+void Policy::record_round(int rows, std::optional<double> seconds) {
     repeats_ = rows == last_rows_ ? std::min(repeats_ + 1, 2) : 0;
     last_rows_ = rows;
-    const bool was_busy = (!fixed_shapes_ || repeats_ == 2) && verifying.record(rows, seconds);
+    const bool was_busy = seconds && (!fixed_shapes_ || repeats_ == 2) && verifying.record(rows, *seconds);
     if (was_busy) {  // The drafters' timings are then too slow as well, and only a probe corrects them.
         for (DrafterCosts& own : drafters_) own.probes = std::max(own.probes, kFirstProbes);
     }

@@ -1,6 +1,7 @@
 // What `auto` drafts and verifies: whatever brings more tokens than its time would bring at the present pace.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -54,7 +55,7 @@ public:
     std::pair<Allocation, int> choose(std::span<const Bid> bids);
 
     void record_draft(int drafter, int lanes, double seconds);
-    void record_round(int rows, double seconds);
+    void record_round(int rows, std::optional<double> seconds);  // none if they say nothing about its rows
 
     Costs verifying;
 

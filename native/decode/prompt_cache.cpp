@@ -37,19 +37,40 @@ int PromptCache::shared_with(int lane, const Request& request) const {
     return allowed ? shared_prefix(request.prompt, target_.tokens(lane)) : 0;
 }
 
-// The lane that shares the most with the prompt, or else has rested longest. Two kinds of prefix do not
-// count: one that is a small part of both, such as a template's first line, and one whose conversation would
-// be lost while another lane is empty.
-int PromptCache::choose_lane(std::span<const int> free, const Request& request) const {
-    const int idlest = std::ranges::min(free, {}, [&](int lane) { return lanes_[lane].last_used; });
-    int best = idlest, most = 0;
-    for (int lane : free) {
-        const int shared = shared_with(lane, request);
-        const bool small = 2u * shared < std::min(target_.tokens(lane).size(), request.prompt.size());
-        const bool wasteful = shared < lanes_[lane].settled && !max_bytes_ && target_.tokens(idlest).empty();
-        if (shared > most && !small && !wasteful) best = lane, most = shared;
+// Whether keeping only `shared` of a slot's tokens would lose turns of a chat that is likely to go on.
+bool PromptCache::ends_chat(int slot, int shared) const {
+    const int settled = std::min<int>(lanes_[slot].settled, target_.tokens(slot).size());
+    return shared < settled && shared < target_.last_border(std::span(target_.tokens(slot)).first(settled));
+}
+
+// The slot that has the most for the prompt. A prefix that is a small part of both texts, such as a
+// template's first line, does not count. For a chat that is less than half of the shorter, and else a tenth
+// of the longer.
+std::optional<int> PromptCache::best_slot(std::span<const int> free, const Request& request) const {
+    std::optional<int> best;
+    std::pair most(0, 0);
+    for (int slot : free) {
+        const int shared = shared_with(slot, request);
+        const auto [shorter, longer] = std::minmax({target_.tokens(slot).size(), request.prompt.size()});
+        const bool small = 2u * shared < shorter && (10u * shared < longer || ends_chat(slot, shared));
+        const std::pair offered(target_.reusable(slot, shared), shared);
+        if (offered > most && !small) {
+            best = slot;
+            most = offered;
+        }
     }
-    return better_than(best, request) ? idlest : best;
+    return best;
+}
+
+// That slot, or else the one that has rested longest. A chat that host memory cannot take keeps its slot
+// while another is empty, and prepare() copies the prefix.
+int PromptCache::choose_lane(std::span<const int> free, const Request& request) const {
+    const int idlest = std::ranges::min(free, {}, [&](int slot) { return lanes_[slot].last_used; });
+    const std::optional<int> best = best_slot(free, request);
+    if (!best || better_than(*best, request)) return idlest;
+    const bool spared =
+        !max_bytes_ && target_.tokens(idlest).empty() && ends_chat(*best, shared_with(*best, request));
+    return spared ? idlest : *best;
 }
 
 // The saved conversation that has the most for the request, if that is worth copying into the lane.
@@ -67,13 +88,16 @@ std::shared_ptr<const PromptCache::Saved> PromptCache::better_than(int lane, con
     return best;
 }
 
-int PromptCache::prepare(int index, const Request& request) {
-    const std::shared_ptr<const Saved> found = better_than(index, request);
+int PromptCache::prepare(int index, std::span<const int> free, const Request& request) {
+    std::shared_ptr<const Saved> found = better_than(index, request);
 
     // A conversation that goes on needs no copy of its earlier self.
     if (found) {
         saved_.remove(found);
         if (shared_prefix(request.prompt, found->target.tokens) < found->settled) saved_.push_front(found);
+    } else if (const int other = best_slot(free, request).value_or(index);
+               other != index && target_.reusable(other, shared_with(other, request)) > 0) {
+        found = std::make_shared<const Saved>(copy_of(other));
     }
     const int length = target_.tokens(index).size(), shared = shared_with(index, request);
     if (max_bytes_ && shared < std::min(lanes_[index].settled, length - length / kCopiesPerRead)) save(index);
@@ -96,15 +120,20 @@ int PromptCache::rewind_for(int index, std::span<const int32_t> prompt) {
     kept = target_.reusable(index, kept);
     rewind(index, kept, prompt.size());
     target_.plan_checkpoints(index, prompt);
+    sources_.begin_prompt(index, prompt, target_.planned_checkpoints(index));
     lanes_[index].last_used = ++prompts_;
     lanes_[index].settled = target_.settled_length(prompt);
     return kept;
 }
 
+PromptCache::Saved PromptCache::copy_of(int slot) {
+    return {target_.save(slot), sources_.save(slot), lanes_[slot].settled, lanes_[slot].salt};
+}
+
 void PromptCache::save(int lane) {
     if (target_.state_bytes(lane) > max_bytes_) return;
-    Saved saved{target_.save(lane), sources_.save(lane), lanes_[lane].settled, lanes_[lane].salt};
-    std::vector<TargetContext::Checkpoint>& checkpoints = saved.target.checkpoints;
+    Saved saved = copy_of(lane);
+    std::vector<SlotState>& checkpoints = saved.target.checkpoints;
     while (saved.bytes() > max_bytes_ && !checkpoints.empty()) checkpoints.erase(checkpoints.begin());
     if (saved.bytes() > max_bytes_) return;
 

@@ -14,8 +14,9 @@ public:
     // Which of the free lanes a request should take. It shares only with those that had its cache_salt.
     int choose_lane(std::span<const int> free, const Request& request) const;
 
-    // Leaves in the lane the longest start of the prompt that can be had, and returns its length.
-    int prepare(int lane, const Request& request);
+    // Leaves in one of the free slots the longest start of the prompt that can be had, and returns its
+    // length.
+    int prepare(int slot, std::span<const int> free, const Request& request);
 
     // The same with the lane's own cache alone, of which the rest is lost.
     int rewind_for(int lane, std::span<const int32_t> prompt);
@@ -40,7 +41,10 @@ private:
     };
 
     int shared_with(int lane, const Request& request) const;
+    bool ends_chat(int slot, int shared) const;
+    std::optional<int> best_slot(std::span<const int> free, const Request& request) const;
     std::shared_ptr<const Saved> better_than(int lane, const Request& request) const;
+    Saved copy_of(int slot);
     void save(int lane);
     void rewind(int lane, int kept, int length);
 

@@ -33,7 +33,7 @@ Tree pruned(const Tree& tree, int max_leaves) {
 
 }  // namespace
 
-Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources,
+Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources, PromptReader& prompts,
                const std::vector<std::unique_ptr<Job>>& jobs)
     : policy(target.verifier().pricing(), jobs.size(), sources.drafters()),
       vocab_(model.vocab_size()),
@@ -41,20 +41,29 @@ Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources
       target_(target),
       verifier_(target.verifier()),
       sources_(sources),
+      prompts_(prompts),
       jobs_(jobs),
       monitor_(policy, jobs, target.has_features()),
       drafts_(jobs.size()) {}
 
-void Rounds::run(std::vector<int> lanes) {
+void Rounds::run(std::vector<int> lanes, bool riders) {
+    riders_.clear();
     monitor_.start_round();
     std::vector<LaneDraft> drafts = draft(std::move(lanes));
     monitor_.end_drafting();
     const std::vector<int> passes = verifier_.plan(drafts);
     for (int first = 0; int count : passes) {
-        verify(std::span(drafts).subspan(first, count), passes.size() == 1);
+        const auto some = std::span(drafts).subspan(first, count);
         first += count;
+        int rows = 0;
+        for (const LaneDraft& draft : some) rows += draft.width;
+        if (riders && first == std::ssize(drafts))
+            riders_ = prompts_.plan_riders(rows, policy.verifying.seconds(rows));
+        const Stopwatch pass;
+        verify(some, passes.size() == 1);
+        if (!riders_.empty()) prompts_.commit_riders(riders_, rows, pass);
     }
-    monitor_.end_round(drafts);
+    monitor_.end_round(drafts, /*typical=*/riders_.empty());
 }
 
 // Each lane's draft is a tree whose root, the anchor, is its newest token.
@@ -94,6 +103,7 @@ std::vector<LaneDraft> Rounds::draft(std::vector<int> lanes) {
         own.truncate(chosen.sizes[i]);
         drafts.push_back({lanes[i], static_cast<int>(job.tokens.size()) - 1, own.tree,
                           std::min(1 + job.budget(), job.automatic() ? width : INT32_MAX), job.branching()});
+        drafts.back().run_up = prompts_.run_up(lanes[i]);
     }
     return drafts;
 }
@@ -181,7 +191,7 @@ void Rounds::verify(std::span<const LaneDraft> drafts, bool only_pass) {
         const Job& job = *jobs_[draft.lane];
         candidates = std::max({candidates, job.candidates(), job.looks_up() ? Recycler::kTokens : 0});
     }
-    monitor_.time_pass(drafts, [&] { verifier_.verify(drafts, candidates); });
+    monitor_.time_pass(drafts, [&] { verifier_.verify(drafts, candidates, riders_); });
 
     std::vector<std::vector<int>> paths;
     for (int i = 0; i < std::ssize(drafts); i++) {

@@ -2,17 +2,21 @@
 #pragma once
 
 #include "decode/monitor.h"
-#include "decode/sources.h"
+#include "decode/prompt_reader.h"
 
 namespace pydflash {
 
 class Rounds {
 public:
     // `jobs` holds each lane's job, or null.
-    Rounds(const TargetModel& model, TargetContext& target, Sources& sources,
+    Rounds(const TargetModel& model, TargetContext& target, Sources& sources, PromptReader& prompts,
            const std::vector<std::unique_ptr<Job>>& jobs);
 
-    void run(std::vector<int> lanes);
+    // With `riders`, the round's last pass may also read chunks of the other slots' prompts.
+    void run(std::vector<int> lanes, bool riders);
+
+    // The chunks that the last round took along, even if it failed.
+    const std::vector<PromptChunk>& riders() const { return riders_; }
 
     Policy policy;
 
@@ -29,9 +33,11 @@ private:
     TargetContext& target_;
     Verifier& verifier_;
     Sources& sources_;
+    PromptReader& prompts_;
     const std::vector<std::unique_ptr<Job>>& jobs_;
     Monitor monitor_;
     std::vector<Draft> drafts_;  // of each lane, in this round
+    std::vector<PromptChunk> riders_;
 };
 
 }  // namespace pydflash

@@ -67,6 +67,10 @@ void Sources::rewind(int lane, int kept, int length) {
     for (const auto& drafter : drafters_) drafter->rewind(lane, kept, length);
 }
 
+void Sources::begin_prompt(int lane, std::span<const int32_t> prompt, std::span<const int> checkpoints) {
+    for (const auto& drafter : drafters_) drafter->begin_prompt(lane, prompt, checkpoints);
+}
+
 void Sources::end_prompt(int lane) {
     for (const auto& drafter : drafters_) drafter->end_prompt(lane);
 }

@@ -29,6 +29,7 @@ public:
     void advance(int lane, std::span<const int32_t> tokens, bool will_draft);
     int reusable(int lane, int wanted, int length);
     void rewind(int lane, int kept, int length);
+    void begin_prompt(int lane, std::span<const int32_t> prompt, std::span<const int> checkpoints);
     void end_prompt(int lane);
     std::vector<SavedDrafter> save(int lane);
     void restore(int lane, const std::vector<SavedDrafter>& saved);

@@ -19,12 +19,17 @@ constexpr int kCandidates = 8;            // children of a node
 constexpr int kLeavesAPass = 4;           // of each lane
 constexpr int kMaxRunUp = 16;             // unread tokens that join a draft's first pass; more are prefilled
 constexpr int kMaxNodes = kMaxAncestors;  // that run for one draft
+constexpr int kPromptRows = 512;          // in a pass; more would take as much scratch as the target's
 
 TargetOptions beside(const TargetModel& target, const TargetOptions& options) {
     TargetOptions own;
     own.device = target.output_device().name;
     own.n_threads = options.n_threads;
     own.max_tree_budget = kMaxNodes - 1;
+    own.n_batch = kPromptRows;
+    own.ctx_checkpoints = options.ctx_checkpoints;
+    own.checkpoint_min_step = options.checkpoint_min_step;
+    own.cache_ram = options.cache_ram;
     return own;
 }
 
@@ -89,12 +94,14 @@ std::unique_ptr<TargetModel> StepDrafter::load(const TargetModel& target, const 
 StepDrafter::StepDrafter(std::unique_ptr<TargetModel> model, const TargetModel& target,
                          const TargetOptions& options)
     : model_(std::move(model)),
+      own_executor_(model_->executor() != target.executor()),
       options_(beside(target, options)),
       target_vocab_(target.vocab_size()),
       max_depth_(std::clamp(options.max_draft.value_or(kUsualDepth), 1, kMaxDepth)) {}
 
 void StepDrafter::start(int n_ctx, int lanes) {
     options_.n_ctx = n_ctx, options_.n_parallel = lanes;
+    if (model_->is_mtp()) options_.ctx_checkpoints = 0;  // it can go back to any token
     context_.emplace(*model_, options_, own_features());
     require<ModelError>(context_->stock_reason().empty() || !model_->recurrent(), model_->path(),
                         " cannot draft: its recurrent layers would run on ggml's kernels, since ",
@@ -108,6 +115,7 @@ void StepDrafter::describe(GeneratorInfo& info) const {
     info.draft_kernels = ours ? model_->executor()->name() : "ggml";
     info.draft_weight_bytes = llama_model_size(model_->get());
     info.draft_cache_bytes = context_->cache_bytes();
+    info.draft_scratch_bytes = context_->scratch_bytes();
 }
 
 void StepDrafter::settle(int index, std::span<const int32_t> tokens) {
@@ -131,8 +139,15 @@ void StepDrafter::catch_up(int lane, std::span<const int32_t> tokens) {
         for (int32_t token : tokens) own.push_back(own_token(token));
         tokens = own;
     }
-    while (length(lane) + 1 < std::ssize(tokens))
-        context_->prefill(lane, tokens, context_->prefill_budget(false), {});
+    while (length(lane) + 1 < std::ssize(tokens)) {
+        const PromptChunk chunk = context_->next_chunk(lane, tokens, kPromptRows);
+        context_->prefill({&chunk, 1}, {});
+    }
+    if (own_executor_ && model_->executor()) model_->executor()->wait();
+}
+
+void StepDrafter::begin_prompt(int lane, std::span<const int32_t> prompt, std::span<const int>) {
+    if (std::ssize(prompt) <= context_->n_ctx()) context_->plan_checkpoints(lane, prompt);
 }
 
 void StepDrafter::rewind(int lane, int kept, int) {
@@ -154,7 +169,8 @@ void StepDrafter::restore(int lane, const SavedDrafter& saved) {
 // Starts the lane's tree as a chain of the tokens that the model has not read, down to the anchor.
 void StepDrafter::plant(const DraftRequest& request) {
     const bool resumes = context_->verifier().resumes();
-    if (!resumes || std::ssize(request.tokens) - length(request.lane) > kMaxRunUp)
+    if (!resumes || context_->checkpoint_due(request.lane) ||
+        std::ssize(request.tokens) - length(request.lane) > kMaxRunUp)
         catch_up(request.lane, request.tokens);
     const auto unread = request.tokens.subspan(length(request.lane));
     Tree chain(own_token(unread[0]));

@@ -13,6 +13,7 @@ public:
     void describe(GeneratorInfo& info) const override;
     void start(int n_ctx, int lanes) override;
     void rewind(int lane, int kept, int length) override;
+    void begin_prompt(int lane, std::span<const int32_t> prompt, std::span<const int> checkpoints) override;
     SavedDrafter save(int lane) override;
     void restore(int lane, const SavedDrafter& saved) override;
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override;
@@ -41,6 +42,7 @@ protected:
 
     const std::unique_ptr<TargetModel> model_;
     std::optional<TargetContext> context_;
+    const bool own_executor_;  // the target's work does not wait for that one's, nor the other way round
 
 private:
     struct Lane {

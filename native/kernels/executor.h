@@ -1,12 +1,14 @@
 // One device's kernels for programs. Work runs in the order of the calls, and only those that say so wait.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 
 #include "kernels/batch.h"
 #include "kernels/scoring.h"
+#include "kernels/snapshots.h"
 
 namespace pydflash {
 
@@ -51,6 +53,14 @@ public:
     virtual void copy_rows(float* to, const float* from, int width, std::span<const RowCopy> copies) = 0;
     virtual void wait() = 0;
     virtual void* stream() const = 0;  // a cudaStream_t, or null
+
+    // Sets aside what a GPU needs to take `at_once` snapshots of the usual size without holding up its
+    // passes.
+    virtual std::unique_ptr<Snapshots> snapshots(size_t usual_bytes, int at_once) = 0;
+
+    // Calls `work`, which gives the device things to do. The result waits for those and gives their seconds.
+    // It is null on the host, where they are done when `work` returns.
+    virtual std::function<double()> timed(const std::function<void()>& work) = 0;
 
     // Both wait, and give host memory that lasts until their next call.
     virtual const float* fetch(const float* values, size_t count) = 0;

@@ -72,7 +72,8 @@ public:
         program_.lookups = graph.lookups;
     }
 
-    Scheduled run() {
+    // Places the nodes and their results, and gives the bytes of scratch that those take.
+    size_t plan() {
         for (size_t node = 0; node < nodes_.size(); node++) {
             place(node);
             if (nodes_[node].needed_by_prefill)
@@ -81,6 +82,11 @@ public:
         for (Group& group : groups_) split_k(group);
         std::ranges::stable_sort(groups_, {}, &Group::level);
         allocate();
+        return result_.scratch_bytes;
+    }
+
+    Scheduled run() {
+        base_ = static_cast<uint8_t*>(result_.memory.emplace_back(graph_.executor.allocate(plan())).get());
         for (const Group& group : groups_) emit(group);
         result_.memory.insert(result_.memory.end(), graph_.constants.begin(), graph_.constants.end());
         return std::move(result_);
@@ -265,8 +271,6 @@ private:
             }
         }
         result_.scratch_bytes = scratch.size;
-        base_ =
-            static_cast<uint8_t*>(result_.memory.emplace_back(graph_.executor.allocate(scratch.size)).get());
     }
 
     // The most rows that a node is computed for, and the most for which it leaves partial sums.
@@ -395,6 +399,10 @@ private:
 
 Scheduled schedule(RowGraph graph, int round_rows, int max_rows) {
     return Scheduler(graph, round_rows, max_rows).run();
+}
+
+size_t scratch_bytes_of(RowGraph graph, int round_rows, int max_rows) {
+    return Scheduler(graph, round_rows, max_rows).plan();
 }
 
 }  // namespace pydflash

@@ -14,4 +14,7 @@ struct Scheduled {
 
 Scheduled schedule(RowGraph graph, int round_rows, int max_rows);
 
+// The scratch that schedule() would allocate.
+size_t scratch_bytes_of(RowGraph graph, int round_rows, int max_rows);
+
 }  // namespace pydflash

@@ -3,6 +3,9 @@
 #include <llama-context.h>
 #include <llama-memory-hybrid.h>
 #include <llama-memory-recurrent.h>
+#include <llama-model.h>
+
+#include <set>
 
 #include "core/backends.h"
 #include "core/checks.h"
@@ -21,11 +24,12 @@ constexpr int kCheckpointMargin = 8;
 // The most tokens with which a chat template opens a reply. So few are not worth a checkpoint either.
 constexpr int kLongestOpening = 64;
 
-constexpr llama_state_seq_flags kPartial = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+// llama-server has a checkpoint so many tokens more than a micro-batch before a prompt's end.
+constexpr int kEarlyCheckpointMargin = 4;
 
 // The length of the last that is no longer than `wanted`, or 0.
-int last_checkpoint(const std::vector<TargetContext::Checkpoint>& checkpoints, int wanted) {
-    const auto later = std::ranges::upper_bound(checkpoints, wanted, {}, &TargetContext::Checkpoint::length);
+int last_checkpoint(const std::vector<SlotState>& checkpoints, int wanted) {
+    const auto later = std::ranges::upper_bound(checkpoints, wanted, {}, &SlotState::length);
     return later == checkpoints.begin() ? 0 : later[-1].length;
 }
 
@@ -51,8 +55,9 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
     if (stock_reason_.empty()) {
         try {
             context_.emplace(model, options, features, LlamaContext::kFused);
-            auto fused = std::make_unique<FusedVerifier>(model, *context_, options.n_parallel);
+            auto fused = std::make_unique<FusedVerifier>(model, *context_, options);
             replay_bytes_ = fused->replay_bytes();
+            scratch_bytes_ = fused->scratch_bytes();
             verifier_ = std::move(fused);
         } catch (const Unsupported& reason) {
             stock_reason_ = reason.what();
@@ -63,28 +68,37 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
         // Where the CPU runs some layers or experts, each row costs more than a change of shape does.
         verifier_ = std::make_unique<StockVerifier>(model, *context_, options.n_parallel,
                                                     model.wholly_on_gpus() || test_hooks().fixed_shapes);
+        for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown())
+            scratch_bytes_ += parts.compute;
     }
     lanes_.resize(options.n_parallel);
 }
 
 size_t TargetContext::cache_bytes() const {
     size_t total = 0;
-    for (const auto& [buffer_type, bytes] : context_->get()->memory_breakdown()) total += bytes.context;
+    for (const auto& [buffer_type, bytes] : context_->memory()->memory_breakdown()) total += bytes;
     return total;
 }
 
 std::map<std::string, size_t> TargetContext::device_bytes() const {
-    std::map<std::string, size_t> bytes;
-    for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown()) {
+    std::map<std::string, size_t> all;
+    const auto add = [&](ggml_backend_buffer_type_t buffer_type, size_t bytes) {
         if (model_.on_cpu()) {
-            bytes["cpu"] += parts.total();
+            all["cpu"] += bytes;
         } else if (!ggml_backend_buft_is_host(buffer_type)) {
             const auto gpu =
                 std::ranges::find(devices(), ggml_backend_buft_get_device(buffer_type), &Device::ggml);
-            if (gpu != devices().end() && gpu->ggml && !gpu->is_cpu()) bytes[gpu->name] += parts.total();
+            if (gpu != devices().end() && gpu->ggml && !gpu->is_cpu()) all[gpu->name] += bytes;
         }
+    };
+    if (stock_reason_.empty()) {
+        for (const auto& [buffer_type, bytes] : model_.get()->memory_breakdown()) add(buffer_type, bytes);
+        all[model_.output_device().name] += cache_bytes() + scratch_bytes_;
+    } else {
+        for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown())
+            add(buffer_type, parts.total());
     }
-    return bytes;
+    return all;
 }
 
 size_t TargetContext::recurrent_bytes() const {
@@ -97,94 +111,113 @@ size_t TargetContext::recurrent_bytes() const {
     return total;
 }
 
-int TargetContext::prefill_budget(bool others_wait) const {
-    if (!others_wait) return llama_n_batch(context_->get());
-    return std::min<int>(llama_n_ubatch(context_->get()), model_.on_cpu() ? 128 : INT32_MAX);
+// Whether a cache of `length` tokens, whose sliding layers begin at `oldest`, can simply drop all but `kept`.
+bool TargetContext::can_rewind(int oldest, int length, int kept) const {
+    if (kept == 0 || kept == length) return true;
+    // An MTP layer keeps every position, but llama.cpp's copy of it leaves out those behind a window. It
+    // drafts without them, which costs less than having the target read the text again.
+    if (model_.is_mtp()) return true;
+    return !model_.recurrent() && oldest <= std::max(0, kept - model_.window());
 }
 
-bool TargetContext::rewinds_freely(int lane, int kept) const {
-    if (kept == 0 || kept == std::ssize(lanes_[lane].tokens)) return true;
-    if (model_.recurrent()) return false;
-    return llama_memory_seq_pos_min(context_->memory(), lane) <= std::max(0, kept - model_.window());
-}
-
-int TargetContext::reusable(int lane, int wanted) const {
-    return rewinds_freely(lane, wanted) ? wanted : last_checkpoint(lanes_[lane].checkpoints, wanted);
+int TargetContext::reusable(int slot, int wanted) const {
+    const bool freely = can_rewind(verifier_->oldest(slot), tokens(slot).size(), wanted);
+    return freely ? wanted : last_checkpoint(lanes_[slot].checkpoints, wanted);
 }
 
 int TargetContext::reusable(const SavedLane& saved, int wanted) const {
-    const bool freely = wanted == std::ssize(saved.tokens) || (!model_.recurrent() && !model_.window());
+    const bool freely = can_rewind(saved.state.oldest, saved.state.length, wanted);
     return freely ? wanted : last_checkpoint(saved.checkpoints, wanted);
 }
 
-void TargetContext::rewind(int index, int kept) {
-    Lane& lane = lanes_[index];
-    const bool restore = !rewinds_freely(index, kept), whole = kept > 0 && kept == std::ssize(lane.tokens);
-    std::erase_if(lane.checkpoints, [&](const Checkpoint& checkpoint) { return checkpoint.length > kept; });
-    verifier_->before_cache_use(index, /*replaced=*/restore || kept == 0);
-    bool done = true;
-    if (restore) {
-        const std::vector<uint8_t>& state = *lane.checkpoints.back().state;
-        done = llama_state_seq_set_data_ext(context_->get(), state.data(), state.size(), index, kPartial);
-    }
-    done = done && (whole || llama_memory_seq_rm(context_->memory(), index, kept, -1));
-    verifier_->after_cache_use(index, /*emptied=*/done && kept == 0);
+void TargetContext::rewind(int slot, int kept) {
+    Lane& lane = lanes_[slot];
+    const int length = lane.tokens.size();
+    std::erase_if(lane.checkpoints, [&](const SlotState& checkpoint) { return checkpoint.length > kept; });
     lane.tokens.resize(kept);
-    if (!done) throw std::runtime_error("llama.cpp could not rewind its cache: " + take_logged_errors());
+    lane.planned.clear();
+    if (!can_rewind(verifier_->oldest(slot), length, kept)) {
+        verifier_->restore(slot, lane.checkpoints.back());
+    } else if (kept == 0 || kept < length) {
+        verifier_->rewind(slot, kept);
+    }
+}
+
+// A turn's border lies after a token that ends generation.
+int TargetContext::last_border(std::span<const int32_t> prompt) const {
+    int border = prompt.size();
+    while (border > 0 && !model_.ends_generation(prompt[border - 1])) border--;
+    return border;
 }
 
 int TargetContext::settled_length(std::span<const int32_t> prompt) const {
     const int length = prompt.size(), margin = std::max(0, length - kCheckpointMargin);
-    for (int border = length; border > std::max(0, length - kLongestOpening); border--) {
-        if (model_.ends_generation(prompt[border - 1])) return std::min(border, margin);
-    }
-    return margin;
+    const int searched = std::min(length, kLongestOpening), border = last_border(prompt.last(searched));
+    return border ? std::min(length - searched + border, margin) : margin;
 }
 
-// A turn's border lies after a token that ends generation. Checkpoints go at the first, which other chats
-// with this system message share, at others now and then, and where the reply opens.
-void TargetContext::plan_checkpoints(int index, std::span<const int32_t> prompt) {
-    std::vector<int>& planned = lanes_[index].planned = {};
+// Each checkpoint serves a way in which the next prompt may differ from this one.
+void TargetContext::plan_checkpoints(int slot, std::span<const int32_t> prompt) {
+    Lane& lane = lanes_[slot];
+    lane.planned.clear();
     if (!max_checkpoints_ || (!model_.recurrent() && !model_.window())) return;
-    const int settled = settled_length(prompt);
+    const int length = prompt.size(), settled = settled_length(prompt);
+
+    // Other chats share the first message, and any message may be edited.
+    std::vector<int> borders;
     for (int border = kLongestOpening; border < settled; border++) {
-        const bool due = planned.empty() || border - planned.back() >= checkpoint_step_;
-        if (due && model_.ends_generation(prompt[border - 1])) planned.push_back(border);
+        const bool due = borders.empty() || border - borders.back() >= checkpoint_step_;
+        if (due && model_.ends_generation(prompt[border - 1])) borders.push_back(border);
     }
-    planned.insert(planned.end(), {settled, std::max<int>(0, std::ssize(prompt) - kCheckpointMargin)});
+    // The reply is written anew, or the last few tokens change.
+    std::set<int> lengths(borders.begin(), borders.end());
+    lengths.insert({settled, length - kCheckpointMargin});
+    const int cached = lane.tokens.size();
+    lengths.erase(lengths.begin(), lengths.upper_bound(cached));
+    lengths.insert(last_checkpoint(lane.checkpoints, cached));
+
+    // The last message is replaced, or only its end is, such as a question after a document.
+    const int last_message = last_border(prompt.first(std::max(0, settled - 1)));
+    for (int at : {last_message, length - n_ubatch() - kEarlyCheckpointMargin}) {
+        if (at > cached && at - *std::prev(lengths.upper_bound(at)) >= kLongestOpening) lengths.insert(at);
+    }
+    lane.planned.assign(lengths.upper_bound(cached), lengths.end());
 }
 
-int TargetContext::prefill(int index, std::span<const int32_t> prompt, int budget,
-                           const Verifier::Observe& observe) {
-    Lane& lane = lanes_[index];
-    const int begin = lane.tokens.size(), length = prompt.size();
-    const auto next = std::ranges::upper_bound(lane.planned, begin);
-    const int checkpoint = next == lane.planned.end() ? 0 : *next,
-              stop = checkpoint ? checkpoint : length - 1;
-
-    // ggml's rounding depends on where a prompt is cut. So on a GPU the cuts are at whole micro-batches, and
-    // what is left over is always a piece of its own, whatever the other lanes leave of the budget.
-    const int unit = model_.on_cpu() ? 1 : llama_n_ubatch(context_->get());
-    const int units = std::min(stop - begin, std::max(budget, unit)) / unit;
-    const auto piece = prompt.subspan(begin, units ? units * unit : stop - begin);
-    verifier_->prefill(index, begin, piece, observe);
-    lane.tokens.insert(lane.tokens.end(), piece.begin(), piece.end());
-    if (std::ssize(lane.tokens) == checkpoint) save_checkpoint(index);
-    return piece.size();
+// A recurrent state can be saved only between two passes. A window's keys stay for the length of a chunk.
+PromptChunk TargetContext::next_chunk(int slot, std::span<const int32_t> prompt, int rows) const {
+    const Lane& lane = lanes_[slot];
+    const int begin = lane.tokens.size();
+    int end = std::min<int>(begin + std::min(rows, verifier_->chunk_rows()), prompt.size() - 1);
+    if (checkpoint_due(slot) && (model_.recurrent() || !verifier_->mixes_prompts()))
+        end = std::min(end, lane.planned.front());
+    return {slot, begin, prompt.subspan(begin, end - begin)};
 }
 
-std::vector<uint8_t> TargetContext::read_state(int lane, llama_state_seq_flags flags) {
-    verifier_->before_cache_use(lane, /*replaced=*/false);
-    std::vector<uint8_t> state(llama_state_seq_get_size_ext(context_->get(), lane, flags));
-    if (!llama_state_seq_get_data_ext(context_->get(), state.data(), state.size(), lane, flags))
-        throw std::runtime_error("llama.cpp could not copy its cache: " + take_logged_errors());
-    return state;
+void TargetContext::prefill(std::span<const PromptChunk> chunks, const Verifier::Observe& observe) {
+    verifier_->prefill(chunks, observe);
+    for (const PromptChunk& chunk : chunks) append(chunk);
+}
+
+void TargetContext::commit_chunks(std::span<const PromptChunk> chunks, const Verifier::Observe& observe) {
+    verifier_->observe_chunks(chunks, observe);
+    for (const PromptChunk& chunk : chunks) append(chunk);
+}
+
+void TargetContext::append(const PromptChunk& chunk) {
+    if (test_hooks().on_prompt_chunk) test_hooks().on_prompt_chunk(chunk.tokens.size());
+    Lane& lane = lanes_[chunk.slot];
+    lane.tokens.insert(lane.tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
+    while (checkpoint_due(chunk.slot) && lane.planned.front() <= std::ssize(lane.tokens)) {
+        save_checkpoint(chunk.slot, lane.planned.front());
+        lane.planned.erase(lane.planned.begin());
+    }
 }
 
 // When there are too many, the one whose neighbours are closest goes, so that the rest stay spread out.
-void TargetContext::save_checkpoint(int lane) {
-    std::vector<Checkpoint>& all = lanes_[lane].checkpoints;
-    all.emplace_back(tokens(lane).size(), std::make_shared<std::vector<uint8_t>>(read_state(lane, kPartial)));
+void TargetContext::save_checkpoint(int slot, int length) {
+    std::vector<SlotState>& all = lanes_[slot].checkpoints;
+    all.push_back(verifier_->save(slot, length, SlotState::kCheckpoint));
     if (std::ssize(all) <= max_checkpoints_) return;
     const auto gap = [&](size_t i) { return all[i + 1].length - (i ? all[i - 1].length : 0); };
     size_t closest = 0;
@@ -195,29 +228,27 @@ void TargetContext::save_checkpoint(int lane) {
 }
 
 size_t TargetContext::SavedLane::bytes() const {
-    size_t total = state.size() + tokens.size() * sizeof(int32_t);
-    for (const Checkpoint& checkpoint : checkpoints) total += checkpoint.state->size();
+    size_t total = state.bytes + tokens.size() * sizeof(int32_t);
+    for (const SlotState& checkpoint : checkpoints) total += checkpoint.bytes;
     return total;
 }
 
-size_t TargetContext::state_bytes(int lane) {
-    return llama_state_seq_get_size_ext(context_->get(), lane, 0);
+TargetContext::SavedLane TargetContext::save(int slot) {
+    return {tokens(slot), lanes_[slot].checkpoints,
+            verifier_->save(slot, tokens(slot).size(), SlotState::kWhole)};
 }
 
-TargetContext::SavedLane TargetContext::save(int lane) {
-    return {tokens(lane), lanes_[lane].checkpoints, read_state(lane, 0)};
-}
-
-void TargetContext::restore(int lane, const SavedLane& saved) {
-    rewind(lane, 0);
-    const bool done =
-        llama_state_seq_set_data_ext(context_->get(), saved.state.data(), saved.state.size(), lane, 0);
-    verifier_->after_cache_use(lane, /*emptied=*/false);
-    if (!done) throw std::runtime_error("llama.cpp could not restore its cache: " + take_logged_errors());
-    lanes_[lane] = {saved.tokens, saved.checkpoints};
+void TargetContext::restore(int slot, const SavedLane& saved) {
+    rewind(slot, 0);
+    verifier_->restore(slot, saved.state);
+    lanes_[slot] = {saved.tokens, saved.checkpoints};
 }
 
 void TargetContext::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
+    for (const LaneDraft& draft : drafts) {
+        std::vector<int32_t>& tokens = lanes_[draft.lane].tokens;
+        tokens.insert(tokens.end(), draft.run_up.begin(), draft.run_up.end());
+    }
     for (size_t i = 0; i < drafts.size() && test_hooks().on_logits && !model_.drafts(); i++)
         show_logits(*verifier_, i, drafts[i].tree, tokens(drafts[i].lane), model_.vocab_size());
     verifier_->commit(drafts, paths);

@@ -7,17 +7,11 @@ namespace pydflash {
 
 class TargetContext {
 public:
-    // The part of a lane's cache that cannot be rewound, as it was after `length` tokens.
-    struct Checkpoint {
-        int length;
-        std::shared_ptr<const std::vector<uint8_t>> state;
-    };
-
-    // A lane in host memory.
+    // A slot in host memory.
     struct SavedLane {
         std::vector<int32_t> tokens;
-        std::vector<Checkpoint> checkpoints;  // in the order of their lengths
-        std::vector<uint8_t> state;
+        std::vector<SlotState> checkpoints;  // in the order of their lengths
+        SlotState state;
 
         size_t bytes() const;
     };
@@ -30,6 +24,7 @@ public:
 
     int n_ctx() const { return context_->n_ctx; }
     int max_rows() const { return context_->max_rows; }  // in one verify()
+    int n_ubatch() const { return context_->params.n_ubatch; }
     int max_depth() const { return context_->max_depth; }
     bool has_features() const { return !context_->wanted_features().layers.empty(); }
     Verifier& verifier() const { return *verifier_; }
@@ -38,7 +33,11 @@ public:
     size_t cache_bytes() const;
     size_t recurrent_bytes() const;  // the states, and what is kept to roll them back or forward
 
-    // Weights, cache and llama.cpp's scratch on each GPU by its name, or else on the CPU.
+    size_t scratch_bytes() const {
+        return scratch_bytes_;
+    }  // of the passes: ours, or llama.cpp's compute buffers
+
+    // Weights, cache and the passes' scratch on each GPU by its name, or else on the CPU.
     std::map<std::string, size_t> device_bytes() const;
 
     const std::vector<int32_t>& tokens(int lane) const { return lanes_[lane].tokens; }
@@ -51,19 +50,27 @@ public:
     // How much of a prompt the next one of its chat will share: all but the opening of the reply.
     int settled_length(std::span<const int32_t> prompt) const;
 
-    // Decides where prefill() will take checkpoints in a prompt.
-    void plan_checkpoints(int lane, std::span<const int32_t> prompt);
+    // Where the last turn before the reply's opening ends; 0 if the prompt is no chat.
+    int last_border(std::span<const int32_t> prompt) const;
 
-    size_t state_bytes(int lane);  // that save() would copy
-    SavedLane save(int lane);
-    void restore(int lane, const SavedLane& saved);
+    // Decides where checkpoints will be taken while the rest of a prompt is read.
+    void plan_checkpoints(int slot, std::span<const int32_t> prompt);
+    const std::vector<int>& planned_checkpoints(int slot) const { return lanes_[slot].planned; }
+    bool checkpoint_due(int slot) const { return !lanes_[slot].planned.empty(); }
 
-    // How many prompt tokens to read between two rounds.
-    int prefill_budget(bool others_wait) const;
+    size_t state_bytes(int slot) { return verifier_->state_bytes(slot); }  // that save() would copy
+    SavedLane save(int slot);
+    void restore(int slot, const SavedLane& saved);
 
-    // Reads on in `prompt` from the lane's length, about `budget` tokens, and returns how many. The last
-    // token is left for the first round.
-    int prefill(int lane, std::span<const int32_t> prompt, int budget, const Verifier::Observe& observe);
+    // At most `rows` tokens that go on from the slot's cache. A prompt's last token is left for the first
+    // round.
+    PromptChunk next_chunk(int slot, std::span<const int32_t> prompt, int rows) const;
+
+    // Reads chunks in a pass of their own.
+    void prefill(std::span<const PromptChunk> chunks, const Verifier::Observe& observe);
+
+    // Comes after the commit() of a pass that has also read these chunks.
+    void commit_chunks(std::span<const PromptChunk> chunks, const Verifier::Observe& observe);
 
     // Ends a pass of the verifier's.
     void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths);
@@ -71,20 +78,20 @@ public:
 private:
     struct Lane {
         std::vector<int32_t> tokens;
-        std::vector<Checkpoint> checkpoints;
+        std::vector<SlotState> checkpoints;
         std::vector<int> planned;  // the lengths of those to come, in order
     };
 
-    bool rewinds_freely(int lane, int kept) const;
-    std::vector<uint8_t> read_state(int lane, llama_state_seq_flags flags);
-    void save_checkpoint(int lane);
+    bool can_rewind(int oldest, int length, int kept) const;
+    void append(const PromptChunk& chunk);
+    void save_checkpoint(int slot, int length);
 
     const TargetModel& model_;
     const int max_checkpoints_, checkpoint_step_;
     std::optional<LlamaContext> context_;
     std::unique_ptr<Verifier> verifier_;
     std::string stock_reason_;
-    size_t replay_bytes_ = 0;
+    size_t replay_bytes_ = 0, scratch_bytes_ = 0;
     std::vector<Lane> lanes_;
 };
 

@@ -1,7 +1,5 @@
 #include "target/fused_verifier.h"
 
-#include <llama.h>
-
 #include <numeric>
 #include <utility>
 
@@ -11,12 +9,6 @@
 
 namespace pydflash {
 namespace {
-
-// On a GPU, ggml's kernels for wide batches prefill any piece of a prompt that is longer than this.
-constexpr int kMaxOwnPrefill = 256;
-
-// Rows in a pass of our own prefill. A recurrent layer keeps the inputs of each.
-constexpr int kPrefillRows = 128, kRecurrentPrefillRows = 64;
 
 // The nodes in depth-first order, with each node's children in their own order.
 std::vector<int> depth_first(const Tree& tree) {
@@ -31,22 +23,29 @@ std::vector<int> depth_first(const Tree& tree) {
 
 }  // namespace
 
-FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, int lanes)
+FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, const TargetOptions& options)
     : model_(model),
       context_(context),
       executor_(*model.executor()),
-      memory_(context.memory(), executor_, lanes, model.trial() ? 1 : context.n_ctx) {
-    int rows = std::max(context.max_rows, model.recurrent() ? kRecurrentPrefillRows : kPrefillRows);
-    if (model.window()) rows = std::min<int>(rows, llama_n_ubatch(context.get()));
+      memory_(context.memory(), executor_, options.n_parallel, model.trial() ? 1 : context.n_ctx,
+              model.window()),
+      prompt_rows_(std::min({options.n_batch, executor_.prompt_rows(), context.n_ctx})) {
+    prompt_rows_ = std::min<int64_t>(prompt_rows_, int64_t{memory_.room()} * options.n_parallel);
+    const int rows = std::max(context.max_rows, prompt_rows_);
     const std::vector<int>& layers = context.wanted_features().layers;
     const int hidden = model.hidden_size(), feature_width = layers.size() * hidden,
               vocab = model.vocab_size();
+    const auto floats = [&](size_t count, size_t width) {
+        scratch_bytes_ += sizeof(float) * count * width;
+        return executor_.allocate(model.trial() ? 0 : sizeof(float) * count * width);
+    };
 
-    const TokenGraph source(context.get());
+    const TokenGraph source(context);
+    context.keep_only_cache();
     RowGraph graph(executor_, context.n_ctx);
     Tracer tracer(model, source, memory_, graph);
     if (model.is_mtp()) {
-        mtp_inputs_ = executor_.allocate(sizeof(float) * rows * hidden);
+        mtp_inputs_ = floats(rows, hidden);
         tracer.mtp_state = graph.input(static_cast<float*>(mtp_inputs_.get()), hidden);
     }
     // Going layer by layer keeps the tracer's recursion shallow.
@@ -56,17 +55,25 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, in
     require<Unsupported>(logits.size() == vocab, "its head has ", logits.size(), " rows for ", vocab,
                          " tokens");
     require<Unsupported>(graph.recurrent() == model.recurrent(), "its recurrent layers are of another kind");
-    if (model.trial()) return;
+    memory_.find_tensors(graph);
 
-    logits_ = executor_.allocate(sizeof(float) * context.max_rows * vocab);
-    features_ = executor_.allocate(sizeof(float) * rows * feature_width);
+    logits_ = floats(context.max_rows, vocab);
+    features_ = floats(rows, feature_width);
     graph.output(logits, static_cast<float*>(logits_.get()), vocab, /*needed_by_prefill=*/false);
     for (size_t i = 0; i < layers.size(); i++) {
         graph.output(tracer.value(source.feature(layers[i])),
                      static_cast<float*>(features_.get()) + i * hidden, feature_width,
                      !context.wanted_features().newest_only);
     }
+    const bool checkpoints = options.ctx_checkpoints && (model.recurrent() || model.window());
+    if (checkpoints || options.cache_ram) scratch_bytes_ += memory_.staging_bytes();
+    if (model.trial()) {
+        scratch_bytes_ += scratch_bytes_of(std::move(graph), context.max_rows, rows);
+        return;
+    }
     pass_.emplace(model.executor(), std::move(graph), context.max_rows, rows);
+    scratch_bytes_ += pass_->scheduled().scratch_bytes;
+    if (checkpoints || options.cache_ram) memory_.expect_snapshots();
 }
 
 Pricing FusedVerifier::pricing() const {
@@ -78,58 +85,106 @@ std::vector<int> FusedVerifier::plan(std::vector<LaneDraft>& drafts) {
     std::vector<int> passes;
     int rows = 0;
     for (LaneDraft& draft : drafts) {
-        const int size = draft.width = draft.tree.size() - draft.known;
+        const int size = draft.width = draft.run_up.size() + draft.tree.size() - draft.known;
         if (passes.empty() || rows + size > context_.max_rows) passes.push_back(rows = 0);
         rows += size, passes.back()++;
     }
     return passes;
 }
 
-// `nodes` are a subtree in depth-first order. Node i has the lane's free cell i, whichever pass runs it.
-void FusedVerifier::add_lane(const LaneDraft& draft, std::span<const int> nodes, bool prefill) {
+// Adds a row to the last lane. `node` is -1 for a token of the prompt.
+void FusedVerifier::add_row(int32_t token, int depth, int node) {
+    Pass::Lane& lane = lanes_.back();
+    lane.tokens.push_back(token);
+    lane.depths.push_back(depth);
+    row_count_++;
+    if (!model_.is_mtp()) return;
+    const int position = lane.length + lane.ancestors.size() + depth;
+    inputs_.push_back(context_.wanted_features().mtp_input(lane.lane, position, node));
+}
+
+// `nodes` are a subtree in depth-first order. The run-up takes the slot's first free cells, and node i has
+// the i-th after those, whichever pass runs it.
+void FusedVerifier::add_subtree(const LaneDraft& draft, std::span<const int> nodes) {
     const Tree& tree = draft.tree;
-    Pass::Lane& lane = lanes_.emplace_back(draft.lane, draft.length, memory_.state_of(draft.lane));
-    lane.prompt = prefill;
-    lane.ancestors.resize(tree.depths[nodes[0]]);
+    const int run_up = draft.run_up.size(), top = tree.depths[nodes[0]];
+    Pass::Lane& lane = lanes_.emplace_back(Pass::Lane{draft.lane, draft.length - run_up, draft.lane});
+    lane.ancestors.resize(top);
+    for (int i = 0; i < run_up; i++) add_row(draft.run_up[i], i, -1);
     for (int node : nodes) {
-        lane.tokens.push_back(tree.tokens[node]);
-        lane.depths.push_back(tree.depths[node] - tree.depths[nodes[0]]);
-        rows_.back()[node] = row_count_++;
-        if (!model_.is_mtp()) continue;
-        const float* state = context_.wanted_features().mtp_input(
-            draft.lane, draft.length + tree.depths[node], prefill ? -1 : node);
-        staged_inputs_.insert(staged_inputs_.end(), state, state + model_.hidden_size());
+        rows_.back().nodes[node] = row_count_;
+        add_row(tree.tokens[node], run_up + tree.depths[node] - top, node);
     }
     for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
-        const std::vector<int32_t> cells = memory_.tables[cache].reserve(draft.lane, tree.size());
-        for (int node : nodes) lane.cells[cache].push_back(cells[node]);
+        const std::vector<int32_t> cells = memory_.tables[cache].reserve(draft.lane, run_up + tree.size());
+        lane.cells[cache].assign(cells.begin(), cells.begin() + run_up);
+        for (int node : nodes) lane.cells[cache].push_back(cells[run_up + node]);
         for (int node = tree.parents[nodes[0]]; node >= 0; node = tree.parents[node])
             lane.ancestors[tree.depths[node]][cache] = cells[node];
         lane.oldest[cache] = memory_.tables[cache].oldest(draft.lane);
     }
 }
 
-void FusedVerifier::run(std::span<const LaneDraft> drafts, bool prefill) {
-    lanes_.clear(), rows_.clear(), staged_inputs_.clear(), row_count_ = 0;
-    for (const LaneDraft& draft : drafts) {
-        rows_.emplace_back(draft.tree.size());
-        if (!draft.known) add_lane(draft, depth_first(draft.tree), prefill);
-        for (int node = draft.known; draft.known && node < draft.tree.size(); node++)
-            add_lane(draft, {&node, 1}, prefill);
+// No row of a chunk is ever rejected, so its cells are committed at once.
+void FusedVerifier::add_chunk(const PromptChunk& chunk) {
+    Pass::Lane& lane = lanes_.emplace_back(Pass::Lane{chunk.slot, chunk.length, chunk.slot});
+    lane.prompt = true;
+    for (int i = 0; i < std::ssize(chunk.tokens); i++) add_row(chunk.tokens[i], i, -1);
+    for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
+        CellTable& table = memory_.tables[cache];
+        lane.cells[cache] = table.reserve(chunk.slot, chunk.tokens.size());
+        lane.oldest[cache] = table.oldest(chunk.slot);
+        table.commit(chunk.slot, lane.depths);
     }
-    executor_.upload(mtp_inputs_.get(), staged_inputs_.data(), staged_inputs_.size() * sizeof(float));
+}
+
+// States that follow each other on the device take one copy, and so do neighbouring rows from the host.
+void FusedVerifier::copy_mtp_inputs() {
+    const size_t width = model_.hidden_size();
+    for (size_t row = 0; row < inputs_.size();) {
+        const Features::MtpInput first = inputs_[row];
+        float* to = static_cast<float*>(mtp_inputs_.get()) + row * width;
+        if (first.on_device) {
+            std::vector<RowCopy> copies;
+            for (int i = 0; row < inputs_.size() && inputs_[row].state == first.state + i * width; i++, row++)
+                copies.push_back({i, i});
+            executor_.copy_rows(to, first.state, width, copies);
+        } else {
+            std::vector<float> states;
+            for (; row < inputs_.size() && !inputs_[row].on_device; row++)
+                states.insert(states.end(), inputs_[row].state, inputs_[row].state + width);
+            executor_.upload(to, states.data(), states.size() * sizeof(float));
+        }
+    }
+}
+
+void FusedVerifier::run(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks) {
+    lanes_.clear();
+    rows_.clear();
+    inputs_.clear();
+    row_count_ = 0;
+    for (const LaneDraft& draft : drafts) {
+        rows_.push_back(
+            {row_count_, static_cast<int>(draft.run_up.size()), std::vector<int>(draft.tree.size())});
+        if (!draft.known) add_subtree(draft, depth_first(draft.tree));
+        for (int node = draft.known; draft.known && node < draft.tree.size(); node++)
+            add_subtree(draft, {&node, 1});
+    }
+    draft_rows_ = row_count_;
+    for (const PromptChunk& chunk : chunks) add_chunk(chunk);
+    copy_mtp_inputs();
     pass_->run(lanes_);
 }
 
-void FusedVerifier::verify(std::span<const LaneDraft> drafts, int best) {
-    run(drafts, /*prefill=*/false);
-    best_ = executor_.best(static_cast<float*>(logits_.get()), row_count_, model_.vocab_size(),
+void FusedVerifier::verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk> chunks) {
+    run(drafts, chunks);
+    best_ = executor_.best(static_cast<float*>(logits_.get()), draft_rows_, model_.vocab_size(),
                            std::min(best, model_.vocab_size()));
-    best_count_ = best_.size() / row_count_;
+    best_count_ = best_.size() / draft_rows_;
 }
 
 Logits FusedVerifier::logits(int draft, int node) {
-    const size_t row = rows_[draft][node], vocab = model_.vocab_size();
+    const size_t row = rows_[draft].nodes[node], vocab = model_.vocab_size();
     const float* values = static_cast<float*>(logits_.get()) + row * vocab;
     return {best_.subspan(row * best_count_, best_count_),
             [this, values, vocab, fetched = static_cast<const float*>(nullptr)]() mutable {
@@ -139,54 +194,41 @@ Logits FusedVerifier::logits(int draft, int node) {
 
 FeatureRows FusedVerifier::features(int draft, std::span<const int> nodes) {
     FeatureRows result{static_cast<float*>(features_.get()), executor_.on_host()};
-    for (int node : nodes) result.rows.push_back(rows_[draft][node]);
+    const DraftRows& own = rows_[draft];
+    for (int i = 0; i < own.run_up; i++) result.rows.push_back(own.first + i);
+    for (int node : nodes) result.rows.push_back(own.nodes[node]);
     return result;
 }
 
 void FusedVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
-    if (model_.recurrent() && !lanes_[0].prompt) {
-        std::vector<std::vector<int>> rows = paths;
-        for (size_t i = 0; i < paths.size(); i++) {
-            for (int& node : rows[i]) node = rows_[i][node] - rows_[i][0];
-        }
-        pass_->replay(lanes_, rows);
-    }
+    std::vector<std::vector<int>> replayed;
     for (size_t i = 0; i < drafts.size(); i++) {
-        const LaneDraft& draft = drafts[i];
-        for (CellTable& table : memory_.tables)
-            table.commit(draft.lane, draft.length, table.reserve(draft.lane, draft.tree.size()), paths[i]);
-        memory_.set_length(draft.lane, draft.length + paths[i].size());
+        const int run_up = drafts[i].run_up.size();
+        std::vector<int> cells(run_up);
+        std::iota(cells.begin(), cells.end(), 0);
+        if (model_.recurrent()) {
+            std::vector<int>& rows = replayed.emplace_back(cells);
+            for (int node : paths[i]) rows.push_back(rows_[i].nodes[node] - rows_[i].first);
+        }
+        for (int node : paths[i]) cells.push_back(run_up + node);
+        for (CellTable& table : memory_.tables) table.commit(drafts[i].lane, cells);
     }
+    if (model_.recurrent()) pass_->replay(std::span(lanes_).first(drafts.size()), replayed);
 }
 
-void FusedVerifier::prefill(int lane, int length, std::span<const int32_t> tokens, const Observe& observe) {
-    // How many micro-batches a piece has depends on the other lanes, so that must not decide who reads it.
-    if (!executor_.on_host() &&
-        std::min<size_t>(tokens.size(), llama_n_ubatch(context_.get())) > kMaxOwnPrefill) {
-        before_cache_use(lane, false);
-        context_.prefill(lane, length, tokens,
-                         [&](const FeatureRows& rows) { observe(rows), executor_.wait(); });
-        return after_cache_use(lane, false);
-    }
+void FusedVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& observe) {
+    run({}, chunks);
+    observe_chunks(chunks, observe);
+}
+
+void FusedVerifier::observe_chunks(std::span<const PromptChunk> chunks, const Observe& observe) {
     const Features& wanted = context_.wanted_features();
-    for (size_t first = 0; first < tokens.size(); first += pass_->max_rows()) {
-        const auto piece = tokens.subspan(first, std::min<size_t>(pass_->max_rows(), tokens.size() - first));
-        std::vector<int> chain(piece.size());
-        std::iota(chain.begin(), chain.end(), 0);
-        LaneDraft draft{lane, static_cast<int>(length + first), Tree(piece[0])};
-        for (int32_t token : piece.subspan(1)) draft.tree.add(draft.tree.size() - 1, token);
-        run({&draft, 1}, /*prefill=*/true);
-        commit({&draft, 1}, {chain});
-        if (!wanted.layers.empty() && !wanted.newest_only)
-            observe({static_cast<float*>(features_.get()), executor_.on_host(), chain});
-    }
-    executor_.wait();  // so that the time counts as the prompt's
-}
-
-void FusedVerifier::after_cache_use(int lane, bool emptied) {
-    for (CellTable& table : memory_.tables) {
-        if (emptied) table.restart(lane);
-        table.invalidate(lane);
+    if (wanted.layers.empty() || wanted.newest_only) return;
+    for (int first = draft_rows_; const PromptChunk& chunk : chunks) {
+        std::vector<int> rows(chunk.tokens.size());
+        std::iota(rows.begin(), rows.end(), first);
+        first += rows.size();
+        observe(chunk.slot, {static_cast<float*>(features_.get()), executor_.on_host(), std::move(rows)});
     }
 }
 

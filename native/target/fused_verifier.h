@@ -1,4 +1,4 @@
-// Verifies drafts with our own kernels, on llama.cpp's weights and cache.
+// Verifies drafts and reads prompts with our own kernels, on llama.cpp's weights and cache.
 #pragma once
 
 #include "target/llama_context.h"
@@ -9,7 +9,7 @@ namespace pydflash {
 class FusedVerifier final : public Verifier {
 public:
     // Throws Unsupported if the target has an op, a type or a placement that our kernels lack.
-    FusedVerifier(const TargetModel& model, LlamaContext& context, int lanes);
+    FusedVerifier(const TargetModel& model, LlamaContext& context, const TargetOptions& options);
 
     std::vector<int> plan(std::vector<LaneDraft>& drafts) override;
     int max_leaves() const override { return kMaxPassRows; }
@@ -18,34 +18,59 @@ public:
     bool resumes() const override { return !model_.recurrent(); }
     void discard(std::span<const LaneDraft>) override {}
 
-    void verify(std::span<const LaneDraft> drafts, int best) override;
+    void verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk> chunks) override;
     Logits logits(int draft, int node) override;
     FeatureRows features(int draft, std::span<const int> nodes) override;
     void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) override;
 
-    void prefill(int lane, int length, std::span<const int32_t> tokens, const Observe& observe) override;
-    void before_cache_use(int, bool) override { executor_.wait(); }
-    void after_cache_use(int lane, bool emptied) override;
+    bool mixes_prompts() const override { return true; }
+    int prompt_rows() const override { return prompt_rows_; }
+    int chunk_rows() const override { return std::min(prompt_rows_, memory_.room()); }
+    void prefill(std::span<const PromptChunk> chunks, const Observe& observe) override;
+    void observe_chunks(std::span<const PromptChunk> chunks, const Observe& observe) override;
+
+    int oldest(int slot) const override { return memory_.oldest(slot); }
+    void rewind(int slot, int kept) override { memory_.rewind(slot, kept); }
+    size_t state_bytes(int slot) override { return memory_.state_bytes(slot); }
+    SlotState save(int slot, int length, SlotState::Extent extent) override {
+        return memory_.save(slot, length, extent);
+    }
+    void restore(int slot, const SlotState& state) override { memory_.restore(slot, state); }
 
     // What is kept of a pass so that the recurrent states can follow its accepted paths.
     size_t replay_bytes() const { return pass_ ? pass_->scheduled().replay_bytes : 0; }
 
+    // All that it takes on the device besides weights and the cache. A trial model's is not allocated.
+    size_t scratch_bytes() const { return scratch_bytes_; }
+
 private:
-    void add_lane(const LaneDraft& draft, std::span<const int> nodes, bool prefill);
-    void run(std::span<const LaneDraft> drafts, bool prefill);
+    // Where a draft's tokens are among the rows of the last pass.
+    struct DraftRows {
+        int first;   // of its run-up, and then of its tree
+        int run_up;  // how many those are
+        std::vector<int> nodes;
+    };
+
+    void add_subtree(const LaneDraft& draft, std::span<const int> nodes);
+    void add_chunk(const PromptChunk& chunk);
+    void add_row(int32_t token, int depth, int node);
+    void copy_mtp_inputs();
+    void run(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks);
 
     const TargetModel& model_;
     LlamaContext& context_;
     Executor& executor_;
     MemoryParts memory_;
+    int prompt_rows_;
+    size_t scratch_bytes_ = 0;
     Memory logits_, features_, mtp_inputs_;
     std::optional<Pass> pass_;
 
-    // Of the last pass.
+    // Of the last pass. The drafts' rows come first, and then the chunks'.
     std::vector<Pass::Lane> lanes_;
-    std::vector<std::vector<int>> rows_;  // of each draft's nodes
-    std::vector<float> staged_inputs_;
-    int row_count_ = 0;
+    std::vector<DraftRows> rows_;
+    std::vector<Features::MtpInput> inputs_;  // of each row of an MTP layer
+    int row_count_ = 0, draft_rows_ = 0;
     std::span<const Key> best_;
     int best_count_ = 0;
 };

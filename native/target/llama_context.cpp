@@ -2,6 +2,7 @@
 
 #include <llama-batch.h>
 #include <llama-context.h>
+#include <llama-model.h>
 
 #include <algorithm>
 #include <numeric>
@@ -84,8 +85,8 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
             std::min(features.max_depth, std::max(1, options.max_draft.value_or(kMaxRolledBack)));
         params.n_rs_seq = max_depth = model.rolls_back() ? std::clamp<int>(params.n_ubatch - 2, 0, asked) : 0;
     }
-    max_outputs_ = params.n_outputs_max = std::min<int>(
-        params.n_batch, std::max({layout == kStock ? max_rows : 1, lanes, wants_final_hidden_ ? 128 : 1}));
+    max_outputs_ = params.n_outputs_max =
+        std::min<int>(params.n_batch, std::max({max_rows, lanes, wants_final_hidden_ ? 128 : 1}));
 
     // An F32 target on the CPU keeps float32 throughout, which ggml's flash attention would not.
     const bool float32 = model.on_cpu() && model.all_float32();
@@ -101,8 +102,10 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     params.offload_kqv = options.kv_offload;
     set_rope(params, options.rope);
 
+    llama_context_params own = params;
+    if (layout == kFused) own.n_ctx = own.n_batch = own.n_ubatch = own.n_seq_max = own.n_outputs_max = 1;
     take_logged_errors();
-    llama_context* context = llama_init_from_model(model.get(), params);
+    llama_context* context = llama_init_from_model(model.get(), own);
     if (!context) {
         const std::string reason = take_logged_errors();
         require<OutOfMemory>(reason.find("alloc") == std::string::npos, "there is no memory for n_ctx ",
@@ -111,8 +114,15 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
             concat("llama.cpp cannot run ", model.path(), " with these options: ", reason));
     }
     context_.reset(context, llama_free);
-    require<ModelError>(memory(), model.path(), " is not a model that writes text a token at a time");
-    enable_features(layout);
+    require<ModelError>(context->get_memory(), model.path(),
+                        " is not a model that writes text a token at a time");
+    enable_features();
+    settings_ = std::make_shared<llama_cparams>(context->get_cparams());
+    if (layout == kFused) {
+        make_cache();
+    } else {
+        memory_ = {context_, context->get_memory()};
+    }
 
     std::vector<llama_adapter_lora*> adapters = model.adapters();
     std::vector<float> scales;
@@ -120,11 +130,26 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     if (!adapters.empty()) llama_set_adapters_lora(context, adapters.data(), adapters.size(), scales.data());
 }
 
-llama_memory_i* LlamaContext::memory() const {
-    return llama_get_memory(get());
+void LlamaContext::make_cache() {
+    settings_->n_ctx = params.n_ctx;
+    settings_->n_seq_max = params.n_seq_max;
+    settings_->n_ctx_seq = params.n_ctx / params.n_seq_max;
+    settings_->n_batch = params.n_batch;
+    settings_->n_ubatch = params.n_ubatch;
+    const llama_memory_params layout{.type_k = params.type_k,
+                                     .type_v = params.type_v,
+                                     .swa_full = params.swa_full,
+                                     .ctx_type = params.ctx_type,
+                                     .no_alloc = model_.trial()};
+    try {
+        memory_.reset(model_.get()->create_memory(layout, *settings_));
+    } catch (const std::exception& error) {
+        throw OutOfMemory(concat("there is no memory for n_ctx ", n_ctx, " x n_parallel ", params.n_seq_max,
+                                 ": ", error.what(), "; ", take_logged_errors()));
+    }
 }
 
-void LlamaContext::enable_features(Layout layout) {
+void LlamaContext::enable_features() {
     const std::vector<int>& layers = features_.layers;
     const llm_graph_result& graph = *context_->get_gf_res_reserve();
     for (int layer : layers) {
@@ -139,10 +164,6 @@ void LlamaContext::enable_features(Layout layout) {
     for (int layer : layers) {
         if (layer < model_.layers()) llama_set_embeddings_layer_inp(get(), layer, true);
     }
-    // On the GPU, llama.cpp puts layers side by side in ascending order.
-    const bool ascending = std::ranges::adjacent_find(layers, std::greater_equal()) == layers.end();
-    if (layout == kFused && !model_.on_cpu() && !model_.trial() && ascending && !wants_final_hidden_)
-        llama_set_embeddings_layer_inp_dev(get(), true);
 }
 
 void LlamaContext::decode(std::span<const Row> rows) {
@@ -167,7 +188,7 @@ void LlamaContext::decode(std::span<const Row> rows, bool with_logits) {
                                 .seq_ids = {row.sequences.begin(), row.sequences.end()},
                                 .pos = {row.position}});
         if (!model_.is_mtp()) continue;
-        const float* state = features_.mtp_input(row.sequences[0], row.position, row.node);
+        const float* state = features_.mtp_input(row.sequences[0], row.position, row.node).state;
         batch.set_token_state(batch.tokens.size() - 1, {state, 1, batch.n_embd_state});
     }
     take_logged_errors();
@@ -180,18 +201,18 @@ void LlamaContext::decode(std::span<const Row> rows, bool with_logits) {
 
 // The final hidden state comes only with logits, which are dear. A drafter that wants only the newest one
 // gets it from the first round.
-void LlamaContext::prefill(int lane, int length, std::span<const int32_t> tokens,
-                           const Verifier::Observe& observe) {
+void LlamaContext::prefill(const PromptChunk& chunk, const Verifier::Observe& observe) {
+    const auto& [slot, length, tokens] = chunk;
     const bool with_logits = wants_final_hidden_ && !features_.newest_only;
     const int count = tokens.size(), most = with_logits ? max_outputs_ : count;
     for (int first = 0; first < count; first += most) {
         std::vector<Row> rows;
         for (int i = first; i < std::min(count, first + most); i++)
-            rows.push_back({tokens[i], length + i, {lane}});
+            rows.push_back({tokens[i], length + i, {slot}});
         decode(rows, with_logits);
         std::vector<int> all(rows.size());
         std::iota(all.begin(), all.end(), 0);
-        if (!features_.layers.empty() && !features_.newest_only) observe(features(all));
+        if (!features_.layers.empty() && !features_.newest_only) observe(slot, features(all));
     }
 }
 
@@ -200,9 +221,6 @@ const float* LlamaContext::logits(int row) const {
 }
 
 FeatureRows LlamaContext::features(std::span<const int> rows) {
-    if (const ggml_tensor* on_gpu = context_->get_layer_inp_dev())
-        return {static_cast<const float*>(on_gpu->data), false, {rows.begin(), rows.end()}};
-
     const size_t width = model_.hidden_size();
     gathered_.resize(rows.size() * features_.layers.size() * width);
     FeatureRows result{gathered_.data()};

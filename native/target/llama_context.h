@@ -6,6 +6,8 @@
 #include "target/model.h"
 #include "target/verifier.h"
 
+struct llama_cparams;
+
 namespace pydflash {
 
 class LlamaContext {
@@ -26,7 +28,8 @@ public:
                  Layout layout);
 
     llama_context* get() const { return context_.get(); }
-    llama_memory_i* memory() const;
+    llama_memory_i* memory() const { return memory_.get(); }
+    const llama_cparams& settings() const { return *settings_; }  // `params`, as llama.cpp has resolved them
     const Features& wanted_features() const { return features_; }
 
     llama_context_params params = llama_context_default_params();
@@ -39,10 +42,15 @@ public:
     const float* logits(int row) const;
     FeatureRows features(std::span<const int> rows);
 
-    void prefill(int lane, int length, std::span<const int32_t> tokens, const Verifier::Observe& observe);
+    void prefill(const PromptChunk& chunk, const Verifier::Observe& observe);
+
+    // With the layout kFused, llama.cpp runs no pass. Its context is a small one that only describes the
+    // graph, and the cache is made apart from it. This frees that context and its compute buffers.
+    void keep_only_cache() { context_.reset(); }
 
 private:
-    void enable_features(Layout layout);
+    void make_cache();
+    void enable_features();
     void decode(std::span<const Row> rows, bool with_logits);
 
     const TargetModel& model_;
@@ -51,6 +59,8 @@ private:
     bool has_final_hidden_ = false;
     int max_outputs_;
     std::shared_ptr<llama_context> context_;
+    std::shared_ptr<llama_memory_i> memory_;
+    std::shared_ptr<llama_cparams> settings_;
     std::vector<float> gathered_;
 };
 

@@ -4,16 +4,16 @@
 #include <llama-kv-cache.h>
 #include <llama-memory-hybrid-iswa.h>
 #include <llama-memory-hybrid.h>
-#include <llama-memory-recurrent.h>
+
+#include <numeric>
 
 #include "core/checks.h"
 
 namespace pydflash {
 namespace {
 
-llama_kv_cells& cells_of(llama_kv_cache& cache, int lane) {
-    return const_cast<llama_kv_cells&>(cache.get_cells(lane));
-}
+// Without checkpoints, only whole slots are copied. A GPU moves so many of their positions at a time.
+constexpr int kStagedPositions = 256;
 
 // A class that derives from one that we know has more in it.
 template <class Memory>
@@ -21,102 +21,155 @@ Memory* exactly(llama_memory_i* memory) {
     return typeid(*memory) == typeid(Memory) ? static_cast<Memory*>(memory) : nullptr;
 }
 
+size_t total_bytes(std::span<const Region> regions) {
+    size_t total = 0;
+    for (const Region& region : regions) total += region.bytes();
+    return total;
+}
+
 }  // namespace
 
-CellTable::CellTable(llama_kv_cache& cache, Executor& executor, int lanes, int positions)
+CellTable::CellTable(const llama_kv_cache& cache, Executor& executor, int slots, int positions)
     : cache_(cache),
       executor_(executor),
       positions_(positions),
-      table_(executor.allocate(sizeof(int32_t) * lanes * positions)),
-      lanes_(lanes) {}
+      table_(executor.allocate(sizeof(int32_t) * slots * positions)),
+      slots_(slots) {}
 
-int CellTable::first_cell(int lane) const {
-    return cache_.get_stream(lane) * cache_.get_size();
+int CellTable::size() const {
+    return cache_.get_size();
 }
 
-void CellTable::reload(int index) {
-    Lane& lane = lanes_[index];
-    const llama_kv_cells& cells = cells_of(cache_, index);
-    lane.oldest = std::max(0, cells.seq_pos_min(index));
-    lane.cells.resize(cells.seq_pos_max(index) + 1);
-    lane.free.clear();
-    for (int cell = cells.size() - 1, first = first_cell(index); cell >= 0; cell--) {
-        (cells.is_empty(cell) ? lane.free.emplace_back() : lane.cells[cells.pos_get(cell)]) = first + cell;
-    }
-    upload(index, lane.oldest);
-    lane.stale = false;
+int32_t* CellTable::on_device(int slot) const {
+    return static_cast<int32_t*>(table_.get()) + static_cast<size_t>(slot) * positions_;
 }
 
-void CellTable::upload(int lane, int from) {
-    const std::vector<int32_t>& cells = lanes_[lane].cells;
-    int32_t* to = static_cast<int32_t*>(table_.get()) + static_cast<size_t>(lane) * positions_;
-    executor_.upload(to + from, cells.data() + from, (cells.size() - from) * sizeof(int32_t));
+void CellTable::upload(int slot, int from) {
+    const std::vector<int32_t>& cells = slots_[slot].cells;
+    executor_.upload(on_device(slot) + from, cells.data() + from, (cells.size() - from) * sizeof(int32_t));
 }
 
 std::vector<int32_t> CellTable::reserve(int index, int rows) {
-    Lane& lane = lanes_[index];
-    if (lane.stale) reload(index);
-    while (std::ssize(lane.free) < rows) {
-        lane.free.insert(lane.free.begin(), lane.cells.at(lane.oldest++));
-        cells_of(cache_, index).rm(lane.free.front() - first_cell(index));
-    }
-    return {lane.free.rbegin(), lane.free.rbegin() + rows};
+    Slot& slot = slots_[index];
+    const int cells = size(), first_cell = cache_.get_stream(index) * cells;
+    while (std::ssize(slot.free) < rows)
+        slot.free.push_back(slot.used < cells ? first_cell + slot.used++ : slot.cells.at(slot.oldest++));
+    return {slot.free.begin(), slot.free.begin() + rows};
 }
 
-void CellTable::commit(int index, int length, std::span<const int32_t> reserved, std::span<const int> path) {
-    Lane& lane = lanes_[index];
-    llama_kv_cells& cells = cells_of(cache_, index);
-    for (int row : path) {
-        const int cell = reserved[row] - first_cell(index);
-        cells.pos_set(cell, lane.cells.size());
-        cells.seq_add(cell, index);
-        lane.cells.push_back(reserved[row]);
+void CellTable::commit(int index, std::span<const int> path) {
+    Slot& slot = slots_[index];
+    const int length = slot.cells.size(), rows = path.empty() ? 0 : path.back() + 1;
+    std::vector<int32_t> rejected;
+    for (int row = 0, taken = 0; row < rows; row++) {
+        const bool on_path = path[taken] == row;
+        (on_path ? slot.cells : rejected).push_back(slot.free[row]);
+        taken += on_path;
     }
-    const auto taken = [&](int32_t cell) { return !cells.is_empty(cell - first_cell(index)); };
-    lane.free.erase(std::remove_if(lane.free.end() - reserved.size(), lane.free.end(), taken),
-                    lane.free.end());
+    slot.free.erase(slot.free.begin(), slot.free.begin() + rows);
+    slot.free.insert(slot.free.begin(), rejected.begin(), rejected.end());
     upload(index, length);
 }
 
-// llama.cpp searches from the lowest cell that it has freed itself.
-void CellTable::restart(int lane) {
-    llama_kv_cells& cells = cells_of(cache_, lane);
-    cells.pos_set(0, 0);
-    cells.seq_add(0, lane);
-    cache_.seq_rm(lane, -1, -1);
+void CellTable::rewind(int index, int kept) {
+    if (kept == 0) return refill(index, 0, 0);
+    Slot& slot = slots_[index];
+    in_range<std::logic_error>("the tokens that a cache keeps", kept, slot.oldest, length(index));
+    slot.free.insert(slot.free.begin(), slot.cells.begin() + kept, slot.cells.end());
+    slot.cells.resize(kept);
 }
 
-MemoryParts::MemoryParts(llama_memory_i* memory, Executor& executor, int lanes, int positions) {
+void CellTable::refill(int index, int oldest, int length) {
+    Slot& slot = slots_[index] = {oldest, length - oldest, std::vector<int32_t>(length)};
+    std::iota(slot.cells.begin() + oldest, slot.cells.end(), cache_.get_stream(index) * size());
+    upload(index, oldest);
+}
+
+void CellTable::add_regions(int slot, int begin, int end, std::vector<Region>& regions) const {
+    for (const Matrix& tensor : tensors)
+        regions.push_back(
+            {const_cast<void*>(tensor.data), tensor.stride, end - begin, on_device(slot) + begin});
+}
+
+MemoryParts::MemoryParts(llama_memory_i* memory, Executor& executor, int slots, int positions, int window)
+    : executor_(executor), slots_(slots), window_(window) {
     if (auto* hybrid = exactly<llama_memory_hybrid>(memory)) {
-        memory = hybrid->get_mem_attn(), recurrent = hybrid->get_mem_recr();
+        memory = hybrid->get_mem_attn();
     } else if (auto* sliding_hybrid = exactly<llama_memory_hybrid_iswa>(memory)) {
-        memory = sliding_hybrid->get_mem_attn(), recurrent = sliding_hybrid->get_mem_recr();
+        memory = sliding_hybrid->get_mem_attn();
     }
     if (auto* cache = exactly<llama_kv_cache>(memory)) {
-        tables.emplace_back(*cache, executor, lanes, positions);
+        tables.emplace_back(*cache, executor, slots, positions);
     } else if (auto* both = exactly<llama_kv_cache_iswa>(memory)) {
         for (llama_kv_cache* part : {both->get_base(), both->get_swa()})
-            tables.emplace_back(*part, executor, lanes, positions);
+            tables.emplace_back(*part, executor, slots, positions);
     }
     require<Unsupported>(!tables.empty(), "its cache is of a kind that pydflash has no kernels for");
 }
 
-int MemoryParts::state_of(int lane) {
-    if (!recurrent) return 0;
-    auto& cells = recurrent->cells;
-    if (cells[lane].tail < 0) {
-        const int free =
-            std::ranges::find_if(cells, &llama_memory_recurrent::mem_cell::is_empty) - cells.begin();
-        cells[lane].tail = cells[free].src = free;
-        cells[free].seq_id = {lane};
-        cells[free].pos = 0;
-        recurrent->used++;
+void MemoryParts::find_tensors(const RowGraph& graph) {
+    for (const RowGraph::Node& node : graph.nodes) {
+        if (const auto* layer = std::get_if<DeltaLaunch>(&node.work)) recurrent_layers_.push_back(*layer);
+        for (const Step& sink : node.sinks) {
+            if (sink.op == Op::kStoreCache) tables[sink.kind].tensors.push_back(sink.table);
+        }
     }
-    return cells[lane].tail;
 }
 
-void MemoryParts::set_length(int lane, int length) {
-    if (recurrent) recurrent->cells[state_of(lane)].pos = length - 1;
+int MemoryParts::room() const {
+    const int cells = tables.back().size();
+    return cells < tables.front().size() ? cells - window_ : cells;
+}
+
+void MemoryParts::rewind(int slot, int kept) {
+    for (CellTable& table : tables) table.rewind(slot, kept);
+}
+
+std::vector<Region> MemoryParts::regions(int slot, SlotState::Extent extent, int oldest, int length) const {
+    std::vector<Region> all;
+    if (extent == SlotState::kWhole) tables[0].add_regions(slot, 0, length, all);
+    if (tables.size() > 1) tables[1].add_regions(slot, oldest, length, all);
+    for (const DeltaLaunch& layer : recurrent_layers_) {
+        all.push_back({layer.state(slot, 0), sizeof(float) * layer.heads * layer.width * layer.width});
+        all.push_back({layer.conv_state(slot, 0), sizeof(float) * layer.channels() * (layer.taps - 1)});
+    }
+    return all;
+}
+
+size_t MemoryParts::state_bytes(int slot) const {
+    return total_bytes(regions(slot, SlotState::kWhole, oldest(slot), tables[0].length(slot)));
+}
+
+size_t MemoryParts::usual_snapshot_bytes() const {
+    const int window = std::min(window_, tables.back().size());
+    const size_t checkpoint = total_bytes(regions(0, SlotState::kCheckpoint, 0, window));
+    return checkpoint ? checkpoint : total_bytes(regions(0, SlotState::kWhole, 0, kStagedPositions));
+}
+
+size_t MemoryParts::staging_bytes() const {
+    return executor_.on_host() ? 0 : kStagedBlocks * snapshot_block_bytes(usual_snapshot_bytes());
+}
+
+// All slots may reach a checkpoint in one pass, and a lone prompt has up to four near its end.
+void MemoryParts::expect_snapshots() {
+    if (!snapshots_) snapshots_ = executor_.snapshots(usual_snapshot_bytes(), slots_ + 3);
+}
+
+SlotState MemoryParts::save(int slot, int length, SlotState::Extent extent) {
+    expect_snapshots();
+    const int first = extent == SlotState::kWhole ? oldest(slot) : std::max(oldest(slot), length - window_);
+    const std::vector<Region> parts = regions(slot, extent, first, length);
+    return {extent, length, first, total_bytes(parts), snapshots_->save(parts)};
+}
+
+void MemoryParts::restore(int slot, const SlotState& state) {
+    if (state.extent == SlotState::kWhole) {
+        tables[0].refill(slot, 0, state.length);
+    } else {
+        tables[0].rewind(slot, state.length);
+    }
+    if (tables.size() > 1) tables[1].refill(slot, state.oldest, state.length);
+    snapshots_->restore(state.data, regions(slot, state.extent, state.oldest, state.length));
 }
 
 }  // namespace pydflash

@@ -5,9 +5,20 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/backends.h"
 #include "core/checks.h"
 
 namespace pydflash {
+namespace {
+
+// ggml's kernels for the CPU gain next to nothing from wider passes.
+constexpr int kHostPromptRows = 256;
+
+llama_state_seq_flags flags_of(SlotState::Extent extent) {
+    return extent == SlotState::kCheckpoint ? LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY : 0;
+}
+
+}  // namespace
 
 StockVerifier::StockVerifier(const TargetModel& model, LlamaContext& context, int lanes, bool fixed_shapes)
     : model_(model),
@@ -51,7 +62,7 @@ std::vector<int> StockVerifier::plan(std::vector<LaneDraft>& drafts) {
     return passes;
 }
 
-void StockVerifier::verify(std::span<const LaneDraft> drafts, int) {
+void StockVerifier::verify(std::span<const LaneDraft> drafts, int, std::span<const PromptChunk>) {
     padded_.clear();
     std::vector<LlamaContext::Row> rows;
     for (const LaneDraft& draft : drafts) {
@@ -90,6 +101,40 @@ void StockVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<
         }
     }
     branches_.sweep();
+}
+
+int StockVerifier::prompt_rows() const {
+    return std::min<int>(context_.params.n_batch, model_.on_cpu() ? kHostPromptRows : INT32_MAX);
+}
+
+void StockVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& observe) {
+    for (const PromptChunk& chunk : chunks) context_.prefill(chunk, observe);
+}
+
+void StockVerifier::rewind(int slot, int kept) {
+    if (kept == 0) branches_.release(slot);
+    const bool done = llama_memory_seq_rm(context_.memory(), slot, kept, -1);
+    branches_.refresh(slot);
+    if (!done) throw std::runtime_error("llama.cpp could not rewind its cache: " + take_logged_errors());
+}
+
+// llama.cpp leaves out what a sliding window no longer sees, so such a copy cannot be rewound at all.
+SlotState StockVerifier::save(int slot, int length, SlotState::Extent extent) {
+    const size_t bytes = llama_state_seq_get_size_ext(context_.get(), slot, flags_of(extent));
+    const std::shared_ptr<uint8_t[]> data = std::make_unique_for_overwrite<uint8_t[]>(bytes);
+    if (!llama_state_seq_get_data_ext(context_.get(), data.get(), bytes, slot, flags_of(extent)))
+        throw std::runtime_error("llama.cpp could not copy its cache: " + take_logged_errors());
+    return {extent, length, model_.window() ? length : 0, bytes, data};
+}
+
+void StockVerifier::restore(int slot, const SlotState& state) {
+    branches_.release(slot);
+    const bool done =
+        llama_state_seq_set_data_ext(context_.get(), static_cast<const uint8_t*>(state.data.get()),
+                                     state.bytes, slot, flags_of(state.extent)) &&
+        (state.extent == SlotState::kWhole || llama_memory_seq_rm(context_.memory(), slot, state.length, -1));
+    branches_.refresh(slot);
+    if (!done) throw std::runtime_error("llama.cpp could not restore its cache: " + take_logged_errors());
 }
 
 }  // namespace pydflash

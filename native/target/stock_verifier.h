@@ -16,18 +16,19 @@ public:
     int padded_lanes(int lanes) const override;
     Pricing pricing() const override { return fixed_shapes_ ? Pricing::kFixedShapes : Pricing::kByRow; }
 
-    void verify(std::span<const LaneDraft> drafts, int best) override;
+    void verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk>) override;
     Logits logits(int draft, int node) override;
     FeatureRows features(int draft, std::span<const int> nodes) override;
     void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) override;
 
-    void prefill(int lane, int length, std::span<const int32_t> tokens, const Observe& observe) override {
-        context_.prefill(lane, length, tokens, observe);
-    }
-    void before_cache_use(int lane, bool replaced) override {
-        if (replaced) branches_.release(lane);
-    }
-    void after_cache_use(int lane, bool) override { branches_.refresh(lane); }
+    int prompt_rows() const override;
+    void prefill(std::span<const PromptChunk> chunks, const Observe& observe) override;
+
+    int oldest(int slot) const override { return llama_memory_seq_pos_min(context_.memory(), slot); }
+    void rewind(int slot, int kept) override;
+    size_t state_bytes(int slot) override { return llama_state_seq_get_size_ext(context_.get(), slot, 0); }
+    SlotState save(int slot, int length, SlotState::Extent extent) override;
+    void restore(int slot, const SlotState& state) override;
 
 private:
     // A draft as it ran.

@@ -7,7 +7,7 @@
 #include <llama-memory.h>
 #include <llama-model.h>
 
-#include "target/verifier.h"
+#include "target/llama_context.h"
 
 namespace pydflash {
 
@@ -16,23 +16,22 @@ const ggml_tensor* feature_tensor(const llm_graph_result& graph, int layer, int 
     return layer == layers ? graph.get_embd() : graph.get_layer_inp(layer);
 }
 
-TokenGraph::TokenGraph(llama_context* context)
-    : layers_(context->get_model().hparams.n_layer()),
-      result_(std::make_unique<llm_graph_result>(context->graph_max_nodes())) {
-    const llama_model& model = context->get_model();
+TokenGraph::TokenGraph(const LlamaContext& context)
+    : layers_(context.get()->get_model().hparams.n_layer()),
+      result_(std::make_unique<llm_graph_result>(context.get()->graph_max_nodes())) {
+    const llama_model& model = context.get()->get_model();
 
     // The graph's views of the cache come from a token that the first lane takes in, and then gives back.
-    llama_batch_ext batch(context);
+    llama_batch_ext batch(context.get());
     batch.tokens.push_back({.id = 0, .output = true, .seq_ids = {0}});
     llama_batch_allocr splitter(model.hparams.n_pos_per_embd());
     splitter.init(batch, model.vocab, true);
-    const llama_memory_context_ptr memory = context->get_memory()->init_batch(splitter, 1, false);
+    const llama_memory_context_ptr memory = context.memory()->init_batch(splitter, 1, false);
     memory->apply();
 
     const llama_adapter_cvec no_control_vector;
     const llama_adapter_loras no_adapters;
-    llm_graph_params params{
-        .model = &model, .cparams = context->get_cparams(), .ubatch = memory->get_ubatch()};
+    llm_graph_params params{.model = &model, .cparams = context.settings(), .ubatch = memory->get_ubatch()};
     params.cparams.flash_attn = true;  // which shows attention as one op, whether or not ggml can run that
     params.gtype = params.cparams.ctx_type == LLAMA_CONTEXT_TYPE_MTP ? LLM_GRAPH_TYPE_DECODER_MTP
                                                                      : LLM_GRAPH_TYPE_DEFAULT;
@@ -41,7 +40,7 @@ TokenGraph::TokenGraph(llama_context* context)
     params.n_outputs = 1;
     params.res = result_.get();
     model.build_graph(params);
-    context->get_memory()->seq_rm(0, -1, -1);
+    context.memory()->seq_rm(0, -1, -1);
 }
 
 TokenGraph::~TokenGraph() = default;

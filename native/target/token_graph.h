@@ -5,17 +5,18 @@
 
 #include <memory>
 
-struct llama_context;
 class llm_graph_result;
 
 namespace pydflash {
+
+class LlamaContext;
 
 // The input of a layer, or after the last layer the final hidden state; see Features. Null if there is none.
 const ggml_tensor* feature_tensor(const llm_graph_result& graph, int layer, int layers);
 
 class TokenGraph {
 public:
-    explicit TokenGraph(llama_context* context);
+    explicit TokenGraph(const LlamaContext& context);
     ~TokenGraph();
 
     ggml_cgraph* graph() const;

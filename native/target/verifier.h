@@ -1,6 +1,8 @@
 // What runs the target's passes: our kernels, or else llama.cpp itself.
 #pragma once
 
+#include <memory>
+
 #include "pass/feature_rows.h"
 #include "pydflash/tree.h"
 #include "target/logits.h"
@@ -17,9 +19,14 @@ struct Features {
     bool newest_only = false;
     int max_depth = 0;  // of a draft
 
-    // Only for a model that is an MTP layer: the hidden state, on the host, that it reads with a token.
-    // `node` is -1 in a prefill.
-    std::function<const float*(int lane, int position, int node)> mtp_input;
+    struct MtpInput {
+        const float* state;
+        bool on_device = false;  // and not in host memory. Only our kernels take that
+    };
+
+    // Only for a model that is an MTP layer: the hidden state that it reads with a token. `node` is -1 in a
+    // prefill.
+    std::function<MtpInput(int lane, int position, int node)> mtp_input;
 };
 
 // One lane's part in a pass.
@@ -30,6 +37,28 @@ struct LaneDraft {
     int width;       // the most nodes that its drafts have for now, which a stock pass may be padded to
     bool branching;  // whether they may be more than chains
     int known = 0;   // its first nodes, which have run already; see Verifier::resumes()
+
+    // The last tokens of a prompt before the anchor, which the pass reads too. They count towards `length`.
+    std::vector<int32_t> run_up;
+};
+
+// Some of a slot's prompt, which follows the `length` tokens in its cache.
+struct PromptChunk {
+    int slot;
+    int length;
+    std::span<const int32_t> tokens;
+};
+
+// A copy of a slot's cache in host memory, as it was after `length` tokens. A checkpoint has only the part
+// that cannot be rewound: recurrent states, and the keys and values of a sliding window.
+struct SlotState {
+    enum Extent { kWhole, kCheckpoint };
+
+    Extent extent;
+    int length;
+    int oldest;  // the first position that it has for the sliding layers
+    size_t bytes;
+    std::shared_ptr<const void> data;
 };
 
 class Verifier {
@@ -55,19 +84,39 @@ public:
     }
 
     // Runs all nodes, and finds each one's `best` logits where that saves copying them. commit() then keeps a
-    // path from each anchor, and no other node.
-    virtual void verify(std::span<const LaneDraft> drafts, int best) = 0;
+    // path from each anchor, and no other node. The pass also reads `chunks` of other slots' prompts.
+    virtual void verify(std::span<const LaneDraft> drafts, int best,
+                        std::span<const PromptChunk> chunks = {}) = 0;
     virtual Logits logits(int draft, int node) = 0;
-    virtual FeatureRows features(int draft, std::span<const int> nodes) = 0;
+    virtual FeatureRows features(int draft, std::span<const int> nodes) = 0;  // after those of its run-up
     virtual void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) = 0;
 
-    // Reads prompt tokens after a lane's `length`, and passes their features to `observe`.
-    using Observe = std::function<void(const FeatureRows&)>;
-    virtual void prefill(int lane, int length, std::span<const int32_t> tokens, const Observe& observe) = 0;
+    // Whether verify() takes chunks and run-ups. If so, a window's checkpoint may also lie inside a chunk.
+    virtual bool mixes_prompts() const { return false; }
 
-    // These go around any other use of a lane's cache.
-    virtual void before_cache_use(int lane, bool replaced) = 0;
-    virtual void after_cache_use(int lane, bool emptied) = 0;
+    // The most rows of a pass that reads prompts, and of one slot's chunk in it.
+    virtual int prompt_rows() const = 0;
+    virtual int chunk_rows() const { return prompt_rows(); }
+
+    // Reads chunks in a pass of their own, and passes their features to `observe`. A GPU may not have ended
+    // it.
+    using Observe = std::function<void(int slot, const FeatureRows&)>;
+    virtual void prefill(std::span<const PromptChunk> chunks, const Observe& observe) = 0;
+
+    // Passes on the features of the chunks that verify() has just read.
+    virtual void observe_chunks(std::span<const PromptChunk>, const Observe&) {}
+
+    // The first position that a slot's sliding layers still have.
+    virtual int oldest(int slot) const = 0;
+
+    // Drops a slot's tokens after the first `kept`. Recurrent layers can only drop all.
+    virtual void rewind(int slot, int kept) = 0;
+
+    virtual size_t state_bytes(int slot) = 0;  // of a whole copy
+    virtual SlotState save(int slot, int length, SlotState::Extent extent) = 0;
+
+    // A checkpoint goes back into the slot whose text it is from, and a whole copy into any empty slot.
+    virtual void restore(int slot, const SlotState& state) = 0;
 };
 
 }  // namespace pydflash

@@ -136,7 +136,7 @@ def _pair_rows(pair: formats.Fit) -> Rows:
     yield "context", pair.n_ctx
     for name, nbytes in pair.memory.items():
         yield name, size(nbytes)
-    yield "memory", f"{size(pair.total_bytes)}, and compute buffers"
+    yield "memory", size(pair.total_bytes)
     yield "kernels", describe_kernels(pair.kernels, pair.inexact_reason)
     if pair.draft:
         yield "they fit", _setting(pair.fits)

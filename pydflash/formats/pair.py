@@ -38,7 +38,7 @@ class Fit:
     problems: list[str]
     """Why the two do not fit; empty if they do."""
     memory: dict[str, int]
-    """Bytes of "target weights", "target cache", "draft weights" and "draft cache", without scratch."""
+    """Bytes of "target weights", "target cache", "draft weights", "draft cache" and the passes' "scratch"."""
     n_ctx: int
     kernels: str
     inexact_reason: str | None
@@ -162,6 +162,7 @@ def _compare(target: Path, draft: Path | None, options: _native.TargetOptions, o
         memory |= {"draft weights": draft_model.weight_bytes, "draft cache": found.draft_cache_bytes}
     elif draft_file:  # The weights of its own MTP layer are among the target's.
         memory["draft cache"] = found.draft_cache_bytes
+    memory["scratch"] = found.scratch_bytes
     problems = list(map(os.fsdecode, found.problems))
     n_ctx = options.n_ctx or target_model.settings["context_length"]
     reason = found.inexact_reason or None

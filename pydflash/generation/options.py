@@ -48,6 +48,9 @@ class Options(TypedDict, total=False):
     stop: Annotated[
         str | Sequence[str] | None, Option("end the text before this", "-r --reverse-prompt --stop")
     ]
+    stop_token_ids: Annotated[
+        Sequence[int] | None, Option("end the text after one of these tokens", flags=None)
+    ]
     temperature: Annotated[float | None, Option("(default: {default}; 0 is greedy)", "--temp --temperature")]
     top_k: Annotated[int | None, Option("(default: {default}; 0 is off)")]
     top_p: Annotated[float | None, Option("(default: {default}; 1 is off)")]

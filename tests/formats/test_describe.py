@@ -50,7 +50,8 @@ def test_the_bundled_drafter():
 
 def test_a_target_named_alone_has_no_drafter(target_file):
     pair = fit(target_file)
-    assert (pair.fits, pair.draft, list(pair.memory)) == (True, None, ["target weights", "target cache"])
+    assert (pair.fits, pair.draft) == (True, None)
+    assert list(pair.memory) == ["target weights", "target cache", "scratch"]
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,6 @@ KINDS = {
 }
 FAST_TYPES = ["f16", "bf16", "q8_0", "q4_0", "q4_K", "q5_K", "q6_K", "iq4_xs", "mxfp4"]
 
-# A GPU leaves longer pieces of a prompt to ggml's kernels. Up to here, a prompt's rows are like any others.
-OWN_PREFILL = 256
-
 
 @cache
 def model(kind, type="f32", **shape):
@@ -52,7 +49,7 @@ def loader(rig, tmp_path):
 
         def load(draft=False, ours=True):
             with kernels(ours):
-                generator = rig.load(file, draft, **{"n_batch": OWN_PREFILL} | options)
+                generator = rig.load(file, draft, **options)
             assert generator.info.exact == (ours and exact), generator.info.inexact_reason
             return generator
 
@@ -183,9 +180,9 @@ def test_each_node_of_a_tree_is_its_path_decoded(kind, type, loader):
     ],
 )
 def test_contexts_across_the_borders_of_spans(kind, window, borders, loader):
-    """Spans double in length at these. A GPU reads these prompts with ggml's kernels."""
+    """Spans double in length at these."""
     target = model(kind, "q8_0", hidden=64, ffn=64, heads=2, kv_heads=1, window=window)
-    trial = Trial(loader(target, n_ctx=borders[-1] + 64, n_batch=2048))
+    trial = Trial(loader(target, n_ctx=borders[-1] + 64))
     for border in borders:
         prompt, options = tokens(border - 14), {"cache_prompt": kind == "dense"}
         with trial.rows:
@@ -275,7 +272,7 @@ def check_rounding(load, target, most):
     told += f"ggml's: median {np.median(stock):.3g}, most {stock.max():.3g}"
     assert np.isfinite(ours).all(), told
     assert np.quantile(ours, 0.8) < most, told
-    assert np.median(ours) < 1.3 * np.median(stock) or np.median(ours) < most / 10, told
+    assert np.median(ours) < 1.3 * np.median(stock), told
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -357,10 +354,14 @@ def test_exact_is_false_with_some_layers_on_the_cpu(gpu, loader, device):
 
 
 @pytest.mark.parametrize("limit", ["base", "avx2", "avx-vnni", "avx512"])
-def test_older_instruction_sets(limit):
-    """The kernels are chosen once in a process."""
+def test_older_instruction_sets(limit, tmp_path):
+    """The kernels are chosen once in a process, which takes the newest set up to the limit that it can."""
+    environment = os.environ | {"PYDFLASH_CPU_KERNELS": limit, "CUDA_VISIBLE_DEVICES": ""}
+    probe = "import sys, pydflash; print(pydflash.Generator(sys.argv[1], n_ctx=16).info.kernels)"
+    command = [sys.executable, "-c", probe, targets.tiny().save(tmp_path / "tiny.gguf")]
+    if subprocess.check_output(command, env=environment, cwd=ROOT, text=True).strip() != limit:
+        pytest.skip(f"needs a CPU with {limit}")
     chosen = "(every_kind and q4_K and hybrid) or (product and usual and output)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
-    environment = os.environ | {"PYDFLASH_CPU_KERNELS": limit, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]

@@ -115,16 +115,16 @@ def test_an_automatic_context_leaves_room_for_the_drafter(rig, tmp_path):
         pytest.skip("a GPU's free memory changes while other tests run")
     file = targets.tiny(context=1 << 24, layers=4, kv_heads=2).save(tmp_path / "long.gguf")
     options = _native.TargetOptions()
-    options.device, options.fit_context, options.n_batch = "cpu", True, 16
+    options.device, options.fit_context = "cpu", True
     draft, memory = pydflash.formats.resolve_draft(rig.draft_folder("dflash2")), _native.host_memory()
     if memory > 64 << 30:
         pytest.skip("the longest context fits in this machine's memory")
     alone, paired = (_native.fitted(file, drafter, options).n_ctx for drafter in ("", draft))
     assert 4096 < paired < alone < 1 << 24
     for drafter, n_ctx in (False, alone), (draft, paired):
-        assert (
-            0.4 * memory < pydflash.formats.fit(file, drafter, n_ctx, device="cpu").total_bytes < 0.5 * memory
-        )
+        found = pydflash.formats.fit(file, drafter, n_ctx, device="cpu")
+        weights = found.memory["target weights"]
+        assert 0.49 < (found.total_bytes - weights) / (memory - weights) <= 0.5
 
 
 def test_tensors_on_the_host_give_the_same_text(gpu, rig):

@@ -4,8 +4,9 @@ import pytest
 
 from tests.generation.expected import assert_same_drafts, paths_of
 from tests.generation.plain import DEFAULTS
-from tests.generation.rig import DRAFTER_ALONE, finish, random_prompt
-from tests.support import scripted
+from tests.generation.rig import DRAFTER_ALONE, finish, random_prompt, target
+from tests.support import scripted, targets
+from tests.support.hooks import hooks
 from tests.support.tokenizer import EOS
 
 PAIRS = [
@@ -189,3 +190,74 @@ def test_two_chats_with_one_system_message_keep_their_caches(name, cache_ram, ri
         generator.generate(chat + OPENING, max_tokens=2)
     for chat in chats:
         assert plain.compare(generator, chat + turn(9, seed=3) + OPENING).stats.cached_tokens == len(chat)
+
+
+@pytest.mark.parametrize("cache_ram", [0, 64])
+@pytest.mark.parametrize("name", ["llama", "hybrid"])
+def test_a_new_chat_finds_the_system_message_of_another_slot(name, cache_ram, rig):
+    generator, system = rig.load(name, n_parallel=4, cache_ram=cache_ram), turn(200, seed=0)
+    generator.generate(system + turn(40, seed=1) + OPENING, max_tokens=2)
+    output = rig.plain(name).compare(generator, system + turn(40, seed=2) + OPENING)
+    assert output.stats.cached_tokens == len(system)
+
+
+@pytest.mark.parametrize("shared", [60, 150, 280])
+def test_raw_prompts_take_the_slot_that_has_their_start(shared, rig):
+    """No slot is spent on each of them, so the chat keeps its own."""
+    generator, chat = rig.load(n_parallel=2, cache_ram=0), turn(50, seed=9) + OPENING
+    generator.generate(random_prompt(300), max_tokens=2)
+    for seed in 1, 2, 3:
+        prompt = random_prompt(shared) + random_prompt(300 - shared, seed)
+        assert rig.plain().compare(generator, prompt).stats.cached_tokens == shared
+        assert generator.generate(chat, max_tokens=1).stats.cached_tokens == (len(chat) - 1) * (seed > 1)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(
+    ("start", "ending", "most_read"),
+    [
+        pytest.param(random_prompt(400), [], 64 + 4, id="a raw prompt"),
+        pytest.param(random_prompt(400), [EOS, *OPENING], 64 + 4, id="a question after a document"),
+        pytest.param(
+            turn(70, 0) + turn(150, 1), turn(150, 2) + OPENING, 30 + 151 + len(OPENING), id="the last message"
+        ),
+    ],
+)
+def test_a_hybrid_reads_no_more_than_llama_server_when_a_prompts_end_changes(start, ending, most_read, rig):
+    """That has checkpoints before the last message, and a micro-batch and 4 tokens before the end."""
+    with Turns(rig, "narrow hybrid", "window", n_ubatch=64) as turns:
+        for seed in 5, 6, 7:
+            prompt = start + random_prompt(30, seed) + ending
+            cached, _ = turns.ask(prompt)
+            assert len(prompt) - cached <= most_read or seed == 5
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("name", ["narrow sliding mellum", "narrow hybrid"])
+def test_chats_with_an_mtp_layer_come_back_from_host_memory(name, rig, tmp_path):
+    file = targets.with_mtp_layer(target(name)).save(tmp_path / "mtp.gguf")
+    generator = rig.load(file, None, spec_type="draft-mtp", cache_ram=64)
+    plain, options = rig.plain(name, ours=generator.info.exact), {"speculation": "chain"} | DRAFTER_ALONE
+    chats = [turn(100, seed) for seed in (1, 2)]
+    for number in range(6):
+        prompt = chats[number % 2] + OPENING
+        stats = plain.compare(generator, prompt, **options).stats
+        assert stats.drafted_tokens
+        assert stats.cached_tokens >= (100 if number >= 2 else 0)
+        if number >= 2:
+            chats[number % 2] += turn(9, seed=number)
+
+
+@pytest.mark.parametrize("small", ["narrow hybrid", "narrow sliding"])
+def test_a_small_drafter_goes_back_to_its_own_checkpoint(small, rig):
+    """Reading the prompt again would show only as time, so this counts the drafter's rows."""
+    generator = rig.load("narrow qwen3", rig.target_file(small), spec_type="draft-simple", n_ctx=2048)
+    prompt, options = random_prompt(1000), DEFAULTS | DRAFTER_ALONE | {"speculation": "chain"}
+    found = []
+    for _ in range(2):
+        with hooks(on_prompt_chunk=(chunks := []).append):
+            drafts = [paths_of(chunk.draft) for chunk in generator.stream(prompt, **options)]
+        found.append((sum(chunks), drafts))
+    assert found[0][0] > 1900
+    assert found[1][0] <= 16 + options["max_tokens"]
+    assert found[0][1] == found[1][1]

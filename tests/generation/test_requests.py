@@ -123,13 +123,14 @@ def test_lanes_advance_together_and_the_others_wait_in_order(rig):
 
 
 def test_a_long_prompt_does_not_stall_a_running_request(rig):
-    generator = rig.load(n_parallel=2, n_ubatch=16)
-    running = generator.submit(PROMPT, **DEFAULTS)
+    """Each pass has a row for it, and 7 for the prompt. The prompt's last 8 tokens join its first round."""
+    generator = rig.load(n_parallel=2, n_batch=8)
+    running = generator.submit(PROMPT[:5], **DEFAULTS, speculation="off")
     generator.step()
     late = generator.submit(random_prompt(64), max_tokens=1)
     while not late.done:
         generator.step()
-    assert len(running.poll()) == 1 + 64 // 16
+    assert len(running.poll()) == 1 + (64 - 8) // 7 + 1
 
 
 @pytest.mark.parametrize("name", ["narrow llama", "narrow hybrid"])

@@ -14,6 +14,7 @@ _Clock = ctypes.CFUNCTYPE(ctypes.c_double)
 _OnLogits = ctypes.CFUNCTYPE(
     None, ctypes.POINTER(ctypes.c_int32), ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_int
 )
+_OnPromptChunk = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 
 class _TestHooks(ctypes.Structure):
@@ -22,6 +23,7 @@ class _TestHooks(ctypes.Structure):
         ("fixed_shapes", ctypes.c_bool),
         ("tiles", ctypes.c_int),
         ("on_logits", _OnLogits),
+        ("on_prompt_chunk", _OnPromptChunk),
     )
 
 
@@ -29,16 +31,17 @@ _hooks = _TestHooks.in_dll(ctypes.CDLL("libpydflash.so", os.RTLD_NOLOAD), "pydfl
 _active = [{}]
 
 
-def _set(clock=None, fixed_shapes=False, tiles=None, on_logits=None):
+def _set(clock=None, fixed_shapes=False, tiles=None, on_logits=None, on_prompt_chunk=None):
     _hooks.clock = clock or _Clock()
     _hooks.fixed_shapes = fixed_shapes
     _hooks.tiles = -1 if tiles is None else tiles
     _hooks.on_logits = on_logits or _OnLogits()
+    _hooks.on_prompt_chunk = on_prompt_chunk or _OnPromptChunk()
 
 
 @contextmanager
-def hooks(*, clock=None, on_logits=None, **added):
-    """Sets `clock`, `fixed_shapes`, `tiles` or `on_logits` for a while, beside those that are set already."""
+def hooks(*, clock=None, on_logits=None, on_prompt_chunk=None, **added):
+    """Sets some of the struct's fields for a while, beside those that are set already."""
     errors = []
 
     def show(text, length, logits, vocab):
@@ -51,6 +54,8 @@ def hooks(*, clock=None, on_logits=None, **added):
         added["clock"] = _Clock(clock)
     if on_logits:
         added["on_logits"] = _OnLogits(show)
+    if on_prompt_chunk:
+        added["on_prompt_chunk"] = _OnPromptChunk(on_prompt_chunk)
     _active.append(_active[-1] | added)
     _set(**_active[-1])
     try:

@@ -5,6 +5,8 @@
 #include <llama.h>
 
 #include <deque>
+#include <map>
+#include <utility>
 
 #include "decode/kinds/kind.h"
 #include "decode/step_drafter.h"
@@ -13,6 +15,7 @@ namespace pydflash {
 namespace {
 
 constexpr int kMaxWaiting = 64;  // hidden states that a lane holds while it does not draft
+constexpr int kMaxCopied = 32;   // more of them are read where they lie
 
 class MtpDrafter final : public StepDrafter {
 public:
@@ -42,38 +45,70 @@ public:
         lanes_.assign(lanes, {.inputs = {State(width_)}});
     }
 
-    void observe(int lane, const FeatureRows& features) override {
-        for (State& state : on_host(features, target_)) lanes_[lane].inputs.push_back(std::move(state));
+    // A prompt's states stay where the target has left them, since advance() comes before its next pass.
+    void observe(int index, const FeatureRows& features) override {
+        const int count = features.rows.size();
+        const bool in_place =
+            count > kMaxCopied && context_->stock_reason().empty() && features.on_host == model_->on_cpu();
+        if (in_place) {
+            lanes_[index].lent = features;
+        } else {
+            keep(index, features);
+        }
     }
 
     void advance(int index, std::span<const int32_t> tokens, bool will_draft) override {
+        Lane& lane = lanes_[index];
+        const bool lent = !lane.lent.rows.empty();
+        if (lent && own_executor_) target_.executor()->wait();
+        keep_checkpoint_inputs(lane, tokens.size() - 1);
         settle(index, tokens);
-        if (will_draft || std::ssize(tokens) - length(index) > kMaxWaiting) catch_up(index, tokens);
-        for (Lane& lane = lanes_[index]; lane.first < length(index); lane.first++) lane.inputs.pop_front();
+        if (will_draft || lent || std::ssize(tokens) - length(index) > kMaxWaiting) catch_up(index, tokens);
+        for (; lane.first < length(index) && !lane.inputs.empty(); lane.first++) lane.inputs.pop_front();
+        if (!lent) return;
+        FeatureRows unread = std::exchange(lane.lent, {});
+        unread.rows.erase(unread.rows.begin(), unread.rows.begin() + (length(index) - lane.first));
+        lane.first = length(index);
+        keep(index, unread);
     }
 
     // Without the hidden state before a token, the layer keeps the token, and the target reads it again.
-    int reusable(int lane, int wanted, int) override {
-        return wanted >= lanes_[lane].first ? wanted : std::max(0, wanted - 1);
+    int reusable(int index, int wanted, int) override {
+        const Lane& lane = lanes_[index];
+        return wanted >= lane.first || lane.at_checkpoints.contains(wanted) ? wanted
+                                                                            : std::max(0, wanted - 1);
     }
 
     void rewind(int index, int kept, int length) override {
         Lane& lane = lanes_[index];
+        std::map<int, State>& saved = lane.at_checkpoints;
+        saved.erase(saved.upper_bound(kept), saved.end());
+        lane.planned.clear();
         if (kept == 0) {
             lane = {.inputs = {State(width_)}};
-        } else if (kept < lane.first) {
-            lane = {.first = ++kept};
-        } else {
+        } else if (kept >= lane.first) {
             lane.inputs.resize(kept + 1 - lane.first);
+        } else if (saved.contains(kept)) {
+            lane.first = kept;
+            lane.inputs = {saved[kept]};
+        } else {
+            lane.first = ++kept;
+            lane.inputs.clear();
         }
         StepDrafter::rewind(index, kept, length);
+    }
+
+    // The layer itself needs no checkpoints, since it can go back to any token.
+    void begin_prompt(int lane, std::span<const int32_t>, std::span<const int> checkpoints) override {
+        lanes_[lane].planned.assign(checkpoints.begin(), checkpoints.end());
     }
 
     SavedDrafter save(int index) override {
         SavedDrafter cache = StepDrafter::save(index);
         const Lane& lane = lanes_[index];
-        const size_t bytes = cache.bytes + lane.inputs.size() * width_ * sizeof(float);
-        return {std::pair(std::move(cache), Lane{lane.first, lane.inputs}), bytes};
+        const size_t bytes =
+            cache.bytes + (lane.inputs.size() + lane.at_checkpoints.size()) * width_ * sizeof(float);
+        return {std::pair(std::move(cache), Lane{lane.first, lane.inputs, lane.at_checkpoints}), bytes};
     }
 
     void restore(int index, const SavedDrafter& saved) override {
@@ -87,8 +122,11 @@ private:
 
     struct Lane {
         int first = 0;
-        std::deque<State> inputs;    // of the positions from `first` on. Position 0 has zeros
-        std::vector<State> outputs;  // of the nodes of its tree
+        std::deque<State> inputs;             // of the positions from `first` on. Position 0 has zeros
+        std::map<int, State> at_checkpoints;  // of the target's, which cannot read just one token again
+        std::deque<int> planned;              // the positions of those to come
+        std::vector<State> outputs;           // of the nodes of its tree
+        FeatureRows lent;  // the target's, which follow `inputs` from observe() to advance()
     };
 
     std::vector<State> on_host(const FeatureRows& features, const TargetModel& model) const {
@@ -101,12 +139,34 @@ private:
         return states;
     }
 
-    const float* input(int index, int position, int node) const {
+    void keep(int index, const FeatureRows& features) {
+        for (State& state : on_host(features, target_)) lanes_[index].inputs.push_back(std::move(state));
+    }
+
+    void keep_checkpoint_inputs(Lane& lane, int last_position) const {
+        for (; !lane.planned.empty() && lane.planned.front() <= last_position; lane.planned.pop_front()) {
+            const size_t place = lane.planned.front() - lane.first;
+            State& state = lane.at_checkpoints[lane.planned.front()];
+            if (place < lane.inputs.size()) {
+                state = lane.inputs[place];
+            } else {
+                const int row = lane.lent.rows.at(place - lane.inputs.size());
+                state = on_host({lane.lent.data, lane.lent.on_host, {row}}, target_)[0];
+            }
+        }
+    }
+
+    Features::MtpInput input(int index, int position, int node) const {
         const Lane& lane = lanes_[index];
-        if (node <= last_anchor(index)) return lane.inputs.at(position - lane.first).data();
+        if (node <= last_anchor(index)) {
+            const size_t place = position - lane.first;
+            if (place < lane.inputs.size()) return {lane.inputs[place].data()};
+            return {lane.lent.data + lane.lent.rows.at(place - lane.inputs.size()) * width_,
+                    /*on_device=*/true};
+        }
         const Tree& tree = last_tree(index).tree;
-        if (node >= tree.size()) return lane.inputs.back().data();  // padding
-        return lane.outputs.at(tree.parents[node]).data();
+        if (node >= tree.size()) return {lane.inputs.back().data()};  // padding
+        return {lane.outputs.at(tree.parents[node]).data()};
     }
 
     Features own_features() override {

@@ -117,10 +117,11 @@ enum class Speculation { kAuto, kChain, kTree, kOff };
 
 struct Request : SamplingOptions {
     std::vector<int32_t> prompt;
-    int max_tokens = -1;  // -1: until the context is full
+    int max_tokens = -1;  // -1: until the context is full; 0: the prompt is only read into the cache
     std::vector<std::string> stop;
-    int n_indent = 0;          // the text ends before a line that is indented less
-    int t_max_predict_ms = 0;  // after so long, it ends with its line; 0 or -1: never
+    std::vector<int32_t> stop_token_ids;  // the text ends after one of these
+    int n_indent = 0;                     // the text ends before a line that is indented less
+    int t_max_predict_ms = 0;             // after so long, it ends with its line; 0 or -1: never
     Speculation speculation = Speculation::kAuto;
     std::optional<int> draft_max;  // the depth of a draft; unset: the drafter's whole block
     float draft_p_min = 0;
@@ -178,6 +179,7 @@ struct GeneratorInfo {
     int draft_max = 0;
     bool sample_from_anchor = false;
     size_t draft_weight_bytes = 0, draft_cache_bytes = 0, screen_bytes = 0;
+    size_t draft_scratch_bytes = 0;           // of the passes of a small model or an MTP layer
     std::string chain_refusal, tree_refusal;  // why the target cannot verify such drafts; empty: it can
 
     std::string kernels;         // of the target's pass: "cuda", an instruction set, or "ggml"
@@ -232,7 +234,8 @@ public:
     int running() const;
     int waiting() const;
 
-    // Reads a piece of the new prompts, and runs one round for the other requests.
+    // Reads a chunk of the new prompts, and runs one round for the other requests. A chunk is sized to take
+    // well under a second.
     std::vector<Event> step();
 
 private:

@@ -45,9 +45,10 @@ void check_target(const std::string& path, const std::vector<int>& feature_layer
 struct DryRun {
     std::vector<std::string> problems;  // why the drafter does not fit the target; empty if it does
     size_t target_cache_bytes = 0, draft_cache_bytes = 0;
+    size_t scratch_bytes = 0;             // of the passes of the target, and of a small model or an MTP layer
     std::string kernels, inexact_reason;  // as in GeneratorInfo
 
-    // All that is needed on each GPU, or else on the CPU, but for our kernels' scratch.
+    // All that is needed on each GPU, or else on the CPU, but for the scratch of a DFlash drafter.
     std::map<std::string, size_t> device_bytes;
     std::string output_device;
     size_t added_bytes = 0;   // the part of its bytes that the drafter and adapters take

@@ -6,6 +6,7 @@
 #include "core/threads.h"
 #include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/snapshots.h"
 #include "kernels/functions.h"
 
 namespace pydflash {
@@ -237,6 +238,13 @@ public:
         const size_t stride = width;
         for (const RowCopy& copy : copies)
             std::copy_n(from + copy.from * stride, width, to + copy.to * stride);
+    }
+
+    std::unique_ptr<Snapshots> snapshots(size_t, int) override { return host_snapshots(); }
+
+    std::function<double()> timed(const std::function<void()>& work) override {
+        work();
+        return nullptr;
     }
 
     void wait() override {}

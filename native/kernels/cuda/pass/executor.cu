@@ -8,6 +8,7 @@
 #include "kernels/cuda/pass/attention.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
 #include "kernels/cuda/pass/operand.cuh"
+#include "kernels/cuda/pass/snapshots.cuh"
 #include "pydflash/error.h"
 
 namespace pydflash::cuda {
@@ -130,6 +131,14 @@ public:
     }
 
     void* stream() const override { return queue.stream; }
+
+    std::unique_ptr<Snapshots> snapshots(size_t usual_bytes, int at_once) override {
+        return make_snapshots(*this, device, usual_bytes, at_once);
+    }
+
+    std::function<double()> timed(const std::function<void()>& work) override {
+        return time_work(*this, device, work);
+    }
 
     const float* fetch(const float* values, size_t count) override {
         const OnDevice on(device);

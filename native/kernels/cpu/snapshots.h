@@ -1,0 +1,9 @@
+#pragma once
+
+#include "kernels/snapshots.h"
+
+namespace pydflash {
+
+std::unique_ptr<Snapshots> host_snapshots();
+
+}  // namespace pydflash
