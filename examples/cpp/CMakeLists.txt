@@ -1,7 +1,7 @@
 # Links the library through CMake alone:
 #
 #   cmake -S examples/cpp -B build/example && cmake --build build/example
-#   build/example/generate target.gguf draft.gguf "The capital of France is"
+#   build/example/generate target.gguf draft.gguf "What is the capital of France?"
 cmake_minimum_required(VERSION 3.24)
 project(generate LANGUAGES CXX)
 

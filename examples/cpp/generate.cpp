@@ -1,14 +1,17 @@
-// Continues a prompt with a target and a drafter, both GGUF files.
+// Answers a question with a target and a drafter, both GGUF files.
+#include <pydflash/chat.h>
 #include <pydflash/generator.h>
 
 #include <iostream>
 
 int main(int argc, char** argv) try {
-    if (argc != 4) throw std::invalid_argument("usage: generate TARGET.gguf DRAFT.gguf PROMPT");
+    if (argc != 4) throw std::invalid_argument("usage: generate TARGET.gguf DRAFT.gguf QUESTION");
     pydflash::Generator generator(argv[1], {.path = argv[2]});
 
+    const pydflash::ChatTemplate chat_template(generator.tokenizer());
+
     pydflash::Request request;
-    request.prompt = generator.tokenizer().tokenize(argv[3], true, true);
+    request.prompt = chat_template.render({pydflash::chat_messages({{"user", argv[3]}})}).tokens;
     request.max_tokens = 32;
     request.temperature = 0;
     generator.submit(request);

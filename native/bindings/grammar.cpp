@@ -8,8 +8,12 @@ namespace pydflash {
 void bind_grammar(nb::module_& m) {
     nb::class_<WorkLimit>(m, "SchemaWork", "The work that is left for the schemas of one request.")
         .def("__init__", [](WorkLimit* self) { new (self) WorkLimit(kMaxSchemaWork); });
-    m.def("json_schema_grammar", nb::overload_cast<const std::string&, WorkLimit&>(&json_schema_grammar),
-          "schema"_a, "work"_a, WithoutGil());
+    m.def(
+        "json_schema_grammar",
+        [](const std::string& schema, WorkLimit& work, bool any_order, bool relaxed) {
+            return json_schema_grammar(schema, work, {any_order, relaxed});
+        },
+        "schema"_a, "work"_a, "any_order"_a = false, "relaxed"_a = false, WithoutGil());
     m.attr("MAX_GRAMMAR_BYTES") = kMaxGrammarBytes;
 
     nb::class_<Matcher>(m, "ByteMatcher", "Follows a grammar with no model: a token is a byte, and 256 ends.")

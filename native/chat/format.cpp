@@ -1,155 +1,196 @@
 #include "chat/format.h"
 
-#include <chat-peg-parser.h>
-#include <chat.h>
-#include <json-schema-to-grammar.h>
+#include <algorithm>
+
+#include "chat/messages.h"
+#include "core/checks.h"
+#include "pydflash/chat.h"
 
 namespace pydflash {
 namespace {
 
-using Json = common_json;
+constexpr const char* kProbeMark = "probe_mark";
 
-// llama.cpp throws many types for what its caller gave it.
-template <class Function>
-auto refusing(Function function) {
-    try {
-        return function();
-    } catch (const std::bad_alloc&) {
-        throw;
-    } catch (const std::exception& error) {
-        throw std::invalid_argument(error.what());
-    }
+Json probe_message(const char* role, const Json& content = "Hello") {
+    return {{"role", role}, {"content", content}};
 }
 
-// A node that stands for a tool's JSON arguments, or for one of them. Its name begins "tool-<index>-".
-Json describe_schema(size_t id, const common_peg_schema_parser& schema) {
-    if (!schema.node || (schema.raw && schema.node->may_be_string())) return {};
-    Json described = {{"node", id}, {"name", schema.name}};
-    if (schema.node == schema.doc->root.get()) return described;
-    if (const auto* object = dynamic_cast<const common_chat_schema_object*>(schema.doc->root.get())) {
-        for (const common_chat_schema_property& property : object->properties) {
-            if (property.schema.get() == schema.node) described["property"] = property.name;
-        }
-    }
-    return described.contains("property") ? described : Json();
+Json probe_tools(const char* name) {
+    Json tools = Json::parse(R"([{"type": "function", "function": {"name": "", "description": "A probe.",
+        "parameters": {"type": "object", "properties": {"a": {"type": "string", "description": "A."}},
+                       "required": ["a"]}}}])");
+    tools[0]["function"]["name"] = name;
+    return tools;
 }
 
-std::unique_ptr<common_chat_peg_mapper> make_mapper(common_chat_format format, common_chat_msg& message) {
-    if (format == COMMON_CHAT_FORMAT_PEG_GEMMA4)
-        return std::make_unique<common_chat_peg_gemma4_mapper>(message);
-    if (format == COMMON_CHAT_FORMAT_PEG_MINIMAX_M3)
-        return std::make_unique<common_chat_peg_minimax_m3_mapper>(message);
-    return std::make_unique<common_chat_peg_mapper>(message);
+// A question, a call and its result.
+FormatInputs probe_call(const char* id, const Json& result) {
+    const Json function = {{"name", "probe"}, {"arguments", Json::object()}};
+    Json call = probe_message("assistant", ""), answer = probe_message("tool", result);
+    call["tool_calls"] = Json::array({Json{{"id", id}, {"type", "function"}, {"function", function}}});
+    answer["tool_call_id"] = id;
+    return {.messages = Json::array({probe_message("user"), call, answer}), .tools = probe_tools("probe")};
+}
+
+// llama.cpp's message shows the place in the template first, and ends with the reason.
+[[noreturn]] void throw_render_error(const std::string& message) {
+    const auto after = [&](std::string_view label) {
+        const size_t at = message.find(label);
+        return at == message.npos ? message : message.substr(at + label.size());
+    };
+    if (const std::string reason = after("\nError: Jinja Exception: "); reason != message)
+        throw std::invalid_argument("the model's chat template rejects this conversation: " + reason);
+    throw ModelError("the model's chat template failed: " + after("\nError: "));
 }
 
 }  // namespace
 
-ChatTurn::ChatTurn(common_chat_params params) {
-    if (params.parser.empty()) {
-        params.parser = build_chat_peg_parser([&](common_chat_peg_builder& p) {
-            return p.literal(params.generation_prompt) + p.content(p.rest());
-        });
-    }
-    params_ = std::make_shared<const common_chat_params>(std::move(params));
+std::vector<std::string> builtin_chat_templates() {
+    std::vector<const char*> names(llama_chat_builtin_templates(nullptr, 0));
+    llama_chat_builtin_templates(names.data(), names.size());
+    return {names.begin(), names.end()};
 }
 
-std::string ChatTurn::description() const {
-    Json triggers = Json::array(), contents = Json::array(), schemas = Json::array();
-    for (const common_grammar_trigger& trigger : params_->grammar_triggers) {
-        const bool is_word = trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_WORD;
-        if (params_->grammar_lazy) triggers.push_back(Json{{is_word ? "word" : "pattern", trigger.value}});
+ChatFormat::ChatFormat(const std::string& source, const std::string& bos, const std::string& eos, bool jinja)
+    : source_(source),
+      is_builtin_(!jinja || (source != "chatml" && std::ranges::count(builtin_chat_templates(), source))) {
+    if (is_builtin_) {
+        const llama_chat_message question = {"user", "Hello"};
+        require<ModelError>(
+            llama_chat_apply_template(source.c_str(), &question, 1, true, nullptr, 0) >= 0,
+            "the chat template resembles none of llama.cpp's built-in ones, so it needs --jinja");
     }
-    for (size_t id = 0; id < params_->parser.size(); id++) {
-        const common_peg_parser_variant& node = params_->parser.get(id);
-        if (const auto* tag = std::get_if<common_peg_tag_parser>(&node)) {
-            if (tag->tag == common_chat_peg_builder::CONTENT) contents.push_back(id);
-        } else if (const auto* schema = std::get_if<common_peg_schema_parser>(&node)) {
-            if (Json described = describe_schema(id, *schema); !described.is_null())
-                schemas.push_back(described);
-        }
-    }
-    const Json description = {
-        {"prompt", params_->prompt.str()},
-        {"generation_prompt", params_->generation_prompt},
-        {"grammar", params_->grammar},
-        {"triggers", triggers},
-        {"content_nodes", contents},
-        {"schema_nodes", schemas},
-        {"preserved_tokens", params_->preserved_tokens},
-        {"stops", params_->additional_stops},
-        {"reasoning_start", params_->thinking_start_tag},
-        {"reasoning_ends", params_->thinking_end_tags},
-    };
-    return description.dump_safe();
-}
-
-std::string ChatTurn::grammar(bool lazy, const std::map<size_t, std::string>& replacements) const {
-    return refusing([&] {
-        common_peg_arena parser = params_->parser;
-        bool has_triggers = false;
-        for (size_t id = 0; id < parser.size(); id++) {
-            const auto* rule = std::get_if<common_peg_rule_parser>(&parser.get(id));
-            has_triggers |= rule && rule->trigger;
-        }
-        for (const auto& [id, gbnf] : replacements) {
-            common_peg_parser_variant& node = parser.get(id);
-            const auto* tag = std::get_if<common_peg_tag_parser>(&node);
-            node = common_peg_gbnf_parser{tag ? tag->child : std::get<common_peg_schema_parser>(node).child,
-                                          gbnf};
-        }
-        return build_grammar([&](const common_grammar_builder& builder) {
-            parser.build_grammar(builder, lazy && has_triggers);
-        });
-    });
-}
-
-// common_chat_parse does the same, but does not say where, or whether, a partial reply has left the format.
-std::string ChatTurn::parse(const std::string& reply, bool partial) const {
-    common_peg_parse_flags flags = COMMON_PEG_PARSE_FLAG_LENIENT;
-    if (!partial) flags |= COMMON_PEG_PARSE_FLAG_COMPLETE;
-    common_peg_parse_context context(params_->generation_prompt + reply, flags);
-    Json parsed = {{"failed", true}};
     try {
-        const common_peg_parse_result result = params_->parser.parse(context);
-        if (result.fail()) return parsed.dump();
-        common_chat_msg message;
-        make_mapper(params_->format, message)->from_ast(context.ast, result);
-        parsed = message.to_json_oaicompat();
-        parsed["rest"] = result.success() ? context.input.substr(result.end) : "";
-    } catch (const std::runtime_error&) {  // It nests past the parser's limit.
+        // The lexer and the parser say what is wrong, which common_chat_templates_init does not pass on.
+        if (!is_builtin_) jinja::parse_from_tokens(jinja::lexer().tokenize(source));
+        // A built-in template has ChatML's capabilities.
+        templates_ = common_chat_templates_init(nullptr, is_builtin_ ? "chatml" : source, bos, eos);
+    } catch (const std::bad_alloc&) {
+        throw;
+    } catch (const std::exception& error) {
+        throw ModelError(concat("the model's chat template does not compile: ", error.what()));
     }
-    return parsed.dump_safe();
+    if (source == "chatml") source_ = common_chat_templates_source(templates_.get());
+    capabilities_ = common_chat_templates_get_caps(templates_.get());
 }
 
-ChatFormat::ChatFormat(const std::string& source, const std::string& bos, const std::string& eos) {
-    if (source.empty()) throw std::invalid_argument("the chat template is empty");
-    templates_ = refusing([&] {
-        // Its lexer and parser say what is wrong, which common_chat_templates_init does not pass on.
-        jinja::parse_from_tokens(jinja::lexer().tokenize(source));
-        return common_chat_templates_init(nullptr, source, bos, eos);
+common_chat_params ChatFormat::apply(const FormatInputs& inputs) const {
+    try {
+        return is_builtin_ ? apply_builtin(inputs) : apply_jinja(inputs);
+    } catch (const std::bad_alloc&) {
+        throw;
+    } catch (const std::exception& error) {
+        throw_render_error(error.what());
+    }
+}
+
+common_chat_params ChatFormat::apply_jinja(const FormatInputs& given) const {
+    common_chat_templates_inputs inputs;
+    inputs.messages = common_chat_msgs_parse_oaicompat(given.messages);
+    inputs.tools = common_chat_tools_parse_oaicompat(given.tools);
+    inputs.tool_choice = given.must_call ? COMMON_CHAT_TOOL_CHOICE_REQUIRED : COMMON_CHAT_TOOL_CHOICE_AUTO;
+    inputs.parallel_tool_calls = given.parallel_calls;
+    inputs.add_generation_prompt = given.add_generation_prompt;
+    inputs.continue_final_message = given.continuation;
+    inputs.reasoning_format =
+        given.extract_reasoning ? COMMON_REASONING_FORMAT_DEEPSEEK : COMMON_REASONING_FORMAT_NONE;
+    inputs.enable_thinking = given.enable_thinking;
+    for (const auto& [name, value] : given.variables.items())
+        inputs.chat_template_kwargs[name] = value.dump();
+    return common_chat_templates_apply(templates_.get(), inputs);
+}
+
+// common_chat_templates_apply could do this too, but it would close a message that is to be continued.
+common_chat_params ChatFormat::apply_builtin(const FormatInputs& inputs) const {
+    std::vector<ChatMessage> texts;
+    for (const Json& message : inputs.messages) texts.push_back({role_of(message), text_of(message)});
+    common_chat_params params;
+    const bool continues = inputs.continuation != COMMON_CHAT_CONTINUATION_NONE;
+    if (continues) {
+        params.generation_prompt = texts.back().content;
+        texts.pop_back();
+    }
+    std::vector<llama_chat_message> messages;
+    for (const ChatMessage& text : texts) messages.push_back({text.role.c_str(), text.content.c_str()});
+    const auto write = [&](char* buffer, int size) {
+        return llama_chat_apply_template(source_.c_str(), messages.data(), messages.size(),
+                                         continues || inputs.add_generation_prompt, buffer, size);
+    };
+    std::string prompt(write(nullptr, 0), '\0');
+    write(prompt.data(), prompt.size());
+    params.prompt = common_chat_prompt(prompt + params.generation_prompt);
+    return params;
+}
+
+bool ChatFormat::thinks() const {
+    return remembered("thinks", [&] {
+        const auto params = try_apply({.messages = Json::array({probe_message("user")})});
+        return params && params->supports_thinking;
     });
 }
 
-std::string ChatFormat::capabilities() const {
-    return common_chat_templates_get_caps(templates_.get()).dump_safe();
+bool ChatFormat::parses_calls() const {
+    return remembered("parses calls", [&] {
+        const auto params = try_apply({.messages = Json::array({probe_message("user")}),
+                                       .tools = probe_tools("probe"),
+                                       .must_call = true});
+        return params && !params->grammar.empty();
+    });
 }
 
-ChatTurn ChatFormat::apply(const std::string& request) const {
-    return refusing([&] {
-        const Json given = Json::parse(request);
-        common_chat_templates_inputs inputs;
-        inputs.messages = common_chat_msgs_parse_oaicompat(given.at("messages"));
-        inputs.tools = common_chat_tools_parse_oaicompat(given.at("tools"));
-        inputs.tool_choice = common_chat_tool_choice_parse_oaicompat(given.at("tool_choice"));
-        inputs.parallel_tool_calls = given.at("parallel_tool_calls").get<bool>();
-        inputs.add_generation_prompt = given.at("add_generation_prompt").get<bool>();
-        inputs.continue_final_message = common_chat_continuation_parse(given.at("continue_final_message"));
-        inputs.reasoning_format = common_reasoning_format_from_name(given.at("reasoning_format"));
-        inputs.enable_thinking = given.at("enable_thinking").get<bool>();
-        for (const auto& [name, value] : given.at("chat_template_kwargs").items())
-            inputs.chat_template_kwargs[name] = value.dump();
-        return ChatTurn(common_chat_templates_apply(templates_.get(), inputs));
+bool ChatFormat::shows_tools() const {
+    return remembered("shows tools", [&] {
+        return count_marks(
+                   {.messages = Json::array({probe_message("user")}), .tools = probe_tools(kProbeMark)}) > 0;
     });
+}
+
+bool ChatFormat::takes_late_system() const {
+    return remembered("takes a late system message", [&] {
+        const Json system = probe_message("system", kProbeMark), user = probe_message("user");
+        return count_marks({Json::array({system, user, probe_message("assistant"), system, user})}) == 2;
+    });
+}
+
+bool ChatFormat::takes_parts(const std::string& role) const {
+    if (role != "system" && role != "user" && role != "assistant" && role != "tool") return true;
+    return remembered("takes parts from " + role, [&] {
+        const Json part = {{"type", "text"}, {"text", kProbeMark}}, parts = Json::array({part, part});
+        if (role == "tool") return count_marks(probe_call("012345678", parts)) >= 2;
+        Json messages = Json::array();
+        if (role == "assistant") messages.push_back(probe_message("user"));
+        messages.push_back(probe_message(role.c_str(), parts));
+        if (role != "user") messages.push_back(probe_message("user"));
+        return count_marks({messages}) >= 2;
+    });
+}
+
+bool ChatFormat::needs_short_ids() const {
+    return remembered("needs short ids", [&] {
+        return !try_apply(probe_call("call_0123456789", "ok")) && try_apply(probe_call("012345678", "ok"));
+    });
+}
+
+std::optional<common_chat_params> ChatFormat::try_apply(const FormatInputs& inputs) const {
+    try {
+        return apply(inputs);
+    } catch (const std::invalid_argument&) {
+        return {};
+    }
+}
+
+int ChatFormat::count_marks(const FormatInputs& inputs) const {
+    const auto params = try_apply(inputs);
+    return params ? string_split(params->prompt.str(), kProbeMark).size() - 1 : 0;
+}
+
+bool ChatFormat::remembered(const std::string& question, const std::function<bool()>& find_out) const {
+    std::unique_lock lock(mutex_);
+    if (const auto known = answers_.find(question); known != answers_.end()) return known->second;
+    lock.unlock();  // An interrupt check may wait for Python's lock.
+    const bool answer = find_out();
+    lock.lock();
+    return answers_[question] = answer;
 }
 
 }  // namespace pydflash

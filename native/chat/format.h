@@ -1,48 +1,58 @@
-// llama.cpp's chat formats: a template's prompt for a conversation, and the parser and grammar of the reply.
+// One chat template, run by llama.cpp. What it can and cannot take is found by rendering small chats.
 #pragma once
 
-#include <map>
-#include <memory>
-#include <string>
-#include <vector>
+#include <chat.h>
 
-struct common_chat_params;
-struct common_chat_templates;
+#include <mutex>
+#include <optional>
+
+#include "chat/json.h"
 
 namespace pydflash {
 
-// A conversation, rendered. Threads may share it.
-class ChatTurn {
-public:
-    explicit ChatTurn(common_chat_params params);
-
-    // As JSON: the prompt, the format's tags, and the parser's nodes that `grammar` can replace.
-    std::string description() const;
-
-    // GBNF for the generation prompt and the reply, with the given GBNF in place of some nodes. A lazy one
-    // covers only tool calls. Unless the description has triggers, it scans the text for them itself.
-    std::string grammar(bool lazy, const std::map<size_t, std::string>& replacements) const;
-
-    // As JSON: the message so far, whether the reply has `failed` to follow the format, and its unread
-    // `rest`.
-    std::string parse(const std::string& reply, bool partial) const;
-
-private:
-    std::shared_ptr<const common_chat_params> params_;
+// llama.cpp's common_chat_templates_inputs, with the messages and the tools still as JSON.
+struct FormatInputs {
+    Json messages, tools = Json::array(), variables = Json::object();
+    bool must_call = false, parallel_calls = true;
+    bool add_generation_prompt = true;
+    common_chat_continuation continuation = COMMON_CHAT_CONTINUATION_NONE;
+    bool extract_reasoning = true, enable_thinking = true;
 };
 
-// Threads may share it. Whatever llama.cpp cannot do with a template or a request is std::invalid_argument.
+// Threads may share it.
 class ChatFormat {
 public:
-    ChatFormat(const std::string& source, const std::string& bos, const std::string& eos);
+    // `source` is Jinja text or a built-in template's name. Throws ModelError if it cannot be used.
+    ChatFormat(const std::string& source, const std::string& bos, const std::string& eos, bool jinja);
 
-    std::string capabilities() const;  // as JSON
+    // Throws std::invalid_argument if the template rejects the chat, and ModelError if it fails.
+    common_chat_params apply(const FormatInputs& inputs) const;
 
-    // `request` is JSON, with the fields of llama.cpp's common_chat_templates_inputs.
-    ChatTurn apply(const std::string& request) const;
+    const std::string& source() const { return source_; }
+    const Json& capabilities() const { return capabilities_; }
+    bool is_builtin() const { return is_builtin_; }
+
+    bool thinks() const;  // llama-server's default for enable_thinking
+    bool parses_calls() const;
+    bool shows_tools() const;
+    bool takes_late_system() const;  // Some reject a second system message, and some show only one.
+    bool takes_parts(const std::string& role) const;
+    bool needs_short_ids() const;
 
 private:
-    std::shared_ptr<const common_chat_templates> templates_;
+    common_chat_params apply_jinja(const FormatInputs& inputs) const;
+    common_chat_params apply_builtin(const FormatInputs& inputs) const;
+
+    std::optional<common_chat_params> try_apply(const FormatInputs& inputs) const;
+    int count_marks(const FormatInputs& inputs) const;
+    bool remembered(const std::string& question, const std::function<bool()>& find_out) const;
+
+    std::string source_;
+    bool is_builtin_;
+    common_chat_templates_ptr templates_;
+    Json capabilities_;
+    mutable std::mutex mutex_;
+    mutable std::map<std::string, bool> answers_;
 };
 
 }  // namespace pydflash

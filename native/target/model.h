@@ -81,7 +81,7 @@ public:
     int32_t bos() const override;
     int32_t eos() const override;
     bool adds_bos() const override;
-    std::string chat_template() const override;
+    std::string chat_template(const char* name = nullptr) const override;
     std::map<std::string, int32_t> infill_tokens() const override;
 
 private:

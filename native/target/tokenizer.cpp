@@ -154,8 +154,8 @@ bool TargetModel::adds_bos() const {
     return llama_vocab_get_add_bos(vocab_);
 }
 
-std::string TargetModel::chat_template() const {
-    const char* source = llama_model_chat_template(get(), nullptr);
+std::string TargetModel::chat_template(const char* name) const {
+    const char* source = llama_model_chat_template(get(), name);
     return source ? source : "";
 }
 

@@ -17,6 +17,10 @@ constexpr std::string_view kUnsupported[] = {
     "if",          "contains",      "dependencies",     "dependentRequired",    "dependentSchemas",
     "$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties"};
 
+// These can be enforced with some values only.
+constexpr std::string_view kPartlySupported[] = {"$ref",    "not",    "multipleOf",
+                                                 "pattern", "format", "uniqueItems"};
+
 // Reads a text without building anything, and throws where it passes a limit or is not JSON.
 struct LimitCheck final : Json::json_sax_t {
     bool null() override { return true; }
@@ -104,8 +108,8 @@ std::string excerpt(const Json& value) {
 // Schemas wait in a queue to be read, so no chain of references deepens the stack.
 class Reader {
 public:
-    Reader(const Json& root, Languages& languages, WorkLimit& limit)
-        : root_(root), languages_(languages), limit_(limit) {}
+    Reader(const Json& root, Languages& languages, WorkLimit& limit, bool relaxed)
+        : root_(root), languages_(languages), limit_(limit), relaxed_(relaxed) {}
 
     std::deque<Schema> read() {
         schema_at(root_);
@@ -159,6 +163,9 @@ private:
             try {
                 read_keyword(keyword, value, json, schema);
             } catch (const std::invalid_argument& error) {
+                if (relaxed_ && (std::ranges::count(kUnsupported, keyword) ||
+                                 std::ranges::count(kPartlySupported, keyword)))
+                    continue;
                 throw std::invalid_argument(concat(keyword, " ", excerpt(value), ": ", error.what()));
             }
         }
@@ -266,8 +273,7 @@ private:
             }
         } else if (keyword == "patternProperties") {
             for (const auto& [pattern, property] : entries(value))
-                schema.pattern_properties.emplace_back(languages_.matching(decode_utf8(pattern)),
-                                                       schema_at(property));
+                schema.pattern_properties.push_back(pattern_property(pattern, property));
         } else if (keyword == "additionalProperties") {
             schema.additional_properties = schema_at(value);
         } else if (keyword == "propertyNames") {
@@ -280,6 +286,16 @@ private:
         return true;
     }
 
+    std::pair<Language, const Schema*> pattern_property(const std::string& pattern, const Json& property) {
+        const Schema* schema = schema_at(property);
+        try {
+            return {languages_.matching(decode_utf8(pattern)), schema};
+        } catch (const std::invalid_argument&) {
+            if (!relaxed_) throw;
+            return {Languages::kAnyText, nullptr};
+        }
+    }
+
     static bool read_count(const std::string& keyword, const std::string& noun, const Json& value,
                            Schema::Counts& counts) {
         if (keyword != "min" + noun && keyword != "max" + noun) return false;
@@ -290,6 +306,7 @@ private:
     const Json& root_;
     Languages& languages_;
     WorkLimit& limit_;
+    const bool relaxed_;
     std::deque<Schema> schemas_;
     std::vector<const Json*> sources_;
     std::unordered_map<const Json*, Schema*> by_source_;
@@ -298,13 +315,14 @@ private:
 
 }  // namespace
 
-std::deque<Schema> read_schema(const std::string& json, Languages& languages, WorkLimit& limit) {
+std::deque<Schema> read_schema(const std::string& json, Languages& languages, WorkLimit& limit,
+                               bool relaxed) {
     require(json.size() <= kMaxBytes, "it is longer than ", kMaxBytes, " bytes");
     limit.spend(1000 + 2 * json.size());
     LimitCheck check;
     Json::sax_parse(json, static_cast<Json::json_sax_t*>(&check));
     const Json root = Json::parse(json);
-    return Reader(root, languages, limit).read();
+    return Reader(root, languages, limit, relaxed).read();
 }
 
 std::string json_string(const std::string& text) {

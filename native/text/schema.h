@@ -61,7 +61,8 @@ struct Schema {
 };
 
 // The first is the root, and the others are those that it reaches.
-std::deque<Schema> read_schema(const std::string& json, Languages& languages, WorkLimit& limit);
+// If it is `relaxed`, keywords that cannot be enforced are skipped.
+std::deque<Schema> read_schema(const std::string& json, Languages& languages, WorkLimit& limit, bool relaxed);
 
 // A string in JSON's quotes.
 std::string json_string(const std::string& text);

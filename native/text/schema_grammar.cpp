@@ -5,6 +5,7 @@
 #include "core/checks.h"
 #include "pydflash/generator.h"
 #include "text/gbnf_writer.h"
+#include "text/member_order.h"
 #include "text/schema.h"
 
 namespace pydflash {
@@ -59,8 +60,10 @@ struct Demands {
 
 class Compiler {
 public:
-    Compiler(const std::string& json, WorkLimit& limit)
-        : limit_(limit), schemas_(read_schema(json, languages_, limit_)) {}
+    Compiler(const std::string& json, WorkLimit& limit, SchemaOptions options)
+        : options_(options),
+          limit_(limit),
+          schemas_(read_schema(json, languages_, limit_, options.relaxed)) {}
 
     std::string grammar() {
         const Gbnf root = rule(with({}, &schemas_[0]));
@@ -114,7 +117,7 @@ private:
         std::vector<Gbnf> ways;
         if (!demands.choices.empty()) {
             const std::vector<Demands> all = branches(demands);
-            if (demands.choices[0]->exactly_one) require_exclusive(all);
+            if (demands.choices[0]->exactly_one && !options_.relaxed) require_exclusive(all);
             for (const Demands& branch : all) ways.push_back(rule(branch));
             return ways;
         }
@@ -127,11 +130,25 @@ private:
         const int types = demands.written_types();
         if (types & kJsonNull) ways.push_back(Gbnf::literal("null"));
         if (types & kJsonBoolean) ways.insert(ways.end(), {Gbnf::literal("true"), Gbnf::literal("false")});
-        if (types & kJsonNumber) ways.push_back(number(demands));
-        if (types & kJsonString) ways.push_back(string(demands));
+        if (types & kJsonNumber)
+            ways.push_back(
+                or_relaxed([&] { return number(demands); }, types & kJsonFraction ? "number" : "integer"));
+        if (types & kJsonString)
+            ways.push_back(or_relaxed([&] { return string(demands); }, kQuote + "char*" + kQuote));
         if (types & kJsonArray) ways.push_back(array(demands));
         if (types & kJsonObject) ways.push_back(object(demands));
         return ways;
+    }
+
+    // An automaton may have too many states. The limit of work is not evaded, since it stays spent.
+    Gbnf or_relaxed(const std::function<Gbnf()>& enforced, const Gbnf& relaxed) {
+        try {
+            return enforced();
+        } catch (const std::invalid_argument&) {
+            if (!options_.relaxed) throw;
+            limit_.spend(1);
+            return relaxed;
+        }
     }
 
     Language common(const Demands& demands, Language Schema::* field) {
@@ -243,6 +260,7 @@ private:
     Language property_names(const Demands& demands) {
         Demands names;
         for (const Schema* part : demands.parts) names = with(names, part->property_names);
+        if (options_.relaxed && !names.choices.empty()) return Languages::kAnyText;
         require(names.choices.empty(), "propertyNames cannot be enforced with anyOf or oneOf");
         if (!(names.allowed_types() & kJsonString)) return Languages::kNothing;
         if (!names.values()) return strings(names);
@@ -289,7 +307,7 @@ private:
     }
 
     // The required properties come first, then the optional ones, each in the schema's order; then any
-    // others.
+    // others. With any_order, that holds only where the properties are counted.
     Gbnf object(const Demands& demands) {
         const std::set<std::string> required = required_names(demands);
         const Language names = property_names(demands);
@@ -308,7 +326,13 @@ private:
         }
         for (const Schema* part : demands.parts) std::ranges::for_each(part->required, list);
 
-        const auto [min, max] = demands.counts(&Schema::property_count);
+        const auto [min, max] = options_.relaxed ? Schema::Counts() : demands.counts(&Schema::property_count);
+        if (options_.any_order && min <= std::ssize(always) && max == Regex::kUnbounded) {
+            std::optional<Gbnf> other;
+            if (demands.writes_other_properties()) other = other_property(demands, names, listed);
+            return Gbnf::literal("{") + "space" + members_in_any_order(always, optional, other) +
+                   Gbnf::literal("}");
+        }
         if (std::max<int>(min, always.size()) > max) return writer_.rule({});
         if (std::ssize(always) == max) optional.clear();
         require(min <= std::ssize(always) + 1,
@@ -333,13 +357,40 @@ private:
         return Gbnf::literal("{") + "space" + members + writer_.rule(endings) + Gbnf::literal("}");
     }
 
+    Gbnf members_in_any_order(const std::vector<Gbnf>& required, const std::vector<Gbnf>& optional,
+                              const std::optional<Gbnf>& other) {
+        std::vector<Gbnf> members, uncounted, states;
+        for (const Gbnf& member : required) members.push_back(writer_.rule({member}));
+        for (const Gbnf& member : optional) members.push_back(writer_.rule({member}));
+        std::vector<bool> is_required(required.size(), true);
+        is_required.resize(members.size());
+        const MemberOrder order(is_required);
+        for (int member : order.uncounted) uncounted.push_back(members[member]);
+        if (other) uncounted.push_back(*other);
+        const Gbnf any_uncounted = writer_.rule(uncounted), comma = writer_.rule({kComma});
+        for (size_t state = 0; state < order.states.size(); state++) states.push_back(writer_.declare());
+
+        const auto ways_from = [&](size_t state, const Gbnf& separator, const Gbnf& ending) {
+            std::vector<Gbnf> ways;
+            for (const MemberOrder::Move& move : order.states[state].moves)
+                ways.push_back(separator + members[move.member] + states[move.next_state]);
+            if (!uncounted.empty()) ways.push_back(separator + any_uncounted + states[state]);
+            if (order.states[state].complete) ways.push_back(ending);
+            limit_.spend(16 * ways.size());
+            return ways;
+        };
+        for (size_t state = 0; state < states.size(); state++)
+            writer_.define(states[state], ways_from(state, comma, "space"));
+        return writer_.rule(ways_from(0, "", ""));
+    }
+
     // Whether a value of enum or const meets demands that have no open choice.
     bool allows(const Demands& demands, const Schema::Value& value) {
         for (const Schema* part : demands.parts) {
             limit_.spend(4 + value.json.size() / 8);
             if (!(part->types & value.type) || (part->values && !part->values->contains(value.json)))
                 return false;
-            require(!(part->hinted_types & value.type & (kJsonArray | kJsonObject)),
+            require(options_.relaxed || !(part->hinted_types & value.type & (kJsonArray | kJsonObject)),
                     "enum and const cannot be enforced beside keywords about arrays or objects");
         }
         if (value.type & kJsonNumber) return languages_.holds(common(demands, &Schema::numbers), value.text);
@@ -396,6 +447,7 @@ private:
     const Gbnf kQuote = Gbnf::literal("\""), kComma = Gbnf::literal(",") + "space";
     const Gbnf kColon = Gbnf::literal(":") + "space";
 
+    const SchemaOptions options_;
     WorkLimit& limit_;
     Languages languages_{limit_};
     const std::deque<Schema> schemas_;
@@ -407,9 +459,9 @@ private:
 
 }  // namespace
 
-std::string json_schema_grammar(const std::string& schema, WorkLimit& limit) {
+std::string json_schema_grammar(const std::string& schema, WorkLimit& limit, SchemaOptions options) {
     try {
-        return Compiler(schema, limit).grammar();
+        return Compiler(schema, limit, options).grammar();
     } catch (const std::invalid_argument& error) {
         throw std::invalid_argument(concat("json_schema cannot be used: ", error.what()));
     }

@@ -1,4 +1,5 @@
-// From a JSON schema to GBNF. Every text of the grammar is valid; not every valid spelling is in the grammar.
+// From a JSON schema to GBNF.
+// Unless it is relaxed, every text of the grammar is valid. Not every valid spelling is in the grammar.
 #pragma once
 
 #include "text/language.h"
@@ -7,7 +8,13 @@ namespace pydflash {
 
 constexpr int64_t kMaxSchemaWork = 20'000'000;  // a unit takes some tens of nanoseconds
 
+// For a tool's arguments.
+struct SchemaOptions {
+    bool any_order = false;  // of an object's properties
+    bool relaxed = false;    // What cannot be enforced is skipped, and not refused.
+};
+
 // The schemas of one request share a limit.
-std::string json_schema_grammar(const std::string& schema, WorkLimit& limit);
+std::string json_schema_grammar(const std::string& schema, WorkLimit& limit, SchemaOptions options = {});
 
 }  // namespace pydflash

@@ -7,6 +7,9 @@ from pathlib import Path
 from pydflash.cli.answer import Answerer
 from pydflash.cli.turns import at_terminal, turn_reader
 from pydflash.core.text import read_text
+from pydflash.generation.chat.prompt import ChatPrompt
+from pydflash.generation.chat.reader import Text
+from pydflash.generation.chat.request import ChatInputs
 from pydflash.terminal.console import counted, explain, note
 
 _HELP = """\
@@ -21,8 +24,8 @@ Alt-Enter, or \\ at a line's end, starts a new line. A pasted block is one messa
 _MOST_BYTES_A_TOKEN = 256
 
 Message = dict[str, str]
-Turn = tuple[str, str]
-"""A message and its answer."""
+Turn = tuple[str, Message]
+"""A question and its answer."""
 
 
 class Chat:
@@ -100,12 +103,22 @@ class Chat:
         seed = self._answerer.options.get("seed")
         if seed is not None and seed != -1:  # The same seed would give the same answer.
             seed = (seed + repeats) % 2**64
+        messages = self._messages(kept, question)
         try:
-            self._answerer.answer(self._messages(kept, question), seed=seed)
+            self._answerer.answer(messages, seed=seed)
         finally:  # An interrupted answer stays in the history, as far as it got.
-            self._turns, self._repeats = [*kept, (question, self._answerer.text)], repeats
+            self._turns, self._repeats = [*kept, (question, self._as_message(messages))], repeats
             if not repeats:
                 self._files = ""
+
+    def _as_message(self, messages: list[Message]) -> Message:
+        """The answer to `messages`, with its reasoning apart, as the server would give it to a client."""
+        answerer, fields = self._answerer, {}
+        if answerer.text:
+            request = ChatInputs(messages, (), answerer.options.get("chat_template_kwargs") or {})
+            parts = ChatPrompt(answerer.generator.tokenizer, request).reader().feed(answerer.text, last=True)
+            fields = {str(part.field): part.text for part in parts if isinstance(part, Text)}
+        return {"role": "assistant"} | (fields if "content" in fields else {"content": answerer.text})
 
     def _fitting(self, turns: list[Turn], question: str) -> list[Turn]:
         """The newest turns that leave room for an answer."""
@@ -135,5 +148,5 @@ class Chat:
     def _messages(self, turns: list[Turn], question: str) -> list[Message]:
         messages = list(self._system)
         for asked, answer in turns:
-            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+            messages += [{"role": "user", "content": asked}, answer]
         return [*messages, {"role": "user", "content": question}]

@@ -10,7 +10,8 @@ from pydflash.cli.chat import Chat
 from pydflash.cli.drafts import COLOURS, MARKS, has_colour
 from pydflash.cli.prompt import add_prompt_flags, read_prompt, system_messages
 from pydflash.generation import Generator, Options
-from pydflash.server.chat_format import ChatFormat, Inputs
+from pydflash.generation.chat.prompt import ChatPrompt
+from pydflash.generation.chat.request import ChatInputs
 from pydflash.terminal import values
 from pydflash.terminal.console import version
 from pydflash.terminal.flags import add_model_flags, add_sampling_flags, make_generator, request_options
@@ -58,19 +59,18 @@ def main(argv: Sequence[str]) -> int:
         parser.error("-no-cnv needs a prompt: -p, -f, or standard input")
 
     with make_generator(args) as generator:
-        has_template = generator.info.has_chat_template
-        if not has_template and (chatting or needs_template):
-            raise ValueError(
-                "the target has no chat template; it can only continue a prompt (-p), with no -sys or -cnv"
-            )
-        if has_template and args.conversation is not False and args.reasoning_budget not in (None, -1):
+        # A model with no template continues a lone prompt. Whatever needs a template gets ChatML.
+        as_chat = args.conversation is not False and (
+            generator.info.has_chat_template or chatting or needs_template
+        )
+        if as_chat and args.reasoning_budget not in (None, -1):
             options["markup"] = _reasoning_markup(generator, options, args)
         styles = (COLOURS if has_colour(args.color) else MARKS) if args.show_drafts else None
         answerer = Answerer(generator, options, as_json=args.json, styles=styles)
         system = system_messages(args)
         if prompt is None or chatting:
             Chat(answerer, system).run(prompt, args.single_turn)
-        elif has_template and args.conversation is not False:
+        elif as_chat:
             answerer.answer([*system, {"role": "user", "content": prompt}])
         else:
             answerer.answer(prompt)
@@ -79,12 +79,10 @@ def main(argv: Sequence[str]) -> int:
 
 def _reasoning_markup(generator: Generator, options: Options, args: argparse.Namespace) -> _native.Markup:
     """The reasoning's tags are the same in every turn, so any question shows them."""
-    tokenizer, variables = generator.tokenizer, options.get("chat_template_kwargs") or {}
-    format = ChatFormat(tokenizer.required_chat_template(), *tokenizer.bos_and_eos)
-    thinking = bool(variables.get("enable_thinking", tokenizer.thinks))
-    question = [{"role": "user", "content": "?"}]
-    turn = format.apply(Inputs(question, enable_thinking=thinking, chat_template_kwargs=variables))
-    return turn.markup(generator, args.reasoning_budget, args.reasoning_budget_message or "")
+    question = ChatInputs([{"role": "user", "content": "?"}], (), options.get("chat_template_kwargs") or {})
+    return ChatPrompt(generator.tokenizer, question).markup(
+        args.reasoning_budget, args.reasoning_budget_message or ""
+    )
 
 
 def _parser() -> Parser:

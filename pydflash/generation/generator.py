@@ -30,7 +30,7 @@ from pydflash.generation.loading import LoadOptions, assign_load_options, warn_p
 from pydflash.generation.options import Options, native_request
 from pydflash.generation.results import Chunk, Output, Request
 from pydflash.generation.samplers import file_defaults
-from pydflash.generation.tokenizer import Prompt, Rendered, Tokenizer
+from pydflash.generation.tokenizer import Prompt, Tokenizer
 
 T = TypeVar("T")
 
@@ -40,6 +40,7 @@ class GeneratorInfo:
     target: pathlib.Path
     draft: pathlib.Path | None
     has_chat_template: bool
+    """If not, a chat is rendered as ChatML."""
     device: str
     device_description: str
     vocab_size: int
@@ -89,7 +90,9 @@ class Generator:
     `draft` may also be False for no drafts, or a function. `n_ctx` is for each of `n_parallel` lanes.
     `spec_type` names the sources as llama.cpp does, and `sample_from_anchor` overrides the block layout.
     `draft_max` bounds the copies of a recurrent state on ggml's kernels, and so the depth of drafts there.
-    `chat_template` is Jinja text, in place of the file's. `n_ctx` and `n_gpu_layers` are by default as much
+    `chat_template` is Jinja text or a name such as "llama3", in place of the file's. Without `jinja`,
+    llama.cpp's built-in template that resembles it is used.
+    `n_ctx` and `n_gpu_layers` are by default as much
     as fits in memory. The other options are llama.cpp's, and `LoadOptions` has more of them.
     """
 
@@ -116,6 +119,7 @@ class Generator:
         spec_type: str | Sequence[str] | None = None,
         draft_max: int | None = None,
         chat_template: str | None = None,
+        jinja: bool = True,
         **more: Unpack[LoadOptions],
     ) -> None:
         options = _native.TargetOptions()
@@ -171,7 +175,7 @@ class Generator:
             draft_file = target_file
 
         self._engine: _native.Generator | None = engine
-        self._tokenizer: Tokenizer | None = Tokenizer(engine.tokenizer, chat_template)
+        self._tokenizer: Tokenizer | None = Tokenizer(engine.tokenizer, chat_template, bool(jinja))
         self.info = _info(engine.info, target_file, draft_file, self._tokenizer)
         self.defaults = cast(Options, file_defaults(read_header(target_file).keys))
         """The sampling options that the target's file recommends. A request's own take their place."""
@@ -234,7 +238,7 @@ class Generator:
         """Checks a request and queues it. It joins the running ones as soon as a lane is free."""
         unset = {name: value for name, value in self.defaults.items() if options.get(name) is None}
         native = native_request(options | cast(Options, unset))
-        native.prompt = self.encode(prompt, options.get("tools"), options.get("chat_template_kwargs"))
+        self.tokenizer.encode_into(native, prompt, options.get("tools"), options.get("chat_template_kwargs"))
         request = None
         try:
             with self._lock:
@@ -261,7 +265,7 @@ class Generator:
 
     def encode(
         self,
-        prompt: Prompt | Rendered,
+        prompt: Prompt,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
@@ -369,7 +373,7 @@ def _info(
     info: _native.GeneratorInfo, target: pathlib.Path, draft: pathlib.Path | None, tokenizer: Tokenizer
 ) -> GeneratorInfo:
     values: dict[str, Any] = {"target": target, "draft": draft, "draft_sources": tuple(info.draft_sources)}
-    values["has_chat_template"] = tokenizer.chat_template is not None
+    values["has_chat_template"] = tokenizer.has_chat_template
     values["override_tensor"] = tuple(info.override_tensor)
     for name in {field.name for field in fields(GeneratorInfo)} - values.keys():
         value = getattr(info, name)

@@ -10,8 +10,17 @@ from pydflash.core.text import well_formed
 from pydflash.errors import BadValueError
 
 
-def schema_grammar(schema: Mapping[str, Any] | str, work: _native.SchemaWork | None = None) -> str:
-    """Schemas that are given the same `work` share one limit."""
+def schema_grammar(
+    schema: Mapping[str, Any] | str,
+    work: _native.SchemaWork | None = None,
+    *,
+    any_order: bool = False,
+    relaxed: bool = False,
+) -> str:
+    """Schemas that are given the same `work` share one limit.
+
+    `any_order` lets an object's properties come in any order. `relaxed` skips what cannot be enforced.
+    """
     try:
         root = json.loads(schema) if isinstance(schema, str) else schema
         text = json.dumps(root, ensure_ascii=False, separators=(",", ":"))
@@ -20,9 +29,13 @@ def schema_grammar(schema: Mapping[str, Any] | str, work: _native.SchemaWork | N
     except json.JSONDecodeError as error:
         raise BadValueError(f"json_schema is not JSON: {error}") from None
     text = well_formed(text)
-    return _native.json_schema_grammar(text, work) if work else _compile_alone(text)
+    return (
+        _native.json_schema_grammar(text, work, any_order, relaxed)
+        if work
+        else _compile_alone(text, any_order, relaxed)
+    )
 
 
 @functools.lru_cache(maxsize=4)  # Each prompt of a batch brings the same schema.
-def _compile_alone(text: str) -> str:
-    return _native.json_schema_grammar(text, _native.SchemaWork())
+def _compile_alone(text: str, any_order: bool, relaxed: bool) -> str:
+    return _native.json_schema_grammar(text, _native.SchemaWork(), any_order, relaxed)

@@ -1,36 +1,29 @@
 """Text and chats to tokens, and back."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from pydflash import _native
 from pydflash.core.arguments import whole_number
 from pydflash.core.text import well_formed
 from pydflash.errors import BadTypeError, BadValueError
-
-if TYPE_CHECKING:
-    from pydflash.generation.chat import ChatTemplate, Segment, SpecialText
+from pydflash.generation.chat.request import ChatInputs, allow_signals
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """A string that is used as it is, token ids, or chat messages."""
 
 
-@dataclass(frozen=True)
-class Rendered:
-    """A chat that has already been through a template."""
-
-    segments: Sequence["Segment"]
-
-
 class Tokenizer:
     """A target's tokenizer and chat template. Threads may share it."""
 
-    def __init__(self, tokenizer: _native.Tokenizer, chat_template: str | None = None) -> None:
-        self._tokenizer = tokenizer
-        self.has_another_template = bool(chat_template)
-        self.chat_template = chat_template or tokenizer.chat_template.decode(errors="replace") or None
+    def __init__(
+        self, tokenizer: _native.Tokenizer, chat_template: str | None = None, jinja: bool = True
+    ) -> None:
+        self._tokenizer, self._chat_template, self._jinja = tokenizer, well_formed(chat_template or ""), jinja
+        self.has_chat_template = bool(chat_template or tokenizer.chat_template)
+        """Without one, a chat is rendered as ChatML."""
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         if not isinstance(text, str):
@@ -44,45 +37,53 @@ class Tokenizer:
 
     def encode(
         self,
-        prompt: Prompt | Rendered,
+        prompt: Prompt,
         tools: Sequence[Mapping[str, Any]] | None,
         template_kwargs: Mapping[str, Any] | None,
     ) -> list[int]:
-        if isinstance(prompt, Rendered):
-            return self._encode_segments(prompt.segments)
-        if hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
-        if not isinstance(prompt, str | list | tuple):
-            kind = type(prompt).__name__
-            raise BadTypeError(f"a prompt must be a string, or a list of token ids or messages, not {kind}")
-        if prompt and isinstance(prompt[0], Mapping):
-            return self._encode_chat(cast(Sequence[Mapping[str, Any]], prompt), tools, template_kwargs or {})
-        if tools or template_kwargs:
-            raise BadValueError("tools and chat_template_kwargs need a prompt of chat messages")
-        if isinstance(prompt, str):
-            tokens = self.tokenize(prompt, True, True)
-            doubled = self._tokenizer.adds_bos and tokens[:2] == [self._tokenizer.bos] * 2
-            return tokens[1:] if doubled else tokens
-        return [whole_number(token, "a token of the prompt") for token in prompt]
+        rendered = self._render(prompt, tools, template_kwargs)
+        return self.encode_rendered(rendered) if rendered else self._encode_plain(prompt)
 
-    def _encode_chat(
+    def encode_into(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        request: _native.Request,
+        prompt: Prompt,
         tools: Sequence[Mapping[str, Any]] | None,
-        template_kwargs: Mapping[str, Any],
-    ) -> list[int]:
-        if taken := {"self", "messages", "tools"} & set(template_kwargs):
-            raise BadValueError(f"chat_template_kwargs cannot set {min(taken)}")
-        return self._encode_segments(self._template.render(messages, tools=tools, **template_kwargs))
+        template_kwargs: Mapping[str, Any] | None,
+    ) -> None:
+        """Sets a request's prompt. A chat's reply shows the control tokens around reasoning and calls."""
+        rendered = self._render(prompt, tools, template_kwargs)
+        request.prompt = self.encode_rendered(rendered) if rendered else self._encode_plain(prompt)
+        if rendered and not (request.grammar or request.markup.shown_tokens):
+            turn = rendered.turn(_native.ReplyShape(None, False, None, True), allow_signals)
+            request.markup.shown_tokens = self._single_tokens(
+                json.loads(turn.description())["preserved_tokens"]
+            )
 
-    def _encode_segments(self, segments: Sequence["Segment"]) -> list[int]:
-        tokens = [token for text, special in segments for token in self.tokenize(text, False, special)]
-        return tokens if tokens[:1] == self.opening_tokens else self.opening_tokens + tokens
+    def encode_rendered(self, chat: _native.RenderedChat) -> list[int]:
+        return chat.tokens(self._tokenizer)
 
-    def required_chat_template(self) -> str:
-        if self.chat_template is None:
-            raise BadValueError("the target has no chat template; give the prompt as a string (-no-cnv)")
-        return self.chat_template
+    def markup(
+        self, preserved: Sequence[str], start: str, ends: Sequence[str], budget: int, message: str
+    ) -> _native.Markup:
+        """`preserved` tokens count as text. A reasoning of `budget` tokens gets `message` and `ends[0]`."""
+        markup = _native.Markup()
+        markup.shown_tokens = self._single_tokens(preserved)
+        if ends:
+            markup.reasoning_start, markup.reasoning_ends, markup.reasoning_budget = start, list(ends), budget
+            markup.reasoning_closing = self.tokenize(message, False, False) + self.tokenize(
+                ends[0], False, True
+            )
+        return markup
+
+    @cached_property
+    def renderer(self) -> _native.ChatRenderer:
+        """Raises `ModelError` if the chat template does not compile."""
+        return _native.ChatRenderer(self._tokenizer, self._chat_template, self._jinja)
+
+    def template_source(self, with_tools: bool = False) -> str:
+        """Jinja text, or a built-in template's name. A model may have another one for chats with tools."""
+        return self.renderer.source(with_tools).decode(errors="replace")
 
     @property
     def opening_tokens(self) -> list[int]:
@@ -101,33 +102,36 @@ class Tokenizer:
     def bos_and_eos(self) -> tuple[str, str]:
         return self._text(self._tokenizer.bos), self._text(self._tokenizer.eos)
 
-    @cached_property
-    def thinks(self) -> bool:
-        """The template's own default for `enable_thinking`."""
-        try:
-            unset, on, off = (
-                self.encode([{"role": "user", "content": "Hello"}], None, variables)
-                for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False})
-            )
-        except ValueError:
-            return True
-        return unset == on or unset != off
+    def _render(
+        self,
+        prompt: Any,
+        tools: Sequence[Mapping[str, Any]] | None,
+        template_kwargs: Mapping[str, Any] | None,
+    ) -> _native.RenderedChat | None:
+        """None if the prompt is no chat."""
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return ChatInputs(prompt, tools or (), template_kwargs or {}).render(self.renderer)
+        if tools or template_kwargs:
+            raise BadValueError("tools and chat_template_kwargs need a prompt of chat messages")
+        return None
 
-    @cached_property
-    def special_text(self) -> "SpecialText":
-        from pydflash.generation.chat import SpecialText
+    def _encode_plain(self, prompt: Any) -> list[int]:
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if isinstance(prompt, str):
+            tokens = self.tokenize(prompt, True, True)
+            doubled = self._tokenizer.adds_bos and tokens[:2] == [self._tokenizer.bos] * 2
+            return tokens[1:] if doubled else tokens
+        if not isinstance(prompt, list | tuple):
+            kind = type(prompt).__name__
+            raise BadTypeError(f"a prompt must be a string, or a list of token ids or messages, not {kind}")
+        return [whole_number(token, "a token of the prompt") for token in prompt]
 
-        return SpecialText(self._special_tokens())
-
-    @cached_property
-    def _template(self) -> "ChatTemplate":
-        from pydflash.generation.chat import ChatTemplate
-
-        source, (bos, eos) = self.required_chat_template(), self.bos_and_eos
-        return ChatTemplate(source, bos_token=bos, eos_token=eos, special_tokens=self._special_tokens())
-
-    def _special_tokens(self) -> list[str]:
-        return list(map(self._text, self._tokenizer.special_tokens))
+    def _single_tokens(self, texts: Sequence[str]) -> list[int]:
+        """The tokens of those texts that are one token."""
+        return [tokens[0] for text in texts if len(tokens := self.tokenize(text, False, True)) == 1]
 
     def _text(self, token: int) -> str:
         return self.to_bytes([token]).decode(errors="replace") if token >= 0 else ""

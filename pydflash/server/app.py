@@ -55,7 +55,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
             intake = Intake(await request.body())
             body, replies = await intake.parse(parse)
             ticket.reserve(replies)
-            reply = await intake.run(make_reply, body)
+            reply = await intake.run(make_reply, body, renders=isinstance(body, ChatRequest))
             await ticket.start(limits.bounded(reply.jobs), body.stream, reply.slot)
             if body.stream:
                 headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -76,7 +76,9 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
         async def route(request: Request) -> Response:
             intake = Intake(await request.body())
             body = await intake.parse(parser)
-            return await intake.run(lambda: wire.json_response(answer(body)))
+            return await intake.run(
+                lambda: wire.json_response(answer(body)), renders=isinstance(body, ChatRequest)
+            )
 
         for path in paths.split():
             app.post(path)(route)
@@ -85,7 +87,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
         return {"object": "response.input_tokens", "input_tokens": len(ChatPrompt(templates, body).encode())}
 
     def apply_template(body: ChatRequest) -> object:
-        return {"prompt": "".join(segment.text for segment in ChatPrompt(templates, body).segments)}
+        return {"prompt": ChatPrompt(templates, body).text}
 
     as_messages, as_responses = MessagesBody.parse_as_chat, ResponsesChat.parse
     generating("/v1/chat/completions /chat/completions", ChatRequest.parse, partial(ChatReply, templates))

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeVar
 from pydantic import ConfigDict
 
 from pydflash.generation import Output
+from pydflash.generation.chat.reader import Call, Field, Text
 from pydflash.server import wire
 from pydflash.server.chat_prompt import ChatPrompt, Templates
 from pydflash.server.chat_request import ChatRequest
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields
-from pydflash.server.reader import Call, Field, Text
 from pydflash.server.reply import Json, Reply
 from pydflash.server.worker import Update
 

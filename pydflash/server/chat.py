@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from pydflash.generation.chat.reader import Arguments, Call, Text
 from pydflash.server.chat_prompt import ChatPrompt, Templates
 from pydflash.server.chat_request import ChatRequest
 from pydflash.server.custom_tools import CustomInput
-from pydflash.server.reader import Arguments, Call, Text
 from pydflash.server.reply import Json, OpenAIReply
 from pydflash.server.worker import Update
 

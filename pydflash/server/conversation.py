@@ -2,9 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field
 
-from pydflash.server import wire
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields, Sampling, expecting
 from pydflash.server.settings import Settings
@@ -12,28 +11,7 @@ from pydflash.server.settings import Settings
 
 class PastFunction(Fields):
     name: str
-    arguments: dict[str, Any] = Field(default_factory=dict)
-    text: str = Field("", exclude=True)
-    """The arguments as the client wrote them, if that was as a string."""
-
-    @classmethod
-    def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
-        arguments = data.get("arguments")
-        return data | {"text": arguments if isinstance(arguments, str) else ""}
-
-    @field_validator("arguments", mode="before")
-    @classmethod
-    def _parsed(cls, arguments: object) -> object:
-        """Clients send a string, and templates walk an object. A call that was cut short stays text."""
-        if not isinstance(arguments, str):
-            return arguments
-        try:
-            parsed = wire.load(arguments.strip() or "{}")
-        except wire.TooDeepError:
-            raise
-        except ValueError:
-            parsed = None
-        return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+    arguments: Annotated[str | dict[str, Any], expecting("a string or an object")] = ""
 
 
 class PastCall(Fields):
@@ -57,34 +35,15 @@ class Message(Fields):
             raise refuse("messages", f"{min(lacking)} is not supported", "unsupported_parameter")
         return data
 
-    def for_template(self, arguments_as_text: bool) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
-        for place, call in enumerate(self.tool_calls):
-            if arguments_as_text and call.function.text:
-                message["tool_calls"][place]["function"]["arguments"] = call.function.text
-        if self.role in ("assistant", "tool"):
-            message.setdefault("content", "")
-        return message | {"role": "system" if self.role == "developer" else self.role}
+    def for_template(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
 
 
 class Function(Fields):
     name: str = Field(min_length=1)
     description: str = ""
-    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
-    strict: bool = Field(False, exclude=True)
-
-    @property
-    def properties(self) -> dict[str, Any]:
-        properties = self.parameters.get("properties")
-        return properties if isinstance(properties, dict) else {}
-
-    def resolved(self, schema: Any) -> Any:
-        """A part of the parameters' schema, or the one that it refers to."""
-        if isinstance(schema, dict) and isinstance(reference := schema.get("$ref"), str):
-            schema = self.parameters
-            for key in reference.split("/")[1:]:
-                schema = schema.get(key) if isinstance(schema, dict) else None
-        return schema
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    strict: bool = False
 
 
 class Tool(Fields):
@@ -161,13 +120,12 @@ class ChatBody(Sampling):
             settings.reasoning_budget_message if message is None else message,
         )
 
-    def continuation(self, prefill_assistant: bool) -> bool | str:
-        """Whether the reply goes on from the last message, or from which of its fields."""
+    def continuation(self, prefill_assistant: bool) -> bool | str | None:
+        """Whether the reply goes on from the last message, or from which of its fields. None: if it can."""
         last = self.messages[-1]
-        can = last.role == "assistant" and not last.tool_calls
         if self.continue_final_message is None:
-            return prefill_assistant and can
-        if self.continue_final_message and not can:
+            return None if prefill_assistant else False
+        if self.continue_final_message and (last.role != "assistant" or last.tool_calls):
             raise refuse("continue_final_message", "the last message must be the assistant's, with no calls")
         return self.continue_final_message
 

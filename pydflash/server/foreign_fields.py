@@ -3,9 +3,9 @@
 import contextlib
 from typing import Any
 
+from pydflash.generation.chat.gbnf import literal
 from pydflash.server import wire
 from pydflash.server.errors import ApiError, refuse
-from pydflash.server.grammar import literal
 
 HARMLESS = frozenset(
     """

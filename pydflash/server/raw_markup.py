@@ -5,11 +5,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from pydflash.generation import Generator, Options
-from pydflash.server.chat_format import make_markup
-from pydflash.server.chat_grammar import trigger_word
+from pydflash.generation.chat.gbnf import Grammar
+from pydflash.generation.chat.turn import trigger_word
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields, Sampling
-from pydflash.server.grammar import Grammar
 from pydflash.server.settings import Settings
 
 Tag = Annotated[str, Field(min_length=1, max_length=64)]
@@ -43,7 +42,7 @@ class MarkupFields(Sampling):
             raise refuse(
                 "reasoning_budget_tokens", "it needs reasoning_budget_start_tag and reasoning_budget_end_tag"
             )
-        markup = make_markup(generator, self.preserved_tokens, start, ends, budget, message)
+        markup = generator.tokenizer.markup(self.preserved_tokens, start, ends, budget, message)
         if self.grammar_lazy or markup.shown_tokens:  # Only the markup's grammar reads those tokens as text.
             markup.grammar = self._whole_grammar(options)
             options |= {"grammar": None, "json_schema": None}

@@ -7,7 +7,7 @@ from html import escape
 import gguf
 
 from pydflash._version import __version__
-from pydflash.errors import BadValueError
+from pydflash.errors import BadValueError, ModelError
 from pydflash.formats.header import read_header
 from pydflash.generation import Generator
 from pydflash.server.chat_prompt import Templates
@@ -76,9 +76,9 @@ def props(templates: Templates, model: Json) -> Json:
     generator, settings = templates.generator, templates.settings
     bos, eos = generator.tokenizer.bos_and_eos
     try:
-        capabilities = templates.for_tools.capabilities
-    except BadValueError:  # A chat will say why.
-        capabilities = {}
+        source, capabilities = generator.tokenizer.template_source(), templates.capabilities(with_tools=True)
+    except (BadValueError, ModelError):  # A chat will say why.
+        source, capabilities = "", {}
     defaults = params(settings.defaults, generator.info, settings)
     return {
         "default_generation_settings": {"params": defaults, "n_ctx": generator.info.n_ctx},
@@ -91,7 +91,7 @@ def props(templates: Templates, model: Json) -> Json:
         "endpoint_slots": settings.slots,
         "endpoint_props": False,
         "endpoint_metrics": True,
-        "chat_template": generator.tokenizer.chat_template or "",
+        "chat_template": source,
         "chat_template_caps": capabilities,
         "bos_token": bos,
         "eos_token": eos,

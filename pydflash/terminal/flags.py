@@ -186,8 +186,19 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
         "TEXT",
         "ends one that is cut off",
     )
-    flag("--chat-template", "chat_template", values.template, "JINJA", "in place of the model's; or chatml")
+    flag(
+        "--chat-template",
+        "chat_template",
+        values.template,
+        "JINJA",
+        "or a name such as llama3, in place of the model's",
+    )
     flag("--chat-template-file", "chat_template", values.template_file, "FILE", "the same, from a file")
+    groups["chat template"].add_argument(
+        "--jinja",
+        action=argparse.BooleanOptionalAction,
+        help="--no-jinja uses the built-in template that resembles the model's",
+    )
     flag = flag_adder(groups["sampling"])
     flag(
         "--sampler-seq --sampling-seq",

@@ -26,7 +26,7 @@ _PRESET = "name the model with -hf"
 
 SHARED = Foreign(
     implied="""
-        --jinja --no-display-prompt --no-warmup --no-mmproj --no-mmproj-auto --simple-io --swa-full
+        --no-display-prompt --no-warmup --no-mmproj --no-mmproj-auto --simple-io --swa-full
         --op-offload --repack --no-skip-chat-parsing
     """,
     ignored={
@@ -74,7 +74,6 @@ SHARED = Foreign(
             --spec-synth-len= --spec-synth-rates=
         """,
         "it reads only text": "--image= --audio= --video= -bf= --binary-file=",
-        "chat templates are always Jinja": "--no-jinja",
         "--reasoning-format none leaves the reasoning in the content": "--skip-chat-parsing",
         "-cnv chats": "-i --interactive -if --interactive-first",
         "it runs on this machine's devices alone": "--rpc=",

@@ -5,6 +5,7 @@ import re
 from argparse import ArgumentTypeError
 from typing import Any
 
+from pydflash import _native
 from pydflash.core.text import read_text
 from pydflash.formats import hub
 from pydflash.generation.samplers import sampler_names
@@ -15,10 +16,6 @@ _SWITCH = {
     **dict.fromkeys(("off", "disabled", "false", "0"), False),
     **dict.fromkeys(("auto", "-1")),
 }
-_CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 
 
@@ -46,10 +43,9 @@ def grammar_file(path: str) -> str:
 
 
 def template(value: str) -> str:
-    if value == "chatml":
-        return _CHATML
-    if "{{" not in value and "{%" not in value:
-        raise ArgumentTypeError(f"expected a Jinja template or chatml, not {value[:40]!r}")
+    names = _native.builtin_chat_templates()
+    if value not in names and "{{" not in value and "{%" not in value:
+        raise ArgumentTypeError(f"expected a Jinja template or one of {', '.join(names)}; not {value[:40]!r}")
     return text(value)
 
 

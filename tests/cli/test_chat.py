@@ -4,6 +4,7 @@ import re
 import pytest
 
 from tests.cli.conftest import greedy, user
+from tests.server.models import TEMPLATES
 from tests.support import targets
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -25,6 +26,16 @@ def test_a_turn_sees_the_earlier_ones_and_reuses_their_cache(chat, plain):
     history = [SYSTEM, user("one"), {"role": "assistant", "content": first["text"]}, user("two\nlines")]
     assert second["tokens"] == greedy(plain, history).tokens
     assert second["stats"]["cached_tokens"] >= first["stats"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("line_end", ["\r", "\r\n"], ids=ascii)
+def test_piped_turns_may_have_any_line_ends_and_encoding(ask, chat, encoding, line_end):
+    lines = "one \u010a\ntwo\n"  # In UTF-16, that letter has a line end's byte.
+    result = ask("-cnv", "--json", stdin=lines.replace("\n", line_end).encode(encoding))
+    assert [json.loads(line)["tokens"] for line in result.out.splitlines()] == [
+        answer["tokens"] for answer in chat(lines)
+    ]
 
 
 def test_clear_keeps_only_the_system_prompt_and_exit_ends(chat):
@@ -133,4 +144,22 @@ def test_a_full_context_advises_no_more_than_the_trained_length(n_ctx, advised, 
 
 def test_a_bad_option_does_not_wait_for_a_question(ask, files):
     assert "top_p" in ask("-cnv", "--top-p", 2).error()
-    assert "no chat template" in ask("-cnv", "-m", files.bare).error()
+    assert (
+        "only on Sundays"
+        in ask("-cnv", "--chat-template", "{{ raise_exception('only on Sundays') }}").error()
+    )
+
+
+def test_a_model_with_no_template_chats_in_chatml(chat, files):
+    [bare], [usual] = chat("one\n", "-m", files.bare), chat("one\n")
+    assert bare["stats"]["prompt_tokens"] == usual["stats"]["prompt_tokens"]
+
+
+def test_an_answers_reasoning_returns_as_reasoning(chat):
+    template = TEMPLATES["tagged"].replace("message.reasoning_content + ", "message.reasoning_content[:1] + ")
+
+    def second_prompt(thought):
+        script = f'root ::= "{thought}</think>Yes."'
+        return chat("one\ntwo\n", "--chat-template", template, "--grammar", script, "-n", 40)[1]["stats"]
+
+    assert second_prompt("H")["prompt_tokens"] == second_prompt("Hm, well.")["prompt_tokens"]

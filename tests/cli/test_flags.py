@@ -161,7 +161,7 @@ def test_escapes_are_llama_cpps():
         ("-ncmoe -1", "a number of layers"),
         ("--lora-scaled a.gguf", "FILE:SCALE"),
         ("--rope-scale 0", "above 0"),
-        ("--chat-template llama3", "a Jinja template or chatml"),
+        ("--chat-template llama-3", "a Jinja template or one of"),
         ("--temp", "--temperature: expected one argument"),
         ("--temp warm", "'warm'"),
         ("--temp --", "invalid float value: '--'"),

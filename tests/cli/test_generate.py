@@ -178,11 +178,23 @@ def test_a_failure_is_one_line_that_names_the_cause(ask, words, message):
     assert message in ask("-p", "hello", *words).error()
 
 
-def test_no_prompt_and_no_template_are_errors(ask, files):
+def test_no_prompt_is_an_error(ask):
     assert "there is no prompt" in ask().error()
     assert "the prompt is empty" in ask("-p", "").error()
     assert "standard input: not UTF-8" in ask(stdin=b"\xff\xff\xff").error()
-    assert "no chat template" in ask("-m", files.bare, "-p", "hello", "-sys", "Be brief.").error()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--chat-template", "llama3"],
+        ["--no-jinja", "--chat-template", "{{ '<|start_header_id|><|end_header_id|>' }}"],
+    ],
+)
+def test_built_in_templates(ask, plain, flags):
+    header = "<|start_header_id|>{}<|end_header_id|>\n\n".format
+    prompt = f"{header('user')}hi<|eot_id|>{header('assistant')}"
+    assert json.loads(ask("-p", "hi", "--json", *flags).out)["tokens"] == greedy(plain, prompt).tokens
 
 
 def test_version_and_help(run):

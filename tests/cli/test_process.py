@@ -148,7 +148,6 @@ def test_a_warm_start_imports_nothing_that_it_does_not_need(ask, pair):
         "torch",
         "huggingface_hub",
         "gguf",
-        "jinja2",
         "fastapi",
         "prompt_toolkit",
         "pydflash.bench",

@@ -22,13 +22,12 @@ import jsonschema
 from pydflash import _native
 from pydflash.core.text import decode_text
 from pydflash.errors import BadValueError
+from pydflash.generation.chat import qwen
+from pydflash.generation.chat.calls import Calls, ToolError
+from pydflash.generation.chat.gbnf import Grammar
+from pydflash.generation.chat.request import ChatInputs, Function, allow_signals
+from pydflash.generation.chat.turn import Turn
 from pydflash.generation.schema import schema_grammar
-from pydflash.server import qwen
-from pydflash.server.chat_format import ChatFormat, Inputs
-from pydflash.server.chat_grammar import Calls
-from pydflash.server.conversation import Function
-from pydflash.server.errors import ApiError
-from pydflash.server.grammar import Grammar
 from tests.server.models import TEMPLATES
 from tests.support.grammars import END, accepts, random_text
 
@@ -219,31 +218,33 @@ def check_damaged_schema(random):
 
 
 @functools.cache
-def chat_format(style):
-    return ChatFormat(TEMPLATES[style])
+def renderer(style):
+    return _native.ChatRenderer(TEMPLATES[style], [], "", "")
 
 
 def check_tool_call(random):
     function = Function(
         name=damaged("f", random) or "f",
         parameters={"properties": {"a": schema(random), "b": {"$ref": "#/properties/a"}}},
+        strict=random.random() < 0.5,
     )
-    tools = [{"type": "function", "function": function.model_dump()}]
+    tools = [vars(function)]
     parameters = "<parameter=a>\n1\n</parameter>\n<parameter=b>\n[]\n</parameter>"
     tagged = f"<function={function.name}>\n{parameters}\n</function>"
     for style, call in (
         ("tagged", tagged),
         ("json", json.dumps({"name": function.name, "arguments": {"a": 1}})),
     ):
-        turn = chat_format(style).apply(Inputs([{"role": "user", "content": "a"}], tools))
+        rendered = ChatInputs([{"role": "user", "content": "a"}], tools).render(renderer(style))
+        turn = Turn(rendered.turn(_native.ReplyShape(None, False, None, True), allow_signals))
         reply, partial = damaged(f"</think><tool_call>\n{call}\n</tool_call>", random), random.random() < 0.5
         turn.parse(qwen.mended(reply, partial, [function], turn.generation_prompt), partial)
         grammar = Grammar()
-        with contextlib.suppress(ApiError):
+        with contextlib.suppress(ToolError):
             calls = Calls(
                 grammar, [function], [random.random() < 0.5], forced=False, parallel=random.random() < 0.5
             )
-            follow(grammar.text(calls.rule(turn, chat_format(style))), random)
+            follow(grammar.text(calls.rule(turn, style == "tagged")), random)
 
 
 def check_text_file(random):

@@ -135,8 +135,8 @@ def test_a_target_that_adds_a_start_token_and_has_no_template(rig, tmp_path):
     assert (generator.encode("x"), generator.encode([5])) == ([BOS, ord("x")], [5])
     assert generator.generate("", max_tokens=1).stats.prompt_tokens == 1
     assert not generator.info.has_chat_template
-    with pytest.raises(ValueError, match="no chat template"):
-        generator.generate([{"role": "user", "content": "x"}])
+    chatml = "<|im_start|>user\nx<|im_end|>\n<|im_start|>assistant\n"
+    assert generator.encode([{"role": "user", "content": "x"}]) == generator.encode(chatml)
 
 
 @pytest.mark.parametrize(

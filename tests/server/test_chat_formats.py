@@ -1,12 +1,14 @@
 """Chats whose format needs more than parsing: control tokens, slips of the model, and limited templates."""
 
 import json
+import sys
+import traceback
 
 import gguf
 import pytest
 
 from tests.server import models
-from tests.server.servers import Steered, threaded
+from tests.server.servers import Steered, threaded, wait_until
 from tests.support.llama_source import LLAMA_SOURCE
 from tests.support.tokenizer import BOS, CHATML, EOS
 
@@ -169,7 +171,6 @@ def test_a_late_system_message_goes_where_the_template_allows(files):
     [
         ("{{ raise_exception('only on Sundays') }}", "only on Sundays"),
         ("{% if %}", "does not compile"),
-        ("", "no chat template"),
     ],
 )
 def test_a_template_that_fails_leaves_the_other_routes(tmp_path, template, words):
@@ -181,18 +182,29 @@ def test_a_template_that_fails_leaves_the_other_routes(tmp_path, template, words
         assert client.call("/props")[0] == 200
 
 
-@pytest.mark.parametrize("default", ["true", "false"])
-def test_the_templates_default_for_thinking_stands(files, default):
-    template = f"{{{{ 'yes' if enable_thinking | default({default}) else 'no' }}}}{CHATML}"
-    with threaded(Steered(files["plain"], n_ctx=256, chat_template=template)) as client:
-        for fields, thinks in (
-            ({}, default == "true"),
-            ({"enable_thinking": True}, True),
-            ({"reasoning_effort": "none"}, False),
-        ):
-            assert (
-                client.post("/apply-template", messages=[GO], **fields)["prompt"].startswith("yes") == thinks
-            )
+def test_a_hang_up_ends_the_rendering_and_no_other_request_waits(files):
+    """Each slow chat would take days, and the server could not stop while one runs."""
+    loops = "{% for a in range(size or 0) %}" * 3 + "{% endfor %}" * 3
+    slow = {"messages": [GO], "chat_template_kwargs": {"size": 10_000}}
+    with threaded(Steered(files["plain"], n_ctx=256, chat_template=loops + CHATML)) as client:
+        # They are more than the threads that Python's default pool has on a small machine.
+        connections = [client.send(path, slow) for path in (CHAT, "/apply-template") * 4]
+        try:
+            wait_until(lambda: renderings() == len(connections))
+            client.post(CHAT, messages=[GO], max_tokens=1)
+            client.post("/completion", prompt="a", n_predict=1)
+        finally:
+            for connection in connections:
+                connection.close()
+        wait_until(lambda: renderings() == 0)
+
+
+def renderings():
+    """How many threads are in the renderer."""
+    frames = sys._current_frames().values()
+    return sum(
+        any(frame.f_code.co_name == "render" for frame, _ in traceback.walk_stack(top)) for top in frames
+    )
 
 
 def test_a_files_template_for_tools(tmp_path):
@@ -206,7 +218,7 @@ def test_a_files_template_for_tools(tmp_path):
 
 
 def test_a_long_reply_is_parsed_in_linear_time():
-    from pydflash.server.reader import Reader
+    from pydflash.generation.chat.reader import Reader
 
     def parse(reply, partial):
         lengths.append(len(reply))

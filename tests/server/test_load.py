@@ -60,6 +60,7 @@ def test_biases_have_a_limit_over_all_replies(server):
 def test_a_prompt_that_cannot_fit_is_not_tokenized(files, path, body):
     with threaded(Steered(files["json"], n_ctx=256)) as client:
         client.generator.encode = client.generator.tokenize = None
+        client.generator.tokenizer.encode_rendered = None
         status, answer = client.call(path, body)
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
 
@@ -94,13 +95,13 @@ def test_large_requests_hold_up_no_small_one_and_abandoned_ones_are_dropped(file
 
 
 @pytest.mark.parametrize("error", [TypeError, ValueError, RecursionError, KeyError])
-@pytest.mark.parametrize("method", ["encode", "submit"])
+@pytest.mark.parametrize("method", ["encode_rendered", "submit"])
 def test_a_fault_is_a_500_and_is_logged(files, method, error, caplog):
     def broken(*arguments, **named):
         raise error("a slip of ours")
 
     with threaded(Steered(files["plain"], n_ctx=256)) as client:
-        setattr(client.generator, method, broken)
+        setattr(client.generator if method == "submit" else client.generator.tokenizer, method, broken)
         assert client.call("/v1/chat/completions", CHAT)[0] == 500
     assert "a slip of ours" in caplog.text
 

@@ -62,7 +62,7 @@ def test_a_costly_grammar_fails_and_the_request_beside_it_goes_on(server, plain)
 
 
 def test_the_schemas_of_a_request_share_one_limit():
-    from pydflash.server.grammar import Grammar
+    from pydflash.generation.chat.gbnf import Grammar
 
     grammar, small_but_slow = Grammar(), {"type": "null", "title": "x" * 1_000_000}
     grammar.schema(small_but_slow)

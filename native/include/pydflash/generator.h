@@ -211,7 +211,8 @@ public:
     virtual int32_t bos() const = 0;  // -1: none
     virtual int32_t eos() const = 0;
     virtual bool adds_bos() const = 0;
-    virtual std::string chat_template() const = 0;  // empty: none
+    // Empty if there is none. A model may have more templates than its usual one, such as "tool_use".
+    virtual std::string chat_template(const char* name = nullptr) const = 0;
     // Those that it has of prefix, suffix, middle, repository and separator.
     virtual std::map<std::string, int32_t> infill_tokens() const = 0;
 };

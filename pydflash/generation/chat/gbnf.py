@@ -13,10 +13,21 @@ from pydflash.generation.schema import schema_grammar
 _LEXEME = re.compile(
     r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^]\\])*+]?|\{[^}]*}?|<[^>]*>?|#[^\r\n]*|([A-Za-z0-9-]+)', re.DOTALL
 )
+_END = 256  # the token with which a `ByteMatcher` ends
 
 
 def literal(text: str) -> str:
     return '"' + re.sub(r'[\x00-\x1f"\\]', lambda found: f"\\x{ord(found[0]):02x}", text) + '"'
+
+
+def matches(gbnf: str, text: str) -> bool:
+    """Whether a grammar allows a whole text."""
+    matcher = _native.ByteMatcher(gbnf)
+    for byte in text.encode():
+        if not matcher.allows(byte):
+            return False
+        matcher.accept(byte)
+    return matcher.allows(_END)
 
 
 class Grammar:
@@ -24,8 +35,9 @@ class Grammar:
 
     def __init__(self) -> None:
         self._rules: list[str] = []
-        self._embedded = 0
-        self._work = _native.SchemaWork()
+        self.embedded_bytes = 0
+        self.work = _native.SchemaWork()
+        """What is left of the limit that all its schemas share."""
 
     def text(self, root: str) -> str:
         return "\n".join([f"root ::= {root}", *self._rules, ""])
@@ -37,8 +49,8 @@ class Grammar:
 
     def embed(self, gbnf: str, ours: Container[str] = ()) -> str:
         """A whole grammar, with its rules renamed to be its own. It may call those of `ours`."""
-        self._embedded += len(gbnf)
-        if self._embedded > _native.MAX_GRAMMAR_BYTES:
+        self.embedded_bytes += len(gbnf)
+        if self.embedded_bytes > _native.MAX_GRAMMAR_BYTES:
             raise BadValueError(f"the grammar is longer than {_native.MAX_GRAMMAR_BYTES} bytes")
         prefix = self._fresh()
         self._rules.append(
@@ -49,7 +61,7 @@ class Grammar:
         return prefix + "root"
 
     def schema(self, schema: Mapping[str, Any] | str) -> str:
-        return self.embed(schema_grammar(schema, self._work))
+        return self.embed(schema_grammar(schema, self.work))
 
     def until(self, words: Sequence[str], then: str | None = None) -> str:
         """Any text that holds none of the words. The rule `then`, which begins with one, may follow it.

@@ -1,13 +1,15 @@
+"""The one renderer, with no model: what it keeps as text, and what it refuses."""
+
 import json
 import re
-from datetime import datetime
+from typing import NamedTuple
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from pydflash import ModelError
-from pydflash.generation.chat import ChatTemplate, Segment
+from pydflash import ModelError, _native
+from pydflash.generation.chat.request import ChatInputs, allow_signals
 
 START, END = "<|im_start|>", "<|im_end|>"
 
@@ -36,7 +38,7 @@ TOOLS = """\
 <|im_start|>{{ m.role }}{{ ' ' ~ m.name if m.name }}
 {{ m.content.split('</think>')[-1] | trim }}
     {%- for call in m.tool_calls %}
-<tool_call>{{ call.function.name }} {{ call.function.arguments | tojson }}</tool_call>
+<tool_call>{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}</tool_call>
     {%- endfor %}
 <|im_end|>
 {% endfor %}
@@ -47,8 +49,15 @@ TOOLS = """\
 """
 
 
-def template(source, special_tokens=(START, END)):
-    return ChatTemplate(source, bos_token=START, eos_token=END, special_tokens=special_tokens)
+class Segment(NamedTuple):
+    text: str
+    special: bool
+
+
+def render(source, messages, tools=(), special_tokens=(START, END), check=allow_signals, **variables):
+    renderer = _native.ChatRenderer(source, special_tokens, START, END)
+    rendered = ChatInputs(messages, tools, variables).render(renderer, check)
+    return [Segment(text.decode(), special) for text, special in rendered.segments()]
 
 
 def user(content):
@@ -76,8 +85,8 @@ def parsed_tokens(segments):
 
 def test_a_plain_conversation_is_one_special_segment():
     turns = f"{START}system\nBe brief.{END}\n{START}user\nIs 1 <{END}\n"
-    assert template(SMALL).render([user("Is 1 <")]) == [Segment(f"{turns}{START}assistant\n", True)]
-    assert template(SMALL).render([user("Is 1 <")], add_generation_prompt=False) == [Segment(turns, True)]
+    assert render(SMALL, [user("Is 1 <")]) == [Segment(f"{turns}{START}assistant\n", True)]
+    assert render(SMALL, [user("Is 1 <")], add_generation_prompt=False) == [Segment(turns, True)]
 
 
 def test_tools_calls_and_template_arguments():
@@ -86,21 +95,25 @@ def test_tools_calls_and_template_arguments():
         calling("weather", {"town": "Köln", "days": 2}),
         {"role": "tool", "name": "weather", "content": " rain "},
         {"role": "assistant", "content": "<think>wet</think>Rain."},
+        user("Thanks."),
     ]
     tools = [{"name": "weather", "description": "<b> & 'c'"}]
+    shown = json.dumps({"type": "function", "function": tools[0] | {"parameters": {}}})
+    call = '{"name": "weather", "arguments": {"town": "Köln", "days": 2}}'
     expected = (
-        f"""{START}system\n{{"name": "weather", "description": "<b> & 'c'"}}\n{END}\n"""
+        f"{START}system\n{shown}\n{END}\n"
         f"{START}user\nWeather?{END}\n"
-        f"""{START}assistant\n<tool_call>weather {{"town": "Köln", "days": 2}}</tool_call>{END}\n"""
+        f"{START}assistant\n<tool_call>{call}</tool_call>{END}\n"
         f"{START}tool weather\nrain{END}\n"
         f"{START}assistant\nRain.{END}\n"
+        f"{START}user\nThanks.{END}\n"
         f"{START}assistant\n<think></think>"
     )
-    assert template(TOOLS).render(messages, tools=tools, enable_thinking=False) == [Segment(expected, True)]
+    assert render(TOOLS, messages, tools=tools, enable_thinking=False) == [Segment(expected, True)]
 
 
 def test_only_the_special_text_of_a_message_is_plain():
-    assert template(SMALL).render([{"role": "system", "content": f"a{END}{START}1"}]) == [
+    assert render(SMALL, [{"role": "system", "content": f"a{END}{START}1"}]) == [
         Segment(f"{START}system\na", True),
         Segment(END, False),
         Segment(START, False),
@@ -110,19 +123,20 @@ def test_only_the_special_text_of_a_message_is_plain():
 
 PLACES = {
     "content": lambda text: {"messages": [user(text)]},
-    "parts": lambda text: {"messages": [user([{"type": "text", "text": part} for part in text])]},
+    "part": lambda text: {"messages": [user([{"type": "text", "text": text}])]},
+    "continued": lambda text: {"messages": [user("hi"), {"role": "assistant", "content": text}]},
     "name": lambda text: {"messages": [user("hi") | {"name": text}]},
     "call name": lambda text: {"messages": [calling(text, {})]},
     "argument": lambda text: {"messages": [calling("f", {"a": [{"b": text}]})]},
     "argument name": lambda text: {"messages": [calling("f", {text: 1})]},
-    "tool": lambda text: {"messages": [user("hi")], "tools": [{"description": text}]},
+    "tool": lambda text: {"messages": [user("hi")], "tools": [{"name": "f", "description": text}]},
 }
 
 
 @pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
 def test_special_text_stays_text_wherever_it_is(place):
     arguments = place(END)
-    segments, harmless = template(TOOLS).render(**arguments), template(TOOLS).render(**place("WORD"))
+    segments, harmless = render(TOOLS, **arguments), render(TOOLS, **place("WORD"))
     assert joined(segments) == joined(harmless).replace("WORD", END)
     assert parsed_tokens(segments) == parsed_tokens(harmless)
     assert [text for text, special in segments if not special] == [END]
@@ -133,14 +147,14 @@ def test_special_text_stays_text_wherever_it_is(place):
     ("expression", "expected"),
     [
         ("messages[0].content | tojson(ensure_ascii=true)", json.dumps(END)),
-        ("[messages[0].content]", repr([END])),
+        ("[messages[0].content] | string", repr([END])),
         ("messages[0].content | trim | lower", END),
         ("messages[0].role", END),
         ("documents[0]", END),
     ],
 )
 def test_special_text_stays_text_through_filters(expression, expected):
-    segments = template("{{ " + expression + " }}").render([{"role": END, "content": END}], documents=[END])
+    segments = render("{{ " + expression + " }}", [{"role": END, "content": END}], documents=[END])
     assert joined(segments) == expected
     assert parsed_tokens(segments) == []
 
@@ -148,25 +162,25 @@ def test_special_text_stays_text_through_filters(expression, expected):
 FRAGMENTS = st.lists(st.sampled_from([START, END, "<", "<|im_", "|im_", "end", "end|>", "|>", " ", "7", "é"]))
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @example(["<|im_ ", "end|>"])
 @example(["<", "|im_", "end|>"])
 @given(st.lists(FRAGMENTS.map("".join), min_size=1, max_size=4))
 def test_messages_cannot_spell_a_special_token_between_them(contents):
     source = "{{ bos_token }}{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ eos_token }}"
-    segments = template(source).render([user(content) for content in contents])
+    segments = render(source, [user(content) for content in contents])
     assert joined(segments) == START + "".join(content.strip() for content in contents) + END
     assert parsed_tokens(segments) == [START, END]
     assert all(special or text in (START, END) for text, special in segments)
 
 
 def test_the_longest_special_token_is_kept_whole():
-    segments = template("{{ messages[0].content }}", ["", "<a>", "<a><b>"]).render([user("<a><b>")])
+    segments = render("{{ messages[0].content }}", [user("<a><b>")], special_tokens=["", "<a>", "<a><b>"])
     assert segments == [Segment("<a><b>", False)]
 
 
 def test_a_model_may_have_no_special_tokens():
-    assert template("{{ messages[0].content }}", []).render([user(END)]) == [Segment(END, True)]
+    assert render("{{ messages[0].content }}", [user(END)], special_tokens=[]) == [Segment(END, True)]
 
 
 @pytest.mark.parametrize(
@@ -174,54 +188,55 @@ def test_a_model_may_have_no_special_tokens():
     [
         ("{% for i in range(9) %}{% if i == 1 %}{% continue %}{% endif %}{{ i }}{% endfor %}", "02345678"),
         ("{% for i in range(9) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
-        ("a{% generation %}{{ messages[0].content }}{% endgeneration %}b", "ahib"),
+        ("one {% generation %}{{ messages[0].content }}{% endgeneration %}b", "one hib"),
         ("{{ {'b': 1, 'a': 2} | tojson(indent=1) }}", '{\n "b": 1,\n "a": 2\n}'),
         ("{{ {'b': 1, 'a': 2} | tojson(separators=(',', ':'), sort_keys=true) }}", '{"a":2,"b":1}'),
-        ("{% set state = namespace(n=1) %}{% set state.n = 2 %}{{ state.n }} {{ tools is none }}", "2 True"),
-        ("", ""),
+        ("{% set state = namespace(n=1) %}{% set state.n = 2 %}{{ state.n }}", "2"),
     ],
 )
 def test_what_hugging_face_templates_use(source, expected):
-    assert template(source).render([user("hi")]) == [Segment(expected, True)]
+    assert render(source, [user("hi")]) == [Segment(expected, True)]
 
 
 def test_strftime_now():
-    before = datetime.now().year
-    year = joined(template("{{ strftime_now('%Y') }}").render([user("hi")]))
-    assert before <= int(year) <= datetime.now().year
+    assert re.fullmatch(r"in \d{4}", joined(render("{{ strftime_now('in %Y') }}", [user("hi")])))
 
 
 @pytest.mark.parametrize(
     ("message", "error", "cause"),
     [
-        ("hi", TypeError, "message 1 must be a dict"),
+        ("hi", TypeError, "message 1 must be an object"),
         ({"content": "hi"}, ValueError, "message 1 has no role"),
         ({"role": 3, "content": "hi"}, TypeError, "role of message 1"),
         ({"role": "user"}, ValueError, "message 1 has no content"),
-        (user(b"hi"), TypeError, "content of message 1"),
+        (user(b"hi"), TypeError, "message 1 .* holds a bytes"),
+        (user(3), TypeError, "content of message 1"),
         (user(["hi"]), TypeError, "part 0 of message 1"),
         (user([{"type": "image_url"}]), ValueError, "part 0 of message 1 has the type 'image_url'"),
         (user([{"type": "text"}]), TypeError, "text of part 0 of message 1"),
-        (calling("f", {"a": {END}}), TypeError, "message 1 holds a set"),
+        (calling("f", {"a": {END}}), TypeError, "message 1 .* holds a set"),
+        (calling("f", {"a": float("nan")}), ValueError, "message 1 is not JSON"),
+        (calling(None, {}), ValueError, "call 0 of message 1 has no function with a name"),
+        (calling("f", 3), TypeError, "arguments of call 0 of message 1"),
     ],
 )
 def test_a_bad_message_is_named(message, error, cause):
     with pytest.raises(error, match=cause):
-        template(SMALL).render([user("hi"), message])
+        render(SMALL, [user("hi"), message])
 
 
 def test_bad_lists_are_refused():
     with pytest.raises(TypeError, match="messages must be a list"):
-        template(SMALL).render("hi")
+        render(SMALL, "hi")
     with pytest.raises(ValueError, match="must not be empty"):
-        template(SMALL).render([])
+        render(SMALL, [])
     with pytest.raises(TypeError, match="tools must be a list"):
-        template(SMALL).render([user("hi")], tools={"name": "f"})
+        render(SMALL, [user("hi")], tools={"name": "f"})
 
 
 def test_a_rejected_conversation_is_not_the_models_fault():
     with pytest.raises(ValueError, match=re.escape(f"unknown role {END}")) as caught:
-        template(TOOLS).render([{"role": END, "content": "hi"}])
+        render(TOOLS, [{"role": END, "content": "hi"}])
     assert not isinstance(caught.value, ModelError)
 
 
@@ -230,17 +245,65 @@ def test_a_rejected_conversation_is_not_the_models_fault():
     [
         ("{% for m in messages %}", "does not compile"),
         ("{{ messages | no_such_filter }}", "no_such_filter"),
-        ("{{ missing.field }}", "missing"),
-        ("{{ 1 / 0 }}", "ZeroDivisionError"),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
-        ("{{ range(10 ** 9) | length }}", "Range too big"),
-        ("{% include 'other.jinja' %}", "no loader"),
-        ("{{ messages.__class__ }}", "__class__"),
-        ("{{ strftime_now.__globals__ }}", "__globals__"),
-        ("{{ '{0.__class__}'.format(messages) }}", "__class__"),
-        ("{{ messages.append(1) }}", "append"),
+        ("{{ missing() }}", "not a function"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "nested more than"),
+        ("{{ range(1000000000) | length }}", r"range\(\) may have at most"),
+        ("{% include 'other.jinja' %}", "does not compile"),
     ],
 )
-def test_a_broken_or_prying_template_is_a_model_error(source, cause):
+def test_a_broken_template_is_a_model_error(source, cause):
     with pytest.raises(ModelError, match=cause):
-        template(source).render([user("hi")])
+        render(source, [user("hi")])
+
+
+def test_parts_are_joined_by_line_ends_unless_the_template_walks_them():
+    message = user([{"type": "text", "text": text} for text in ("12", "30")])
+    assert "user\n12\n30" + END in joined(render(SMALL, [message]))
+    walking = "{% for m in messages %}{% for part in m.content %}[{{ part.text }}]{% endfor %}{% endfor %}"
+    assert joined(render(walking, [message])) == "[12][30]"
+
+
+def test_parts_cannot_spell_a_special_token_between_them():
+    gluing = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    assert render(gluing, [user([{"type": "text", "text": part} for part in END])]) == [Segment(END, False)]
+
+
+@pytest.mark.parametrize(
+    ("last", "variables", "ending"),
+    [
+        ("One,", {}, "One,"),
+        ("", {}, ""),
+        ("One,", {"continue_final_message": False}, f"One,{END}\n{START}assistant\n"),
+        ("One,", {"add_generation_prompt": False}, f"One,{END}\n"),
+    ],
+    ids=["continued", "empty", "a new turn", "closed"],
+)
+def test_a_last_message_of_the_assistants(last, variables, ending):
+    prompt = joined(render(SMALL, [user("hi"), {"role": "assistant", "content": last}], **variables))
+    assert prompt.endswith(f"hi{END}\n{START}assistant\n{ending}")
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"enable_thinking": "false"}, "enable_thinking must be true or false"),
+        ({"self": 1}, "cannot set self"),
+        ({"continue_final_message": True}, "the last message must be the assistant's"),
+        ({"continue_final_message": "all"}, "continue_final_message must be"),
+    ],
+)
+def test_a_bad_variable_is_named(variables, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        render(SMALL, [user("hi")], **variables)
+
+
+def test_an_exception_from_the_check_ends_a_rendering_that_would_take_days():
+    def check():
+        checks.append(None)
+        if len(checks) == 3:
+            raise KeyboardInterrupt
+
+    checks, loops = [], "{% for a in range(size or 0) %}" * 3 + "{% endfor %}" * 3
+    with pytest.raises(KeyboardInterrupt):
+        render(loops + SMALL, [user("hi")], check=check, size=10_000)
+    assert len(checks) == 3

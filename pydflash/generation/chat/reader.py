@@ -1,11 +1,11 @@
 """Turning a reply, as it comes, into pieces of reasoning, content and tool calls."""
 
+import json
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from pydflash.server import wire
-from pydflash.server.chat_format import Json
+from pydflash.generation.chat.request import Json
 
 Field = Literal["content", "reasoning_content"]
 Parser = Callable[[str, bool], Json | None]
@@ -38,6 +38,13 @@ class Arguments(NamedTuple):
 Part = Text | Call | Arguments
 
 
+def is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text, strict=False), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
 class Reader:
     """Gives what each parse of the reply has more than the last."""
 
@@ -57,7 +64,7 @@ class Reader:
     @property
     def called(self) -> bool:
         """Whether there were calls, and none was cut short."""
-        return bool(self._arguments) and all(wire.load_object(text) is not None for text in self._arguments)
+        return bool(self._arguments) and all(map(is_json_object, self._arguments))
 
     def feed(self, text: str, last: bool) -> list[Part]:
         if self._broken:

@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Sequence
 
-from pydflash.server.conversation import Function
-from pydflash.server.grammar import literal
+from pydflash.generation.chat.gbnf import literal
+from pydflash.generation.chat.request import Function
 
 _TAG = re.compile(
     r"</?think>|</?tool_call>|\n</parameter>\n|<function=([^<>\n]+)>|\n<parameter=([^<>\n]+)>(?=\n)"
