@@ -1,9 +1,10 @@
 """Reading a chat's turns: from a terminal, with editing and history, or a line each from a pipe."""
 
-import contextlib
 import select
 import sys
-from collections.abc import Callable
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from pydflash.core.text import decode_text
 
@@ -14,22 +15,23 @@ def at_terminal() -> bool:
 
 def turn_reader() -> Callable[[], str]:
     """A function that gives the next turn, and raises `EOFError` after the last."""
-    return _editor() if at_terminal() else _piped_turn
+    return _editor() if at_terminal() else partial(_piped_turn, _piped_lines())
 
 
-def _piped_turn() -> str:
-    turn = _piped_line()
-    with contextlib.suppress(EOFError):
-        while turn.endswith("\\"):
-            turn = turn[:-1] + "\n"
-            turn += _piped_line()
+def _piped_turn(lines: Iterator[str]) -> str:
+    if (turn := next(lines, None)) is None:
+        raise EOFError
+    while turn.endswith("\\"):
+        turn = turn[:-1] + "\n" + next(lines, "")
     return turn
 
 
-def _piped_line() -> str:
-    if not (line := sys.stdin and sys.stdin.buffer.readline()):
-        raise EOFError
-    return decode_text(line).removesuffix("\n")
+def _piped_lines() -> Iterator[str]:
+    """Each line as soon as it has come, since the writer may wait for the answer."""
+    while data := sys.stdin and sys.stdin.buffer.readline():
+        if b"\0" in data or data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+            data += sys.stdin.buffer.read()  # In UTF-16, a line end's byte may be part of another character.
+        yield from decode_text(data).removesuffix("\n").split("\n")
 
 
 def _editor() -> Callable[[], str]:
