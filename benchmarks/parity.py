@@ -1,16 +1,19 @@
 """Give the same requests to llama-server and to `pydflash serve`, and list where statuses and fields differ.
 
 Build llama-server from the pin. With --templates, compare each chat template's prompts instead.
+The requests force no setting, so the defaults are compared too.
 """
 
 import argparse
 import http.client
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -36,11 +39,42 @@ LOOP = [
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": CALL["id"], "name": "weather", "content": "Sunshine."},
 ]
+THOUGHT = {"reasoning_content": "Clouds mean rain."}
+BEGUN = {"role": "assistant", "content": "It will"}
+
+
+def in_parts(messages: list[Json]) -> list[Json]:
+    def parts(text: str) -> list[Json]:
+        return [{"type": "text", "text": text}, {"type": "text", "text": "And more."}]
+
+    return [one | {"content": parts(one["content"])} if one["content"] else one for one in messages]
+
+
 CONVERSATIONS: dict[str, Json] = {
-    "a question": {"messages": ASK},
+    "a question": {"messages": ASK[1:]},
+    "a system message": {"messages": ASK},
+    "a developer's message": {"messages": [ASK[0] | {"role": "developer"}, ASK[1]]},
     "two turns": {"messages": TURNS},
+    "a late system message": {"messages": [*TURNS[:3], {"role": "system", "content": "Be kind."}, TURNS[3]]},
+    "a question in parts": {"messages": in_parts(ASK[1:])},
+    "two turns in parts": {"messages": in_parts(TURNS)},
     "tools": {"messages": ASK, "tools": TOOLS},
-    "a tool's result": {"messages": LOOP, "tools": TOOLS},
+    "a tool with no parameters": {
+        "messages": ASK,
+        "tools": [{"type": "function", "function": {"name": "now"}}],
+    },
+    "a required call": {"messages": ASK, "tools": TOOLS, "tool_choice": "required"},
+    "a past call": {"messages": LOOP, "tools": TOOLS},
+    "a past call in parts": {"messages": in_parts(LOOP), "tools": TOOLS},
+    "a past call with reasoning": {"messages": [*ASK, LOOP[2] | THOUGHT, LOOP[3]], "tools": TOOLS},
+    "past reasoning": {"messages": [*ASK, TURNS[2] | THOUGHT, TURNS[3]]},
+    "no reasoning effort": {"messages": ASK, "reasoning_effort": "none"},
+    "a low reasoning effort": {"messages": ASK, "reasoning_effort": "low"},
+    "a JSON schema": {"messages": ASK, "json_schema": PARAMETERS},
+    "a last message of the assistant's": {"messages": [*ASK, BEGUN]},
+    "a last message in parts": {"messages": [*ASK, *in_parts([BEGUN])]},
+    "a last message with reasoning": {"messages": [*ASK, BEGUN | THOUGHT]},
+    "a last message of only reasoning": {"messages": [*ASK, BEGUN | THOUGHT | {"content": ""}]},
 }
 
 TEXT = {"prompt": "def add(a, b):", "max_tokens": 4, "temperature": 0}
@@ -162,17 +196,25 @@ def compare_routes(theirs: Call, ours: Call) -> None:
     )
 
 
-def compare_prompts(name: str, theirs: Call, ours: Call) -> Iterator[bool]:
-    """For each conversation that llama-server renders, whether our prompt is the same."""
+def compare_prompts(name: str, theirs: Call, ours: Call) -> Iterator[str]:
+    """The outcome for each conversation. Where the prompts differ, it prints where they begin to."""
     for kind, body in CONVERSATIONS.items():
-        # The two differ in whether they think by default.
-        body = body | {"chat_template_kwargs": {"enable_thinking": True}}
-        status, expected = theirs("/apply-template", body)
-        if status == 200:
-            same = ours("/apply-template", body)[1] == expected
-            if not same:
-                print(f"{name}: another prompt for {kind}")
-            yield same
+        (their_status, [expected]), (status, [answer]) = (
+            call("/apply-template", body) for call in (theirs, ours)
+        )
+        if their_status != 200:
+            yield "only pydflash renders" if status == 200 else "both refuse"
+        elif status != 200:
+            print(f"{name}, {kind}: {answer['error']['message']}")
+            yield "only llama-server renders"
+        elif answer["prompt"] == expected["prompt"]:
+            yield "the same prompt"
+        else:
+            start = max(0, len(os.path.commonprefix([answer["prompt"], expected["prompt"]])) - 20)  # noqa: RUF071
+            print(
+                f"{name}, {kind}: {answer['prompt'][start:][:80]!r}, not {expected['prompt'][start:][:80]!r}"
+            )
+            yield "another prompt"
 
 
 def main() -> None:
@@ -189,14 +231,16 @@ def main() -> None:
         with serving(commands[0]) as theirs, serving(commands[1]) as ours:
             return compare_routes(theirs, ours)
 
-    results: list[bool] = []
-    for file in sorted(args.templates.glob("*.jinja")):
-        if file.stem.endswith("-tts"):  # These are for speech, and llama-server refuses them.
-            continue
+    # Those that are left out are for speech, and llama-server refuses them.
+    files = [file for file in sorted(args.templates.glob("*.jinja")) if not file.stem.endswith("-tts")]
+    outcomes = Counter[str]()
+    for file in files:
         chosen = ["--chat-template-file", file]
         with serving([*commands[0], *chosen]) as theirs, serving([*commands[1], *chosen]) as ours:
-            results += compare_prompts(file.stem, theirs, ours)
-    print(f"{sum(results)} of {len(results)} prompts are the same")
+            outcomes.update(compare_prompts(file.stem, theirs, ours))
+    print(f"{len(files)} templates, {len(CONVERSATIONS)} conversations each:")
+    for outcome, count in outcomes.most_common():
+        print(f"{count:6} {outcome}")
 
 
 if __name__ == "__main__":
