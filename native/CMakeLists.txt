@@ -105,6 +105,10 @@ set_target_properties(pydflash PROPERTIES INSTALL_RPATH "$ORIGIN")
 
 if(NOT cuda_mode STREQUAL "off")
     file(GLOB sources CONFIGURE_DEPENDS kernels/cuda/*.cu kernels/cuda/pass/*.cu)
+    # Two kernels that must give the same bits cannot leave it to the compiler where to fuse a multiply and an add.
+    set(twins pipeline usual_pipeline delta_rule prompt_delta_rule)
+    list(TRANSFORM twins REPLACE ".+" "kernels/cuda/pass/\\0.cu")
+    set_source_files_properties(${twins} PROPERTIES COMPILE_OPTIONS -fmad=false)
     add_library(pydflash-cuda MODULE ${sources})
     target_link_libraries(pydflash-cuda PRIVATE pydflash_headers)
     target_include_directories(pydflash-cuda SYSTEM PRIVATE "${llama_source}/ggml/src")

@@ -67,15 +67,15 @@ struct Chunks {
 
     // By a whole warp. On Hopper, `arrival` then waits for these copies too.
     __device__ __forceinline__ static void fetch(uint8_t* to, Mbarrier& arrival, const Source& source,
-                                                 int first_row, int chunk) {
+                                                 int first_row, int chunk, unsigned lane = lane_id()) {
         if (first_row < source.inner_rows && chunk < source.inner_chunks) [[likely]]
-            return fetch_inner(to, arrival, source, first_row, chunk);
-        fetch_edge(to, source, first_row, chunk);
+            return fetch_inner(to, arrival, source, first_row, chunk, lane);
+        fetch_edge(to, source, first_row, chunk, lane);
         arrival.expect_own_copies();
     }
 
     __device__ __forceinline__ static void fetch_inner(uint8_t* to, Mbarrier& arrival, const Source& source,
-                                                       int first_row, int chunk) {
+                                                       int first_row, int chunk, unsigned lane) {
 #if __CUDA_ARCH__ >= 900
         if (!elected()) return;
         const int bits = phase_bits(source);
@@ -90,20 +90,26 @@ struct Chunks {
             }
         }
 #else
+        // Four lanes share a row, so each needs only two addresses.
 #pragma unroll
-        for (int round = 0; round < ceil_div(16 * kCopies, 32); round++) {
-            if (32 * round + 32 <= 16 * kCopies || lane_id() < 16)
-                copy(to, source, first_row, chunk, 32 * round + lane_id(), false);
+        for (unsigned half = 0; half < 2; half++) {
+            const unsigned row = lane / 4 + 8 * half, stride = source.matrix.stride;
+            const unsigned offset = (row * stride + chunk * kBytes) & (D::kAlign < 16 ? ~15u : ~0u);
+            const uint8_t* from = source.matrix.row(first_row) + (offset + 16 * (lane % 4));
+#pragma unroll
+            for (int i = 0; i < kCopies; i += 4)
+                copy_async_if(i + lane % 4 < kCopies, to + row * kStride + 16 * (i + lane % 4),
+                              from + 16 * i);
         }
 #endif
     }
 
     // What lies past the end of a row, or of the matrix, becomes zeros, which decode to zeros.
     __device__ __forceinline__ static void fetch_edge(uint8_t* to, const Source& source, int first_row,
-                                                      int chunk) {
+                                                      int chunk, unsigned lane) {
 #pragma unroll 1
-        for (int i = lane_id(); i < 16 * kCopies && first_row < source.matrix.rows; i += 32)
-            copy(to, source, first_row, chunk, i, true);
+        for (int i = lane; i < 16 * kCopies && first_row < source.matrix.rows; i += 32)
+            copy(to, source, first_row, chunk, i);
     }
 
     // Where this thread's two rows start. They have the same skew.
@@ -111,8 +117,9 @@ struct Chunks {
         const uint8_t *upper, *lower;
     };
 
-    __device__ __forceinline__ static Mine mine(const uint8_t* fetched, const Source& source, int chunk) {
-        const int row = lane_id() / 4;
+    __device__ __forceinline__ static Mine mine(const uint8_t* fetched, const Source& source, int chunk,
+                                                unsigned lane = lane_id()) {
+        const int row = lane / 4;
         const int skew = (row * static_cast<int>(source.matrix.stride) + chunk * kBytes) & kSkewMask;
         const uint8_t* upper = fetched + place(source, row) + skew;
         return {upper, upper + (8 >> phase_bits(source)) * (kStride / 16) * 16};
@@ -129,16 +136,16 @@ struct Chunks {
     }
 
     __device__ __forceinline__ static void copy(uint8_t* to, const Source& source, int first_row, int chunk,
-                                                unsigned i, bool at_edge) {
+                                                unsigned i) {
         const unsigned stride = source.matrix.stride, row = i / kCopies, column = 16 * (i % kCopies);
         const unsigned offset = (row * stride + column + chunk * kBytes) & (D::kAlign < 16 ? ~15u : ~0u);
         const int left =
             first_row + row < source.matrix.rows ? static_cast<int>((row + 1) * stride - offset) : 0;
-        const int bytes = at_edge ? max(0, min(16, left)) : 16;
+        const int bytes = max(0, min(16, left));
         const uint8_t* from = source.matrix.row(first_row) + (bytes ? offset : 0);
         to += place(source, row) + column;
-        at_edge&& from + 16 > source.matrix.row(source.matrix.rows) ? copy_now(to, from, bytes)
-                                                                    : copy_async(to, from, bytes);
+        from + 16 > source.matrix.row(source.matrix.rows) ? copy_now(to, from, bytes)
+                                                          : copy_async(to, from, bytes);
     }
 
     __device__ __forceinline__ static int phase_bits(const Source& source) {

@@ -44,6 +44,11 @@ struct Queue {
     // differently cannot run side by side.
     int carveout = 0;
 
+    void limit_shared_memory(int per_block, int per_sm) {
+        shared_per_block = std::min(shared_per_block, per_block);
+        shared_per_sm = std::min(shared_per_sm, per_sm);
+    }
+
     template <class... Params, class... Args>
     void launch(void (*kernel)(Params...), dim3 grid, int threads, size_t shared, const Args&... args) const {
         launch_clusters(kernel, grid, 1, threads, shared, args...);

@@ -36,6 +36,30 @@ __device__ __forceinline__ void copy_async(uint8_t* to, const uint8_t* from, int
 #endif
 }
 
+// These two take no branch for their condition.
+__device__ __forceinline__ void copy_async_if(bool wanted, uint8_t* to, const uint8_t* from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16; }" ::"r"(
+            shared_address(to)),
+        "l"(from), "r"(int{wanted})
+        : "memory");
+#else
+    if (wanted) copy_now(to, from, 16);
+#endif
+}
+
+__device__ __forceinline__ void copy_word_async(float* to, const uint8_t* from, bool wanted = true) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(int{wanted})
+                 : "memory");
+#else
+    if (wanted) *to = *reinterpret_cast<const float*>(from);
+#endif
+}
+
 __device__ __forceinline__ void commit_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -86,6 +110,18 @@ struct Mbarrier {
                      : "memory");
     }
 
+    __device__ void arrive_and_expect(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(bytes)
+                     : "memory");
+    }
+
+    // Arrives once the copies that this thread has started with copy_async() have landed.
+    __device__ void arrive_after_own_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                     : "memory");
+    }
+
     // Those that this thread has started with copy_async().
     __device__ void expect_own_copies() {
         asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
@@ -105,6 +141,26 @@ struct Mbarrier {
                      "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z)
                      : "memory");
     }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    // Copies to the same place in both blocks of a cluster of two, and tells this barrier in each.
+    __device__ void copy_to_pair(uint8_t* to, const uint8_t* from, int bytes) {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+            "[%1], [%2], %3, [%0], %4;" ::"r"(shared_address(this)),
+            "r"(shared_address(to)), "l"(from), "r"(bytes), "h"(uint16_t{3})
+            : "memory");
+    }
+
+    // Arrives at this barrier in a block of the cluster.
+    __device__ void arrive_in_block(int rank) {
+        asm volatile(
+            "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; "
+            "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(this)),
+            "r"(rank)
+            : "memory");
+    }
+#endif
 
     __device__ void wait(int parity) {
         uint32_t done;

@@ -10,12 +10,15 @@
 namespace pydflash::cuda {
 namespace {
 
-// Tells which of the compiled architectures runs on a device.
-__global__ void probe(int* has_wgmma) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    *has_wgmma = 1;
+constexpr bool kHasWgmma = true;
+#else
+constexpr bool kHasWgmma = false;
 #endif
-}
+constexpr int kProbeThreadsWithWgmma = 64;
+
+// Never launched. Its attributes tell which of the compiled architectures runs on a device.
+__global__ void __launch_bounds__(kHasWgmma ? kProbeThreadsWithWgmma : 32) probe() {}
 
 class CudaKernels final : public Kernels {
 public:
@@ -31,12 +34,7 @@ public:
         uint8_t* pinned;
         check(cudaMallocHost(&pinned, kPinnedBytes), "allocate pinned memory");
         pinned_.reset(pinned, cudaFreeHost);
-
-        int& has_wgmma = *reinterpret_cast<int*>(pinned) = 0;
         queue_.stream = stream;
-        queue_.launch(probe, 1, 1, 0, &has_wgmma);
-        wait();
-        queue_.wgmma = has_wgmma;
     }
 
     void reserve(int cols, int k, int screened) override {
@@ -291,6 +289,7 @@ Queue describe_queue(int device) {
     check(cudaFuncGetAttributes(&code, probe), "find kernels built for this GPU");
     return {.sms = attribute(cudaDevAttrMultiProcessorCount),
             .arch = code.ptxVersion,
+            .wgmma = code.maxThreadsPerBlock == kProbeThreadsWithWgmma,
             .shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
             .shared_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/copy.cuh"
 
 namespace pydflash::cuda {
 
@@ -28,6 +28,20 @@ __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b
             : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
     }
 #endif
+}
+
+// Four 8 x 8 matrices of float16 from shared memory. Each lane names one of their rows.
+template <bool kTransposed>
+__device__ __forceinline__ void load_fragments(const uint8_t* row, uint32_t (&out)[4]) {
+#define PYDFLASH_LOAD_FRAGMENTS(mode)                                                       \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                   \
+                 : "r"(shared_address(row)))
+    if constexpr (kTransposed) {
+        PYDFLASH_LOAD_FRAGMENTS(".trans");
+    } else {
+        PYDFLASH_LOAD_FRAGMENTS("");
+    }
 }
 
 }  // namespace pydflash::cuda

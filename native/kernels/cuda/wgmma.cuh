@@ -20,9 +20,10 @@ namespace pydflash::cuda {
 #define PYDFLASH_NAMES_128 PYDFLASH_NAMES_112 ", %61, %62, %63, %64, %65, %66, %67, %68"
 
 // The inputs are listed as outputs too, which gives them the same numbers at every width.
-#define PYDFLASH_WGMMA(width, type)                                                          \
+#define PYDFLASH_WGMMA(width, type) PYDFLASH_WGMMA_ADDING(width, type, "1")
+#define PYDFLASH_WGMMA_ADDING(width, type, adds)                                             \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type         \
-                 " {" PYDFLASH_NAMES_##width "}, {%0, %1, %2, %3}, %4, 1, 1, 1, 0;"          \
+                 " {" PYDFLASH_NAMES_##width "}, {%0, %1, %2, %3}, %4, " adds ", 1, 1, 0;"   \
                  : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), PYDFLASH_SUMS_##width)
 // clang-format on
 
@@ -45,21 +46,64 @@ __device__ __forceinline__ void wgmma(float* c, uint32_t (&a)[4], const uint8_t*
     }
 }
 
-// The empty statements keep the compiler from moving work on a register across the fence or the wait.
+// The empty statements keep the compiler from moving work on a register across a fence or a wait.
 template <int N>
-__device__ __forceinline__ void begin_products(float (&c)[N], uint32_t (&a)[4][4]) {
-#pragma unroll
-    for (int i = 0; i < 16; i++) asm volatile("" : "+r"(a[i / 4][i % 4]));
+__device__ __forceinline__ void keep_in_place(float (&c)[N]) {
 #pragma unroll
     for (float& sum : c) asm volatile("" : "+f"(sum));
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void begin_products(uint32_t (&a)[4][4]) {
+#define PYDFLASH_FRAGMENT(i) "+r"(a[i][0]), "+r"(a[i][1]), "+r"(a[i][2]), "+r"(a[i][3])
+    asm volatile("wgmma.fence.sync.aligned;"
+                 : PYDFLASH_FRAGMENT(0), PYDFLASH_FRAGMENT(1), PYDFLASH_FRAGMENT(2),
+                   PYDFLASH_FRAGMENT(3)::"memory");
+}
+
+template <int N>
+__device__ __forceinline__ void begin_products(float (&c)[N], uint32_t (&a)[4][4]) {
+    keep_in_place(c);
+    begin_products(a);
+}
+
+__device__ __forceinline__ void commit_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits until at most kGroups of the committed groups are under way.
+template <int kGroups>
+__device__ __forceinline__ void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroups) : "memory");
 }
 
 template <int N>
 __device__ __forceinline__ void finish_products(float (&c)[N]) {
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    commit_products();
+    wait_for_products<0>();
+    keep_in_place(c);
+}
+
+// Starts c[64 x kWidth] = all[64 x 64] * slab in float16, or with `add` adds that to c, as one group. The
+// slab has 128 swizzled bytes for each column of c.
+template <int kWidth>
+__device__ __forceinline__ void start_swizzled_slab(float* c, uint32_t (&all)[4][4], const uint8_t* slab,
+                                                    bool add) {
+    constexpr uint64_t kSwizzled128 = 1ull << 62 | (1024ull >> 4) << 32;
+    const uint32_t first = (shared_address(slab) & 0x3ffff) >> 4 | 1 << 16;
+    begin_products(all);
 #pragma unroll
-    for (float& sum : c) asm volatile("" : "+f"(sum));
+    for (int quarter = 0; quarter < 4; quarter++) {
+        uint32_t (&a)[4] = all[quarter];
+        uint64_t b = kSwizzled128 | (first + (32 >> 4) * quarter);
+        if (add || quarter > 0) {
+            if constexpr (kWidth == 64) PYDFLASH_WGMMA(64, "f16");
+            if constexpr (kWidth == 128) PYDFLASH_WGMMA(128, "f16");
+        } else {
+            if constexpr (kWidth == 64) PYDFLASH_WGMMA_ADDING(64, "f16", "0");
+            if constexpr (kWidth == 128) PYDFLASH_WGMMA_ADDING(128, "f16", "0");
+        }
+    }
+    commit_products();
 }
 
 }  // namespace pydflash::cuda

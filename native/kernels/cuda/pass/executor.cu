@@ -1,23 +1,15 @@
-// Programs on a GPU. A pass is one copy of its batch and one CUDA graph, whose kernels overlap by PDL.
-#include <bit>
-#include <map>
-#include <utility>
-
+// A GPU's memory, copies and stream, for programs.
 #include "kernels/any_type.h"
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/pass/attention.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
-#include "kernels/cuda/pass/operand.cuh"
+#include "kernels/cuda/pass/executable.cuh"
+#include "kernels/cuda/pass/matmul.cuh"
 #include "kernels/cuda/pass/snapshots.cuh"
 #include "pydflash/error.h"
 
 namespace pydflash::cuda {
 namespace {
-
-// Graphs are made for a few numbers of rows, which are the widths of the product's tiles.
-int padded_rows(int rows) {
-    return rows <= 64 ? std::bit_ceil<unsigned>(rows) : GGML_PAD(rows, 64);
-}
 
 struct Copies {
     static constexpr int kMost = 256;
@@ -56,10 +48,10 @@ public:
     explicit CudaExecutor(int device) : device(device) {
         const OnDevice on(device);
         queue = describe_queue(device);
-        queue.carveout = 100;                                           // the rings take it all
-        if (const char* kilobytes = getenv("PYDFLASH_TEST_SHARED_KB"))  // plans as a smaller card would
-            queue.shared_per_sm = queue.shared_per_block =
-                std::min(queue.shared_per_block, atoi(kilobytes) << 10);
+        queue.carveout = 100;  // the rings take it all
+        // Code for an older GPU keeps to that GPU's shared memory, so it runs here as it would there.
+        if (queue.arch == 75) queue.limit_shared_memory(64 << 10, 64 << 10);
+        if (queue.arch == 86 || queue.arch == 89) queue.limit_shared_memory(99 << 10, 100 << 10);
         check(cudaStreamCreateWithFlags(&queue.stream, cudaStreamNonBlocking), "create a stream");
         stream_.reset(queue.stream, cudaStreamDestroy);
     }
@@ -73,20 +65,19 @@ public:
     int prompt_rows() const override { return 2048; }
 
     int operand_format(const Matrix& matrix, int experts) const override {
-        return cuda::operand_format(queue, matrix, experts);
+        return activation_format(matrix, experts);
     }
 
-    // A product reads whole tiles of vectors, and drops the results of those that are not there.
-    size_t operand_bytes(int format, int cols, int vectors) const override {
-        return OperandFormat::from(format).group_bytes(cols) * ceil_div(padded_rows(vectors), 8);
+    // A matmul reads whole groups of vectors, and drops the results of those that are not there.
+    size_t operand_bytes(int, int cols, int vectors) const override {
+        return Activations::group_bytes(cols) * ceil_div(vectors, Activations::kGroup);
     }
 
-    int split_k(const ProductLaunch& product) const override {
-        return product.segments[0].format == kFloatOperand ? general_split_k(queue, product)
-                                                           : cuda::split_k(queue, product);
-    }
+    int split_k(const ProductLaunch& product) const override { return cuda::split_k(queue, product); }
 
-    std::unique_ptr<Executable> load(const Program& program, size_t max_batch_bytes) override;
+    std::unique_ptr<Executable> load(const Program& program, size_t max_batch_bytes) override {
+        return make_executable(*this, device, queue, program, max_batch_bytes);
+    }
 
     Memory allocate(size_t bytes) override {
         const OnDevice on(device);
@@ -157,6 +148,7 @@ public:
         const TopK args{.base = Rows::floats(const_cast<float*>(logits), rows, vocab),
                         .vocab = vocab,
                         .k = k,
+                        .nan_ranks_first = true,
                         .ids = {best_ids_.at_least<int32_t>(kMost)},
                         .values = best_values_.at_least<float>(kMost)};
         heads_->begin(queue.stream, nullptr);
@@ -181,109 +173,6 @@ private:
     size_t staged_ = 0;
     std::vector<Key> best_;
 };
-
-class CudaExecutable final : public Executable {
-public:
-    CudaExecutable(CudaExecutor& executor, const Program& program, size_t max_batch_bytes)
-        : executor_(executor), program_(program), batch_(executor.allocate(max_batch_bytes)) {
-        std::vector<Step> steps;
-        for (const Launch& launch : program.launches) {
-            const auto* layer = std::get_if<DeltaLaunch>(&launch);
-            places_.push_back(layer ? layers_.size() : steps.size());
-            if (layer) layers_.push_back(*layer);
-            if (const auto* rows = std::get_if<RowLaunch>(&launch)) {
-                for (const Pipeline& pipeline : rows->pipelines)
-                    steps.insert(steps.end(), pipeline.steps.begin(), pipeline.steps.end());
-            }
-        }
-        device_steps_ = on_device(steps), device_layers_ = on_device(layers_);
-
-        // A capture takes as long as several passes, which the first request would otherwise pay for.
-        const OnDevice on(executor.device);
-        for (int rows = 1; rows <= padded_rows(program.max_rows); rows = padded_rows(rows + 1))
-            graph(rows, program.launches.size());
-    }
-
-    void run(const Batch& batch) override {
-        const int launches = program_.launches.size();
-        const OnDevice on(executor_.device);
-        executor_.upload(batch_.get(), &batch, batch.bytes);
-        check(cudaGraphLaunch(graph(padded_rows(batch.rows.size), launches), executor_.queue.stream),
-              "launch a pass");
-    }
-
-    void replay(const Batch& batch) override {
-        const OnDevice on(executor_.device);
-        executor_.upload(batch_.get(), &batch, batch.bytes);
-        launch_replay(target(batch.walks.size), layers_[0], static_cast<DeltaLaunch*>(device_layers_.get()),
-                      layers_.size());
-    }
-
-private:
-    using Graph = std::shared_ptr<CUgraphExec_st>;
-
-    template <class T>
-    Memory on_device(const std::vector<T>& items) {
-        Memory memory = executor_.allocate(items.size() * sizeof(T));
-        executor_.upload(memory.get(), items.data(), items.size() * sizeof(T));
-        return memory;
-    }
-
-    Target target(int rows) const { return {executor_.queue, static_cast<const Batch*>(batch_.get()), rows}; }
-
-    void enqueue(const Target& target, int index) const {
-        const Launch& launch = program_.launches[index];
-        if (const auto* rows = std::get_if<RowLaunch>(&launch)) {
-            if (launch_usual_pipelines(target, *rows)) return;
-            launch_pipelines(target, *rows, static_cast<Step*>(device_steps_.get()) + places_[index]);
-        } else if (const auto* product = std::get_if<ProductLaunch>(&launch)) {
-            (product->segments[0].format == kFloatOperand ? launch_general_product : launch_product)(
-                target, *product);
-        } else if (const auto* attention = std::get_if<AttentionLaunch>(&launch)) {
-            launch_attention(target, *attention);
-        } else {
-            launch_delta_rule(target, layers_[places_[index]],
-                              static_cast<DeltaLaunch*>(device_layers_.get()) + places_[index]);
-        }
-    }
-
-    cudaGraphExec_t graph(int rows, int launches) {
-        Graph& known = graphs_[{rows, launches}];
-        if (!known) {
-            known = capture(rows, launches);
-            check(cudaGraphUpload(known.get(), executor_.queue.stream), "prepare a pass");
-        }
-        return known.get();
-    }
-
-    Graph capture(int rows, int launches) const {
-        const cudaStream_t stream = executor_.queue.stream;
-        check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "record a pass");
-        cudaGraph_t recorded = nullptr;
-        try {
-            for (int i = 0; i < launches; i++) enqueue(target(rows), i);
-        } catch (...) {
-            if (cudaStreamEndCapture(stream, &recorded) == cudaSuccess) cudaGraphDestroy(recorded);
-            throw;
-        }
-        check(cudaStreamEndCapture(stream, &recorded), "record a pass");
-        const std::shared_ptr<CUgraph_st> owner(recorded, cudaGraphDestroy);
-        cudaGraphExec_t graph;
-        check(cudaGraphInstantiate(&graph, recorded), "prepare a pass");
-        return {graph, cudaGraphExecDestroy};
-    }
-
-    CudaExecutor& executor_;
-    const Program& program_;
-    Memory batch_, device_steps_, device_layers_;
-    std::vector<DeltaLaunch> layers_;
-    std::vector<size_t> places_;                   // of each launch, in the steps or the layers
-    std::map<std::pair<int, int>, Graph> graphs_;  // by rows and launches
-};
-
-std::unique_ptr<Executable> CudaExecutor::load(const Program& program, size_t max_batch_bytes) {
-    return std::make_unique<CudaExecutable>(*this, program, max_batch_bytes);
-}
 
 }  // namespace
 

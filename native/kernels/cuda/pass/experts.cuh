@@ -1,4 +1,4 @@
-// Gathers the vectors that chose the same expert, so that its weights are read once for up to 8 of them.
+// Gathers the vectors that chose the same expert, so that its weights are read once for many of them.
 #pragma once
 
 #include "kernels/cuda/pass/launches.cuh"
@@ -19,9 +19,41 @@ struct Choices {
     __device__ int expert(int vector) const {
         return as_index(*ids.at(vector / used, vector % used), experts);
     }
-    __device__ int input(int vector) const { return input_per_expert ? vector : vector / used; }
+    __device__ int input(int vector) const {
+        return input_per_expert ? vector : static_cast<unsigned>(vector) / used;
+    }
 };
 
+constexpr int kGemmVectors = 128;  // in a tile of the GEMM
+
+// For wide passes: the vectors in the order of their experts, cut into tiles.
+struct SortedChoices {
+    struct alignas(16) Tile {
+        int expert, first, count;
+    };
+
+    Tile* tiles;
+    int* tile_count;
+    int* vectors;
+
+    static int most_tiles(int experts, int vectors) {
+        return std::min(vectors, experts + vectors / kGemmVectors);
+    }
+
+    static size_t bytes(int experts, int vectors) {
+        return sizeof(Tile) * most_tiles(experts, vectors) + sizeof(int) * (1 + vectors);
+    }
+
+    static SortedChoices in(void* memory, int experts, int vectors) {
+        Tile* tiles = static_cast<Tile*>(memory);
+        int* count = reinterpret_cast<int*>(tiles + most_tiles(experts, vectors));
+        return {tiles, count, count + 1};
+    }
+};
+
+void launch_sort_choices(const Target& target, const Choices& choices, const SortedChoices& sorted);
+
+// For few rows, each block finds its own vectors.
 struct ExpertGroup {
     int expert;
     int size;    // 0 if another leader has this vector in its group

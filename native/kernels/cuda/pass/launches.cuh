@@ -20,15 +20,9 @@ struct Target {
     // The batch on the host, if it has prompts. Such a pass is launched anew each time, and so can fit its
     // grids to the batch. All others are CUDA graphs.
     const Batch* prompts = nullptr;
+
+    int first_row = 0;  // only pipelines can leave rows out
 };
-
-// kFloatOperand for matrices that tensor cores cannot take.
-int operand_format(const Queue& queue, const Matrix& matrix, int experts);
-int split_k(const Queue& queue, const ProductLaunch& product);
-void launch_product(const Target& target, const ProductLaunch& product);
-
-int general_split_k(const Queue& queue, const ProductLaunch& product);
-void launch_general_product(const Target& target, const ProductLaunch& product);
 
 // `steps` is a copy on the device of all the pipelines' steps, in order.
 void launch_pipelines(const Target& target, const RowLaunch& launch, const Step* steps);
@@ -36,9 +30,17 @@ void launch_pipelines(const Target& target, const RowLaunch& launch, const Step*
 // The quicker way, which launches nothing and gives false if one of the pipelines is not of the usual form.
 bool launch_usual_pipelines(const Target& target, const RowLaunch& launch);
 
-// `layers` is on the device, and all are shaped like `shape`.
-void launch_delta_rule(const Target& target, const DeltaLaunch& shape, const DeltaLaunch* layer);
+// For a round's rows. `layers` is on the device, and all are shaped like `shape`. Any number of `walks`
+// works, and the true one is quickest.
+void launch_delta_rule(const Target& target, const DeltaLaunch& shape, const DeltaLaunch* layer, int walks);
 void launch_replay(const Target& target, const DeltaLaunch& shape, const DeltaLaunch* layers, int count);
+
+void launch_prompt_delta_rule(const Target& target, const DeltaLaunch& layer);
+
+// Whether a matmul must add up the parts of split-K itself.
+inline bool adds_parts(const ProductLaunch& product) {
+    return product.segments[0].out.parts < product.split;
+}
 
 __device__ __forceinline__ void prefetch_l2(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

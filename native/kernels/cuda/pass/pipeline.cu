@@ -1,8 +1,9 @@
 // Interprets any pipeline. A block takes one piece of one row, and each thread holds 8 of its values through
 // all the steps.
+#include "kernels/cuda/pass/activations.cuh"
 #include "kernels/cuda/pass/any_row.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
-#include "kernels/cuda/pass/operand.cuh"
+#include "kernels/cuda/pass/row_values.cuh"
 #include "kernels/cuda/pass/span_merger.cuh"
 
 namespace pydflash::cuda {
@@ -17,7 +18,7 @@ struct Args {
     } pipelines[kMaxPipelines];
 
     const Batch* batch;
-    int count;
+    int first_row, count;
 };
 
 // A thread's values are first..first + count of a row.
@@ -79,24 +80,22 @@ __device__ __forceinline__ bool reads_x_in_place(const Step& step) {
 // Combines a value of each thread over vectors of `width`: a few lanes of a warp, or else the whole block.
 template <class Combine>
 __device__ __forceinline__ float reduce(float x, int width, float nothing, Combine combine) {
-    const bool in_warp = width >= 8 && width <= kChunk && (width & (width - 1)) == 0;
-    for (int step = 1; step < (in_warp ? width / 8 : 32); step *= 2)
-        x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
-    if (in_warp) return x;
+    if (lies_in_warp(width)) {
+        for (int step = 1; step < width / 8; step *= 2) x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
+        return x;
+    }
+    for (int step = 16; step; step /= 2) x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
     __shared__ float of_warps[32];
     __syncthreads();
     if (lane_id() == 0) of_warps[warp_id()] = x;
     __syncthreads();
     x = lane_id() < blockDim.x / 32 ? of_warps[lane_id()] : nothing;
-    for (int step = 1; step < 32; step *= 2) x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
+    for (int step = 16; step; step /= 2) x = combine(x, __shfl_xor_sync(kAllLanes, x, step));
     return x;
 }
 
-template <class Term>
-__device__ __forceinline__ float vector_sum(const Eight& own, Place place, int width, Term term) {
-    float sum = 0;
-    PYDFLASH_EACH(i) sum += i < place.count ? term(own.v[i]) : 0;
-    return reduce(sum, width, 0, [](float a, float b) { return a + b; });
+__device__ __forceinline__ float vector_sum(float own, int width) {
+    return reduce(own, width, 0, [](float a, float b) { return a + b; });
 }
 
 // Lets the block's threads read each other's values. Neighbouring threads use neighbouring banks.
@@ -131,7 +130,7 @@ __device__ __forceinline__ void rope(const Step& step, Place place, Eight& own) 
         const bool second = step.kind ? i % 2 : column + i >= pairs,
                    turned = i < place.count && column + i < 2 * pairs;
         const float other = others[turned ? i + (second ? -1 : 1) * (step.kind ? 1 : pairs) : i];
-        if (turned) own.v[i] = own.v[i] * cos[i] + (second ? other : -other) * sin[i];
+        if (turned) own.v[i] = rotated(own.v[i], other, second, cos[i], sin[i]);
     }
 }
 
@@ -188,7 +187,7 @@ __device__ __noinline__ Eight sum_vectors(const Step& step, Place place) {
     for (int j = 0; j < step.count; j++) {
         const float weight = step.y.data ? read_value(step.y, place.row, j) : 1;
         const Eight term = read(step.x, {place.row, place.first + j * step.width, place.count});
-        PYDFLASH_EACH(i) sum.v[i] += weight * term.v[i];
+        add_weighted(sum, weight, term);
     }
     return sum;
 }
@@ -255,7 +254,9 @@ __device__ __noinline__ Eight rare_step(const Step& step, const Batch& batch, Pl
             [[fallthrough]];
         }
         default: {
-            const float sum = vector_sum(own, place, step.width, [](float x) { return x; });
+            float sum = 0;
+            PYDFLASH_EACH(i) sum += i < place.count ? own.v[i] : 0;
+            sum = vector_sum(sum, step.width);
             const float inverse = 1 / (step.op == Op::kNormalize ? fmaxf(sum + step.a, step.b) : sum);
             PYDFLASH_EACH(i)
             own.v[i] = step.op == Op::kLayerNorm ? own.v[i] - sum / step.width : own.v[i] * inverse;
@@ -292,12 +293,9 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
         case Op::kLayerNorm:
             own = rare_step(step, batch, place, own);
             [[fallthrough]];  // which takes out the mean
-        case Op::kRmsNorm: {
-            const float scale = rsqrtf(
-                vector_sum(own, place, step.width, [](float v) { return v * v; }) / step.width + step.a);
-            PYDFLASH_EACH(i) own.v[i] *= scale;
-            return;
-        }
+        case Op::kRmsNorm:
+            return divide_by_rms(own, vector_sum(sum_of_squares(own, place.count), step.width), step.width,
+                                 step.a);
         case Op::kRope: return rope(step, place, own);
         case Op::kMergeSpans: own = merge_spans(step, row, place); return;
         case Op::kSumVectors: own = sum_vectors(step, place); return;
@@ -321,9 +319,9 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
             if (!__shfl_sync(kAllLanes, place.count, 0)) return;
             const int first = place.first - 8 * lane_id(), vector = first / step.width;
             PYDFLASH_EACH(i) x.v[i] = i < place.count ? own.v[i] : 0;
-            return store_operand(
-                OperandFormat::from(step.kind), static_cast<uint8_t*>(const_cast<void*>(step.table.data)),
-                step.width, place.row * step.count + vector, (first - vector * step.width) / kChunk, x.v);
+            return store_activations({step.kind}, static_cast<uint8_t*>(const_cast<void*>(step.table.data)),
+                                     step.width, place.row * step.count + vector,
+                                     (first - vector * step.width) / kChunk, x.v);
         }
         default: own = rare_step(step, batch, place, own);
     }
@@ -347,16 +345,16 @@ __global__ void __launch_bounds__(kMaxVectorWidth / 8) run_pipelines(const __gri
     const Args::Entry& pipeline = args.pipelines[index];
     for (int i = threadIdx.x; i < pipeline.count * sizeof(Step) / 8; i += blockDim.x)
         reinterpret_cast<uint64_t*>(step_bytes)[i] = reinterpret_cast<const uint64_t*>(pipeline.steps)[i];
-    if (blockIdx.y >= batch.rows.size) return;
+    const int own_row = args.first_row + blockIdx.y;
+    if (own_row >= batch.rows.size) return;
     if (threadIdx.x < sizeof(BatchRow) / 4)
         reinterpret_cast<int*>(&row)[threadIdx.x] =
-            reinterpret_cast<const int*>(&batch.row(blockIdx.y))[threadIdx.x];
+            reinterpret_cast<const int*>(&batch.row(own_row))[threadIdx.x];
     __syncthreads();
 
     const Step* steps = reinterpret_cast<const Step*>(step_bytes);
     const int start = (blockIdx.x - pipeline.first_block) * pipeline.piece, first = start + 8 * threadIdx.x;
-    const Place place{static_cast<int>(blockIdx.y), first,
-                      min(8, max(0, min(pipeline.size, start + pipeline.piece) - first))};
+    const Place place{own_row, first, min(8, max(0, min(pipeline.size, start + pipeline.piece) - first))};
     prefetch_weights(steps, pipeline.count, place);
     pdl_wait();
 
@@ -380,7 +378,7 @@ void launch_pipelines(const Target& target, const RowLaunch& launch, const Step*
                                                 : step.op == Op::kRope || step.op == Op::kHadamard ? 1
                                                                                                    : 0);
         }
-        Args args{.batch = target.batch};
+        Args args{.batch = target.batch, .first_row = target.first_row};
         for (const Pipeline& pipeline : pipelines) {
             const int piece = pipeline.piece ? pipeline.piece : 8 * threads, count = pipeline.steps.size();
             args.pipelines[args.count++] = {steps, count, pipeline.size, piece, blocks};

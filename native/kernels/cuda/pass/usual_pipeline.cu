@@ -4,17 +4,23 @@
 // others.
 #include <optional>
 
+#include "kernels/cuda/pass/activations.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
-#include "kernels/cuda/pass/operand.cuh"
 #include "kernels/cuda/pass/row_sum.cuh"
+#include "kernels/cuda/pass/row_values.cuh"
 #include "kernels/cuda/pass/span_merger.cuh"
 
 namespace pydflash::cuda {
 namespace {
 
 constexpr int kMaxForms = 4, kUsualThreads = 128, kMaxThreads = 512;
+constexpr int kMaxPlainThreads = kMaxVectorWidth / 8;
 constexpr int kAtOnce = 8;  // partial sums or experts
 constexpr int kSpansAtOnce = 24;
+
+// Each is a kernel of its own. Merging spans needs many registers to have them all in flight. A prompt's
+// pipelines, which only load whole sums, are bound by memory, and need few registers so that many warps run.
+enum class Kind { kAny, kMerges, kPlain };
 
 struct Norm {
     int width = 0;
@@ -41,19 +47,20 @@ struct Form {
     struct Operand {
         uint8_t* data = nullptr;
         int format, width, count;
-    } operands[2];
+    } operands[kMaxSegments];
 };
 
 struct Args {
     const Batch* batch;
-    int count, cluster;
+    int first_row, count, cluster;
     Form forms[kMaxForms];
 };
 
 // Null for a step that the pipeline lacks.
-__device__ __forceinline__ float* address(const View& view, int row, int col) {
+template <bool kEarly>
+__device__ __forceinline__ float* address_in(const View& view, int row, int col) {
     float* at = view.data ? view.at(row, col) : nullptr;
-    asm volatile("" : "+l"(at));  // keeps the division before the PDL wait
+    if constexpr (kEarly) asm volatile("" : "+l"(at));  // keeps the division before the PDL wait
     return at;
 }
 
@@ -62,49 +69,53 @@ __device__ __forceinline__ Eight load_if(const float* at) {
 }
 
 // A value is stored twice where a drafter wants it too.
-__device__ __forceinline__ void store_twice(float* to, const View& also, int col, const Eight& own) {
+__device__ __forceinline__ void store_twice(float* to, const View& also, int row, int col, const Eight& own) {
     store_eight(to, own);
-    if (also.data) store_eight(also.at(blockIdx.y, col), own);
+    if (also.data) store_eight(also.at(row, col), own);
 }
 
-// The sum, in order, of up to kAtOnce runs that are `stride` apart, each times its weight.
-template <class Weight>
-__device__ __forceinline__ Eight sum_of_runs(const float* at, int count, int stride, Weight weight) {
-    Eight runs[kAtOnce] = {}, sum{};
+// Adds partial sums first..parts to `sum`, with all of them in flight at once.
+__device__ __forceinline__ void add_parts(Eight& sum, const float* at, int first, int parts, int stride) {
+    if (parts <= first) return;
+    Eight runs[kAtOnce] = {};
 #pragma unroll
-    for (int j = 0; j < kAtOnce; j++) {
-        if (j < count) runs[j] = load_eight(at + j * stride);
+    for (int j = first; j < kAtOnce; j++) {
+        if (j < parts) runs[j] = load_eight(at + j * stride);
     }
 #pragma unroll
-    for (int j = 0; j < kAtOnce; j++) {
-        const float factor = weight(j);
-        PYDFLASH_EACH(i) sum.v[i] += factor * runs[j].v[i];
-    }
-    return sum;
+    for (int j = first; j < kAtOnce; j++) add_to(sum, runs[j]);
 }
 
 __device__ __forceinline__ Eight sum_of_parts(const float* at, int parts, int stride) {
-    if (parts == 1) return load_eight(at);
-    return sum_of_runs(at, parts, stride, [](int) { return 1.0f; });
-}
-
-// Adds the partial sums from `first` on to those that have been fetched ahead.
-__device__ __forceinline__ void add_later_parts(Eight& sum, const float* at, const View& view, int first) {
-    if (view.parts <= first) return;
-    const Eight rest = sum_of_parts(at + first * view.part_stride, view.parts - first, view.part_stride);
-    PYDFLASH_EACH(i) sum.v[i] += rest.v[i];
+    Eight sum = load_eight(at);
+    add_parts(sum, at, 1, parts, stride);
+    return sum;
 }
 
 __device__ __forceinline__ Eight sum_vectors(const Step& step, const float* at, const float* weights) {
     const int apart = step.y.width == 1 ? step.y.stride : 1;
     Eight sum{};
 #pragma unroll 1
-    for (int term = 0; term < step.x.parts * ceil_div(step.count, kAtOnce); term++) {
-        const int part = term % step.x.parts, first = term / step.x.parts * kAtOnce;
-        const Eight some = sum_of_runs(
-            at + part * step.x.part_stride + first * step.x.stride, step.count - first, step.x.stride,
-            [&](int j) { return weights && first + j < step.count ? weights[(first + j) * apart] : 1; });
-        PYDFLASH_EACH(i) sum.v[i] += some.v[i];
+    for (int first = 0; first < step.count; first += kAtOnce) {
+        Eight runs[kAtOnce] = {};
+        float factors[kAtOnce];
+#pragma unroll
+        for (int j = 0; j < kAtOnce; j++) {
+            factors[j] = weights && first + j < step.count ? weights[(first + j) * apart] : 1;
+            if (first + j < step.count) runs[j] = load_eight(at + (first + j) * step.x.stride);
+        }
+#pragma unroll 1
+        for (int part = 1; part < step.x.parts; part++) {
+#pragma unroll
+            for (int j = 0; j < kAtOnce; j++) {
+                const int vector = min(first + j, step.count - 1);
+                add_to(runs[j], load_eight(at + part * step.x.part_stride + vector * step.x.stride));
+            }
+        }
+#pragma unroll
+        for (int j = 0; j < kAtOnce; j++) {
+            if (first + j < step.count) add_weighted(sum, factors[j], runs[j]);
+        }
     }
     return sum;
 }
@@ -129,15 +140,13 @@ __device__ __forceinline__ Eight block_conv(const Step& step, const float* at, c
 
 __device__ __forceinline__ void rms_norm(Norm norm, RowSum& row_sum, bool real, Eight& own) {
     if (!norm.width) return;
-    float sum = 0;
-    PYDFLASH_EACH(i) sum += own.v[i] * own.v[i];
-    if (norm.width <= kChunk && (norm.width & (norm.width - 1)) == 0) {
+    float sum = sum_of_squares(own, 8);
+    if (lies_in_warp(norm.width)) {
         for (int step = 1; step < norm.width / 8; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
     } else {
         sum = row_sum(real ? sum : 0);
     }
-    const float scale = rsqrtf(__fdividef(sum, norm.width) + norm.epsilon);
-    PYDFLASH_EACH(i) own.v[i] *= scale;
+    divide_by_rms(own, sum, norm.width, norm.epsilon);
 }
 
 __device__ __forceinline__ void rope(const Form& form, int column, const Eight& cos, const Eight& sin,
@@ -149,30 +158,38 @@ __device__ __forceinline__ void rope(const Form& form, int column, const Eight& 
         const float other = __shfl_sync(kAllLanes, before.v[i], partner);
         if (turned && form.rope_neighbours) {
             const auto half = [&](const Eight& all) { return column % 16 ? all.v[4 + i / 2] : all.v[i / 2]; };
-            own.v[i] = before.v[i] * half(cos) + (i % 2 ? 1 : -1) * before.v[i ^ 1] * half(sin);
+            own.v[i] = rotated(before.v[i], before.v[i ^ 1], i % 2, half(cos), half(sin));
         } else if (turned) {
-            own.v[i] = before.v[i] * cos.v[i] + (second ? other : -other) * sin.v[i];
+            own.v[i] = rotated(before.v[i], other, second, cos.v[i], sin.v[i]);
         }
     }
 }
 
-// Merging spans is a kernel of its own, since it needs many registers to have them all in flight.
-template <bool kMerges>
-__global__ void __launch_bounds__(kMerges ? kUsualThreads : kMaxThreads)
-    usual_pipelines(const __grid_constant__ Args args) {
+constexpr int most_threads(Kind kind) {
+    return kind == Kind::kMerges ? kUsualThreads : kind == Kind::kPlain ? kMaxPlainThreads : kMaxThreads;
+}
+
+template <Kind kKind>
+__global__ void __launch_bounds__(most_threads(kKind)) usual_pipelines(const __grid_constant__ Args args) {
+    constexpr bool kMerges = kKind == Kind::kMerges, kPlain = kKind == Kind::kPlain;
     pdl_trigger();
     int index = 0;
     while (index + 1 < args.count && blockIdx.x >= args.forms[index + 1].first_block) index++;
     const Form& form = args.forms[index];
     const Step& source = form.source;
-    const int row = blockIdx.y, first = 8 * ((blockIdx.x - form.first_block) * blockDim.x + threadIdx.x);
+    const int row = args.first_row + blockIdx.y;
+    const int first = 8 * ((blockIdx.x - form.first_block) * blockDim.x + threadIdx.x);
     const bool real = first < form.size;
     const int col = real ? first : 0;
 
-    const Eight weight = load_if(address(form.weight, row, col));
+    const auto address = [](const View& view, int row, int col) {
+        return address_in<!kPlain>(view, row, col);
+    };
+    Eight weight;
+    if (!kPlain) weight = load_if(address(form.weight, row, col));
     const float* first_weight = address(form.first_weight, row, col);
-    if (first_weight) prefetch_l2(first_weight);
-    for (int tap = 0; source.op == Op::kBlockConv && tap < source.count; tap++)
+    if (first_weight && !kPlain) prefetch_l2(first_weight);
+    for (int tap = 0; !kPlain && source.op == Op::kBlockConv && tap < source.count; tap++)
         prefetch_l2(source.table.row(tap) + sizeof(float) * col);
     if (row >= args.batch->rows.size) return;
     const BatchRow& own_row = args.batch->row(row);
@@ -181,10 +198,11 @@ __global__ void __launch_bounds__(kMerges ? kUsualThreads : kMaxThreads)
         form.cells.data ? const_cast<uint8_t*>(form.cells.row(own_row.cells[form.cache])) : nullptr;
     SpanMerger spans;
     if constexpr (kMerges) spans = {source.x, source.y, source.width, own_row.visible[source.kind], row, col};
-    RowSum row_sum(args.cluster);
+    RowSum row_sum(kPlain ? 1 : args.cluster);
 
     const float* x = address(source.x, row, col);
-    const float* y = address(source.y, row, source.op == Op::kBlockConv ? col / source.kind : 0);
+    const float* y =
+        kPlain ? nullptr : address(source.y, row, source.op == Op::kBlockConv ? col / source.kind : 0);
     const float* addend_at = address(form.addend, row, col);
     float *first_store = address(form.first_stores[0], row, col), *store = address(form.stores[0], row, col);
 
@@ -205,9 +223,12 @@ __global__ void __launch_bounds__(kMerges ? kUsualThreads : kMaxThreads)
     asm volatile("" : "+r"(vector), "+r"(chunk));
     pdl_wait();
 
-    Eight addend = load_if(addend_at), factor = load_if(factor_at), second = load_if(second_at), own;
+    Eight addend = load_if(addend_at), factor = load_if(factor_at), second, own;
+    if (!kPlain) second = load_if(second_at);
     if constexpr (kMerges) {
         own = spans.merge<kSpansAtOnce>();
+    } else if constexpr (kPlain) {
+        own = load_eight(x);
     } else if (source.op == Op::kLoad) {
         own = sum_of_parts(x, source.x.parts, source.x.part_stride);
     } else {
@@ -220,30 +241,32 @@ __global__ void __launch_bounds__(kMerges ? kUsualThreads : kMaxThreads)
         PYDFLASH_EACH(i) own.v[i] *= loaded.v[i];
     }
     if (addend_at) {
-        add_later_parts(addend, addend_at, form.addend, 1);
+        if (!kPlain) add_parts(addend, addend_at, 1, form.addend.parts, form.addend.part_stride);
         PYDFLASH_EACH(i) own.v[i] += addend.v[i];
     }
-    if (first_store && real) store_twice(first_store, form.first_stores[1], col, own);
+    if (first_store && real) store_twice(first_store, form.first_stores[1], row, col, own);
     rms_norm(form.norm, row_sum, real, own);
 
     const bool multiplies = factor_at && !form.rope_width;
     if (multiplies) {
-        PYDFLASH_EACH(i) factor.v[i] += second.v[i];
-        add_later_parts(factor, factor_at, form.factor, 2);
+        if (!kPlain) PYDFLASH_EACH(i) factor.v[i] += second.v[i];
+        if (!kPlain) add_parts(factor, factor_at, 2, form.factor.parts, form.factor.part_stride);
         clamp_gate({.count = static_cast<int>(form.gating), .b = form.limit}, own.v, factor.v, 8);
     }
     if (form.function >= 0) activate(static_cast<Function>(form.function), own.v, 8);
+    if (kPlain) weight = load_if(address(form.weight, row, col));
     if (form.weight.data) PYDFLASH_EACH(i) own.v[i] *= weight.v[i];
     if (multiplies) PYDFLASH_EACH(i) own.v[i] *= factor.v[i];
+    if (kPlain) second = load_if(second_at);
     if (form.rope_width) rope(form, column, factor, second, own);
 
-    if (store && real) store_twice(store, form.stores[1], col, own);
+    if (store && real) store_twice(store, form.stores[1], row, col, own);
     if (cell) store_cache_run(form.cells.type, cell, col, own.v, real, form.keep_nan);
     PYDFLASH_EACH(i) own.v[i] = real ? own.v[i] : 0;
 #pragma unroll 1
-    for (int i = 0; i < 2 && form.operands[i].data && first - 8 * lane_id() < form.size; i++) {
+    for (int i = 0; i < kMaxSegments && form.operands[i].data && first - 8 * lane_id() < form.size; i++) {
         const Form::Operand& operand = form.operands[i];
-        store_operand(OperandFormat::from(operand.format), operand.data, operand.width, vector, chunk, own.v);
+        store_activations({operand.format}, operand.data, operand.width, vector, chunk, own.v);
     }
 }
 
@@ -267,8 +290,7 @@ bool is_usual_source(const Step& step) {
     return step.op == Op::kLoad || step.op == Op::kMergeSpans;
 }
 
-// Matches the steps to the form from the last one backwards. The two kernels round differently, so a
-// drafter's features, which are further stores, must not decide whether a pipeline matches.
+// Matches the steps to the form from the last one backwards.
 std::optional<Form> usual_form(const Pipeline& pipeline) {
     if (pipeline.size % 8 || (pipeline.piece && pipeline.piece != pipeline.size) ||
         !is_usual_source(pipeline.steps[0]))
@@ -287,7 +309,7 @@ std::optional<Form> usual_form(const Pipeline& pipeline) {
 
     for (int operands = 0, stores = 0; next->op >= Op::kStore; next--) {
         const Step& sink = *next;
-        if (sink.op == Op::kStoreOperand && operands < 2 &&
+        if (sink.op == Op::kStoreOperand && operands < kMaxSegments &&
             (!operands || sink.width == form.operands[0].width)) {
             form.operands[operands++] = {static_cast<uint8_t*>(const_cast<void*>(sink.table.data)), sink.kind,
                                          sink.width, sink.count};
@@ -321,36 +343,50 @@ std::optional<Form> usual_form(const Pipeline& pipeline) {
     return next == pipeline.steps.data() ? std::optional(form) : std::nullopt;
 }
 
+Kind kind_of(const Target& target, const RowLaunch& launch) {
+    const auto loads_whole_sums = [](const Pipeline& pipeline) {
+        return pipeline.steps[0].op == Op::kLoad &&
+               std::ranges::all_of(pipeline.steps, [](const Step& step) { return step.x.parts == 1; });
+    };
+    if (launch.pipelines[0].steps[0].op == Op::kMergeSpans) return Kind::kMerges;
+    return target.prompts && std::ranges::all_of(launch.pipelines, loads_whole_sums) ? Kind::kPlain
+                                                                                     : Kind::kAny;
+}
+
 }  // namespace
 
 bool launch_usual_pipelines(const Target& target, const RowLaunch& launch) {
-    const bool merges = launch.pipelines[0].steps[0].op == Op::kMergeSpans;
+    const Kind kind = kind_of(target, launch);
     std::vector<Form> forms;
     int threads = kUsualThreads, cluster = 1, values = 0;
     bool in_pieces = true;
     for (const Pipeline& pipeline : launch.pipelines) {
         const std::optional<Form> form = usual_form(pipeline);
-        if (!form || merges != (form->source.op == Op::kMergeSpans)) return false;
+        if (!form || (kind == Kind::kMerges) != (form->source.op == Op::kMergeSpans)) return false;
         forms.push_back(*form);
         values += pipeline.size * target.rows, in_pieces &= !pipeline.piece;
         if (pipeline.piece <= 8 * kUsualThreads) continue;
 
         // One SM would take too long to read a wide row's partial sums, so a cluster shares them out.
         const int warps = ceil_div(pipeline.piece, kChunk);
-        threads = 32 * ceil_div(warps, RowSum::most_blocks(target.queue));
+        threads = 32 * ceil_div(warps, kind == Kind::kPlain || (target.prompts && 32 * warps <= kMaxThreads)
+                                           ? 1
+                                           : RowSum::most_blocks(target.queue));
         cluster = ceil_div(32 * warps, threads);
-        if (launch.pipelines.size() > 1 || threads > (merges ? kUsualThreads : kMaxThreads)) return false;
+        if (launch.pipelines.size() > 1 || threads > most_threads(kind)) return false;
     }
     while (in_pieces && threads > 32 && values <= 4 * threads * target.queue.sms) threads /= 2;
     for (size_t first = 0; first < forms.size(); first += kMaxForms) {
-        Args args{.batch = target.batch, .cluster = cluster};
+        Args args{.batch = target.batch, .first_row = target.first_row, .cluster = cluster};
         int blocks = 0;
         for (; args.count < kMaxForms && first + args.count < forms.size(); args.count++) {
             Form& form = args.forms[args.count] = forms[first + args.count];
             form.first_block = std::exchange(blocks, blocks + ceil_div(form.size, 8 * threads));
         }
-        target.queue.launch_clusters(merges ? usual_pipelines<true> : usual_pipelines<false>,
-                                     dim3(blocks, target.rows), cluster, threads, 0, args);
+        const auto kernel = kind == Kind::kMerges  ? usual_pipelines<Kind::kMerges>
+                            : kind == Kind::kPlain ? usual_pipelines<Kind::kPlain>
+                                                   : usual_pipelines<Kind::kAny>;
+        target.queue.launch_clusters(kernel, dim3(blocks, target.rows), cluster, threads, 0, args);
     }
     return true;
 }

@@ -27,9 +27,14 @@ constexpr int kSlab = 64;
 
 using Pairs = uint32_t[8];
 
+// Structs are read as one integer. For a copy of a struct, the compiler forgets that p came from a
+// __restrict__ pointer.
 template <class T>
 __device__ __forceinline__ T load(const uint8_t* p) {
-    return *reinterpret_cast<const T*>(p);
+    using Bits = std::conditional_t<
+        sizeof(T) == 16, unsigned __int128,
+        std::conditional_t<sizeof(T) == 8, uint64_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>>>;
+    return bits_as<T>(*reinterpret_cast<const Bits*>(p));
 }
 
 // N words from `p + offset`, where p is only 2-byte aligned and offset is a multiple of 4.

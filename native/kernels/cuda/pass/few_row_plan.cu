@@ -1,5 +1,4 @@
-#include "kernels/cuda/pass/operand.cuh"
-#include "kernels/cuda/pass/product_plan.cuh"
+#include "kernels/cuda/pass/few_row_plan.cuh"
 
 namespace pydflash::cuda {
 namespace {
@@ -22,31 +21,20 @@ int count_blocks(const ProductLaunch& product, int tiles) {
 
 }  // namespace
 
-int operand_format(const Queue& queue, const Matrix& matrix, int experts) {
-    int format = kFloatOperand;
-    if (matrix.type == GGML_TYPE_BF16 && queue.arch < 80) return format;
-    if (experts && matrix.rows / experts % 16) return format;  // a warp's rows must start on 16 bytes
-    with_matmul_decoder(matrix.type, [&](auto decoder) {
-        using D = decltype(decoder);
-        if (ChunksOf<D>::readable(matrix)) format = OperandFormat::of<D>().number();
-    });
-    return format;
-}
-
-ProductPlan plan_product(const Queue& queue, const ProductLaunch& product, int split, int rows) {
-    int stage_bytes = 0, terms = 0;
+FewRowPlan plan_few_rows(const Queue& queue, const ProductLaunch& product, int split, int rows) {
+    FewRowPlan plan{.fragments = 1};
+    int stage_bytes = 0;
     for (const Segment& segment : product.segments) {
-        terms = std::max(terms, OperandFormat::from(segment.format).terms);
         with_matmul_decoder(segment.matrix.type, [&](auto decoder) {
-            stage_bytes = std::max(stage_bytes, ChunksOf<decltype(decoder)>::kWarpBytes);
+            stage_bytes = std::max(stage_bytes, FewRowChunks<decltype(decoder)>::kWarpBytes);
+            plan.table_bytes = std::max(plan.table_bytes, GGML_PAD(table_bytes<decltype(decoder)>(), 128));
         });
     }
-    const int chunk_bytes = OperandFormat{.terms = terms}.chunk_bytes(), per_sm = blocks_per_sm(queue);
-    const int room = (queue.shared_per_block - (queue.arch >= 90 ? kSharedForOthers : 0)) / per_sm;
+    const int chunk_bytes = FewRowPlan::kFragmentBytes, per_sm = blocks_per_sm(queue);
+    const int room =
+        (queue.shared_per_block - (queue.arch >= 90 ? kSharedForOthers : 0)) / per_sm - plan.table_bytes;
 
-    ProductPlan plan{.fragments = 1};
     while (!product.experts && 8 * plan.fragments < rows &&
-           2 * plan.fragments * terms <= ProductPlan::kMaxFragments &&
            2 * (2 * plan.fragments) * chunk_bytes <= room * 9 / 20)
         plan.fragments *= 2;
     plan.sweeps = product.experts ? rows * product.used : ceil_div(rows, 8 * plan.fragments);
@@ -56,32 +44,33 @@ ProductPlan plan_product(const Queue& queue, const ProductLaunch& product, int s
         plan.blocks = count_blocks(product, ++plan.tiles);
     } while (plan.blocks > most_blocks);
 
-    // Without TMA the weights wait with the operand, which so can have no more stages than they.
-    plan.operand_stages = queue.arch >= 90 && 3 * plan.fragments * chunk_bytes <= room / 4 ? 3 : 2;
-    const int operand_bytes = plan.operand_stages * plan.fragments * chunk_bytes;
-    const int most_warps =
-        std::min(kMaxWarps / per_sm, (room - operand_bytes) / (2 * stage_bytes + ProductPlan::kBarrierBytes));
+    // The block's warps meet once a window, so a window is as long as a third of the room allows.
+    const int part_chunks = ceil_div(ceil_div(product.segments[0].matrix.cols, kChunk), split);
+    const int fitting = std::max(1, room / 3 / (2 * plan.fragments * chunk_bytes));
+    plan.window = ceil_div(part_chunks, ceil_div(part_chunks, fitting));
+    const int activation_bytes = 2 * plan.window * plan.fragments * chunk_bytes;
+    const int most_warps = std::min(
+        kMaxWarps / per_sm, (room - activation_bytes) / (2 * stage_bytes + FewRowPlan::kBarrierBytes));
     plan.rounds = ceil_div(plan.tiles, most_warps);
     plan.warps = std::max(std::min(kMinWarps, most_warps), ceil_div(plan.tiles, plan.rounds));
-    const int chunks = ceil_div(ceil_div(product.segments[0].matrix.cols, kChunk), split) * plan.rounds;
-    int stages = std::clamp(chunks, 2, kMaxStages);
-    plan.warp_bytes = std::min(ProductPlan::kBarrierBytes + stages * stage_bytes,
-                               (room - operand_bytes) / plan.warps & ~127);
+    const int stages = std::clamp(part_chunks * plan.rounds, 2, kMaxStages);
+    plan.warp_bytes = std::min(FewRowPlan::kBarrierBytes + stages * stage_bytes,
+                               (room - activation_bytes) / plan.warps & ~127);
 
     // Blocks that start early go wherever there is room, so each takes enough to keep an SM from getting too
     // many.
-    plan.shared_bytes =
-        std::max(plan.warps * plan.warp_bytes + operand_bytes, queue.shared_per_sm / (per_sm + 1));
+    plan.shared_bytes = std::max(plan.table_bytes + plan.warps * plan.warp_bytes + activation_bytes,
+                                 queue.shared_per_sm / (per_sm + 1));
     return plan;
 }
 
 // The split that ends soonest, by a model in nanoseconds on an H100. With experts, the work grows with the
 // rows.
-int split_k(const Queue& queue, const ProductLaunch& product) {
+int few_row_split_k(const Queue& queue, const ProductLaunch& product) {
     constexpr int kPerRound = 200, kPerChunk = 200, kPerChunkAndWarp = 55, kPerPart = 150;
     const int chunks = ceil_div(product.segments[0].matrix.cols, kChunk);
     const auto time = [&](int split) {
-        const ProductPlan plan = plan_product(queue, product, split, product.experts ? 4 : 1);
+        const FewRowPlan plan = plan_few_rows(queue, product, split, product.experts ? 4 : 1);
         const int warps = ceil_div(plan.tiles, plan.rounds) * blocks_per_sm(queue);
         const int waves = ceil_div(plan.blocks * split * plan.sweeps, queue.sms * blocks_per_sm(queue));
         return waves * plan.rounds *

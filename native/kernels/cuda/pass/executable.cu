@@ -1,0 +1,275 @@
+// A program on a GPU. A round is one copy of its batch and one CUDA graph. A pass with prompts takes longer
+// than its launches do, so it is launched kernel by kernel. In both, kernels overlap by PDL.
+#include "kernels/cuda/pass/executable.cuh"
+
+#include <bit>
+#include <map>
+#include <utility>
+
+#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/pass/attention.cuh"
+#include "kernels/cuda/pass/matmul.cuh"
+
+namespace pydflash::cuda {
+namespace {
+
+// More slots than this share the blocks of a round's recurrences.
+constexpr int kMaxWalksAtOnce = 8;
+
+// Graphs are made for a few numbers of rows, which are the widths of the matmul's tiles.
+int padded_rows(int rows) {
+    return rows <= 64 ? std::bit_ceil<unsigned>(rows) : GGML_PAD(rows, 64);
+}
+
+template <class T>
+Memory on_device(Executor& executor, const std::vector<T>& items) {
+    Memory memory = executor.allocate(items.size() * sizeof(T));
+    executor.upload(memory.get(), items.data(), items.size() * sizeof(T));
+    return memory;
+}
+
+// A launch as a pass of more than kMaxPassRows rows runs it, where matmuls leave no partial sums.
+Launch with_whole_sums(Launch launch) {
+    if (auto* rows = std::get_if<RowLaunch>(&launch)) {
+        for (Pipeline& pipeline : rows->pipelines) {
+            for (Step& step : pipeline.steps) step.x.parts = step.y.parts = 1;
+        }
+    } else if (auto* product = std::get_if<ProductLaunch>(&launch)) {
+        for (Segment& segment : product->segments) segment.out.parts = 1;
+    }
+    return launch;
+}
+
+// The pipelines for the rows whose attention has merged its spans itself.
+RowLaunch with_merged_spans(RowLaunch launch) {
+    for (Pipeline& pipeline : launch.pipelines) {
+        Step& source = pipeline.steps[0];
+        if (source.op != Op::kMergeSpans) continue;
+        float* merged = static_cast<float*>(const_cast<void*>(source.table.data));
+        source = {.op = Op::kLoad,
+                  .x = {merged, static_cast<int64_t>(source.table.stride / sizeof(float)), pipeline.size}};
+    }
+    return launch;
+}
+
+// A program's launches, with the copies on the device that some of their kernels read.
+class Launches {
+public:
+    Launches(Executor& executor, const std::vector<Launch>& launches) {
+        std::vector<Step> steps;
+        std::vector<DeltaLaunch> layers;
+        const auto add_steps = [&](const RowLaunch& rows) {
+            const size_t first = steps.size();
+            for (const Pipeline& pipeline : rows.pipelines)
+                steps.insert(steps.end(), pipeline.steps.begin(), pipeline.steps.end());
+            return first;
+        };
+        const auto merges = [](const Pipeline& pipeline) { return pipeline.steps[0].op == Op::kMergeSpans; };
+        for (const Launch& launch : launches) {
+            Entry& entry = entries_.emplace_back(Entry{launch});
+            if (const auto* layer = std::get_if<DeltaLaunch>(&launch)) {
+                entry.place = layers.size();
+                layers.push_back(*layer);
+            } else if (const auto* rows = std::get_if<RowLaunch>(&launch)) {
+                entry.place = add_steps(*rows);
+                if (std::ranges::any_of(rows->pipelines, merges)) entry.merged = with_merged_spans(*rows);
+                entry.merged_place = add_steps(entry.merged);
+            }
+        }
+        steps_ = on_device(executor, steps);
+        layers_ = on_device(executor, layers);
+    }
+
+    // `walks` is the number of slots in the round, if there is one.
+    void enqueue(const Target& target, const Matmuls& matmuls, int walks, int begin, int end) const {
+        for (const Entry& entry : std::span(entries_).subspan(begin, end - begin)) {
+            if (const auto* rows = std::get_if<RowLaunch>(&entry.launch)) {
+                enqueue_rows(target, *rows, entry);
+            } else if (const auto* product = std::get_if<ProductLaunch>(&entry.launch)) {
+                matmuls.launch(target, *product);
+            } else if (const auto* attention = std::get_if<AttentionLaunch>(&entry.launch)) {
+                Target split = target;
+                split.rows = split_rows(target);
+                if (split.rows > 0) launch_attention(split, *attention);
+                if (split.rows < target.rows) launch_prompt_attention(target, *attention);
+            } else {
+                const DeltaLaunch& layer = std::get<DeltaLaunch>(entry.launch);
+                if (walks)
+                    launch_delta_rule(target, layer, static_cast<DeltaLaunch*>(layers_.get()) + entry.place,
+                                      walks);
+                if (target.prompts) launch_prompt_delta_rule(target, layer);
+            }
+        }
+    }
+
+private:
+    struct Entry {
+        Launch launch;
+        size_t place = 0;  // in the steps or the layers
+        RowLaunch merged;  // if the launch merges spans
+        size_t merged_place = 0;
+    };
+
+    static int split_rows(const Target& target) {
+        return target.prompts ? target.prompts->split_rows : target.rows;
+    }
+
+    void enqueue_rows(const Target& target, const RowLaunch& launch, const Entry& entry) const {
+        const auto enqueue = [&](const RowLaunch& pipelines, size_t place, int first_row, int end_row) {
+            if (first_row == end_row) return;
+            Target some = target;
+            some.first_row = first_row;
+            some.rows = end_row - first_row;
+            if (!launch_usual_pipelines(some, pipelines))
+                launch_pipelines(some, pipelines, static_cast<Step*>(steps_.get()) + place);
+        };
+        const int border = entry.merged.pipelines.empty() ? target.rows : split_rows(target);
+        enqueue(launch, entry.place, 0, border);
+        enqueue(entry.merged, entry.merged_place, border, target.rows);
+    }
+
+    std::vector<Entry> entries_;
+    Memory steps_, layers_;
+};
+
+// Copies large batches to the device without waiting for the pass before, from two pinned buffers in turn.
+class BatchUploader {
+public:
+    explicit BatchUploader(size_t most_bytes) {
+        for (Buffer& buffer : buffers_) {
+            void* memory;
+            check(cudaMallocHost(&memory, most_bytes), "allocate pinned memory");
+            buffer.memory.reset(memory, cudaFreeHost);
+            cudaEvent_t event;
+            check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+            buffer.copied.reset(event, cudaEventDestroy);
+        }
+    }
+
+    void upload(void* to, const Batch& batch, cudaStream_t stream) {
+        std::swap(buffers_[0], buffers_[1]);
+        const Buffer& buffer = buffers_[0];
+        check(cudaEventSynchronize(buffer.copied.get()), "finish its work");
+        memcpy(buffer.memory.get(), &batch, batch.bytes);
+        check(cudaMemcpyAsync(to, buffer.memory.get(), batch.bytes, cudaMemcpyHostToDevice, stream),
+              "copy to the GPU");
+        check(cudaEventRecord(buffer.copied.get(), stream), "record an event");
+    }
+
+private:
+    struct Buffer {
+        Memory memory;
+        std::shared_ptr<CUevent_st> copied;
+    } buffers_[2];
+};
+
+class CudaExecutable final : public Executable {
+public:
+    CudaExecutable(Executor& executor, int device, const Queue& queue, const Program& program,
+                   size_t max_batch_bytes)
+        : executor_(executor),
+          device_(device),
+          queue_(queue),
+          program_(program),
+          batch_(executor.allocate(max_batch_bytes)),
+          uploader_(max_batch_bytes),
+          matmuls_(executor, queue, program),
+          narrow_(executor, program.launches),
+          wide_(executor, wide_launches(program)) {
+        for (const Launch& launch : program.launches) {
+            if (const auto* layer = std::get_if<DeltaLaunch>(&launch))
+                replayed_.push_back(layer->reading(layer->kept));
+        }
+        device_replayed_ = on_device(executor, replayed_);
+
+        // A capture takes as long as several passes, which the first request would otherwise pay for.
+        for (int rows = 1; rows <= padded_rows(program.round_rows); rows = padded_rows(rows + 1))
+            graph(rows, 1);
+    }
+
+    void run(const Batch& batch) override {
+        const OnDevice on(device_);
+        if (batch.round_rows == batch.rows.size) {
+            executor_.upload(batch_.get(), &batch, batch.bytes);
+            check(cudaGraphLaunch(graph(padded_rows(batch.rows.size), batch.walks.size), queue_.stream),
+                  "launch a pass");
+            return;
+        }
+        uploader_.upload(batch_.get(), batch, queue_.stream);
+        const Launches& launches = batch.rows.size > kMaxPassRows ? wide_ : narrow_;
+        launches.enqueue(target(batch.rows.size, &batch), matmuls_, batch.walks.size, 0,
+                         program_.prefill_launches);
+        if (batch.round_rows)
+            launches.enqueue(target(batch.round_rows), matmuls_, batch.walks.size, program_.prefill_launches,
+                             program_.launches.size());
+    }
+
+    void replay(const Batch& batch) override {
+        const OnDevice on(device_);
+        executor_.upload(batch_.get(), &batch, batch.bytes);
+        launch_replay(target(batch.walks.size), replayed_[0],
+                      static_cast<DeltaLaunch*>(device_replayed_.get()), replayed_.size());
+    }
+
+private:
+    using Graph = std::shared_ptr<CUgraphExec_st>;
+
+    static std::vector<Launch> wide_launches(const Program& program) {
+        std::vector<Launch> launches;
+        if (program.max_rows > kMaxPassRows)
+            std::ranges::transform(program.launches, std::back_inserter(launches), with_whole_sums);
+        return launches;
+    }
+
+    Target target(int rows, const Batch* prompts = nullptr) const {
+        return {queue_, static_cast<const Batch*>(batch_.get()), rows, prompts};
+    }
+
+    cudaGraphExec_t graph(int rows, int walks) {
+        walks = program_.recurrent && walks > 1 ? std::min(rows, kMaxWalksAtOnce) : 1;
+        Graph& known = graphs_[{rows, walks}];
+        if (!known) {
+            known = capture(rows, walks);
+            check(cudaGraphUpload(known.get(), queue_.stream), "prepare a pass");
+        }
+        return known.get();
+    }
+
+    Graph capture(int rows, int walks) const {
+        check(cudaStreamBeginCapture(queue_.stream, cudaStreamCaptureModeRelaxed), "record a pass");
+        cudaGraph_t recorded = nullptr;
+        try {
+            narrow_.enqueue(target(rows), matmuls_, walks, 0, program_.launches.size());
+        } catch (...) {
+            if (cudaStreamEndCapture(queue_.stream, &recorded) == cudaSuccess) cudaGraphDestroy(recorded);
+            throw;
+        }
+        check(cudaStreamEndCapture(queue_.stream, &recorded), "record a pass");
+        const std::shared_ptr<CUgraph_st> owner(recorded, cudaGraphDestroy);
+        cudaGraphExec_t graph;
+        check(cudaGraphInstantiate(&graph, recorded), "prepare a pass");
+        return {graph, cudaGraphExecDestroy};
+    }
+
+    Executor& executor_;
+    const int device_;
+    const Queue& queue_;
+    const Program& program_;
+    Memory batch_;
+    BatchUploader uploader_;
+    Matmuls matmuls_;
+    Launches narrow_, wide_;
+    std::vector<DeltaLaunch> replayed_;  // the recurrent layers, reading their kept inputs
+    Memory device_replayed_;
+    std::map<std::pair<int, int>, Graph> graphs_;  // by rows and walks
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(Executor& executor, int device, const Queue& queue,
+                                            const Program& program, size_t max_batch_bytes) {
+    const OnDevice on(device);
+    return std::make_unique<CudaExecutable>(executor, device, queue, program, max_batch_bytes);
+}
+
+}  // namespace pydflash::cuda
