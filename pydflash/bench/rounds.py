@@ -130,8 +130,8 @@ def run(args: argparse.Namespace) -> Summary:
             options["draft"] = lambda tokens, budget: [0] * budget
 
         timings, infos = {}, {}
-        for side, kernels in ("ours", nullcontext()), ("stock", _without_our_kernels()):
-            with kernels, flags.make_generator(args, **options) as generator:
+        for side, switch in ("ours", nullcontext()), ("stock", _without_our_kernels()):
+            with switch, flags.make_generator(args, **options) as generator:
                 info = infos[side] = generator.info
                 prompt = np.random.default_rng(0).integers(info.vocab_size // 2, size=args.context).tolist()
                 timings[side] = [_time(generator, prompt, rows, args.rounds) for rows in args.rows]
