@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 
 import pytest
 
@@ -195,6 +196,18 @@ def test_built_in_templates(ask, plain, flags):
     header = "<|start_header_id|>{}<|end_header_id|>\n\n".format
     prompt = f"{header('user')}hi<|eot_id|>{header('assistant')}"
     assert json.loads(ask("-p", "hi", "--json", *flags).out)["tokens"] == greedy(plain, prompt).tokens
+
+
+def test_ctrl_c_ends_a_long_prompt_before_it_has_been_read(ask, monkeypatch):
+    unfinished, step = [], pydflash.Generator.step
+
+    def interrupted(generator):
+        unfinished.append(step(generator))
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(pydflash.Generator, "step", interrupted)
+    result = ask("-no-cnv", "-p", "x" * 2000, "-c", 2048, "-n", 1)
+    assert (result.status, result.out, unfinished) == (130, "\n", [True])
 
 
 def test_version_and_help(run):
