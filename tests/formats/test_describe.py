@@ -109,7 +109,8 @@ def test_the_target_cache_is_what_llama_cpp_reports(architecture, tmp_path, monk
         "import pydflash, sys; pydflash.Generator(*sys.argv[1:], device='cpu', n_ctx=1000, n_parallel=3)"
     )
     log = subprocess.run([sys.executable, "-c", program, *paths], capture_output=True, check=True).stderr
-    sizes = re.findall(rb"(?:KV|RS) buffer size = +([\d.]+) MiB", log)
+    # The log begins with the small context that serves only the trace, and is then freed.
+    sizes = re.findall(rb"(?:KV|RS) buffer size = +([\d.]+) MiB", log.partition(b"reserve took")[2])
     assert sum(map(float, sizes)) == pytest.approx(expected / 2**20, abs=0.01)
 
 
