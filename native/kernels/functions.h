@@ -35,7 +35,15 @@ PYDFLASH_INLINE float logistic(float x) {
 }
 
 PYDFLASH_INLINE float hyperbolic_tangent(float x) {
-    return 2 * logistic(2 * x) - 1;
+    const float difference = 2 * logistic(2 * x) - 1;
+#ifdef __CUDA_ARCH__
+    return difference;
+#else
+    // Near 0 the difference loses digits, which a soft cap magnifies. A GPU's float16 activations lose more.
+    const float s = x * x;
+    const float series = x + x * s * (-1 / 3.f + s * (2 / 15.f + s * (-17 / 315.f + s * (62 / 2835.f))));
+    return s < 0.09f ? series : difference;
+#endif
 }
 
 PYDFLASH_INLINE float clamped(float x, float low, float high) {
