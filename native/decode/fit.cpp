@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kMiB = 1 << 20;
 constexpr int kMaxCells = 1 << 24;  // of all lanes
+constexpr int kFitSlots = -1;       // as n_parallel
 
 // A dry run allocates llama.cpp's records of the cells. They must fit too, and no model's cache is this
 // small.
@@ -45,6 +46,26 @@ int64_t surplus(const DryRun& run, const TargetOptions& options) {
     return least;
 }
 
+// Adds slots to options that are fitted for one. Each slot has a whole context of its own, so they never
+// shorten it, and they take at most half of the memory that is still free.
+TargetOptions with_more_slots(const std::string& target, const DraftOptions& draft, TargetOptions options) {
+    const auto run = [&] { return dry_run(target, draft.path, options, draft.screen); };
+    try {
+        const DryRun one = run();
+        const int64_t room = surplus(one, options), slot = one.target_cache_bytes + one.draft_cache_bytes;
+        for (int slots : {4, 2}) {
+            if ((slots - 1) * slot > room / 2 || slots > options.n_batch) continue;
+            options.n_parallel = slots;
+            const DryRun more = run();
+            if (more.problems.empty() && surplus(more, options) >= room / 2) return options;
+        }
+    } catch (const std::exception&) {
+        // If one slot cannot be had either, loading reports why.
+    }
+    options.n_parallel = 1;
+    return options;
+}
+
 }  // namespace
 
 std::string choose_own_mtp(const std::string& target, DraftOptions& draft, TargetOptions options) {
@@ -56,6 +77,7 @@ std::string choose_own_mtp(const std::string& target, DraftOptions& draft, Targe
         if (layers > 1)
             return concat("the file has ", layers, " of them, and only a single one drafts unasked");
         if (options.fit_context) options.n_ctx = options.fit_ctx;
+        if (options.n_parallel == kFitSlots) options.n_parallel = 1;
         check_margins(options);
         const DryRun run = dry_run(target, target, options);
         if (!run.problems.empty()) return run.problems.front();
@@ -69,6 +91,10 @@ std::string choose_own_mtp(const std::string& target, DraftOptions& draft, Targe
 }
 
 TargetOptions fitted(const std::string& target, const DraftOptions& draft, TargetOptions options) {
+    if (options.n_parallel == kFitSlots) {
+        options.n_parallel = 1;
+        return with_more_slots(target, draft, fitted(target, draft, options));
+    }
     check_margins(options);
     const bool may_split = options.fit_layers && options.override_tensor.empty() &&
                            options.tensor_split.empty() && options.device != "cpu" && devices().size() > 1;

@@ -39,7 +39,7 @@ Parsed = TypeVar("Parsed")
 def create_app(generator: Generator, worker: Worker, settings: Settings, stopping: asyncio.Event) -> ASGIApp:
     app = FastAPI(openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error})
     templates, model = Templates(generator, settings), status.model(generator, settings)
-    limits = Limits(generator, model["meta"]["n_ctx_train"])
+    limits = Limits(generator)
 
     async def open_ticket(request: Request) -> AsyncIterator[Ticket]:
         with closing(Ticket(worker, request.state.client)) as ticket:

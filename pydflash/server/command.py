@@ -44,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     if args.cache_ram is None:
         args.cache_ram = min(_CACHE_MIB, _native.host_memory() // 4 >> 20)
+    if args.n_parallel is None:
+        args.n_parallel = "auto"
     args.n_ctx = args.slot_context or args.n_ctx
     # The port is taken before the models load, so that a busy one fails at once.
     with (

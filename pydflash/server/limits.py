@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from pydflash.generation import Generator
+from pydflash.generation import Generator, GeneratorInfo
 from pydflash.server.errors import ApiError, refuse
 from pydflash.server.worker import Job
 
@@ -15,7 +15,8 @@ _MAX_BIASES = 1 << 20  # of a request, since each reply keeps its own copy
 class PromptTooLongError(ApiError):
     """Agents know this error by its words, and then compact their history. So the words are each API's."""
 
-    def __init__(self, tokens: int, n_ctx: int, advice: str) -> None:
+    def __init__(self, tokens: int, info: GeneratorInfo) -> None:
+        n_ctx, advice = info.n_ctx, ", try increasing it" if tokens < info.n_ctx_train else ""
         message = f"request ({tokens} tokens) exceeds the available context size ({n_ctx} tokens){advice}"
         super().__init__(400, message, code="context_length_exceeded")
         self._tokens, self._n_ctx = tokens, n_ctx
@@ -31,21 +32,20 @@ class PromptTooLongError(ApiError):
 
 
 class Limits:
-    def __init__(self, generator: Generator, trained_context: int | None) -> None:
+    def __init__(self, generator: Generator) -> None:
         self._generator, self._n_ctx = generator, generator.info.n_ctx
-        self._advice = ", try increasing it" if self._n_ctx < (trained_context or 0) else ""
 
     def check_characters(self, characters: int) -> None:
         """Refuses, without tokenizing it, a prompt that even the longest tokens could not fit."""
         if characters > self._n_ctx and characters > self._n_ctx * self._longest_token:
             fewest_tokens = -(-characters // self._longest_token)
-            raise PromptTooLongError(fewest_tokens, self._n_ctx, self._advice)
+            raise PromptTooLongError(fewest_tokens, self._generator.info)
 
     def bounded(self, jobs: Sequence[Job]) -> list[Job]:
         """A request's jobs, if they fit. They differ only in their prompts and seeds."""
         lengths, options = [len(job.prompt) for job in jobs], jobs[0].options
         if max(lengths) >= self._n_ctx:
-            raise PromptTooLongError(max(lengths), self._n_ctx, self._advice)
+            raise PromptTooLongError(max(lengths), self._generator.info)
         if len(options.get("logit_bias") or ()) * len(jobs) > _MAX_BIASES:
             raise refuse("logit_bias", f"its tokens times the number of replies may be at most {_MAX_BIASES}")
         if (alternatives := options.get("logprobs")) is None:

@@ -110,6 +110,20 @@ print(json.dumps([kinds, [str(warning.message) for warning in caught]]))
     assert "does not fit in memory" in warning
 
 
+def test_fitted_slots_take_only_spare_memory(tmp_path, private_cache):
+    """A token takes 2,048 bytes, and caches get half of the room."""
+    file = targets.tiny(context=1 << 20).save(tmp_path / "long.gguf")
+    script = """
+import resource
+resource.setrlimit(resource.RLIMIT_DATA, ((mib("VmData") + 400) << 20, resource.RLIM_INFINITY))
+infos = [load(n_ctx=n, n_parallel="auto", n_ubatch=16).info for n in (4096, 20480, 51200, "auto")]
+print(json.dumps([(info.n_parallel, info.n_ctx) for info in infos]))
+"""
+    *given, (slots, fitted) = printed(script, file)
+    assert given == [[4, 4096], [2, 20480], [1, 51200]]
+    assert slots == 1 and fitted > 51200
+
+
 @pytest.mark.parametrize("n_parallel", [1, 40])
 def test_many_salts_take_the_memory_of_sixteen(n_parallel, short, private_cache):
     """Each takes 12 MiB of address space, whether or not its pages have been written."""

@@ -43,6 +43,10 @@ def test_one_keys_text_is_hidden_from_another(guarded):
     assert figures("third") == cold
 
 
+def test_it_has_four_slots_where_they_fit(guarded):
+    assert len(guarded.call("/slots", headers={"X-Api-Key": "first"})[1]) == 4
+
+
 def test_only_health_needs_no_key(guarded):
     statuses = [guarded.call(path)[0] for path in ("/health", "/metrics", "/v1/models", "/tokenize")]
     assert statuses == [200, 401, 401, 401]

@@ -107,10 +107,10 @@ def test_a_prefix_for_all_routes(files):
 
 
 def test_an_agents_chat_on_a_hybrid_target_reads_little(tmp_path):
-    """Another chat takes the one lane after each turn."""
+    """Another chat takes the one slot after each turn."""
     file = targets.tiny(targets.HYBRID).save(tmp_path / "hybrid.gguf")
     draft = drafters.dflash2(window=64).save(tmp_path / "draft")
-    with process("-m", file, "-md", draft) as client:
+    with process("-m", file, "-md", draft, "-np", 1) as client:
         chats = [[{"role": "system", "content": "Be brief. " * 20}] for _ in range(2)]
         lengths = [0, 0]
         for turn in range(40):
