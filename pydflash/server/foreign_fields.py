@@ -30,7 +30,6 @@ OFF_AT: dict[str, tuple[object, ...]] = {
         (("",), "suffix generation_prompt chat_parser chat_template"),
         (("",), "reasoning_budget_start_tag reasoning_budget_end_tag"),
         (([],), "functions response_fields image_data grammar_triggers preserved_tokens documents"),
-        (([],), "stop_token_ids"),
         (([],), "reasoning_budget_end_tags allowed_token_ids bad_words logits_processors logprob_token_ids"),
         (({},), "vllm_xargs kv_transfer_params repetition_detection"),
         ((["text"],), "modalities"),

@@ -70,6 +70,32 @@ def test_a_repeated_prompt_is_read_once_and_drafts_the_same(server):
         assert warm["timings"][name] == cold["timings"][name]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_for_no_tokens_fills_the_cache(files, stream):
+    with threaded(Steered(files["plain"], n_ctx=256)) as client:
+        ask = {"prompt": "Q" * 100, "n_predict": 0}
+        reply = client.events("/completion", **ask)[-1] if stream else client.post("/completion", **ask)
+        assert (reply["content"], reply["tokens_predicted"], reply["timings"]["prompt_n"]) == ("", 0, 100)
+        assert client.metrics()["prompt_tokens_total"] == 100
+        assert client.post("/completion", prompt="Q" * 100, n_predict=1)["tokens_cached"] == 99
+
+
+def test_a_hang_up_ends_a_long_prompt_at_its_next_chunk(files):
+    def step():
+        if allowed.acquire(timeout=0.005):
+            stepped.append(real_step())
+
+    allowed, stepped = threading.Semaphore(1), []
+    with threaded(Steered(files["plain"], n_ctx=1024, n_batch=64, n_ubatch=64)) as client:
+        real_step, client.generator.step = client.generator.step, step
+        with client.stream("/completion", prompt=[65] * 1000):
+            wait_until(lambda: stepped)
+        wait_until(lambda: client.ended("cancelled") == 1)
+        assert stepped == [True]
+        client.generator.step = real_step
+        assert client.post("/completion", prompt=[65] * 1000, n_predict=1)["tokens_cached"] <= 64
+
+
 def test_each_request_finds_the_slot_with_its_prefix(files):
     def cached(letter, **fields):
         return client.post("/completion", prompt=letter * 50, n_predict=1, **fields)["tokens_cached"]

@@ -92,6 +92,11 @@ def test_special_tokens_may_be_shown(server, path):
     assert text(server, path, **ask, skip_special_tokens=False) == "<|im_start|>" * 2
 
 
+@pytest.mark.parametrize("path", BODIES)
+def test_a_stop_token_ends_the_text(server, path):
+    assert text(server, path, grammar='root ::= "QZXJ"', stop_token_ids=[ord("X"), ord("Z")]) == "QZ"
+
+
 def test_logprobs_is_llama_servers_other_name_for_n_probs(server):
     [entry] = server.post("/completion", prompt="a", n_predict=1, logprobs=3)["completion_probabilities"]
     assert len(entry["top_logprobs"]) == 3
