@@ -7,7 +7,6 @@ from pydantic import PrivateAttr
 
 from pydflash.server.conversation import ChatBody
 from pydflash.server.custom_tools import CustomTool
-from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields
 from pydflash.server.foreign_fields import unsupported
 
@@ -53,9 +52,6 @@ class ChatRequest(ChatBody):
     def _known(cls, data: Json) -> Json:
         if data.pop("add_special_tokens", False):
             raise unsupported("add_special_tokens")
-        match data.get("chat_template_kwargs"):
-            case {"enable_thinking": value} if not isinstance(value, bool | None):
-                raise refuse("chat_template_kwargs.enable_thinking", "expected true or false")
         match data.get("tool_choice"):
             case {"type": "custom", "custom": named}:
                 data["tool_choice"] = {"type": "function", "function": named}

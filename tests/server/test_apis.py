@@ -199,6 +199,18 @@ def test_a_last_message_of_the_assistants_is_continued(api):
     assert prompt(api).endswith("1, 2,")
 
 
+def test_text_parts_and_a_last_message_give_one_prompt_on_each_route(api):
+    def chat(kind):
+        parts = [{"type": kind, "text": text} for text in ("12", "30")]
+        return [{"role": "user", "content": parts}, {"role": "assistant", "content": "1, 2,"}]
+
+    api.post("/v1/chat/completions", messages=chat("text"), max_tokens=1)
+    api.post("/v1/messages", messages=chat("text"), max_tokens=1)
+    api.post("/v1/responses", input=chat("input_text"), max_output_tokens=1)
+    assert api.generator.prompts[-3] == api.generator.prompts[-2] == api.generator.prompts[-1]
+    assert "12\n30" in prompt(api) and prompt(api).endswith("1, 2,")
+
+
 def test_claude_codes_stamp_does_not_defeat_the_cache(api):
     for stamp in "a5145", "0b2c3":
         message(

@@ -10,6 +10,7 @@ import pytest
 
 from tests.server.servers import Steered, process, threaded, wait_until
 from tests.support import scripted
+from tests.support.hooks import ticking_clock
 
 ENDLESS = {"prompt": "On and on", "ignore_eos": True}
 
@@ -106,9 +107,10 @@ def test_each_request_finds_the_slot_with_its_prefix(files):
 
 
 def test_a_long_prompt_does_not_stall_the_others(files):
-    with threaded(Steered(files["plain"], n_parallel=2, n_ctx=1024, n_batch=64, n_ubatch=64)) as client:
+    generator = Steered(files["plain"], n_parallel=2, n_ctx=1024, n_batch=64, n_ubatch=64)
+    with ticking_clock(), threaded(generator) as client:
         client.generator.gate.clear()
-        with client.stream("/completion", prompt=[[65] * 1000, [66]], n_predict=8) as events:
+        with client.stream("/completion", prompt=[[65] * 1000, [66]], n_predict=8, ignore_eos=True) as events:
             client.generator.gate.set()
             order = [event["index"] for event in events]
     assert order == [1] * 9 + [0] * 9
