@@ -87,7 +87,7 @@ def test_what_real_clients_send(client, plain):
         response_format={"type": "text"},
         extra_body={"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "lora": [], "unheard_of": None},
     )
-    turns = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Hi"), ("user", "Again")]
+    turns = [("system", "Be brief."), ("user", "Hel\nlo"), ("assistant", "Hi"), ("user", "Again")]
     expected = plain.generate([{"role": role, "content": text} for role, text in turns], **SAME)
     assert reply.choices[0].message.content == expected.text
 
