@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kThreads, 2)
                 const DeltaInputs<kWidth>& own = inputs[i];
                 const Share<kWidth> key = Share<kWidth>::of(own.key);
                 if (own.visit.depth == 0) state = root;
-                state.update(key, own.value[own_value], own.decay, own.beta);
+                state.update(key, state.dot(key), own.value[own_value], own.decay, own.beta);
                 const float result = state.dot(Share<kWidth>::of(own.query));
                 float* out =
                     layer.out.data + own.visit.row * layer.out.row_stride + head * kWidth + first_value;

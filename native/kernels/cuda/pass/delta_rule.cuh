@@ -40,6 +40,16 @@ __device__ __forceinline__ float decay_of(float log_decay) {
     return power_of_two(kLog2E * log_decay);
 }
 
+// Adds each value up over 8 lanes. Several at once take little longer than one.
+template <int N>
+__device__ __forceinline__ void add_shares(float (&values)[N]) {
+#pragma unroll
+    for (int step = 1; step < 8; step *= 2) {
+#pragma unroll
+        for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, step);
+    }
+}
+
 // A lane's share of a vector: four columns of every 32.
 template <int kWidth>
 struct Share {
@@ -59,7 +69,8 @@ struct Share {
             reinterpret_cast<float4*>(vector)[8 * i + lane_id() % 8] = parts[i];
     }
 
-    __device__ __forceinline__ float dot(const Share& other) const {
+    // This lane's part of a dot product, which add_shares() completes.
+    __device__ __forceinline__ float times(const Share& other) const {
         float4 sums{};
 #pragma unroll
         for (int i = 0; i < kWidth / 32; i++) {
@@ -67,14 +78,19 @@ struct Share {
             sums = {fmaf(a.x, b.x, sums.x), fmaf(a.y, b.y, sums.y), fmaf(a.z, b.z, sums.z),
                     fmaf(a.w, b.w, sums.w)};
         }
-        float sum = (sums.x + sums.y) + (sums.z + sums.w);
-        for (int step = 1; step < 8; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-        return sum;
+        return (sums.x + sums.y) + (sums.z + sums.w);
     }
 
-    // Takes one token into a row of the state.
-    __device__ __forceinline__ void update(const Share& key, float value, float decay, float beta) {
-        const float change = fmaf(-decay, dot(key), value) * beta;
+    __device__ __forceinline__ float dot(const Share& other) const {
+        float sum[1] = {times(other)};
+        add_shares(sum);
+        return sum[0];
+    }
+
+    // Takes one token into a row of the state, whose dot product with the key is `recalled`.
+    __device__ __forceinline__ void update(const Share& key, float recalled, float value, float decay,
+                                           float beta) {
+        const float change = fmaf(-decay, recalled, value) * beta;
         const auto next = [&](float state, float k) { return fmaf(k, change, state * decay); };
 #pragma unroll
         for (int i = 0; i < kWidth / 32; i++) {

@@ -216,7 +216,6 @@ __device__ __forceinline__ void multiply(const Work& work, uint8_t* table, uint8
                                          uint8_t* block_memory) {
     using C = FewRowChunks<D>;
     const MatmulSegment& segment = work.segment;
-    const int g = lane_id() / 4, t = lane_id() % 4;
     WeightRing<C> weights(work, own_memory);
     fill_codebook<D>(table, threadIdx.x, blockDim.x);
     if (!kExperts) pdl_wait();
@@ -237,6 +236,7 @@ __device__ __forceinline__ void multiply(const Work& work, uint8_t* table, uint8
             }
         }
 
+        const int lane = lane_anew(), g = lane / 4, t = lane % 4;
         float* out = segment.out + work.part * segment.part_stride + row + g;
 #pragma unroll
         for (int i = 0; i < 4 * kFragments; i++) {

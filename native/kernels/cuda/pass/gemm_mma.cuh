@@ -8,7 +8,6 @@
 namespace pydflash::cuda {
 
 constexpr int kMmaThreads = 32 * kGemmWarps;
-constexpr int kTiles = 1, kFragments = 16 / kTiles;
 
 class MmaGemm {
 public:
@@ -40,14 +39,13 @@ public:
 
 #pragma unroll 1
         for (int part = tile_.first_part; part < tile_.end_part; part++) {
-            float totals[kTiles][4 * kFragments] = {};
+            float totals[2][32] = {};
             with_matmul_decoder(segment().source.matrix.type,
                                 [&](auto decoder) { add_part<decltype(decoder)>(part, totals); });
 #pragma unroll
-            for (int half = 0; half < kTiles; half++) {
+            for (int half = 0; half < 2; half++) {
                 const auto each = [&](auto f) {
-                    for_each_result<kFragments>(args_, tile_, part, first_row() + 16 * half, first_place(),
-                                                f);
+                    for_each_result<8>(args_, tile_, part, first_row() + 16 * half, first_place(), f);
                 };
                 if (args_.adds_parts && part > 0) each([&](int i, float* at) { totals[half][i] += *at; });
                 each([&](int i, float* at) { *at = totals[half][i]; });
@@ -57,11 +55,11 @@ public:
 
 private:
     static constexpr int kCopies = kGemmSlabBytes / 16 / kMmaThreads;
-    static constexpr int kLoadsAhead = 4 / kTiles;  // of fragments of activations
+    static constexpr int kLoadsAhead = 2;  // of fragments of activations
 
     __device__ __forceinline__ const MatmulSegment& segment() const { return args_.segments[tile_.segment]; }
-    __device__ __forceinline__ int first_row() const { return 16 * kTiles * (warp_ % (8 / kTiles)); }
-    __device__ __forceinline__ int first_place() const { return 64 * (warp_ / (8 / kTiles)); }
+    __device__ __forceinline__ int first_row() const { return 32 * (warp_ % 4); }
+    __device__ __forceinline__ int first_place() const { return 64 * (warp_ / 4); }
 
     // The scales of two chunks can be under way at once.
     __device__ __forceinline__ float* scales(int chunk) const {
@@ -108,42 +106,41 @@ private:
     template <class C>
     __device__ __forceinline__ void add_step(const uint8_t* __restrict__ upper,
                                              const uint8_t* __restrict__ lower, unsigned lane,
-                                             float (&sums)[kTiles][4 * kFragments], float2 (&units)[kTiles]) {
+                                             float (&sums)[2][32], float2 (&units)[2]) {
         using D = typename C::Decoder;
         const int apart = args_.weight_stage_bytes;
 #pragma unroll
         for (int slab = 0; slab < C::kSlabs; slab++) {
-            uint32_t a[kTiles][4][4];
+            uint32_t a[2][4][4];
 #pragma unroll
-            for (int half = 0; half < kTiles; half++)
+            for (int half = 0; half < 2; half++)
                 decode_weights<D>(upper + half * apart, lower + half * apart, slab, lane,
                                   shared_ + args_.table_offset, segment().bfloat_gain, a[half]);
             if (slab > 0) meet();
             const uint8_t* activations = shared_ + next_stage(filled_stage_) * kGemmSlabBytes +
                                          first_place() * Activations::kVectorBytes;
-            uint32_t b[2 * kFragments][4];
+            uint32_t b[16][4];
             const auto load_vectors = [&](int i) {
-                load_fragments<false>(activations + i % kFragments * 8 * Activations::kVectorBytes +
-                                          fragment_offset(i / kFragments),
-                                      b[i]);
+                load_fragments<false>(
+                    activations + i % 8 * 8 * Activations::kVectorBytes + fragment_offset(i / 8), b[i]);
             };
 #pragma unroll
             for (int i = 0; i < kLoadsAhead; i++) load_vectors(i);
 #pragma unroll
-            for (int i = 0; i < 2 * kFragments; i++) {
-                if (i + kLoadsAhead < 2 * kFragments) load_vectors(i + kLoadsAhead);
+            for (int i = 0; i < 16; i++) {
+                if (i + kLoadsAhead < 16) load_vectors(i + kLoadsAhead);
                 if (i == 1) {
                     fetch_activations();
                     commit_copies();
                 }
 #pragma unroll
-                for (int j = 0; j < 2 * kTiles; j++)
-                    mma(sums[j % kTiles] + i % kFragments * 4, a[j % kTiles][i / kFragments * 2 + j / kTiles],
-                        b[i][j / kTiles * 2], b[i][j / kTiles * 2 + 1]);
+                for (int j = 0; j < 4; j++)
+                    mma(sums[j % 2] + i % 8 * 4, a[j % 2][i / 8 * 2 + j / 2], b[i][j / 2 * 2],
+                        b[i][j / 2 * 2 + 1]);
             }
         }
 #pragma unroll
-        for (int half = 0; half < kTiles; half++)
+        for (int half = 0; half < 2; half++)
             units[half] = weight_units<D>(upper + half * apart, lower + half * apart, segment().bfloat_gain);
     }
 
@@ -165,7 +162,7 @@ private:
 
     // With two stages, the next step's weights come during this one. The smallest cards have room for one.
     template <class D>
-    __device__ __forceinline__ void add_part(int part, float (&totals)[kTiles][4 * kFragments]) {
+    __device__ __forceinline__ void add_part(int part, float (&totals)[2][32]) {
         using C = GemmChunks<D>;
         constexpr int kSteps = Activations::kSlabs / C::kSlabs;
         const unsigned lane = lane_anew();
@@ -183,8 +180,8 @@ private:
         }
 #pragma unroll 1
         for (int chunk = begin; chunk < end; chunk++) {
-            float sums[kTiles][4 * kFragments] = {};
-            float2 units[kTiles] = {};
+            float sums[2][32] = {};
+            float2 units[2] = {};
 #pragma unroll 1
             for (int step = chunk * kSteps; step < (chunk + 1) * kSteps; step++) {
                 if (!ahead) {
@@ -205,9 +202,8 @@ private:
             }
 #pragma unroll
             for (int i = 0; i < 16; i++)
-                add_chunk_sums(sums[i % kTiles] + i / kTiles * 4, units[i % kTiles],
-                               scales(chunk) + first_place() + i / kTiles * 8,
-                               totals[i % kTiles] + i / kTiles * 4);
+                add_chunk_sums(sums[i % 2] + i / 2 * 4, units[i % 2],
+                               scales(chunk) + first_place() + i / 2 * 8, totals[i % 2] + i / 2 * 4);
         }
     }
 

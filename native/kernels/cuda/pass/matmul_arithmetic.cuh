@@ -29,7 +29,7 @@ struct MatmulSegment {
 };
 
 // A lane's number, which the compiler must take for a new value. Otherwise it works out every decoder's
-// offsets before a loop that chooses among the decoders, and runs out of registers.
+// offsets, or every result's address, before the main loop, and runs out of registers.
 __device__ __forceinline__ unsigned lane_anew() {
     unsigned lane = threadIdx.x;
     asm volatile("" : "+r"(lane));

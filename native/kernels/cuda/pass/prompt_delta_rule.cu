@@ -119,15 +119,26 @@ __global__ void __launch_bounds__(kThreads)
         fill(tile + kStages - 1);
         const int count = min(kRowsAtOnce, walk.visits - tile * kRowsAtOnce);
         const DeltaInputs<kWidth>* inputs = stages[tile % kStages];
+
+        // A token's output and the next token's recall read the same state, so their shuffles overlap.
+        Share<kWidth> key = Share<kWidth>::of(inputs[0].key);
+        float recalled[2] = {states[0].times(key), states[1].times(key)};
+        add_shares(recalled);
 #pragma unroll 4
         for (int i = 0; i < count; i++, out += layer.out.row_stride) {
-            const Share<kWidth> key = Share<kWidth>::of(inputs[i].key),
-                                query = Share<kWidth>::of(inputs[i].query);
+            const Share<kWidth> query = Share<kWidth>::of(inputs[i].query);
+            const Share<kWidth> next_key = Share<kWidth>::of(inputs[min(i + 1, count - 1)].key);
             const float2 values = *reinterpret_cast<const float2*>(inputs[i].value + value);
-            states[0].update(key, values.x, inputs[i].decay, inputs[i].beta);
-            states[1].update(key, values.y, inputs[i].decay, inputs[i].beta);
-            const float2 results = {states[0].dot(query), states[1].dot(query)};
-            if (lane_id() % 8 == 0) *reinterpret_cast<float2*>(out) = results;
+            states[0].update(key, recalled[0], values.x, inputs[i].decay, inputs[i].beta);
+            states[1].update(key, recalled[1], values.y, inputs[i].decay, inputs[i].beta);
+            key = next_key;
+            float dots[4] = {states[0].times(key), states[1].times(key), states[0].times(query),
+                             states[1].times(query)};
+            add_shares(dots);
+            recalled[0] = dots[0];
+            recalled[1] = dots[1];
+            *reinterpret_cast<float2*>(out) = {dots[2],
+                                               dots[3]};  // by all 8 lanes alike, which saves a branch
         }
     }
 #pragma unroll

@@ -272,11 +272,11 @@ __global__ void __launch_bounds__(most_threads(kKind)) usual_pipelines(const __g
 
 // Whether each thread's 8 values lie in a row and start on 16 bytes.
 bool has_whole_runs(const View& view) {
-    return view.step == 1 && view.width % 8 == 0 && view.parts <= kAtOnce &&
-           (reinterpret_cast<uintptr_t>(view.data) / sizeof(float) | view.row_stride | view.stride |
-            view.part_stride) %
-                   4 ==
-               0;
+    const bool no_gaps = view.stride == view.width;
+    const int64_t offsets =
+        reinterpret_cast<uintptr_t>(view.data) / sizeof(float) | view.row_stride | view.part_stride;
+    return view.step == 1 && view.parts <= kAtOnce && offsets % 4 == 0 &&
+           (no_gaps || (view.width % 8 == 0 && view.stride % 4 == 0));
 }
 
 bool is_usual_source(const Step& step) {
