@@ -42,7 +42,10 @@ void choose_continuation(const Chat& chat, FormatInputs& inputs) {
 }
 
 // Changes what the template would reject or leave out, and nothing else.
-void adapt_messages(Json& messages, const Json& tools, const ChatFormat& format, Placeholders& placeholders) {
+void adapt_messages(FormatInputs& inputs, const ChatFormat& format, Placeholders& placeholders) {
+    Json& messages = inputs.messages;
+    const Json& tools = inputs.tools;
+    const bool continues = inputs.continuation != COMMON_CHAT_CONTINUATION_NONE;
     bool has_calls = false, has_late_system = false;
     for (size_t place = 0; place < messages.size(); place++) {
         has_calls |= messages[place].contains("tool_calls");
@@ -56,7 +59,9 @@ void adapt_messages(Json& messages, const Json& tools, const ChatFormat& format,
         messages = with_instruction(messages, tool_listing(tools, generic));
     if (has_late_system && !format.takes_late_system()) messages = with_system_first(messages);
     if (has_calls && !generic && format.needs_short_ids()) shorten_call_ids(messages);
-    for (Json& message : messages) {
+    for (size_t place = 0; place + continues < messages.size();
+         place++) {  // llama.cpp joins a continued one.
+        Json& message = messages[place];
         if (message.at("content").is_array() && !format.takes_parts(role_of(message)))
             message["content"] = text_of(message);
     }
@@ -263,7 +268,7 @@ RenderedChat ChatRenderer::render(const Chat& chat, const ReplyShape& shape,
     state->shape.tools.reset();
     run_restoring_errors(*placeholders, check, [&] {
         const ChatFormat& format = *state->format;
-        adapt_messages(inputs.messages, inputs.tools, format, *placeholders);
+        adapt_messages(inputs, format, *placeholders);
         state->has_generic_calls = !inputs.tools.empty() && !format.parses_calls();
         if (state->has_generic_calls) inputs.tools = Json::array();
         inputs.must_call = shape.must_call && !inputs.tools.empty();
