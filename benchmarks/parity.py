@@ -197,12 +197,13 @@ def compare_routes(theirs: Call, ours: Call) -> None:
 
 
 def compare_prompts(name: str, theirs: Call, ours: Call) -> Iterator[str]:
-    """The outcome for each conversation. Where the prompts differ, it prints where they begin to."""
+    """The outcome for each conversation. Unless the prompts are the same, it prints how they differ."""
     for kind, body in CONVERSATIONS.items():
         (their_status, [expected]), (status, [answer]) = (
             call("/apply-template", body) for call in (theirs, ours)
         )
         if their_status != 200:
+            print(f"{name}, {kind}: llama-server says {expected['error']['message'].splitlines()[-1]}")
             yield "only pydflash renders" if status == 200 else "both refuse"
         elif status != 200:
             print(f"{name}, {kind}: {answer['error']['message']}")
