@@ -784,7 +784,7 @@ class SchemaWork:
     def __init__(self) -> None: ...
 
 def json_schema_grammar(
-    schema: str, work: SchemaWork, any_order: bool = False, relaxed: bool = False
+    schema: str, work: SchemaWork, order_states: int = 0, relaxed: bool = False
 ) -> str: ...
 
 MAX_GRAMMAR_BYTES: int = 2097152

@@ -10,10 +10,10 @@ void bind_grammar(nb::module_& m) {
         .def("__init__", [](WorkLimit* self) { new (self) WorkLimit(kMaxSchemaWork); });
     m.def(
         "json_schema_grammar",
-        [](const std::string& schema, WorkLimit& work, bool any_order, bool relaxed) {
-            return json_schema_grammar(schema, work, {any_order, relaxed});
+        [](const std::string& schema, WorkLimit& work, int order_states, bool relaxed) {
+            return json_schema_grammar(schema, work, {order_states, relaxed});
         },
-        "schema"_a, "work"_a, "any_order"_a = false, "relaxed"_a = false, WithoutGil());
+        "schema"_a, "work"_a, "order_states"_a = 0, "relaxed"_a = false, WithoutGil());
     m.attr("MAX_GRAMMAR_BYTES") = kMaxGrammarBytes;
 
     nb::class_<Matcher>(m, "ByteMatcher", "Follows a grammar with no model: a token is a byte, and 256 ends.")

@@ -17,6 +17,7 @@ using NodeId = common_peg_parser_id;
 using NodeIds = std::vector<NodeId>;
 
 constexpr size_t kMaxArguments = 1000;
+constexpr int kOrderStates = 2048;  // They take about 400 kB of the grammar.
 
 NodeIds children_of(const common_peg_parser_variant& node) {
     return std::visit(
@@ -187,18 +188,18 @@ private:
                 std::ranges::any_of(list, [&](NodeId id) { return demands(id, argument, known); }));
         }
         if (!contents.has_comma && !std::ranges::count(required, true)) return {};
-        return automaton(MemberOrder(required), contents, unlisted);
+        return automaton(MemberOrder(required, spare_states_), contents, unlisted);
     }
 
     NodeId automaton(const MemberOrder& order, const Contents& contents, std::optional<NodeId> unlisted) {
-        const std::string name = concat("arguments-", lists_++, "-");
+        const std::string name = concat("list", lists_++, "-");
         const auto state = [&](size_t number) { return builder_.ref(concat(name, number)); };
         common_peg_parser separator = contents.has_space ? builder_.space() : builder_.eps();
         if (contents.has_comma) separator = builder_.literal(",") + separator;
 
         std::vector<common_peg_parser> arguments, uncounted;
         for (NodeId id : contents.arguments)
-            arguments.push_back(builder_.rule(concat(name, "one-", arguments.size()), node(id)));
+            arguments.push_back(builder_.rule(concat(name, "arg", arguments.size()), node(id)));
         for (int member : order.uncounted) uncounted.push_back(arguments[member]);
         if (unlisted) {
             common_peg_parser listed_name = builder_.choice();
@@ -229,7 +230,7 @@ private:
     common_peg_parser_builder builder_;
     std::map<NodeId, bool> belongs_;
     std::set<NodeId> visited_;
-    int lists_ = 0;
+    int lists_ = 0, spare_states_ = kOrderStates;
 };
 
 }  // namespace

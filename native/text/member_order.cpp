@@ -9,22 +9,25 @@ constexpr int kMaxCountedMembers = 6;
 
 }  // namespace
 
-MemberOrder::MemberOrder(const std::vector<bool>& required) {
+MemberOrder::MemberOrder(const std::vector<bool>& required, int& spare_states) {
+    int most = kMaxCountedMembers;
+    while (most > 0 && 1 << most > spare_states / 4) most--;
     std::vector<int> counted;
     for (int member = 0; member < std::ssize(required); member++) {
         if (required[member]) counted.push_back(member);
     }
     const int required_count = counted.size();
     for (int member = 0; member < std::ssize(required); member++) {
-        if (!required[member]) (counted.size() < kMaxCountedMembers ? counted : uncounted).push_back(member);
+        if (!required[member]) (std::ssize(counted) < most ? counted : uncounted).push_back(member);
     }
 
-    if (required_count > kMaxCountedMembers) {
+    if (required_count > most) {
         for (int place = 0; place < required_count; place++)
             states.push_back({{{counted[place], place + 1}}});
         states.push_back({.complete = true});
         return;
     }
+    spare_states -= (1 << counted.size()) - 1;
     const int required_bits = (1 << required_count) - 1;
     for (int written = 0; written < 1 << counted.size(); written++) {
         State& state = states.emplace_back();

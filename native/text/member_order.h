@@ -17,7 +17,8 @@ struct MemberOrder {
         bool complete = false;    // no required member is missing
     };
 
-    explicit MemberOrder(const std::vector<bool>& required);
+    // The objects of a grammar share `spare_states`. As those run out, fewer members are counted.
+    MemberOrder(const std::vector<bool>& required, int& spare_states);
 
     std::vector<State> states;   // the first is the start
     std::vector<int> uncounted;  // the members that leave any state as it is

@@ -307,7 +307,7 @@ private:
     }
 
     // The required properties come first, then the optional ones, each in the schema's order; then any
-    // others. With any_order, that holds only where the properties are counted.
+    // others. With order_states, that holds only where the properties are counted.
     Gbnf object(const Demands& demands) {
         const std::set<std::string> required = required_names(demands);
         const Language names = property_names(demands);
@@ -327,7 +327,7 @@ private:
         for (const Schema* part : demands.parts) std::ranges::for_each(part->required, list);
 
         const auto [min, max] = options_.relaxed ? Schema::Counts() : demands.counts(&Schema::property_count);
-        if (options_.any_order && min <= std::ssize(always) && max == Regex::kUnbounded) {
+        if (options_.order_states > 0 && min <= std::ssize(always) && max == Regex::kUnbounded) {
             std::optional<Gbnf> other;
             if (demands.writes_other_properties()) other = other_property(demands, names, listed);
             return Gbnf::literal("{") + "space" + members_in_any_order(always, optional, other) +
@@ -364,7 +364,7 @@ private:
         for (const Gbnf& member : optional) members.push_back(writer_.rule({member}));
         std::vector<bool> is_required(required.size(), true);
         is_required.resize(members.size());
-        const MemberOrder order(is_required);
+        const MemberOrder order(is_required, spare_states_);
         for (int member : order.uncounted) uncounted.push_back(members[member]);
         if (other) uncounted.push_back(*other);
         const Gbnf any_uncounted = writer_.rule(uncounted), comma = writer_.rule({kComma});
@@ -448,6 +448,7 @@ private:
     const Gbnf kColon = Gbnf::literal(":") + "space";
 
     const SchemaOptions options_;
+    int spare_states_ = options_.order_states;
     WorkLimit& limit_;
     Languages languages_{limit_};
     const std::deque<Schema> schemas_;

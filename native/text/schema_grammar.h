@@ -10,8 +10,8 @@ constexpr int64_t kMaxSchemaWork = 20'000'000;  // a unit takes some tens of nan
 
 // For a tool's arguments.
 struct SchemaOptions {
-    bool any_order = false;  // of an object's properties
-    bool relaxed = false;    // What cannot be enforced is skipped, and not refused.
+    int order_states = 0;  // If it is positive, properties may come in any order. See MemberOrder.
+    bool relaxed = false;  // What cannot be enforced is skipped, and not refused.
 };
 
 // The schemas of one request share a limit.

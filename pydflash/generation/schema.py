@@ -14,12 +14,13 @@ def schema_grammar(
     schema: Mapping[str, Any] | str,
     work: _native.SchemaWork | None = None,
     *,
-    any_order: bool = False,
+    order_states: int = 0,
     relaxed: bool = False,
 ) -> str:
     """Schemas that are given the same `work` share one limit.
 
-    `any_order` lets an object's properties come in any order. `relaxed` skips what cannot be enforced.
+    With `order_states`, an object's properties may come in any order, and the grammar may spend so many rules
+    on counting them. `relaxed` skips what cannot be enforced.
     """
     try:
         root = json.loads(schema) if isinstance(schema, str) else schema
@@ -30,12 +31,12 @@ def schema_grammar(
         raise BadValueError(f"json_schema is not JSON: {error}") from None
     text = well_formed(text)
     return (
-        _native.json_schema_grammar(text, work, any_order, relaxed)
+        _native.json_schema_grammar(text, work, order_states, relaxed)
         if work
-        else _compile_alone(text, any_order, relaxed)
+        else _compile_alone(text, order_states, relaxed)
     )
 
 
 @functools.lru_cache(maxsize=4)  # Each prompt of a batch brings the same schema.
-def _compile_alone(text: str, any_order: bool, relaxed: bool) -> str:
-    return _native.json_schema_grammar(text, _native.SchemaWork(), any_order, relaxed)
+def _compile_alone(text: str, order_states: int, relaxed: bool) -> str:
+    return _native.json_schema_grammar(text, _native.SchemaWork(), order_states, relaxed)

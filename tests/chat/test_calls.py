@@ -71,6 +71,18 @@ def test_no_argument_of_a_large_tool_is_lost(qwen, required):
     assert not allows(markup_of(prompt), qwen.call(pairs[:-1]))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_hundreds_of_tools_fit_in_a_grammar_and_the_last_loses_no_argument(qwen, strict):
+    parameters = {"type": "object", "properties": dict.fromkeys("abcdefgh", NUMBER), "required": ["a", "b"]}
+    tools = [
+        {"name": name, "parameters": parameters, "strict": strict} for name in [*map(str, range(299)), "f"]
+    ]
+    chat = ChatInputs([{"role": "user", "content": "Go."}], tools, {"enable_thinking": False})
+    markup = markup_of(ChatPrompt(qwen.tokenizer, chat))
+    assert allows(markup, qwen.call([(name, 1) for name in "hgafedbc"]))
+    assert not allows(markup, qwen.call([("a", 1), ("b", "text")]))
+
+
 def array_of(items):
     return {"type": "array", "items": items}
 

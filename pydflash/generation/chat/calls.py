@@ -17,6 +17,8 @@ _GAP = r"[ \n]{0,2}"
 _REPEATED_CALL = re.compile(r"(\(tool-call\?? space\)|\(kimi-k3-tool-[\w |-]+\))\+")
 # Optional tools' schemas leave the rest of a grammar's size to the format's own rules.
 _MAX_OPTIONAL_BYTES = 1 << 20
+# The rules that a schema may spend on the order of properties, once the grammar has reached a size.
+_ORDER_STATES = ((640 << 10, 1), (384 << 10, 64), (0, 1024))
 
 
 class ToolError(BadValueError):
@@ -121,8 +123,9 @@ class Calls:
 
     def _compiled(self, index: int, schema: Json) -> str | None:
         function = self.functions[index]
+        states = next(states for size, states in _ORDER_STATES if self.grammar.embedded_bytes >= size)
         try:
-            return schema_grammar(schema, self.grammar.work, any_order=True, relaxed=not function.strict)
+            return schema_grammar(schema, self.grammar.work, order_states=states, relaxed=not function.strict)
         except BadValueError as error:
             if self.exact[index]:
                 raise ToolError(f"the parameters of {function.name}: {error}") from None
