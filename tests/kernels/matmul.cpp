@@ -86,7 +86,6 @@ int main(int argc, char** argv) {
         if (format == kByteOperand) inputs[i] = &runs[i * cols / 32];
         outputs[i] = &out[i * kRows];
     }
-    const Batch batch{};
     std::vector<float> scratch(kRowTile * cols);
     for (const int size : kBatchSizes) {
         std::ranges::fill(out, NAN);
@@ -94,8 +93,8 @@ int main(int argc, char** argv) {
         for (int first = 0; first < kInputs; first += size) {
             for (const auto& [begin, end] : {std::pair{0, cut}, {cut, kRows}}) {
                 const int count = std::min(size, kInputs - first);
-                best_kernels().matmul({batch, traits, scratch.data()},
-                                      {matrix, begin, end, format, count, &inputs[first], &outputs[first]});
+                best_kernels().matmul({matrix, begin, end, format, count, &inputs[first], &outputs[first]},
+                                      traits, scratch.data());
             }
         }
         write_floats(out);

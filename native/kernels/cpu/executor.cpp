@@ -93,8 +93,9 @@ private:
             products += int64_t{segment.out.width} * segment.matrix.cols * rows * launch.used;
         const int threads = products < kProductsWorthSharing ? 1 : n_threads_;
         list_matmul_tasks(launch, rows, threads);
-        parallel_for(tasks_.size(), threads,
-                     [&](int i, int thread) { kernels_.matmul(worker(batch, thread), tasks_[i]); });
+        parallel_for(tasks_.size(), threads, [&](int i, int thread) {
+            kernels_.matmul(tasks_[i], traits_, worker(batch, thread).scratch);
+        });
     }
 
     void run_launch(const AttentionLaunch& launch, const Batch& batch, int rows) {
@@ -272,6 +273,7 @@ const PassKernels& best_kernels() {
 int cpu_operand_format(ggml_type type, CpuTraits traits) {
     if (type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 || type == GGML_TYPE_F8_E4M3)
         return kFloatOperand;
+    if (type == kScreenType) return kByteOperand;
     const ggml_type rounded = traits(type)->vec_dot_type;
 #ifndef __x86_64__
     // Only ggml has kernels with this CPU's integer dot products. But its Q8_1 keeps sums in float16, which

@@ -12,17 +12,13 @@ namespace {
 
 constexpr int kMargin = 16;  // runners-up that are scored again when x was rounded to bytes
 
-size_t tile_floats(int rows) {
-    return (rows + kGroup - 1) / kGroup * kGroup * kTile;
-}
-
 // Each thread folds a stretch of tiles, whose products `fill(first, count, scratch, out)` gives.
 template <class Fill>
 std::vector<Best> scan(const TopK& args, int k, int threads, Fill fill) {
     const int rows = args.rows(), tiles = (args.vocab + kTile - 1) / kTile;
     std::vector<std::vector<Best>> parts(threads, std::vector<Best>(rows, Best(k)));
     parallel_for(threads, threads, [&](int part) {
-        std::vector<float> products(tile_floats(rows)), scratch;
+        std::vector<float> products(rows * kTile), scratch;
         for (int64_t tile = int64_t{tiles} * part / threads; tile < int64_t{tiles} * (part + 1) / threads;
              tile++) {
             const int first = tile * kTile, count = std::min(kTile, args.vocab - first);
@@ -90,9 +86,8 @@ void CpuKernels::top_k(const TopK& args) {
 
     const bool screened = args.screen.data,
                rounded = !screened && !args.cache.data && ggml_is_quantized(args.head.type);
-    const ggml_type_traits_cpu* traits = rounded ? traits_(args.head.type) : nullptr;
-    const Products products(screened ? args.screen : args.head, args.x, traits,
-                            traits ? traits_(traits->vec_dot_type) : nullptr, args.mean);
+    const Products products(screened ? args.screen : args.head, args.x,
+                            screened || rounded ? traits_ : nullptr, args.mean);
     const int k = products.exact() ? args.k : screened ? kShortlist : args.k + kMargin;
     const int threads = threads_for(1.0 * args.vocab * args.x.cols * args.x.count);
     const std::vector<Best> best = scan(
@@ -118,7 +113,7 @@ void CpuKernels::project(const Matrix& matrix, const Rows& x, float* out) {
     const Products products(matrix, x);
     const int threads = threads_for(0.2 * matrix.rows * x.cols * x.count);
     parallel_ranges((matrix.rows + kTile - 1) / kTile, threads, [&](int first_tile, int end_tile, int) {
-        std::vector<float> tile(tile_floats(x.count)), scratch;
+        std::vector<float> tile(x.count * kTile), scratch;
         for (int first = first_tile * kTile; first < end_tile * kTile; first += kTile) {
             const int count = std::min(kTile, matrix.rows - first);
             products.tile(first, count, scratch, tile.data());

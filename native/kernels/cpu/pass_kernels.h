@@ -46,7 +46,9 @@ struct PassKernels {
 
     // Runs steps on the values first..first + count of a row.
     void (*pipeline)(const Worker& worker, const Step* steps, int size, int row, int first, int count);
-    void (*matmul)(const Worker& worker, const MatmulTask& task);
+
+    // `scratch` must hold kRowTile rows of the matrix.
+    void (*matmul)(const MatmulTask& task, CpuTraits traits, float* scratch);
     void (*attention)(const Worker& worker, const AttentionLaunch& launch, const AttentionTask& task,
                       int key_head);
 

@@ -14,17 +14,17 @@ namespace pydflash {
 const Tiles& best_tiles() {
 #ifdef __x86_64__
     if (instruction_set() == InstructionSet::kBase) return tiles_base;
-    return instruction_set() == InstructionSet::kAvx512Vnni ? tiles_avx512 : tiles_avx2;
+    return instruction_set() >= InstructionSet::kAvx512 ? tiles_avx512 : tiles_avx2;
 #else
     return tiles_base;
 #endif
 }
 
-Products::Products(const Matrix& matrix, const Rows& x, const ggml_type_traits_cpu* traits,
-                   const ggml_type_traits_cpu* operand_traits, const float* mean)
+Products::Products(const Matrix& matrix, const Rows& x, CpuTraits traits, const float* mean)
     : matrix_(matrix),
+      traits_(traits),
       rows_(x.count),
-      blocks_((x.cols + 31) / 32),
+      format_(traits ? cpu_operand_format(matrix.type, traits) : kFloatOperand),
       x_(static_cast<size_t>(x.count) * x.cols) {
     for (int row = 0; row < rows_; row++) {
         float* values = &x_[static_cast<size_t>(row) * x.cols];
@@ -38,61 +38,52 @@ Products::Products(const Matrix& matrix, const Rows& x, const ggml_type_traits_c
         }
         return true;
     };
-    const bool ours = matrix.type == kScreenType || (traits && matrix.type == GGML_TYPE_Q8_0 && rows_ > 2);
-    if (ours && tiles_.byte_limit && rows_within(0, INFINITY)) {
-        round_to_bytes();
-        return;
-    }
-    // ggml keeps the scales and sums of its byte blocks in float16.
-    if (!traits || !traits->vec_dot || !operand_traits->from_float || !rows_within(0.01f, 2000)) return;
-
-    dot_ = traits->vec_dot;
-    const size_t size = ggml_row_size(traits->vec_dot_type, x.cols);
-    operands_.resize(rows_ * size);
-    for (int row = 0; row < rows_; row++) {
-        operand_traits->from_float(&x_[static_cast<size_t>(row) * x.cols], &operands_[row * size], x.cols);
-    }
+    if (format_ == kByteOperand && rows_within(0, INFINITY)) round_to_bytes();
+    // ggml keeps the scales of its byte blocks in float16.
+    if (format_ >= kGgmlOperand && rows_within(0.01f, 2000)) round_for_ggml();
 }
 
 void Products::round_to_bytes() {
     const bool screen = matrix_.type == kScreenType;
-    bytes_.resize((rows_ + kGroup - 1) / kGroup * blocks_);
-    for (int row = 0; row < rows_; row++) {
-        for (int b = 0; b < blocks_; b++) {
-            const float* values = &x_[static_cast<size_t>(row) * matrix_.cols + 32 * b];
-            const int count = std::min(32, matrix_.cols - 32 * b);
-            float largest = 1e-30f;
-            for (int i = 0; i < count; i++) largest = std::max(largest, std::abs(values[i]));
-            ByteBlock& block = bytes_[row / kGroup * blocks_ + b];
-            const float inverse = tiles_.byte_limit / largest;
-            int sum = 0;
-            for (int i = 0; i < count; i++) {
-                const int value = std::lrint(values[i] * inverse), shift = ScreenBlock::shift(i);
-                const int word = screen ? shift % 8 + i / 16 : i / 4;
-                block.values[word][row % kGroup][screen ? shift / 8 : i % 4] = value;
-                sum += value;
-            }
-            block.start[row % kGroup] = screen ? -3 * sum / 2 : -128 * sum;
-            block.scales[row % kGroup] = 1 / inverse;
+    if (screen) padded_cols_ = GGML_PAD(matrix_.cols, ScreenBlock::kWeights);
+    rounded_ = allocate_host(sizeof(ByteRun) * rows_ * (padded_cols_ / 32));
+    std::vector<float> reordered(screen ? padded_cols_ : 0);
+    for (size_t row = 0; row < static_cast<size_t>(rows_); row++) {
+        const float* values = &x_[row * matrix_.cols];
+        for (int i = 0; screen && i < matrix_.cols; i++) {
+            const int shift = ScreenBlock::shift(i);
+            reordered[i / 16 * 16 + shift % 8 * 2 + shift / 8] = values[i];
         }
+        ByteRun* runs = static_cast<ByteRun*>(rounded_.get()) + row * (padded_cols_ / 32);
+        best_kernels().round_to_bytes(screen ? reordered.data() : values, padded_cols_, runs);
+        inputs_.push_back(runs);
     }
+}
+
+void Products::round_for_ggml() {
+    const auto type = static_cast<ggml_type>(format_ - kGgmlOperand);
+    const size_t size = ggml_row_size(type, matrix_.cols);
+    rounded_ = allocate_host(rows_ * size);
+    for (size_t row = 0; row < static_cast<size_t>(rows_); row++) {
+        uint8_t* blocks = static_cast<uint8_t*>(rounded_.get()) + row * size;
+        traits_(type)->from_float(&x_[row * matrix_.cols], blocks, matrix_.cols);
+        inputs_.push_back(blocks);
+    }
+}
+
+void Products::multiply_rounded(int first, int count, std::vector<float>& scratch, float* out) const {
+    const Matrix tokens{matrix_.row(first), matrix_.type, count, padded_cols_, matrix_.stride};
+    std::vector<float*> outputs(rows_);
+    for (int row = 0; row < rows_; row++) outputs[row] = out + row * kTile;
+    scratch.resize(kRowTile * matrix_.stride / sizeof(float) + padded_cols_);  // Rows may overlap.
+    best_kernels().matmul({tokens, 0, count, format_, rows_, inputs_.data(), outputs.data()}, traits_,
+                          scratch.data());
 }
 
 void Products::tile(int first, int count, std::vector<float>& scratch, float* out) const {
     const int cols = matrix_.cols;
-    if (!bytes_.empty()) {
-        const auto multiply = matrix_.type == kScreenType ? tiles_.screen : tiles_.q8_0;
-        for (int row = 0; row < rows_; row += kGroup) {
-            multiply(matrix_.row(first), matrix_.stride, count, &bytes_[row / kGroup * blocks_], blocks_,
-                     out + row * kTile);
-        }
-    } else if (dot_) {
-        const size_t size = operands_.size() / rows_;
-        for (int i = 0; i < count; i++) {
-            for (int row = 0; row < rows_; row++) {
-                dot_(cols, out + row * kTile + i, 0, matrix_.row(first + i), 0, &operands_[row * size], 0, 1);
-            }
-        }
+    if (!inputs_.empty()) {
+        multiply_rounded(first, count, scratch, out);
     } else if (matrix_.type == GGML_TYPE_F32) {
         tiles_.floats(reinterpret_cast<const float*>(matrix_.row(first)), cols, count, x_.data(), rows_, cols,
                       out);

@@ -60,9 +60,9 @@ void multiply_floats(const MatmulTask& task) {
 
 }  // namespace
 
-void matmul(const Worker& worker, const MatmulTask& task) {
+void matmul(const MatmulTask& task, CpuTraits traits, float* scratch) {
     const Matrix& matrix = task.matrix;
-    if (task.format == kByteOperand) return multiply_bytes(worker, task);
+    if (task.format == kByteOperand) return multiply_bytes(task, scratch);
     if (task.format == kFloatOperand) {
         switch (matrix.type) {
             case GGML_TYPE_F32: return multiply_floats<GGML_TYPE_F32>(task);
@@ -71,7 +71,7 @@ void matmul(const Worker& worker, const MatmulTask& task) {
             default: return multiply_floats<GGML_TYPE_F8_E4M3>(task);
         }
     }
-    const ggml_vec_dot_t vec_dot = worker.traits(matrix.type)->vec_dot;
+    const ggml_vec_dot_t vec_dot = traits(matrix.type)->vec_dot;
     for (int row = task.first_row; row < task.end_row; row++) {
         for (int i = 0; i < task.vectors; i++)
             vec_dot(matrix.cols, task.outputs[i] + row, 0, matrix.row(row), 0, task.inputs[i], 0, 1);

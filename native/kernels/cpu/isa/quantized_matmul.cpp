@@ -135,6 +135,7 @@ const TypeKernels* kernels_for(ggml_type type) {
         case GGML_TYPE_IQ2_S: return &kKernelsOf<IQ2_S>;
         case GGML_TYPE_IQ3_XXS: return &kKernelsOf<IQ3_XXS>;
         case GGML_TYPE_IQ3_S: return &kKernelsOf<IQ3_S>;
+        case kScreenType: return &kKernelsOf<ScreenDecoder>;
         default: return nullptr;
     }
 }
@@ -143,10 +144,11 @@ class QuantizedMatmul {
 public:
     QuantizedMatmul(const MatmulTask& task, void* scratch)
         : task_(task), kernels_(*kernels_for(task.matrix.type)), padded_(static_cast<uint8_t*>(scratch)) {
-        if (const int rest = (task.end_row - task.first_row) % kLanes) {
-            __builtin_memset(padded_, 0, kLanes * task.matrix.stride);
-            __builtin_memcpy(padded_, task.matrix.row(task.end_row - rest), rest * task.matrix.stride);
-        }
+        const int rest = (task.end_row - task.first_row) % kLanes;
+        const size_t stride = task.matrix.stride, bytes = runs_ / kernels_.block_runs * kernels_.block_bytes;
+        if (rest) __builtin_memset(padded_, 0, kLanes * stride);
+        for (int i = 0; i < rest; i++)
+            __builtin_memcpy(padded_ + i * stride, task.matrix.row(task.end_row - rest + i), bytes);
     }
 
     void run() const {
@@ -225,8 +227,8 @@ bool multiplies_bytes(ggml_type type) {
     return kernels_for(type);
 }
 
-void multiply_bytes(const Worker& worker, const MatmulTask& task) {
-    QuantizedMatmul(task, worker.scratch).run();
+void multiply_bytes(const MatmulTask& task, void* scratch) {
+    QuantizedMatmul(task, scratch).run();
 }
 
 void round_to_bytes(const float* values, int count, ByteRun* out) {

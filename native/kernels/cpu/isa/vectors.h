@@ -158,11 +158,11 @@ inline float dot(const float* a, const float* b, int count) {
 }
 
 bool multiplies_bytes(ggml_type type);
-void multiply_bytes(const Worker& worker, const MatmulTask& task);
+void multiply_bytes(const MatmulTask& task, void* scratch);
 void round_to_bytes(const float* values, int count, ByteRun* out);
 
 void pipeline(const Worker& worker, const Step* steps, int size, int row, int first, int count);
-void matmul(const Worker& worker, const MatmulTask& task);
+void matmul(const MatmulTask& task, CpuTraits traits, float* scratch);
 void attention(const Worker& worker, const AttentionLaunch& launch, const AttentionTask& task, int key_head);
 void delta_rule(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head, bool replay);
 

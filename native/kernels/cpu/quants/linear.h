@@ -86,6 +86,28 @@ struct Q2_0 {
     }
 };
 
+// The screen of a head. Its columns come in the order of their bits, so the activations must be put in that
+// order.
+struct ScreenDecoder {
+    static constexpr int kBytes = sizeof(ScreenBlock), kColumns = ScreenBlock::kWeights;
+    static constexpr Coding kCoding{.group = 32, .zero = Coding::kHasMinimum, .largest = 3};
+
+    static PYDFLASH_INLINE void decode(Tile tile, auto emit) {
+        Bits words[4];
+        tile.read<4>(4, words);
+        const Bits scales = tile.word_at(0);
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++) {
+            Run run;
+#pragma GCC unroll 8
+            for (int j = 0; j < 8; j++) run.codes[j] = fields(words[2 * half + j / 4], j % 4 * 2, 2);
+            run.scales[0] = low_halves(scales >> 16 * half);
+            run.minimums[0] = -1.5f * run.scales[0];
+            emit(run);
+        }
+    }
+};
+
 // Each half of a block has 32 bytes, and goes over them four times, from the low bits up.
 struct TQ2_0 {
     static constexpr int kBytes = 66, kColumns = 256;
