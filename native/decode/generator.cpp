@@ -48,19 +48,12 @@ public:
     }
 
     std::vector<Event> step() {
-        while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
-        end_empty_requests();
-        // Short prompts that come together also have their first round together.
-        const std::vector<int> ready = prompts_.ready_slots();
-        const bool decoding = std::ranges::any_of(ready, [&](int slot) { return jobs_[slot]->started(); });
-        if (ready.empty() || (!decoding && prompts_.fit_one_pass())) {
-            read_prompts({});
-            end_empty_requests();
-            run_round(prompts_.ready_slots(), /*riders=*/false);
+        if (!waiting.empty() && running() < std::ssize(jobs_)) prompts_.drop_paused();
+        if (const std::vector<int> paused = prompts_.paused_slots(); paused.empty()) {
+            while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
+            read_and_decode();
         } else {
-            run_round(ready, /*riders=*/true);
-            if (rounds_.riders().empty()) read_prompts(rounds_.policy.verifying.seconds(ready.size()));
-            end_empty_requests();
+            guarded(paused, [&] { prompts_.resume(); });
         }
         shift_contexts();
 
@@ -114,7 +107,13 @@ private:
         try {
             work();
         } catch (const std::exception&) {
-            for (int lane : lanes) jobs_[lane]->fail(std::current_exception());
+            for (int slot : lanes) {
+                if (jobs_[slot]) {
+                    jobs_[slot]->fail(std::current_exception());
+                } else {
+                    cache_.clear(slot);  // its job was cancelled while a pass was paused
+                }
+            }
         }
     }
 
@@ -142,11 +141,28 @@ private:
         }
     }
 
+    void read_and_decode() {
+        end_empty_requests();
+        // Short prompts that come together also have their first round together.
+        const std::vector<int> ready = prompts_.ready_slots();
+        const bool decoding = std::ranges::any_of(ready, [&](int slot) { return jobs_[slot]->started(); });
+        if (ready.empty() || (!decoding && prompts_.fit_one_pass())) {
+            read_prompts({});
+            if (!prompts_.paused_slots().empty()) return;
+            end_empty_requests();
+            run_round(prompts_.ready_slots(), /*riders=*/false);
+        } else {
+            run_round(ready, /*riders=*/true);
+            if (rounds_.riders().empty()) read_prompts(rounds_.policy.verifying.seconds(ready.size()));
+            end_empty_requests();
+        }
+    }
+
     void read_prompts(std::optional<double> round_seconds) {
         const std::vector<PromptChunk> chunks = prompts_.plan(round_seconds);
         std::vector<int> slots;
         for (const PromptChunk& chunk : chunks) slots.push_back(chunk.slot);
-        if (!chunks.empty()) guarded(slots, [&] { prompts_.read(chunks); });
+        if (!chunks.empty()) guarded(slots, [&] { prompts_.read(chunks, round_seconds.has_value()); });
     }
 
     // A request for no tokens only fills the cache.

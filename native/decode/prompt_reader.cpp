@@ -7,7 +7,7 @@ namespace pydflash {
 namespace {
 
 // New requests, hang-ups and signals are seen only between steps. A GPU has two chunks under way.
-constexpr double kHostStepSeconds = 0.6, kGpuStepSeconds = 0.35;
+constexpr double kHostStepSeconds = 0.5, kGpuStepSeconds = 0.35;
 
 // While other slots decode, prompts get this many times the time of their round. A GPU's rounds are so short
 // that it can give more than that unnoticed.
@@ -15,6 +15,10 @@ constexpr double kRiderShare = 2, kLeastGpuRiderSeconds = 0.05;
 
 // In units of rows: a pass before any has been timed, and the narrowest that is not much slower for each row.
 constexpr int kFirstUnits = 4, kLeastUnits = 2;
+
+// A new request waits for the end of a pass over recurrent layers. On the CPU, so many rows of a dense model
+// are within 2% of the widest pass's speed, and 16 take 15% longer.
+constexpr int kLeastRecurrentRows = 64;
 
 // A row's attention takes about as long as its matmuls at this position, or at a later one.
 constexpr double kAttentionDepth = 4096;
@@ -37,6 +41,7 @@ PromptReader::PromptReader(const TargetModel& model, TargetContext& target, Sour
       sources_(sources),
       jobs_(jobs),
       observe_([&sources](int slot, const FeatureRows& features) { sources.observe(slot, features); }),
+      pauses_(model.on_cpu() && target.verifier().mixes_prompts()),
       unit_(unit_of_rows(model, target)) {}
 
 int PromptReader::unread(int slot) const {
@@ -99,18 +104,32 @@ std::vector<PromptChunk> PromptReader::chunks_of(int rows) const {
     return chunks;
 }
 
-std::vector<PromptChunk> PromptReader::plan(std::optional<double> round_seconds) const {
+int PromptReader::timed_rows(std::optional<double> round_seconds) const {
     const double step_seconds = model_.on_cpu() ? kHostStepSeconds : kGpuStepSeconds;
     const int units = rows_within(round_seconds ? rider_seconds(*round_seconds) : step_seconds) / unit_;
-    return chunks_of(std::min(std::max(units, kLeastUnits) * unit_, target_.verifier().prompt_rows()));
+    return std::min(std::max(units, kLeastUnits) * unit_, target_.verifier().prompt_rows());
+}
+
+bool PromptReader::is_last(const PromptChunk& chunk) const {
+    return unread(chunk.slot) - std::ssize(chunk.tokens) <= kLongestRunUp;
+}
+
+std::vector<PromptChunk> PromptReader::plan(std::optional<double> round_seconds) const {
+    const int widest = target_.verifier().prompt_rows();
+    int rows = timed_rows(round_seconds);
+    if (pauses_ && !round_seconds)
+        rows = model_.recurrent() ? std::max(rows, std::min(kLeastRecurrentRows, widest)) : widest;
+    std::vector<PromptChunk> chunks = chunks_of(rows);
+    // On the CPU, filling the pass with a long prompt would only put off a short one's first token.
+    if (model_.on_cpu() && chunks.size() > 1 && is_last(chunks.front()) && !is_last(chunks.back()))
+        chunks.pop_back();
+    return chunks;
 }
 
 bool PromptReader::fit_one_pass() const {
-    const std::vector<PromptChunk> chunks = plan({});
-    const auto is_last = [&](const PromptChunk& chunk) {
-        return unread(chunk.slot) - std::ssize(chunk.tokens) <= kLongestRunUp;
-    };
-    return chunks.size() == reading_slots().size() && std::ranges::all_of(chunks, is_last);
+    const std::vector<PromptChunk> chunks = chunks_of(timed_rows({}));
+    return chunks.size() == reading_slots().size() &&
+           std::ranges::all_of(chunks, [&](const PromptChunk& chunk) { return is_last(chunk); });
 }
 
 std::vector<PromptChunk> PromptReader::plan_riders(int rows, double round_seconds) const {
@@ -140,7 +159,50 @@ void PromptReader::advance_drafters(std::span<const PromptChunk> chunks) {
     }
 }
 
-void PromptReader::read(std::span<const PromptChunk> chunks) {
+void PromptReader::begin_pausable(std::span<const PromptChunk> chunks) {
+    Paused pass{describe(chunks)};
+    for (const PromptChunk& chunk : chunks) {
+        const Job& job = *jobs_[chunk.slot];
+        const std::span<const int32_t> text = pass.texts.emplace_back(
+            job.tokens.begin(), job.tokens.begin() + chunk.length + chunk.tokens.size() + 1);
+        pass.chunks.push_back({chunk.slot, chunk.length, text.subspan(chunk.length, chunk.tokens.size())});
+        pass.will_draft.push_back(job.budget() > 0);
+    }
+    target_.verifier().begin_prefill(pass.chunks);
+    paused_ = std::move(pass);
+}
+
+std::vector<int> PromptReader::paused_slots() const {
+    std::vector<int> slots;
+    for (size_t i = 0; paused_ && i < paused_->chunks.size(); i++) slots.push_back(paused_->chunks[i].slot);
+    return slots;
+}
+
+void PromptReader::resume() {
+    const Stopwatch stopwatch;
+    Paused pass = *std::exchange(paused_, {});
+    if (!target_.verifier().resume_prefill([&] { return stopwatch.seconds() >= kHostStepSeconds; })) {
+        pass.seconds += stopwatch.seconds();
+        paused_ = std::move(pass);
+        return;
+    }
+    target_.commit_chunks(pass.chunks, observe_);
+    for (size_t i = 0; i < pass.chunks.size(); i++)
+        sources_.advance(pass.chunks[i].slot, pass.texts[i], pass.will_draft[i]);
+    record(pass.reading, pass.seconds + stopwatch.seconds());
+}
+
+void PromptReader::drop_paused() {
+    if (!paused_ || model_.recurrent()) return;
+    for (const PromptChunk& chunk : paused_->chunks) target_.verifier().rewind(chunk.slot, chunk.length);
+    paused_.reset();
+}
+
+void PromptReader::read(std::span<const PromptChunk> chunks, bool round_waits) {
+    if (pauses_ && !round_waits) {
+        begin_pausable(chunks);
+        return resume();
+    }
     Reading reading = describe(chunks);
     const auto work = [&] {
         target_.prefill(chunks, observe_);

@@ -23,14 +23,22 @@ public:
     // does.
     std::vector<PromptChunk> plan(std::optional<double> round_seconds) const;
 
-    // Whether they would leave nothing of any prompt but a run-up.
+    // Whether a pass within a step's time would leave nothing of any prompt but a run-up.
     bool fit_one_pass() const;
 
     // Starts that pass. A GPU runs it while the host goes on, and the pass before it has ended on return.
-    void read(std::span<const PromptChunk> chunks);
+    void read(std::span<const PromptChunk> chunks, bool round_waits);
 
-    // Waits for that pass.
+    // Waits for a GPU to end that pass.
     void finish();
+
+    // A CPU needs wide passes however long they take, so read() may leave one paused. Until it has been
+    // resumed to its end or dropped, no cache may change and no other pass may run.
+    std::vector<int> paused_slots() const;
+    void resume();
+
+    // Does nothing to a target with recurrent layers, whose states the pass has begun to change.
+    void drop_paused();
 
     // The chunks that ride in a round's pass of `rows`; none if it has too little room.
     std::vector<PromptChunk> plan_riders(int rows, double round_seconds) const;
@@ -47,7 +55,19 @@ private:
         std::function<double()> seconds;
     };
 
+    // It has copies of what it needs, since its jobs may be cancelled meanwhile.
+    struct Paused {
+        Reading reading;
+        std::vector<PromptChunk> chunks;
+        std::vector<std::vector<int32_t>> texts;  // of each chunk, to the token after it
+        std::vector<bool> will_draft;
+        double seconds = 0;
+    };
+
     int unread(int slot) const;
+    int timed_rows(std::optional<double> round_seconds) const;
+    bool is_last(const PromptChunk& chunk) const;
+    void begin_pausable(std::span<const PromptChunk> chunks);
     bool ready(int slot) const;
     int rows_within(double seconds) const;
     double rider_seconds(double round_seconds) const;
@@ -61,6 +81,7 @@ private:
     Sources& sources_;
     const std::vector<std::unique_ptr<Job>>& jobs_;
     const Verifier::Observe observe_;
+    const bool pauses_;
     const int unit_;  // a pass's rows are a multiple of this
 
     // Of the last pass that was wide enough to tell.
@@ -68,6 +89,7 @@ private:
     int measured_depth_ = 0;
 
     std::optional<Reading> running_;
+    std::optional<Paused> paused_;
 };
 
 }  // namespace pydflash

@@ -21,6 +21,13 @@ public:
 
     virtual void run(const Batch& batch) = 0;
 
+    // Runs a batch of prompts alone from the launch `next` on, and says whether it has ended. The host asks
+    // `pause` between launches. A GPU does not stop.
+    virtual bool resume(const Batch& batch, int& /*next*/, const std::function<bool()>& /*pause*/) {
+        run(batch);
+        return true;
+    }
+
     // Advances the recurrent states along the batch's walks, over rows of the last run.
     virtual void replay(const Batch& batch) = 0;
 };

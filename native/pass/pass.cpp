@@ -55,12 +55,22 @@ void Pass::clear() {
 }
 
 void Pass::run(std::span<const Lane> lanes) {
+    begin(lanes);
+    executable_->run(*static_cast<const Batch*>(packed_.get()));
+}
+
+bool Pass::resume(const std::function<bool()>& pause) {
+    return executable_->resume(*static_cast<const Batch*>(packed_.get()), next_launch_, pause);
+}
+
+void Pass::begin(std::span<const Lane> lanes) {
     clear();
     for (const Lane& lane : lanes) add_lane(lane);
     in_range<std::logic_error>("the number of rows in a pass", rows_.size(), 1, max_rows());
     in_range<std::logic_error>("the number of rows in a round", round_rows_, 0,
                                scheduled_.program.round_rows);
-    executable_->run(pack());
+    pack();
+    next_launch_ = 0;
 }
 
 void Pass::add_lane(const Lane& lane) {

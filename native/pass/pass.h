@@ -42,6 +42,10 @@ public:
     // The lanes' rows follow each other, and prompts come last.
     void run(std::span<const Lane> lanes);
 
+    // The same in parts, for prompts alone; see Executable::resume. Another run in between drops the rest.
+    void begin(std::span<const Lane> lanes);
+    bool resume(const std::function<bool()>& pause);
+
     // Takes a path of each of the last run's first lanes into its recurrent state. Paths name rows of their
     // lane.
     void replay(std::span<const Lane> lanes, const std::vector<std::vector<int>>& paths);
@@ -65,6 +69,7 @@ private:
     std::vector<Walk> walks_, prompt_walks_;
     std::vector<Visit> visits_;
     Memory packed_;
+    int next_launch_ = 0;
 };
 
 }  // namespace pydflash

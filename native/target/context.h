@@ -69,7 +69,7 @@ public:
     // Reads chunks in a pass of their own.
     void prefill(std::span<const PromptChunk> chunks, const Verifier::Observe& observe);
 
-    // Comes after the commit() of a pass that has also read these chunks.
+    // Comes after any other pass that has read these chunks: a round's, after its commit(), or one in parts.
     void commit_chunks(std::span<const PromptChunk> chunks, const Verifier::Observe& observe);
 
     // Ends a pass of the verifier's.

@@ -73,7 +73,7 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     }
     pass_.emplace(model.executor(), std::move(graph), context.max_rows, rows);
     scratch_bytes_ += pass_->scheduled().scratch_bytes;
-    if (checkpoints || options.cache_ram) memory_.expect_snapshots();
+    if (checkpoints || options.cache_ram) memory_.expect_snapshots(options.cache_ram ? context.n_ctx : 0);
 }
 
 Pricing FusedVerifier::pricing() const {
@@ -158,7 +158,7 @@ void FusedVerifier::copy_mtp_inputs() {
     }
 }
 
-void FusedVerifier::run(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks) {
+void FusedVerifier::lay_out(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks) {
     lanes_.clear();
     rows_.clear();
     inputs_.clear();
@@ -173,11 +173,11 @@ void FusedVerifier::run(std::span<const LaneDraft> drafts, std::span<const Promp
     draft_rows_ = row_count_;
     for (const PromptChunk& chunk : chunks) add_chunk(chunk);
     copy_mtp_inputs();
-    pass_->run(lanes_);
 }
 
 void FusedVerifier::verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk> chunks) {
-    run(drafts, chunks);
+    lay_out(drafts, chunks);
+    pass_->run(lanes_);
     best_ = executor_.best(static_cast<float*>(logits_.get()), draft_rows_, model_.vocab_size(),
                            std::min(best, model_.vocab_size()));
     best_count_ = best_.size() / draft_rows_;
@@ -217,8 +217,14 @@ void FusedVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<
 }
 
 void FusedVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& observe) {
-    run({}, chunks);
+    lay_out({}, chunks);
+    pass_->run(lanes_);
     observe_chunks(chunks, observe);
+}
+
+void FusedVerifier::begin_prefill(std::span<const PromptChunk> chunks) {
+    lay_out({}, chunks);
+    pass_->begin(lanes_);
 }
 
 void FusedVerifier::observe_chunks(std::span<const PromptChunk> chunks, const Observe& observe) {

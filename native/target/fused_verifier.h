@@ -27,6 +27,8 @@ public:
     int prompt_rows() const override { return prompt_rows_; }
     int chunk_rows() const override { return std::min(prompt_rows_, memory_.room()); }
     void prefill(std::span<const PromptChunk> chunks, const Observe& observe) override;
+    void begin_prefill(std::span<const PromptChunk> chunks) override;
+    bool resume_prefill(const std::function<bool()>& pause) override { return pass_->resume(pause); }
     void observe_chunks(std::span<const PromptChunk> chunks, const Observe& observe) override;
 
     int oldest(int slot) const override { return memory_.oldest(slot); }
@@ -55,7 +57,7 @@ private:
     void add_chunk(const PromptChunk& chunk);
     void add_row(int32_t token, int depth, int node);
     void copy_mtp_inputs();
-    void run(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks);
+    void lay_out(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks);
 
     const TargetModel& model_;
     LlamaContext& context_;

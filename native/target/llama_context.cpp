@@ -95,6 +95,8 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     params.type_v = cache_type("cache_type_v", options.cache_type_v, float32);
     if (layout == kStock && float32 && !ggml_is_quantized(params.type_v))
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    if (layout == kFused)
+        params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;  // even where ggml has no kernel
     if (options.flash_attn)
         params.flash_attn_type =
             *options.flash_attn ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;

@@ -15,6 +15,9 @@ namespace {
 // Without checkpoints, only whole slots are copied. A GPU moves so many of their positions at a time.
 constexpr int kStagedPositions = 256;
 
+// So much of a whole slot can leave a GPU without waiting for the host to store it.
+constexpr size_t kMostBufferedBytes = 512 << 20;
+
 // A class that derives from one that we know has more in it.
 template <class Memory>
 Memory* exactly(llama_memory_i* memory) {
@@ -151,12 +154,16 @@ size_t MemoryParts::staging_bytes() const {
 }
 
 // All slots may reach a checkpoint in one pass, and a lone prompt has up to four near its end.
-void MemoryParts::expect_snapshots() {
-    if (!snapshots_) snapshots_ = executor_.snapshots(usual_snapshot_bytes(), slots_ + 3);
+void MemoryParts::expect_snapshots(int length) {
+    if (snapshots_) return;
+    const size_t usual = usual_snapshot_bytes();
+    const size_t whole = std::min(total_bytes(regions(0, SlotState::kWhole, 0, length)), kMostBufferedBytes);
+    snapshots_ =
+        executor_.snapshots(usual, std::max<int>(slots_ + 3, whole / std::max<size_t>(usual, 1) + 1));
 }
 
 SlotState MemoryParts::save(int slot, int length, SlotState::Extent extent) {
-    expect_snapshots();
+    expect_snapshots(0);
     const int first = extent == SlotState::kWhole ? oldest(slot) : std::max(oldest(slot), length - window_);
     const std::vector<Region> parts = regions(slot, extent, first, length);
     return {extent, length, first, total_bytes(parts), snapshots_->save(parts)};

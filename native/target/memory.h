@@ -79,8 +79,8 @@ public:
     SlotState save(int slot, int length, SlotState::Extent extent);
     void restore(int slot, const SlotState& state);
 
-    // Makes ready for snapshots now, and not at the first one.
-    void expect_snapshots();
+    // Makes ready for snapshots now, and not at the first one. Whole slots will have up to `length` tokens.
+    void expect_snapshots(int length);
     size_t staging_bytes() const;  // that they take on the device
 
     std::vector<CellTable> tables;  // full attention, and then the sliding window's

@@ -103,7 +103,12 @@ public:
     using Observe = std::function<void(int slot, const FeatureRows&)>;
     virtual void prefill(std::span<const PromptChunk> chunks, const Observe& observe) = 0;
 
-    // Passes on the features of the chunks that verify() has just read.
+    // The same in parts, where mixes_prompts() holds. On the host, resume_prefill() returns early with false
+    // once `pause` says so. No other pass may come in between, and observe_chunks() follows.
+    virtual void begin_prefill(std::span<const PromptChunk>) {}
+    virtual bool resume_prefill(const std::function<bool()>& /*pause*/) { return true; }
+
+    // Passes on the features of the chunks that the last pass has read.
     virtual void observe_chunks(std::span<const PromptChunk>, const Observe&) {}
 
     // The first position that a slot's sliding layers still have.

@@ -10,7 +10,7 @@ from tests.generation.rig import DRAFTER_ALONE, finish
 from tests.generation.rows import SAMPLED, Rows
 from tests.generation.test_exact import model, tokens
 from tests.support import scripted, targets
-from tests.support.hooks import hooks
+from tests.support.hooks import hooks, kernels
 from tests.support.tokenizer import EOS
 
 KINDS = ["dense", "sliding", "moe", "hybrid", "mtp"]
@@ -169,16 +169,53 @@ def test_an_mtp_layer_drafts_alike_after_any_chunks(load):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "widths"), [(0, [32, 128, 128, 128]), (0.3, [32, 64, 128, 128]), (100, [32, 16, 16, 16])]
+    ("name", "ours", "token_seconds", "widths"),
+    [
+        ("llama", False, 0.001, [32, 256, 256]),
+        ("llama", False, 0.01, [32, 48, 48]),
+        ("llama", False, 1, [32, 16, 16]),
+        ("hybrid", True, 0.005, [64, 96, 96]),
+        ("hybrid", True, 1, [64, 64, 64]),
+        ("llama", True, 1, [128, 128, 128]),
+    ],
 )
-def test_chunks_are_sized_by_their_time(seconds, widths, rig):
-    """Each pass takes so many seconds, and a step should take 0.6. A GPU has a clock of its own."""
-    generator, ticks, chunks = rig.load(device="cpu"), itertools.count(0.0, seconds * 0.999), []
-    with hooks(clock=ticks.__next__, on_prompt_chunk=chunks.append):
-        request = generator.submit(tokens(500))
+def test_chunks_are_sized_by_their_time(name, ours, token_seconds, widths, rig):
+    """A step should take 0.5 s, but our kernels' passes can pause and stay wide. A GPU has its own clock."""
+    with kernels(ours):
+        generator, chunks = rig.load(name, device="cpu", n_ctx=1024), []
+    with hooks(clock=lambda: token_seconds * sum(chunks), on_prompt_chunk=chunks.append):
+        request = generator.submit(tokens(1000))
         for _ in widths:
             generator.step()
     assert (chunks, request.poll()) == (widths, [])
+
+
+@pytest.mark.parametrize("event", ["nothing", "a new request", "a hang-up"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_slow_pass_pauses_and_keeps_its_bits(kind, event, load):
+    """The clock makes each launch take a second, so a step runs one. The second pass is a third done."""
+    generator, chunks = load(kind, device="cpu", n_parallel=2, n_ubatch=128, n_batch=64), []
+    with Rows() as rows:
+        text, short = decoded(generator, 200)[:-1], decoded(generator, 12, seed=1)[:-1]
+        rows.case = event
+        with hooks(clock=itertools.count(0.0).__next__, on_prompt_chunk=chunks.append):
+            request, steps = generator.submit(text, **PLAIN, max_tokens=1), 0
+            while not chunks:
+                steps += bool(generator.step())
+            assert steps > 6
+            for _ in range(steps // 3):
+                generator.step()
+            if event == "a hang-up":
+                request.cancel()
+                assert not generator.step()
+                assert ask(generator, rows, text) == (128 if kind in ("hybrid", "mtp") else 64)
+            if event == "a new request":
+                other = generator.submit(short, **PLAIN, max_tokens=1)
+                for _ in range(steps if kind in ("hybrid", "mtp") else 1):
+                    generator.step()
+                assert other.done
+            finish(generator)
+        assert rows.visits[tuple(text)] == 2
 
 
 @pytest.mark.parametrize("name", ["llama", "hybrid"])
@@ -196,7 +233,7 @@ def test_a_short_request_ends_early_in_a_long_prompt(name, rig):
         while not any(chunk.finish_reason for chunk in short.poll()):
             generator.step()
     assert not long.poll()
-    assert 32 + 23 * 8 <= sum(chunks) < 500
+    assert 64 + 23 * 8 <= sum(chunks) < 500
 
 
 def test_passes_with_prompts_do_not_teach_auto_that_drafts_are_slow(rig):

@@ -56,6 +56,15 @@ public:
         }
     }
 
+    bool resume(const Batch& batch, int& next, const std::function<bool()>& pause) override {
+        while (next < program_.prefill_launches) {
+            std::visit([&](const auto& launch) { run_launch(launch, batch, batch.rows.size); },
+                       program_.launches[next++]);
+            if (pause()) break;
+        }
+        return next == program_.prefill_launches;
+    }
+
     void replay(const Batch& batch) override {
         for (const Launch& launch : program_.launches) {
             if (const auto* layer = std::get_if<DeltaLaunch>(&launch))

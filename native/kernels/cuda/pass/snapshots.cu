@@ -7,11 +7,15 @@
 //
 // Both rings are set aside at load, since pinning takes far longer than copying. Events keep a hop from
 // overwriting a block that the next hop has yet to read.
+#include <sys/mman.h>
+
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/pass/snapshots.cuh"
+#include "pydflash/error.h"
 
 namespace pydflash::cuda {
 namespace {
@@ -57,6 +61,17 @@ __global__ void move_words(Region region, size_t first, size_t count, Word* stag
     } else {
         staged[i] = *word;
     }
+}
+
+// Touching new pages takes most of the third hop's time, and huge ones are far fewer.
+HostBlock allocate_block(size_t bytes) {
+    constexpr size_t kHugePage = 2 << 20;
+    if (bytes < kHugePage) return HostBlock(new uint8_t[bytes]);
+    void* memory;
+    if (posix_memalign(&memory, kHugePage, bytes))
+        throw OutOfMemory("there is no host memory for a copy of the cache");
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    return {static_cast<uint8_t*>(memory), std::free};
 }
 
 // The third hop. It calls no CUDA function, as a host function must not.
@@ -174,11 +189,11 @@ private:
 
     // Whole blocks are used again, since freeing their pages and touching new ones takes longer than a copy.
     HostBlock host_block(size_t bytes) {
-        if (bytes < block_bytes_) return HostBlock(new uint8_t[bytes]);
+        if (bytes < block_bytes_) return allocate_block(bytes);
         for (const HostBlock& block : host_blocks_) {
             if (block.use_count() == 1) return block;
         }
-        return host_blocks_.emplace_back(new uint8_t[bytes]);
+        return host_blocks_.emplace_back(allocate_block(bytes));
     }
 
     // Moves the part of the regions that lies at `offset` in their snapshot.
