@@ -85,20 +85,13 @@ private:
         info.exact = info.inexact_reason.empty();
         info.kernels = info.exact ? model.executor()->name() : "ggml";
         info.recurrent_bytes = target_.recurrent_bytes();
-        const bool stock_recurrent = !info.exact && model.recurrent();
-        info.chain_refusal = info.draft_sources.empty() ? "there is no drafter"
-                             : stock_recurrent && !model.rolls_back()
-                                 ? "llama.cpp cannot roll this target's recurrent layers back"
+        info.chain_refusal = info.draft_sources.empty()            ? "there is no drafter"
                              : !info.draft_max && !info.lookup_max ? "n_batch or n_ubatch is too small"
                                                                    : "";
-        info.tree_refusal =
-            !info.chain_refusal.empty() ? info.chain_refusal
-            : stock_recurrent
-                ? "the target's recurrent layers run on ggml's kernels, since " + info.inexact_reason
-            : target_.verifier().max_leaves() < 2
-                ? "llama.cpp's cache has no room for branches with this target and n_parallel"
-            : info.max_tree_budget == 0 ? "max_tree_budget is 0"
-                                        : "";
+        info.tree_refusal = !info.chain_refusal.empty() ? info.chain_refusal
+                            : !info.exact ? "the target runs on ggml's kernels, since " + info.inexact_reason
+                            : info.max_tree_budget == 0 ? "max_tree_budget is 0"
+                                                        : "";
     }
 
     // If `work` fails, so do the jobs in these slots. The step's end empties their caches.

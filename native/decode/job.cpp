@@ -50,16 +50,16 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, const Gene
     if (request.speculation == Speculation::kOff) return;
 
     require(automatic() || info.chain_refusal.empty(), "no draft can be verified: ", info.chain_refusal);
-    require(request.speculation != Speculation::kTree || info.tree_refusal.empty(),
+    // On ggml's kernels, a request for a tree gets a chain.
+    require(request.speculation != Speculation::kTree || info.tree_refusal.empty() || !info.exact,
             "no tree can be verified: ", info.tree_refusal);
     depth_ = std::min(request.draft_max.value_or(INT32_MAX), info.draft_max);
     // A chain is verified whole, so the lookup makes it no longer than the drafter's unless it is told to.
-    const int usual = request.speculation != Speculation::kChain ? INT32_MAX
-                      : depth_                                   ? depth_
-                                                                 : kUsualLookupChain;
+    const bool chain = request.speculation == Speculation::kChain || (!automatic() && !info.exact);
+    const int usual = !chain ? INT32_MAX : depth_ ? depth_ : kUsualLookupChain;
     lookup_depth_ = std::min(request.lookup_max.value_or(request.draft_max.value_or(usual)), info.lookup_max);
     budget_ = std::max(depth_, lookup_depth_);
-    if (request.speculation == Speculation::kChain || !info.tree_refusal.empty() || !budget_) return;
+    if (chain || !info.tree_refusal.empty() || !budget_) return;
     branching_ = true;
     budget_ = request.tree_budget.value_or(std::min(
         {automatic() ? info.max_tree_budget : kUsualTreeBudget, info.max_tree_budget, max_rows - 1}));

@@ -206,14 +206,13 @@ Draft Merger::merge(const MergeOptions& options) {
     };
 
     frontier.emplace(1, 0);
-    for (int leaves = 1; tree.size() <= options.budget && !frontier.empty();) {
+    while (tree.size() <= options.budget && !frontier.empty()) {
         const int parent = -frontier.top().second;
         frontier.pop();
         if (nodes[parent].place < 0) {
             expand(parent);
         } else {
-            if (leaves + nodes[parent].has_child > options.max_leaves) continue;
-            leaves += std::exchange(nodes[parent].has_child, true);
+            if (std::exchange(nodes[parent].has_child, true) && !options.branching) continue;
             const Child child = children[nodes[parent].next++];
             const int node = tree.add(parent, child.token, std::log(child.probability));
             nodes.push_back({child.probability}), draft.sources.push_back(child.sources);

@@ -18,7 +18,7 @@ struct Draft {
 
 struct MergeOptions {
     int budget;  // nodes besides the anchor
-    int max_leaves;
+    bool branching;
     int lookup_depth;
     float threshold = 0;         // paths less probable than this are left out
     float lookup_threshold = 0;  // likewise, for those that only the lookup proposes

@@ -28,19 +28,18 @@ Policy::Policy(Pricing pricing, int lanes, int drafters)
       paces_(lanes),
       drafters_(drafters, {verifying, kFirstProbes}) {}
 
-void Policy::start_round(std::span<const int> lanes, int padded_lanes, int most_rows) {
-    padded_lanes_ = padded_lanes, draft_seconds_ = 0;
-    plain_seconds_ = std::max(verifying.seconds(padded_lanes), 1e-9);
+void Policy::start_round(std::span<const int> lanes, int most_rows) {
+    lanes_ = lanes.size(), draft_seconds_ = 0;
+    plain_seconds_ = std::max(verifying.seconds(lanes_), 1e-9);
     tokens_per_second_ = 0;
     for (int lane : lanes)
         tokens_per_second_ += std::max(1.0, paces_[lane].tokens / paces_[lane].passes) / plain_seconds_;
 
     // A row costs no less than it does on average in the step where that is least.
     double row_seconds = fixed_shapes_ ? 0 : INFINITY;  // padding takes the rows that a tree leaves
-    for (int rows = padded_lanes; rows < most_rows;) {
+    for (int rows = lanes_; rows < most_rows;) {
         rows = verifying.next_step(rows);
-        row_seconds =
-            std::min(row_seconds, (verifying.seconds(rows) - plain_seconds_) / (rows - padded_lanes));
+        row_seconds = std::min(row_seconds, (verifying.seconds(rows) - plain_seconds_) / (rows - lanes_));
     }
     threshold_ = std::clamp<float>(0.5 * row_seconds * tokens_per_second_, kLeastProbability, 0.5);
 }
@@ -103,7 +102,7 @@ int Policy::steady_width(std::span<const Bid> bids) {
         const int width = std::min(step, widest);
         const double tokens = std::accumulate(mean_gains_.begin(), mean_gains_.begin() + width, 1.0);
         const double rate = tokens * (width == width_ ? kSteadyMargin : 1) /
-                            (draft_seconds_ + verifying.seconds(padded_lanes_ * width));
+                            (draft_seconds_ + verifying.seconds(lanes_ * width));
         if (rate > best_rate) best = width, best_rate = rate;
     }
     return width_ = best;
@@ -119,7 +118,7 @@ std::pair<Policy::Allocation, int> Policy::choose(std::span<const Bid> bids) {
     }
 
     const int rows =
-        fixed_shapes_ ? padded_lanes_ * width : std::accumulate(chosen.sizes.begin(), chosen.sizes.end(), 0);
+        fixed_shapes_ ? lanes_ * width : std::accumulate(chosen.sizes.begin(), chosen.sizes.end(), 0);
     const double passes = std::max(1.0, (draft_seconds_ + verifying.seconds(rows)) / plain_seconds_);
     for (size_t i = 0; i < bids.size(); i++) {
         Pace& pace = paces_[bids[i].lane];

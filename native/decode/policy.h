@@ -36,7 +36,7 @@ public:
     Policy(Pricing pricing, int lanes, int drafters);
 
     void start_request(int lane) { paces_[lane] = {}; }
-    void start_round(std::span<const int> lanes, int padded_lanes, int most_rows);
+    void start_round(std::span<const int> lanes, int most_rows);
 
     // A node less probable than this cannot pay for its row.
     float threshold() const { return threshold_; }
@@ -80,7 +80,7 @@ private:
     int64_t round_ = 0;
 
     // Of this round.
-    int padded_lanes_ = 1;
+    int lanes_ = 1;
     double plain_seconds_ = 0, draft_seconds_ = 0, tokens_per_second_ = 0;
     float threshold_ = 0;
 

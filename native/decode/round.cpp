@@ -19,18 +19,6 @@ bool takes_draft(const Job& job, bool auto_wants) {
     return job.depth() && (!job.automatic() || auto_wants);
 }
 
-// A tree without the nodes that would give it too many leaves.
-Tree pruned(const Tree& tree, int max_leaves) {
-    std::vector<bool> has_child(tree.size());
-    int leaves = 1;
-    return tree.filtered([&](int node) {
-        const bool forks = has_child[tree.parents[node]];
-        if (leaves + forks > max_leaves) return false;
-        leaves += forks;
-        return (has_child[tree.parents[node]] = true), true;
-    });
-}
-
 }  // namespace
 
 Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources, PromptReader& prompts,
@@ -74,7 +62,7 @@ std::vector<LaneDraft> Rounds::draft(std::vector<int> lanes) {
         most_rows += 1 + jobs_[lane]->budget();
         drafts_[lane] = {Tree(jobs_[lane]->tokens.back())};
     }
-    policy.start_round(lanes, verifier_.padded_lanes(lanes.size()), most_rows);
+    policy.start_round(lanes, most_rows);
 
     std::vector<int> to_price;
     for (int drafter = 0; drafter < sources_.drafters(); drafter++) {
@@ -102,7 +90,7 @@ std::vector<LaneDraft> Rounds::draft(std::vector<int> lanes) {
         Draft& own = drafts_[lanes[i]] = std::move(merged[i]);
         own.truncate(chosen.sizes[i]);
         drafts.push_back({lanes[i], static_cast<int>(job.tokens.size()) - 1, own.tree,
-                          std::min(1 + job.budget(), job.automatic() ? width : INT32_MAX), job.branching()});
+                          std::min(1 + job.budget(), job.automatic() ? width : INT32_MAX)});
         drafts.back().run_up = prompts_.run_up(lanes[i]);
     }
     return drafts;
@@ -147,7 +135,7 @@ bool Rounds::ask_drafter(int drafter, const std::vector<int>& lanes) {
         if (Merger* merger = sources_.merger(lane)) {
             merger->offer(drafter, std::move(tree));
         } else {
-            drafts_[lane].tree = pruned(tree, verifier_.max_leaves());
+            drafts_[lane].tree = std::move(tree);
             drafts_[lane].sources.resize(drafts_[lane].tree.size(), 1 << drafter);
         }
     }
@@ -163,7 +151,7 @@ std::vector<Draft> Rounds::merge(const std::vector<int>& lanes, int without) {
         Merger* merger = sources_.merger(lane);
         const MergeOptions options{
             .budget = job.started() ? job.budget() : 0,
-            .max_leaves = job.branching() ? verifier_.max_leaves() : 1,
+            .branching = job.branching(),
             .lookup_depth = job.lookup_depth(),
             .threshold = job.automatic() ? policy.threshold() : 0,
             .lookup_threshold = job.automatic() || job.branching() ? 0 : kChainThreshold,

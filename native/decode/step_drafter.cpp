@@ -215,7 +215,8 @@ void StepDrafter::run(std::span<Growth* const> growths) {
         const auto some = std::span(drafts).subspan(first, count);
         verifier.verify(some, kCandidates);
         for (int i = 0; i < count; i++) {
-            Growth& growth = *growths[first + i];
+            const auto lane_of = [](const Growth* growth) { return growth->request.lane; };
+            Growth& growth = **std::ranges::find(growths, some[i].lane, lane_of);
             for (int guess : growth.fresh) {
                 add_children(growth, guess, verifier.logits(i, growth.runs[guess]));
                 ran(some[i].lane, i, growth.runs[guess]);

@@ -66,7 +66,7 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
     if (!verifier_) {
         context_.emplace(model, options, features, LlamaContext::kStock);
         // Where the CPU runs some layers or experts, each row costs more than a change of shape does.
-        verifier_ = std::make_unique<StockVerifier>(model, *context_, options.n_parallel,
+        verifier_ = std::make_unique<StockVerifier>(model, *context_,
                                                     model.wholly_on_gpus() || test_hooks().fixed_shapes);
         for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown())
             scratch_bytes_ += parts.compute;

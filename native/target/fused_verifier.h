@@ -12,7 +12,6 @@ public:
     FusedVerifier(const TargetModel& model, LlamaContext& context, const TargetOptions& options);
 
     std::vector<int> plan(std::vector<LaneDraft>& drafts) override;
-    int max_leaves() const override { return kMaxPassRows; }
     Pricing pricing() const override;
 
     bool resumes() const override { return !model_.recurrent(); }

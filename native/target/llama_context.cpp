@@ -61,7 +61,7 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     const int lanes = in_range("n_parallel", options.n_parallel, 1, kMaxLanes);
     const int width = 1 + std::max(features.max_depth,
                                    in_range("max_tree_budget", options.max_tree_budget, 0, kMaxTreeBudget));
-    const int64_t cells = int64_t{layout == kFused ? GGML_PAD(n_ctx + width, 256) : n_ctx + width} * lanes;
+    const int64_t cells = int64_t{GGML_PAD(n_ctx + width, 256)} * lanes;
     require(cells <= kMaxContext * 2, "n_ctx times n_parallel must be below ", 2 * kMaxContext);
 
     params.n_ctx = cells;
@@ -70,9 +70,11 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
             ")");
     params.n_ubatch = std::min<int>(in_range("n_ubatch", options.n_ubatch, 1, 1 << 20), params.n_batch);
     params.n_seq_max = lanes;
-    params.kv_unified = params.swa_full =
-        layout == kStock;  // llama.cpp never evicts a cell that has several ids
-    if (model.is_mtp()) params.ctx_type = LLAMA_CONTEXT_TYPE_MTP, params.swa_full = true;
+    // llama.cpp aborts when it reserves these two architectures' graphs for several streams.
+    const llm_arch arch = model.get()->arch;
+    params.kv_unified = layout == kStock && (arch == LLM_ARCH_KIMI_LINEAR || arch == LLM_ARCH_MINIMAX_01);
+    params.swa_full = model.is_mtp();  // which goes back to any token
+    if (model.is_mtp()) params.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
 
     // A sliding window has room for one micro-batch more. llama.cpp rolls recurrent layers back only within
     // one.
@@ -80,10 +82,10 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     max_rows = std::min<int>(rolled_back || model.window() ? params.n_ubatch : params.n_batch, lanes * width);
     if (layout == kFused) max_rows = std::min(max_rows, kMaxPassRows);
     max_depth = max_rows - 1;
-    if (rolled_back) {
+    if (rolled_back && model.rolls_back()) {
         const int asked =
             std::min(features.max_depth, std::max(1, options.max_draft.value_or(kMaxRolledBack)));
-        params.n_rs_seq = max_depth = model.rolls_back() ? std::clamp<int>(params.n_ubatch - 2, 0, asked) : 0;
+        params.n_rs_seq = max_depth = std::clamp<int>(params.n_ubatch - 2, 0, asked);
     }
     max_outputs_ = params.n_outputs_max =
         std::min<int>(params.n_batch, std::max({max_rows, lanes, wants_final_hidden_ ? 128 : 1}));
@@ -116,7 +118,7 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
             concat("llama.cpp cannot run ", model.path(), " with these options: ", reason));
     }
     context_.reset(context, llama_free);
-    require<ModelError>(context->get_memory(), model.path(),
+    require<ModelError>(context->get_memory() && context->get_gf_res_reserve()->get_logits(), model.path(),
                         " is not a model that writes text a token at a time");
     enable_features();
     settings_ = std::make_shared<llama_cparams>(context->get_cparams());
@@ -168,29 +170,16 @@ void LlamaContext::enable_features() {
     }
 }
 
-void LlamaContext::decode(std::span<const Row> rows) {
-    decode(rows, true);
-}
-
 void LlamaContext::decode(std::span<const Row> rows, bool with_logits) {
     if (has_final_hidden_ != (with_logits && wants_final_hidden_))
         llama_set_embeddings(get(), has_final_hidden_ = !has_final_hidden_);
 
-    // The batch states its own count of sequences. As the context's, the leaf ids would each reserve memory.
-    const llama_batch_ext usual(get());
-    int sequences = usual.n_seq_max;
-    for (const Row& row : rows) sequences = std::max(sequences, std::ranges::max(row.sequences) + 1);
-    llama_batch_ext batch = sequences == usual.n_seq_max
-                                ? usual
-                                : llama_batch_ext(usual.n_tokens_max, usual.n_embd_inp, usual.n_embd_inp_enc,
-                                                  sequences, usual.mem, usual.n_vocab, usual.n_pos_per_embd);
+    llama_batch_ext batch(get());
     for (const Row& row : rows) {
-        batch.tokens.push_back({.id = row.token,
-                                .output = with_logits,
-                                .seq_ids = {row.sequences.begin(), row.sequences.end()},
-                                .pos = {row.position}});
+        batch.tokens.push_back(
+            {.id = row.token, .output = with_logits, .seq_ids = {row.slot}, .pos = {row.position}});
         if (!model_.is_mtp()) continue;
-        const float* state = features_.mtp_input(row.sequences[0], row.position, row.node).state;
+        const float* state = features_.mtp_input(row.slot, row.position, row.node).state;
         batch.set_token_state(batch.tokens.size() - 1, {state, 1, batch.n_embd_state});
     }
     take_logged_errors();
@@ -210,7 +199,7 @@ void LlamaContext::prefill(const PromptChunk& chunk, const Verifier::Observe& ob
     for (int first = 0; first < count; first += most) {
         std::vector<Row> rows;
         for (int i = first; i < std::min(count, first + most); i++)
-            rows.push_back({tokens[i], length + i, {slot}});
+            rows.push_back({tokens[i], length + i, slot});
         decode(rows, with_logits);
         std::vector<int> all(rows.size());
         std::iota(all.begin(), all.end(), 0);

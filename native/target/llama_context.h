@@ -12,15 +12,14 @@ namespace pydflash {
 
 class LlamaContext {
 public:
-    // The cache is laid out for the verifier. Ours gives each lane a stream of cells, sliding windows no more
-    // than they need, and recurrent layers one state. llama.cpp's own needs one cache that holds every
-    // position, and a copy of the state for each drafted token.
+    // Which verifier the cache is for. For both, each lane has a stream of cells, and sliding windows have no
+    // more than they need. llama.cpp's own pass also keeps a recurrent state for each drafted token.
     enum Layout { kFused, kStock };
 
     struct Row {
         int32_t token;
         int position;
-        std::vector<int32_t> sequences;
+        int slot;
         int node = -1;
     };
 
@@ -37,8 +36,8 @@ public:
     int max_rows;   // in one pass
     int max_depth;  // of a draft
 
-    // Runs rows, all with logits, and waits.
-    void decode(std::span<const Row> rows);
+    // Runs rows, and waits.
+    void decode(std::span<const Row> rows, bool with_logits);
     const float* logits(int row) const;
     FeatureRows features(std::span<const int> rows);
 
@@ -51,7 +50,6 @@ public:
 private:
     void make_cache();
     void enable_features();
-    void decode(std::span<const Row> rows, bool with_logits);
 
     const TargetModel& model_;
     const Features features_;

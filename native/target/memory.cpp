@@ -24,6 +24,18 @@ Memory* exactly(llama_memory_i* memory) {
     return typeid(*memory) == typeid(Memory) ? static_cast<Memory*>(memory) : nullptr;
 }
 
+// llama.cpp keeps a cache's window private, and its model's settings do not say which cache has one. An
+// explicit instantiation may name private members.
+std::pair<int, llama_swa_type> window_of(const llama_kv_cache& cache);
+
+template <auto kSize, auto kType>
+struct WindowReader {
+    friend std::pair<int, llama_swa_type> window_of(const llama_kv_cache& cache) {
+        return {cache.*kSize, cache.*kType};
+    }
+};
+template struct WindowReader<&llama_kv_cache::n_swa, &llama_kv_cache::swa_type>;
+
 size_t total_bytes(std::span<const Region> regions) {
     size_t total = 0;
     for (const Region& region : regions) total += region.bytes();
@@ -41,6 +53,14 @@ CellTable::CellTable(const llama_kv_cache& cache, Executor& executor, int slots,
 
 int CellTable::size() const {
     return cache_.get_size();
+}
+
+Mask CellTable::mask() const {
+    const auto [size, type] = window_of(cache_);
+    if (type == LLAMA_SWA_TYPE_NONE) return {};
+    require<Unsupported>(type == LLAMA_SWA_TYPE_STANDARD || type == LLAMA_SWA_TYPE_CHUNKED,
+                         "its sliding window is of a kind that pydflash has no kernels for");
+    return {.window = size, .chunked = type == LLAMA_SWA_TYPE_CHUNKED};
 }
 
 int32_t* CellTable::on_device(int slot) const {

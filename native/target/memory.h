@@ -21,6 +21,10 @@ public:
     CellMap map() const { return {on_device(0), positions_}; }
     int size() const;  // the cells of one slot
 
+    // The keys that llama.cpp lets a token see in this cache. Throws Unsupported for a window of another
+    // kind.
+    Mask mask() const;
+
     // A slot has the positions from oldest() to length().
     int oldest(int slot) const { return slots_[slot].oldest; }
     int length(int slot) const { return slots_[slot].cells.size(); }

@@ -63,10 +63,19 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     model_.reset(model, llama_model_free);
     vocab_ = llama_model_get_vocab(model);
     stretched_context_ = stretched(model->hparams, options.rope);
-    require<ModelError>(model->output && model->tok_embd && llama_model_has_decoder(model) &&
+    require<ModelError>(model->tok_embd && llama_model_has_decoder(model) &&
                             !llama_model_has_encoder(model) && !llama_model_is_diffusion(model) &&
                             model->hparams.causal_attn,
                         path, " is not a model that writes text a token at a time");
+    // Its graph masks the image tokens in a pass's first row alone, and aborts in a pass without logits.
+    require<ModelError>(
+        model->arch != LLM_ARCH_CHAMELEON, path,
+        ": the architecture chameleon is not supported, since llama.cpp gives the right logits "
+        "for only one token of a pass");
+    const llama_rope_type rope = llama_model_rope_type(model);
+    require<ModelError>((rope != LLAMA_ROPE_TYPE_MROPE && rope != LLAMA_ROPE_TYPE_IMROPE) ||
+                            model->hparams.rope_sections != std::array<int, 4>{},
+                        path, ": ", model->arch_name(), ".rope.dimension_sections is all zeros");
     require<ModelError>(llama_vocab_type(vocab_) != LLAMA_VOCAB_TYPE_NONE && vocab_size() > 0, path,
                         " has no tokenizer");
     const bool names_mtp = llama_model_n_layer_nextn(model) > 0;
@@ -180,7 +189,7 @@ Array TargetModel::embedding() const {
 }
 
 Array TargetModel::lm_head() const {
-    ggml_tensor* head = model_->output;
+    ggml_tensor* head = model_->output ? model_->output : model_->tok_embd;  // BitNet has no other
     const Device& device = output_device();
     const bool plain = device.is_cpu() ? ggml_backend_buffer_is_host(head->buffer)
                                        : ggml_backend_buffer_get_type(head->buffer) ==

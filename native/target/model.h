@@ -44,7 +44,7 @@ public:
     bool wholly_on_gpus() const;  // neither n_gpu_layers nor override_tensor keeps a layer back
     bool all_float32() const;
     bool recurrent() const;
-    bool rolls_back() const;  // whether rejected tokens can be taken out again
+    bool rolls_back() const;  // whether llama.cpp can take rejected tokens out again
     bool ends_generation(int32_t token) const;
 
     // Where lm_head lies, and so where the drafter goes.

@@ -3,7 +3,6 @@
 #include <llama.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "core/backends.h"
 #include "core/checks.h"
@@ -20,17 +19,9 @@ llama_state_seq_flags flags_of(SlotState::Extent extent) {
 
 }  // namespace
 
-StockVerifier::StockVerifier(const TargetModel& model, LlamaContext& context, int lanes, bool fixed_shapes)
-    : model_(model),
-      context_(context),
-      branches_(context.memory(), lanes),
-      lanes_(lanes),
-      fixed_shapes_(fixed_shapes) {}
-
-int StockVerifier::padded_lanes(int lanes) const {
-    return fixed_shapes_ && !model_.recurrent() ? std::min<int>(std::bit_ceil<unsigned>(lanes), lanes_)
-                                                : lanes;
-}
+// Padding is always rejected, which costs a model that cannot roll back a second pass.
+StockVerifier::StockVerifier(const TargetModel& model, LlamaContext& context, bool fixed_shapes)
+    : model_(model), context_(context), fixed_shapes_(fixed_shapes && model.rolls_back()) {}
 
 // Padding hangs below a draft's last node, and must not run off a model's table of positions.
 int StockVerifier::widest(const LaneDraft& draft, int wanted) const {
@@ -38,69 +29,71 @@ int StockVerifier::widest(const LaneDraft& draft, int wanted) const {
     return std::min<int64_t>(wanted, draft.tree.size() + room);
 }
 
+// The drafts of a pass have one width. Otherwise llama.cpp would cut the wider ones across micro-batches,
+// and neither a recurrent state nor a sliding window can be rolled back over such a cut.
 std::vector<int> StockVerifier::plan(std::vector<LaneDraft>& drafts) {
-    // Recurrent layers roll back only lanes of one length.
-    const bool recurrent = model_.recurrent(), padded = fixed_shapes_ || (recurrent && drafts.size() > 1);
-    for (LaneDraft& draft : drafts) {
-        draft.branching &= fixed_shapes_ ? draft.width > 2 : !draft.tree.is_chain();
-        draft.width = padded ? widest(draft, draft.width) : draft.tree.size();
+    int nodes = 0, most = 0;
+    for (const LaneDraft& draft : drafts) {
+        nodes += draft.tree.size();
+        most = std::max(most, draft.tree.size());
     }
-    if (recurrent) std::ranges::stable_sort(drafts, {}, &LaneDraft::width);
+    // Reading the weights only once is worth as many rows again.
+    const bool evened = model_.rolls_back() && most * std::ssize(drafts) <= 2 * nodes;
+    for (LaneDraft& draft : drafts)
+        draft.width = widest(draft, fixed_shapes_ ? draft.width : evened ? most : draft.tree.size());
+    std::ranges::sort(drafts, {}, [](const LaneDraft& draft) { return std::pair(draft.width, draft.lane); });
 
     std::vector<int> passes;
     int rows = 0;
     for (size_t i = 0; i < drafts.size(); rows += drafts[i++].width, passes.back()++) {
-        const bool fits = i > 0 && rows + drafts[i].width <= context_.max_rows;
-        if (!fits || (recurrent && drafts[i].width != drafts[i - 1].width)) passes.push_back(rows = 0);
-    }
-    // More padding stands in for lanes that have left.
-    if (passes.size() == 1) {
-        const int spare = (padded_lanes(drafts.size()) - drafts.size()) * drafts[0].width;
-        if (rows + spare <= context_.max_rows)
-            drafts.back().width = widest(drafts.back(), drafts.back().width + spare);
+        if (i == 0 || drafts[i].width != drafts[i - 1].width || rows + drafts[i].width > context_.max_rows)
+            passes.push_back(rows = 0);
     }
     return passes;
 }
 
 void StockVerifier::verify(std::span<const LaneDraft> drafts, int, std::span<const PromptChunk>) {
-    padded_.clear();
+    ran_.clear();
     std::vector<LlamaContext::Row> rows;
     for (const LaneDraft& draft : drafts) {
-        Padded& own = padded_.emplace_back(draft.tree, rows.size(), draft.branching);
-        Tree& tree = own.tree;
-        while (tree.size() < draft.width) tree.add(tree.size() - 1, 0);
-        own.sequences.assign(tree.size(), {draft.lane});
-        if (own.labelled)
-            own.sequences = branches_.label(draft.lane, tree, std::min(draft.width - 1, max_leaves()));
-        for (int node = 0; node < tree.size(); node++)
-            rows.push_back({tree.tokens[node], draft.length + tree.depths[node], own.sequences[node], node});
+        const Tree& chain = draft.tree;
+        require<std::logic_error>(chain.is_chain(), "llama.cpp's pass was given a tree");
+        Ran& ran = ran_.emplace_back(rows.size(), draft.width);
+        if (!model_.rolls_back() && draft.width > 1)
+            ran.checkpoint = save(draft.lane, draft.length, SlotState::kCheckpoint);
+        for (int node = 0; node < draft.width; node++)
+            rows.push_back(
+                {node < chain.size() ? chain.tokens[node] : 0, draft.length + node, draft.lane, node});
     }
-    context_.decode(rows);
+    context_.decode(rows, /*with_logits=*/true);
 }
 
 Logits StockVerifier::logits(int draft, int node) {
-    return {{}, [row = context_.logits(padded_[draft].first_row + node)] { return row; }};
+    return {{}, [row = context_.logits(ran_[draft].first_row + node)] { return row; }};
 }
 
 FeatureRows StockVerifier::features(int draft, std::span<const int> nodes) {
     std::vector<int> rows;
-    for (int node : nodes) rows.push_back(padded_[draft].first_row + node);
+    for (int node : nodes) rows.push_back(ran_[draft].first_row + node);
     return context_.features(rows);
 }
 
+// A state that cannot roll back returns to its checkpoint, and reads the accepted tokens again.
 void StockVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
+    std::vector<LlamaContext::Row> replayed;
     for (size_t i = 0; i < drafts.size(); i++) {
-        const auto& [lane, length] = std::pair(drafts[i].lane, drafts[i].length);
-        const Padded& own = padded_[i];
-        if (own.labelled) {
-            branches_.keep(lane, length, own.tree, own.sequences, paths[i]);
-        } else if (std::ssize(paths[i]) < own.tree.size()) {
-            require<std::runtime_error>(
-                llama_memory_seq_rm(context_.memory(), lane, length + paths[i].size(), -1),
-                "llama.cpp could not take rejected tokens out of its cache");
+        const LaneDraft& draft = drafts[i];
+        const int accepted = paths[i].size();
+        if (accepted == ran_[i].rows) continue;
+        if (ran_[i].checkpoint) {
+            restore(draft.lane, *ran_[i].checkpoint);
+            for (int node : paths[i])
+                replayed.push_back({draft.tree.tokens[node], draft.length + node, draft.lane});
+        } else {
+            rewind(draft.lane, draft.length + accepted);
         }
     }
-    branches_.sweep();
+    if (!replayed.empty()) context_.decode(replayed, /*with_logits=*/false);
 }
 
 int StockVerifier::prompt_rows() const {
@@ -112,10 +105,8 @@ void StockVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& 
 }
 
 void StockVerifier::rewind(int slot, int kept) {
-    if (kept == 0) branches_.release(slot);
-    const bool done = llama_memory_seq_rm(context_.memory(), slot, kept, -1);
-    branches_.refresh(slot);
-    if (!done) throw std::runtime_error("llama.cpp could not rewind its cache: " + take_logged_errors());
+    if (!llama_memory_seq_rm(context_.memory(), slot, kept, -1))
+        throw std::runtime_error("llama.cpp could not rewind its cache: " + take_logged_errors());
 }
 
 // llama.cpp leaves out what a sliding window no longer sees, so such a copy cannot be rewound at all.
@@ -128,12 +119,10 @@ SlotState StockVerifier::save(int slot, int length, SlotState::Extent extent) {
 }
 
 void StockVerifier::restore(int slot, const SlotState& state) {
-    branches_.release(slot);
     const bool done =
         llama_state_seq_set_data_ext(context_.get(), static_cast<const uint8_t*>(state.data.get()),
                                      state.bytes, slot, flags_of(state.extent)) &&
         (state.extent == SlotState::kWhole || llama_memory_seq_rm(context_.memory(), slot, state.length, -1));
-    branches_.refresh(slot);
     if (!done) throw std::runtime_error("llama.cpp could not restore its cache: " + take_logged_errors());
 }
 

@@ -1,7 +1,6 @@
-// Verifies drafts with llama.cpp's own pass, for targets and devices that our kernels do not take.
+// Verifies chains with llama.cpp's own pass, for targets and devices that our kernels do not take.
 #pragma once
 
-#include "target/branches.h"
 #include "target/llama_context.h"
 
 namespace pydflash {
@@ -9,11 +8,9 @@ namespace pydflash {
 class StockVerifier final : public Verifier {
 public:
     // With `fixed_shapes`, passes are padded to a few shapes, so that ggml's CUDA graph of each replays.
-    StockVerifier(const TargetModel& model, LlamaContext& context, int lanes, bool fixed_shapes);
+    StockVerifier(const TargetModel& model, LlamaContext& context, bool fixed_shapes);
 
     std::vector<int> plan(std::vector<LaneDraft>& drafts) override;
-    int max_leaves() const override { return branches_.possible() ? branches_.max_leaves() : 1; }
-    int padded_lanes(int lanes) const override;
     Pricing pricing() const override { return fixed_shapes_ ? Pricing::kFixedShapes : Pricing::kByRow; }
 
     void verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk>) override;
@@ -31,22 +28,19 @@ public:
     void restore(int slot, const SlotState& state) override;
 
 private:
-    // A draft as it ran.
-    struct Padded {
-        Tree tree;
+    // A draft of the last pass.
+    struct Ran {
         int first_row;
-        bool labelled;                                // with leaf ids
-        std::vector<std::vector<int32_t>> sequences;  // of each node
+        int rows;                             // with the padding
+        std::optional<SlotState> checkpoint;  // from before the pass, if the model cannot roll back
     };
 
     int widest(const LaneDraft& draft, int wanted) const;
 
     const TargetModel& model_;
     LlamaContext& context_;
-    Branches branches_;
-    const int lanes_;
     const bool fixed_shapes_;
-    std::vector<Padded> padded_;
+    std::vector<Ran> ran_;
 };
 
 }  // namespace pydflash

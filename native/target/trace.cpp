@@ -321,13 +321,9 @@ Value Tracer::attention(Tensor t) {
     expect_plain(
         cache < std::ssize(memory_.tables) && mask && mask->op == GGML_OP_NONE && parameter(t, 1) == 0, t);
 
-    const llama_hparams& hparams = model_.get()->hparams;
-    Mask visible{.cache = cache, .group = static_cast<int>(q->ne[2] / k->ne[2])};
-    if (cache > 0) {
-        expect_plain(
-            hparams.swa_type == LLAMA_SWA_TYPE_STANDARD || hparams.swa_type == LLAMA_SWA_TYPE_CHUNKED, t);
-        visible.window = hparams.n_swa, visible.chunked = hparams.swa_type == LLAMA_SWA_TYPE_CHUNKED;
-    }
+    Mask visible = memory_.tables[cache].mask();
+    visible.cache = cache;
+    visible.group = q->ne[2] / k->ne[2];
     const Value queries = value(q), keys = stored(viewed(k), cache), values = stored(viewed(v), cache);
     const auto heads_of = [&](Tensor side) {
         expect_plain(side->nb[2] == ggml_row_size(side->type, side->ne[0]) && !side->view_offs, t);

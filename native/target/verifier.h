@@ -34,9 +34,8 @@ struct LaneDraft {
     int lane;
     int length;  // of its committed text, after which the anchor stands
     Tree tree;
-    int width;       // the most nodes that its drafts have for now, which a stock pass may be padded to
-    bool branching;  // whether they may be more than chains
-    int known = 0;   // its first nodes, which have run already; see Verifier::resumes()
+    int width;      // the most nodes that its drafts have for now, which a stock pass may be padded to
+    int known = 0;  // its first nodes, which have run already; see Verifier::resumes()
 
     // The last tokens of a prompt before the anchor, which the pass reads too. They count towards `length`.
     std::vector<int32_t> run_up;
@@ -67,10 +66,6 @@ public:
 
     // Cuts a round into passes, and may reorder and pad it. Gives the number of drafts in each.
     virtual std::vector<int> plan(std::vector<LaneDraft>& drafts) = 0;
-    virtual int max_leaves() const = 0;
-
-    // The number of lanes that a round of `lanes` costs as much as.
-    virtual int padded_lanes(int lanes) const { return lanes; }
 
     virtual Pricing pricing() const = 0;
 

@@ -106,7 +106,9 @@ def _check_computable(target: Header) -> None:
         if key in config and config.integer(key, low=least, high=width or MAX_INTEGER) % 2:
             raise ModelError(f"{key} must be even, not {target.keys[key]}")
     sections = target.keys.get(key := f"{prefix}rope.dimension_sections")
-    if isinstance(sections, list) and (not any(sections[:3]) or min(sections) < 0 or sum(sections) > head):
+    if not isinstance(sections, list) or not any(sections):
+        return  # llama.cpp saves zeros for every model. The trial load refuses them where they would be used.
+    if not any(sections[:3]) or min(sections) < 0 or sum(sections) > head:
         raise ModelError(f"{key} = {reprlib.repr(sections)} does not divide up a head of {head}")
 
 

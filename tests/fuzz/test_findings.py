@@ -31,6 +31,7 @@ def test_damaged_models_work_or_are_refused():
         ("rope.dimension_count", 0),
         ("rope.dimension_count", 63),
         ("rope.dimension_count", 66),
+        ("rope.dimension_sections", [0, 0, 0, 0]),
         ("rope.dimension_sections", [0, 0, 0, 8]),
         ("rope.dimension_sections", [64, 8, 8, 0]),
     ],

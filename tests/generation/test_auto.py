@@ -220,12 +220,8 @@ def test_auto_keeps_to_the_limits_it_is_given(load):
     assert max(map(len, drafts)) <= 6
 
 
-@pytest.mark.parametrize(
-    ("name", "on", "options"), [("hybrid", False, {}), ("llama", True, {"max_tree_budget": 0})]
-)
-def test_without_trees_auto_drafts_chains_and_tree_says_why(name, on, options, load):
-    with kernels(on):
-        generator = load("dflash2", name, **options)
+def test_without_trees_auto_drafts_chains_and_tree_says_why(load):
+    generator = load("dflash2", "llama", max_tree_budget=0)
     chunks, _ = Machine(row=0.01).run(generator, **FORCED, max_tokens=30)
     drafts = [chunk.draft for chunk in chunks if chunk.draft]
     assert drafts

@@ -3,6 +3,7 @@
 import pytest
 
 import pydflash
+from pydflash.formats import fit
 from tests.generation.plain import DEFAULTS, SEEDED
 from tests.generation.rig import MODES, finish, random_prompt, target
 from tests.support import scripted, targets
@@ -23,18 +24,13 @@ def load(request, rig):
     return load
 
 
-def modes_of(generator):
-    return [mode for mode in MODES if mode != "tree" or not generator.info.tree_refusal]
-
-
 @pytest.mark.parametrize(
     ("name", "draft"),
     [("narrow qwen3", "dflash2"), ("narrow hybrid", "arctic"), ("narrow sliding", "last layer")],
 )
 def test_every_mode_with_a_drafter(name, draft, load, rig):
     generator, accepted = load(name, draft), 0
-    assert bool(generator.info.tree_refusal) == ("hybrid" in name)
-    for mode in modes_of(generator):
+    for mode in MODES:
         options = {"speculation": mode, "tree_budget": 12, "max_tokens": 16, "logprobs": 2}
         accepted += rig.plain(name, ours=False).compare(generator, PROMPT, **options).stats.accepted_tokens
     assert accepted
@@ -46,7 +42,7 @@ def test_lanes_that_leave_one_by_one(name, load, rig):
     asked = [(prompt, SEEDED | {"max_tokens": 8 + 5 * i, "logprobs": 1}) for i, prompt in enumerate(PROMPTS)]
     script = scripted.SideBranch(*(plain.text(prompt, **own) for prompt, own in asked), depths=(3,))
     generator = load(name, script, n_parallel=4, max_tree_budget=8)
-    for mode in modes_of(generator):
+    for mode in MODES:
         requests = [generator.submit(prompt, **DEFAULTS | own, speculation=mode) for prompt, own in asked]
         finish(generator)
         for request, (prompt, own) in zip(requests, asked, strict=True):
@@ -67,14 +63,37 @@ def test_padding_stays_inside_a_table_of_positions(mode, load, rig, tmp_path):
         assert len(prompt + output.tokens) == 40
 
 
-@pytest.mark.parametrize(("n_parallel", "leaves"), [(1, 254), (8, 30)])
-def test_a_tree_has_no_more_leaves_than_llama_cpp_has_ids(n_parallel, leaves, load):
-    def bush(tokens, budget):
-        return list(range(budget)), [-1] * budget
+@pytest.mark.parametrize("mode", ["tree", "auto"])
+def test_a_request_for_a_tree_gets_a_chain(mode, load, rig):
+    plain = rig.plain(ours=False)
+    generator = load("llama", scripted.SideBranch(plain.text(PROMPT), depths=(3,)))
+    assert "ggml's kernels" in generator.info.tree_refusal
+    drafts = [chunk.draft for chunk in generator.stream(PROMPT, **DEFAULTS, speculation=mode) if chunk.draft]
+    assert max(map(len, drafts)) > 2
+    assert all(draft.depths[-1] == len(draft) - 1 for draft in drafts)
 
-    generator = load("llama", bush, n_parallel=n_parallel, max_tree_budget=255)
-    chunks = list(generator.stream(PROMPT, **DEFAULTS, speculation="tree", tree_budget=255))
-    assert len(chunks[1].draft) == 1 + leaves
+
+def test_a_sliding_window_does_not_grow_with_the_context(rig):
+    def growth():
+        short, long = (
+            fit(rig.target_file("sliding"), False, device=rig.device, n_ctx=n) for n in (2048, 4096)
+        )
+        return long.memory["target cache"] - short.memory["target cache"]
+
+    ours = growth()
+    with kernels(False):
+        assert growth() == ours
+
+
+def test_drafts_of_several_slots_in_a_window_that_has_wrapped_around(load, rig):
+    plain, options = rig.plain("sliding", ours=False), SEEDED | {"max_tokens": 60, "logprobs": 1}
+    prompts = [random_prompt(length, seed=length) for length in (230, 250, 300)]
+    script = scripted.SideBranch(*(plain.text(prompt, **options) for prompt in prompts), depths=(2, 5))
+    generator = load("sliding", script, n_parallel=3, n_ubatch=32)
+    outputs = generator.generate_batch(prompts, **DEFAULTS | options, speculation="chain")
+    for prompt, output in zip(prompts, outputs, strict=True):
+        plain.check(output, prompt, **options)
+        assert 0 < output.stats.accepted_tokens < output.stats.drafted_tokens
 
 
 @pytest.mark.parametrize("draft_max", [2, 7])
