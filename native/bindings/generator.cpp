@@ -49,7 +49,10 @@ void bind_options(nb::module_& m) {
         .def(
             "add_lora",
             [](T& self, nb::handle path, float scale) { self.lora.emplace_back(from_path(path), scale); },
-            "path"_a, "scale"_a);
+            "path"_a, "scale"_a)
+        .def(
+            "set_check_folder", [](T& self, nb::handle path) { self.check_folder = from_path(path); },
+            "path"_a);
     def_type(target, "cache_type_k", &T::cache_type_k);
     def_type(target, "cache_type_v", &T::cache_type_v);
 

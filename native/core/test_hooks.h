@@ -16,6 +16,11 @@ struct TestHooks {
 
     // Is given the length of each chunk of a prompt that the target or a small drafter has read.
     void (*on_prompt_chunk)(int tokens) = nullptr;
+
+    // Both name one of ggml's ops. The tracer passes that op's input on unchanged, or finds a new parameter
+    // in it.
+    const char* skipped_op = nullptr;
+    const char* extended_op = nullptr;
 };
 
 extern "C" TestHooks pydflash_test_hooks;

@@ -12,6 +12,7 @@
 #include "core/test_hooks.h"
 #include "pydflash/models.h"
 #include "target/fused_verifier.h"
+#include "target/load_check.h"
 #include "target/stock_verifier.h"
 
 namespace pydflash {
@@ -54,6 +55,8 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
       stock_reason_(model.stock_reason()) {
     if (stock_reason_.empty()) {
         try {
+            // This comes before the cache takes its memory. A drafter's faults cannot change the text.
+            if (!model.trial() && !model.drafts()) check_against_llama(model, options.check_folder);
             context_.emplace(model, options, features, LlamaContext::kFused);
             auto fused = std::make_unique<FusedVerifier>(model, *context_, options);
             replay_bytes_ = fused->replay_bytes();

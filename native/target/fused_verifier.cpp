@@ -5,6 +5,7 @@
 
 #include "core/checks.h"
 #include "core/test_hooks.h"
+#include "target/op_parameters.h"
 #include "target/trace.h"
 
 namespace pydflash {
@@ -55,6 +56,7 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     require<Unsupported>(logits.size() == vocab, "its head has ", logits.size(), " rows for ", vocab,
                          " tokens");
     require<Unsupported>(graph.recurrent() == model.recurrent(), "its recurrent layers are of another kind");
+    require_known_parameters(source.graph());
     memory_.find_tensors(graph);
 
     logits_ = floats(context.max_rows, vocab);

@@ -5,6 +5,7 @@
 #include <llama-model.h>
 
 #include "core/checks.h"
+#include "core/test_hooks.h"
 #include "pass/rope.h"
 
 namespace pydflash {
@@ -94,6 +95,8 @@ Tracer::Tracer(const TargetModel& model, const TokenGraph& source, const MemoryP
 Value Tracer::value(Tensor t) {
     if (!t) return {};
     if (const auto known = values_.find(t); known != values_.end()) return known->second;
+    const char* skipped = test_hooks().skipped_op;
+    if (skipped && std::string_view(skipped) == ggml_op_desc(t)) return values_[t] = value(t->src[0]);
     return values_[t] = translate(t);
 }
 
@@ -269,15 +272,17 @@ Value Tracer::product(Tensor t) {
     if (t->op == GGML_OP_MUL_MAT_ID)
         return graph_.expert_product(matrix(t->src[0]), t->src[0]->ne[2], x, value(t->src[2]));
     if (ggml_get_op_params_i32(t, 1) == GGML_HINT_SRC0_IS_HADAMARD) return graph_.apply({Op::kHadamard}, x);
-    expect_plain(ggml_nrows(t->src[0]) == t->src[0]->ne[1], t);
+    expect_plain(ggml_nrows(t->src[0]) == t->src[0]->ne[1] && !ggml_get_op_params_i32(t, 1), t);
     return graph_.product(matrix(t->src[0]), x);
 }
 
 Value Tracer::rope(Tensor t) {
     const int32_t* integers = t->op_params;
     const int dims = integers[1], mode = integers[2];
-    expect_plain(
-        source_.input(t->src[1]) == Input::kPosition && mode != GGML_ROPE_TYPE_VISION && !integers[15], t);
+    const bool known_mode = mode == GGML_ROPE_TYPE_NORMAL || mode == GGML_ROPE_TYPE_NEOX ||
+                            mode == GGML_ROPE_TYPE_MROPE || mode == GGML_ROPE_TYPE_IMROPE;
+    expect_plain(source_.input(t->src[1]) == Input::kPosition && known_mode && !integers[0] && !integers[15],
+                 t);
     const Rope rope{parameter(t, 5), parameter(t, 6),  parameter(t, 7), parameter(t, 8),
                     parameter(t, 9), parameter(t, 10), integers[4],     ggml_rope_get_truncate(t)};
     std::vector<float> divisors;

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 from pydflash import _native
 from pydflash.core.arguments import assign
 from pydflash.errors import BadTypeError, warn
+from pydflash.formats.cache import cache_dir
 from pydflash.formats.resolve import StrPath
 
 _ROPE = ("rope_", "yarn_")
@@ -45,6 +46,7 @@ class LoadOptions(TypedDict, total=False):
 def assign_load_options(native: _native.TargetOptions, options: LoadOptions) -> None:
     if unknown := options.keys() - LoadOptions.__optional_keys__:
         raise BadTypeError(f"there is no option {min(unknown)!r}")
+    native.set_check_folder(cache_dir() / "checked")
     values: dict[str, Any] = dict(options)
     for adapter in values.pop("lora", None) or ():
         match adapter:

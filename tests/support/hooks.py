@@ -24,6 +24,8 @@ class _TestHooks(ctypes.Structure):
         ("tiles", ctypes.c_int),
         ("on_logits", _OnLogits),
         ("on_prompt_chunk", _OnPromptChunk),
+        ("skipped_op", ctypes.c_char_p),
+        ("extended_op", ctypes.c_char_p),
     )
 
 
@@ -31,12 +33,22 @@ _hooks = _TestHooks.in_dll(ctypes.CDLL("libpydflash.so", os.RTLD_NOLOAD), "pydfl
 _active = [{}]
 
 
-def _set(clock=None, fixed_shapes=False, tiles=None, on_logits=None, on_prompt_chunk=None):
+def _set(
+    clock=None,
+    fixed_shapes=False,
+    tiles=None,
+    on_logits=None,
+    on_prompt_chunk=None,
+    skipped_op=None,
+    extended_op=None,
+):
     _hooks.clock = clock or _Clock()
     _hooks.fixed_shapes = fixed_shapes
     _hooks.tiles = -1 if tiles is None else tiles
     _hooks.on_logits = on_logits or _OnLogits()
     _hooks.on_prompt_chunk = on_prompt_chunk or _OnPromptChunk()
+    _hooks.skipped_op = skipped_op
+    _hooks.extended_op = extended_op
 
 
 @contextmanager

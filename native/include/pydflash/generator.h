@@ -53,6 +53,9 @@ struct TargetOptions {
     int ctx_checkpoints = 32;        // for each lane of a target that cannot go back to any token
     int checkpoint_min_step = 8192;  // tokens between those in the middle of a prompt
     int cache_ram = 0;               // MiB for conversations that have lost their lane; -1: any
+
+    // Where the result of the check against llama.cpp is remembered. Empty: each load checks again.
+    std::string check_folder;
 };
 
 // Given all tokens so far, returns a tree whose anchor is the last of them, with up to `budget` more nodes.
