@@ -27,6 +27,16 @@ ggml_type cache_type(const char* name, std::optional<ggml_type> asked, bool floa
     return type;
 }
 
+// Most models ignore the sections of M-RoPE. ggml aborts on the others if there are none.
+bool lacks_rope_sections(ggml_cgraph* graph) {
+    return std::ranges::any_of(std::span(ggml_graph_nodes(graph), ggml_graph_n_nodes(graph)),
+                               [](const ggml_tensor* node) {
+                                   const int32_t mode = node->op_params[2], *sections = node->op_params + 11;
+                                   return node->op == GGML_OP_ROPE && mode & GGML_ROPE_TYPE_MROPE &&
+                                          !sections[0] && !sections[1] && !sections[2];
+                               });
+}
+
 void set_rope(llama_context_params& params, const RopeOptions& rope) {
     if (const auto& kind = rope.rope_scaling) {
         require(kind == "none" || kind == "linear" || kind == "yarn",
@@ -120,6 +130,8 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     context_.reset(context, llama_free);
     require<ModelError>(context->get_memory() && context->get_gf_res_reserve()->get_logits(), model.path(),
                         " is not a model that writes text a token at a time");
+    require<ModelError>(!lacks_rope_sections(context->get_gf_res_reserve()->get_gf()), model.path(), ": ",
+                        model.get()->arch_name(), ".rope.dimension_sections is all zeros");
     enable_features();
     settings_ = std::make_shared<llama_cparams>(context->get_cparams());
     if (layout == kFused) {

@@ -72,10 +72,6 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
         model->arch != LLM_ARCH_CHAMELEON, path,
         ": the architecture chameleon is not supported, since llama.cpp gives the right logits "
         "for only one token of a pass");
-    const llama_rope_type rope = llama_model_rope_type(model);
-    require<ModelError>((rope != LLAMA_ROPE_TYPE_MROPE && rope != LLAMA_ROPE_TYPE_IMROPE) ||
-                            model->hparams.rope_sections != std::array<int, 4>{},
-                        path, ": ", model->arch_name(), ".rope.dimension_sections is all zeros");
     require<ModelError>(llama_vocab_type(vocab_) != LLAMA_VOCAB_TYPE_NONE && vocab_size() > 0, path,
                         " has no tokenizer");
     const bool names_mtp = llama_model_n_layer_nextn(model) > 0;
