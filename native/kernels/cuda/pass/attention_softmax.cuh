@@ -2,16 +2,14 @@
 // a prompt, in a tree and alone.
 //
 // 1. The query is multiplied by the scale and log2(e), and rounded to float16. Keys and values are float16.
-// 2. Each span (kernels/spans.h) starts an online softmax of its own, and takes its tiles of 64 keys in
-// order:
+// 2. Each span (kernels/spans.h) starts an online softmax of its own, over tiles of 64 keys in order:
 //    a. Tensor cores sum each score from 0, 16 columns at a time. The soft cap and the mask follow.
 //    b. If the tile's largest score exceeds the query's reference by more than 8, it becomes the reference,
 //       and the sums so far are multiplied by 2^(old - new).
 //    c. A key's weight is 2^(score - reference). Lane t of four adds up the weights of the keys 2t and 2t + 1
 //       of each 8, in order.
 //    d. Tensor cores add the values times the weights, as float16, to the sums, 16 keys at a time.
-// 3. The four lanes' weight sums are added in pairs. The span's sums are divided by that, and rounded to
-// float16.
+// 3. The four lanes' weight sums are added in pairs. The span's sums over that total are rounded to float16.
 // 4. The spans' means are merged one by one, in order (span_merger.cuh).
 //
 // A key that a query does not see has a weight of exactly 0, so a tile or a span of such keys changes

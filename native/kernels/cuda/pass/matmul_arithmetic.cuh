@@ -3,9 +3,8 @@
 //
 // 1. A chunk's 256 products are summed from zero by 16 tensor-core steps, in the decoder's order. wgmma and
 //    mma.sync round alike.
-// 2. A part of K starts from zero and adds each of its chunks: total = fma(sum * unit, scale, total), with
-// the
-//    weights' unit and the activations' scale.
+// 2. A part of K starts from zero and adds each of its chunks: total = fma(sum * unit, scale, total),
+//    with the weights' unit and the activations' scale.
 // 3. The parts are added in order. Where they are cut depends on the matrices and the GPU alone.
 #pragma once
 

@@ -137,8 +137,8 @@ __global__ void __launch_bounds__(kThreads)
             add_shares(dots);
             recalled[0] = dots[0];
             recalled[1] = dots[1];
-            *reinterpret_cast<float2*>(out) = {dots[2],
-                                               dots[3]};  // by all 8 lanes alike, which saves a branch
+            // All 8 lanes store the same values, which saves a branch.
+            *reinterpret_cast<float2*>(out) = {dots[2], dots[3]};
         }
     }
 #pragma unroll

@@ -13,10 +13,10 @@
 //
 // A decoder may also have these:
 //
-//   unit(block)                the float32 factor of the 256 weights from `block` on, which decode() leaves
-//   out kTableBytes                the size of its codebook in shared memory, whose address decode() then
-//   takes last fill_table(table, thread, threads)   writes one thread's share of the codebook, which starts
-//   on 16 bytes
+//   unit(block)                a float32 factor of the 256 weights from `block` on, which decode() omits
+//   kTableBytes                the size of its codebook in shared memory; decode() takes that address last
+//   fill_table(table, thread, threads)
+//                              writes one thread's share of the codebook, which starts on 16 bytes
 #pragma once
 
 #include "kernels/cuda/quants/instructions.cuh"
