@@ -155,8 +155,14 @@ private:
     }
 
     // Waits until the next slab has come, and all warps are done with the one before it.
+    // It has no branch, so that the assembler can put a slab's decoding between its products.
     __device__ __forceinline__ void meet(bool all_copies = false) const {
-        wait_for_copies<1>(all_copies ? 0 : args_.activation_stages - 2);
+#if __CUDA_ARCH__ >= 800
+        asm volatile(
+            "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.wait_group 0; cp.async.wait_group 1; }" ::"r"(
+                int{all_copies || args_.activation_stages == 2})
+            : "memory");
+#endif
         sync_first<kMmaThreads>();
     }
 
