@@ -6,9 +6,10 @@ namespace {
 constexpr int kMinWarps = 4, kMaxWarps = 16, kMaxSplit = 8;
 constexpr int kSharedForOthers = 16 << 10;  // of an SM's shared memory, so that small kernels run beside it
 
-// With two, one block fetches while the other multiplies. Smaller cards have room for the rings of one.
-int blocks_per_sm(const Queue& queue) {
-    return queue.shared_per_sm > 128 << 10 ? 2 : 1;
+// One block for an SM fetches the activations only once. The blocks of experts come in many waves, so there
+// one starts while another multiplies, if the card has room for the rings of both.
+int blocks_per_sm(const Queue& queue, const ProductLaunch& product) {
+    return product.experts && queue.shared_per_sm > 128 << 10 ? 2 : 1;
 }
 
 // A block stays within one matrix.
@@ -30,7 +31,7 @@ FewRowPlan plan_few_rows(const Queue& queue, const ProductLaunch& product, int s
             plan.table_bytes = std::max(plan.table_bytes, GGML_PAD(table_bytes<decltype(decoder)>(), 128));
         });
     }
-    const int chunk_bytes = FewRowPlan::kFragmentBytes, per_sm = blocks_per_sm(queue);
+    const int chunk_bytes = FewRowPlan::kFragmentBytes, per_sm = blocks_per_sm(queue, product);
     const int room =
         (queue.shared_per_block - (queue.arch >= 90 ? kSharedForOthers : 0)) / per_sm - plan.table_bytes;
 
@@ -67,12 +68,14 @@ FewRowPlan plan_few_rows(const Queue& queue, const ProductLaunch& product, int s
 // The split that ends soonest, by a model in nanoseconds on an H100. With experts, the work grows with the
 // rows.
 int few_row_split_k(const Queue& queue, const ProductLaunch& product) {
-    constexpr int kPerRound = 200, kPerChunk = 200, kPerChunkAndWarp = 55, kPerPart = 150;
+    constexpr int kPerRound = 200, kPerChunk = 200, kPerChunkAndWarp = 55, kPerPart = 300;
+    constexpr int kSchedulers = 4;  // in an SM, which ends with the busiest
+    const int per_sm = blocks_per_sm(queue, product);
     const int chunks = ceil_div(product.segments[0].matrix.cols, kChunk);
     const auto time = [&](int split) {
         const FewRowPlan plan = plan_few_rows(queue, product, split, product.experts ? 4 : 1);
-        const int warps = ceil_div(plan.tiles, plan.rounds) * blocks_per_sm(queue);
-        const int waves = ceil_div(plan.blocks * split * plan.sweeps, queue.sms * blocks_per_sm(queue));
+        const int warps = GGML_PAD(ceil_div(plan.tiles, plan.rounds) * per_sm, kSchedulers);
+        const int waves = ceil_div(plan.blocks * split * plan.sweeps, queue.sms * per_sm);
         return waves * plan.rounds *
                    (kPerRound + ceil_div(chunks, split) * (kPerChunk + kPerChunkAndWarp * warps)) +
                kPerPart * split;
