@@ -35,9 +35,13 @@ if(cuda_mode STREQUAL "off")
 endif()
 
 add_subdirectory(native)
+if(PYDFLASH_PYTHON)
+    include(ggml/converter.cmake)
+endif()
 
 if(SKBUILD)
     install(DIRECTORY "${library_folder}" DESTINATION pydflash USE_SOURCE_PERMISSIONS)
+    install(DIRECTORY "${converter_folder}" DESTINATION pydflash PATTERN __pycache__ EXCLUDE)
     install(TARGETS _native DESTINATION pydflash)
     install(FILES "${llama_source}/LICENSE" DESTINATION pydflash/licenses RENAME LICENSE-llama.cpp)
     install(FILES "${llama_source}/licenses/LICENSE-jsonhpp" DESTINATION pydflash/licenses)

@@ -1,4 +1,4 @@
-"""Writes a drafter, or a Llama or Qwen3 target, as a GGUF file."""
+"""Writes a drafter, a target, a LoRA adapter or a projector as a GGUF file."""
 
 from collections.abc import Sequence
 
@@ -23,10 +23,14 @@ def main(argv: Sequence[str]) -> int:
         help=f"of the matrices: {', '.join(formats.TYPES)} (default: %(default)s)",
     )
     parser.add_argument(
-        "--target", metavar="MODEL", help="give a drafter this model's tokenizer, which llama.cpp needs"
+        "--target",
+        "--base",
+        metavar="MODEL",
+        help="give a drafter this model's tokenizer, which llama.cpp needs; or an adapter's base model",
     )
+    parser.add_argument("--mmproj", action="store_true", help="write the checkpoint's multimodal projector")
     args = parser.parse_args(argv)
 
-    output = formats.convert(args.source, args.output, type=args.type, target=args.target)
+    output = formats.convert(args.source, args.output, type=args.type, target=args.target, mmproj=args.mmproj)
     note(f"wrote {output} ({size(output.stat().st_size)})")
     return 0

@@ -8,6 +8,7 @@ from pydflash.formats.resolve import (
     TYPES,
     bundled_drafter,
     convert,
+    resolve_adapter,
     resolve_draft,
     resolve_target,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "convert",
     "describe",
     "fit",
+    "resolve_adapter",
     "resolve_draft",
     "resolve_target",
 ]

@@ -30,7 +30,7 @@ _NOT_WEIGHTS = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight", "rotar
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for file in _weight_files(folder):
+    for file in weight_files(folder):
         refuse_placeholder(file)
         for name, tensor in _safetensors(file) if file.suffix == ".safetensors" else _pickled(file):
             name = name.removeprefix("model.").removeprefix("speculator.")
@@ -70,7 +70,7 @@ def from_torch(name: str, value: Any) -> Tensor:
     return Tensor(shape, _type(name, str(value.dtype), _TORCH_TYPES), pieces)
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]

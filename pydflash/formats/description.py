@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydflash import _native
-from pydflash.formats import hub
+from pydflash.formats import converter, hub
 from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header, layers_run
 from pydflash.formats.config import Config, Keys
 from pydflash.formats.files import naming
@@ -78,15 +78,18 @@ def describe(model: StrPath, role: Role = "any", *, target: StrPath | None = Non
 
 def describe_path(path: Path, role: Role, target: Path | None = None) -> Description:
     """The same for what `without_weights` gives."""
-    format: Format
-    if path.is_file() and (header := checked_header(path, role)).architecture not in LUCEBOX:
-        format, architecture, keys = "GGUF", header.architecture, header.keys
+    format: Format = "Hugging Face folder" if path.is_dir() else "GGUF"
+    contents = None
+    if path.is_dir() or checked_header(path, role).architecture in LUCEBOX:
+        from pydflash.formats.reader import read_if_supported
+
+        contents = read_if_supported(path, role, target)
+    if contents is None:
+        header = checked_header(converter.skeleton(path) if path.is_dir() else path, role)
+        architecture, keys = header.architecture, header.keys
         tensors = {name: _Stored(*entry[:3]) for name, entry in header.tensors.items()}
     else:
-        from pydflash.formats.reader import read_model
-
-        contents = read_model(path, role, target)
-        format = "Hugging Face folder" if path.is_dir() else "Lucebox GGUF"
+        format = format if path.is_dir() else "Lucebox GGUF"
         architecture, keys = contents.architecture, contents.keys
         tensors = {name: _Stored(t.shape, t.type.name, t.nbytes) for name, t in contents.tensors.items()}
 

@@ -1,6 +1,8 @@
 """What a model's files show before they are parsed: their parts, their state, and failed downloads."""
 
+import os
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,9 +61,29 @@ def refuse_placeholder(path: Path) -> None:
 
 
 @contextmanager
+def written_whole(path: Path, *, private: bool) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` if nothing is raised.
+
+    Only its owner can read a `private` file, from the moment that it is created.
+    """
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.touch(0o600 if private else 0o666)
+        yield partial
+        with open(partial, "rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A failed write names no file.
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
 def naming(source: Path) -> Iterator[None]:
     """Puts the path in front of any ModelError raised inside."""
     try:
         yield
     except ModelError as error:
-        raise ModelError(f"{source}: {error}") from error.__cause__
+        raise type(error)(f"{source}: {error}") from error.__cause__

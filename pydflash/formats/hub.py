@@ -142,7 +142,9 @@ def _find(
         if files is not present and not wanted[0].endswith(".gguf"):
             wanted = [file for file in wanted if file in files]  # Some publishers count their shards from 0.
         whole = snapshot and snapshot / (wanted[0] if wanted[0].endswith(".gguf") else "")
-        return HubModel(repo, tuple(wanted), whole if present.keys() >= set(wanted) else None)
+        return HubModel(
+            repo, tuple(wanted), whole if present.keys() >= repository.essential(wanted) else None
+        )
 
     saved = _saved_listing(repo)
     if (model := chosen(saved or present)) and model.downloaded and (saved or is_settled(model.files)):

@@ -12,7 +12,7 @@ from pydflash.core.arguments import whole_number
 from pydflash.errors import ModelError
 from pydflash.formats import hub
 from pydflash.formats.description import Description, describe_path
-from pydflash.formats.repository import gguf_groups
+from pydflash.formats.repository import gguf_groups, listing
 from pydflash.formats.resolve import (
     DEFAULT_TARGET,
     TARGET_CHOICES,
@@ -20,7 +20,6 @@ from pydflash.formats.resolve import (
     bundled_drafter,
     drafter_choices,
     has_mtp_layer,
-    listing,
     locate,
     on_hub,
     resolve_draft,
@@ -87,8 +86,8 @@ def resolve_pair(
     """
     target = DEFAULT_TARGET if target is None else target
     if draft is None and tuple(kinds) == ("mtp",):
-        with hub.showing_previews():
-            has_own_layer = has_mtp_layer(without_weights(target, "target"))
+        with hub.showing_previews(), native_file(without_weights(target, "target"), "target") as file:
+            has_own_layer = has_mtp_layer(file)
         if has_own_layer:
             target_file = resolve_target(target)
             try_drafter(target_file, target_file)

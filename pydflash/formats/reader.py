@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pydflash.errors import ModelError
-from pydflash.formats import dflash
+from pydflash.formats import adapter, converter, dflash
 from pydflash.formats.check import (
     DRAFTERS,
     LUCEBOX,
@@ -52,6 +52,15 @@ def read_model(source: Path, role: Role, target: Path | None = None) -> Model:
         return from_lucebox(model, depth) if model.architecture in LUCEBOX else model
 
 
+def read_if_supported(source: Path, role: Role, target: Path | None = None) -> Model | None:
+    """Like `read_model`, but None for a checkpoint that is left to llama.cpp's converter."""
+    try:
+        return read_model(source, role, target)
+    except converter.UnsupportedError as error:
+        converter.require(source, error)
+        return None
+
+
 def add_tokenizer(model: Model, target: Path) -> None:
     """Adds what llama.cpp needs from the target to load a drafter."""
     if model.architecture != "dflash":
@@ -80,6 +89,9 @@ def _attention_bias(name: str) -> bool:
 
 
 def _read_folder(folder: Path, role: Role) -> Model:
+    if adapter.is_adapter(folder):
+        base = adapter.base_name(folder) or "BASE"
+        raise ModelError(f"this is a LoRA adapter; name it with --lora or lora=, beside -m {base}")
     config = Config(read_json(folder / "config.json"))
     refuse_other_drafters(*labels(config), config.section("dflash_config").text("projector_type", ""))
     read_drafter = next((kind.read for kind in STANDALONE_KINDS if kind.matches(config)), None)
@@ -95,7 +107,10 @@ def _folder_target(folder: Path) -> _Target:
         config |= config.section("text_config")
         rope = config.section("rope_scaling") | config.section("rope_parameters")
         hidden, family = config.integer("hidden_size"), config.text("model_type", "")
-        return _Target(read_tokenizer(folder, config), hidden, "mrope_section" in rope, family)
+        try:
+            return _Target(read_tokenizer(folder, config), hidden, "mrope_section" in rope, family)
+        except converter.UnsupportedError as error:
+            raise ModelError(f"{error}; give --target this model's GGUF file") from None
 
 
 def _gguf_target(path: Path) -> _Target:

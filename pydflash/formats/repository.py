@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from pydflash.formats.files import part_names
 
@@ -15,15 +15,31 @@ SIDECARS = ("mtp", "dspark", "dflash", "draft", "eagle3")
 
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _EXTRAS = ("chat_template.j*", "generation_config.json", "mask_embedding.pt", "*.index.json", *_TOKENIZER)
+# Only llama.cpp's converter reads these.
+_CONVERTER_EXTRAS = (
+    "*.tiktoken",
+    "*processor_config.json",
+    "added_tokens.json",
+    "hf_quant_config.json",
+    "special_tokens_map.json",
+    "tekken.json",
+    "tokenizer.model*",
+)
+_OLD_TOKENIZER = ("merges.txt", "*vocab*.json", "*vocab*.txt")
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q|b?f|fp|mxfp|nvfp)(\d\d?)(?![a-z0-9])", re.IGNORECASE)
+
+
+def listing(folder: Path) -> Listing:
+    return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
 
 
 def choose(files: Listing, tag: str, kinds: Sequence[str]) -> list[str]:
     """The files of the first of `kinds` that the repository has; none if it has none.
 
     A kind is "model" for a GGUF language model, one of `SIDECARS`, "checkpoint", "tokenizer" for a
-    checkpoint without its weights, or "gguf" for any GGUF file in a repository that seems to hold no model.
+    checkpoint without its weights, "settings" for its config.json alone, "adapter" for a PEFT adapter, or
+    "gguf" for any GGUF file in a repository that seems to hold no model.
     `tag` is a quantisation, a GGUF file's path, or empty.
     """
     if tag.endswith(".gguf"):
@@ -33,6 +49,10 @@ def choose(files: Listing, tag: str, kinds: Sequence[str]) -> list[str]:
     for kind in kinds:
         if kind in ("checkpoint", "tokenizer"):
             found = [] if tag else checkpoint_files(files, weights=kind == "checkpoint")
+        elif kind == "settings":
+            found = _matching(list(files), "config.json")
+        elif kind == "adapter":
+            found = [] if tag else adapter_files(files)
         elif kind in SIDECARS:
             found = nearest(groups[kind], model[0] if model else "", tag)
         elif kind == "gguf":
@@ -90,8 +110,21 @@ def checkpoint_files(files: Listing, *, weights: bool = True) -> list[str]:
     if "config.json" not in top or not (tensors if weights else _TOKENIZER[0] in top):
         return []
     parts = [part for file in tensors for part in part_names(file)] if weights else []
+    extras = [*_EXTRAS, *(_CONVERTER_EXTRAS if weights else ())]
+    extras += () if _TOKENIZER[0] in top else _OLD_TOKENIZER
     # The weights go last, so that an interrupted download never looks complete.
-    return list(dict.fromkeys([*_matching(top, *_EXTRAS), "config.json", *parts]))
+    return list(dict.fromkeys([*_matching(top, *extras), "config.json", *parts]))
+
+
+def essential(files: Sequence[str]) -> set[str]:
+    """A checkpoint that has these of its files in the cache needs no download."""
+    return set(files) - set(_matching(list(files), *_CONVERTER_EXTRAS))
+
+
+def adapter_files(files: Listing) -> list[str]:
+    """The settings and the weights of a PEFT adapter."""
+    weights = [file for file in ("adapter_model.safetensors", "adapter_model.bin") if file in files]
+    return ["adapter_config.json", weights[0]] if weights and "adapter_config.json" in files else []
 
 
 def _kind(file: str, small: bool) -> str:

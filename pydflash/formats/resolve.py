@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydflash import _native
 from pydflash.errors import ModelError
-from pydflash.formats import hub, repository
+from pydflash.formats import adapter, converter, hub, repository
 from pydflash.formats.cache import cached, check_once
 from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header, leaves_layers_open, target_depth
 from pydflash.formats.files import is_public, parts
@@ -20,17 +20,24 @@ TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k")
 
 StrPath = str | os.PathLike[str]
 
-_CHECKPOINT_FILES = ("config.json", "model*.safetensors*", "pytorch_model*.bin*")
+_CHECKPOINT_FILES = (
+    "config.json",
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+    "adapter_config.json",
+    "adapter_model.*",
+)
 
 # The kinds of file that each role takes from a repository, best first.
-TARGET_CHOICES = ("model", "checkpoint", "gguf")
+# An adapter is no target, but it is found so that the error can say how to use it.
+TARGET_CHOICES = ("model", "checkpoint", "gguf", "adapter")
 _CHOICES: dict[Role, Sequence[str]] = {
     "target": TARGET_CHOICES,
     "any": TARGET_CHOICES,
     "drafter": (*repository.SIDECARS, *TARGET_CHOICES),
     "tokenizer": ("tokenizer", "model", "gguf"),
 }
-_CONVERTIBLE = ("checkpoint", "dspark", "dflash", "model", "gguf")
+_CONVERTIBLE = ("checkpoint", "adapter", "dspark", "dflash", "model", "gguf")
 
 
 def bundled_drafter() -> Path:
@@ -68,6 +75,24 @@ def resolve_draft(model: StrPath | None, *, target: StrPath | None = None, kinds
     return _converted(
         model, path, "drafter", None, locate(target, "target") if target and needs_target else None
     )
+
+
+def resolve_adapter(model: StrPath, *, target: StrPath | None = None) -> Path:
+    """The GGUF file of a LoRA adapter, given as a file, a PEFT folder or a hub name.
+
+    Converting one takes its base's settings: from `target` if that is a checkpoint, else from the model that
+    the adapter names.
+    """
+    path = locate(model, "any", ("adapter", "model"))
+    if path.is_file():
+        return path
+    base = adapter.base_settings(path, locate(target, "target", weights=False) if target else None)
+
+    def build(output: Path) -> None:
+        print(f"converting {_label(model, path)} into {output.parent}", file=sys.stderr)
+        adapter.write_adapter(path, base, output, "f32")
+
+    return cached(path, _label(model, path), f"adapter for {base}", build)
 
 
 def has_mtp_layer(path: Path) -> bool:
@@ -110,10 +135,18 @@ def try_drafter(target: Path, draft: Path) -> None:
         check_once(check, target, draft, extension)
 
 
-def convert(source: StrPath, output: StrPath, *, type: str = "q8_0", target: StrPath | None = None) -> Path:
-    """Write a drafter, or a Llama or Qwen3 target, as a GGUF file whose matrices have the given type.
+def convert(
+    source: StrPath,
+    output: StrPath,
+    *,
+    type: str = "q8_0",
+    target: StrPath | None = None,
+    mmproj: bool = False,
+) -> Path:
+    """Write a drafter, a target or a LoRA adapter as a GGUF file whose matrices have the given type.
 
-    `target` gives a drafter its target's tokenizer, without which llama.cpp will not load it.
+    `target` gives a drafter its target's tokenizer, without which llama.cpp will not load it. For an
+    adapter it is the base model. `mmproj` writes a checkpoint's projector in place of its language model.
     """
     from pydflash.formats import reader, writer
 
@@ -124,15 +157,28 @@ def convert(source: StrPath, output: StrPath, *, type: str = "q8_0", target: Str
         raise ValueError(f"the output {output} is a folder or a device; name a file")
     if not output.parent.is_dir():
         raise FileNotFoundError(f"the output's folder {output.parent} does not exist")
+    name, type = source, type.lower()
     source = locate(source, "any", _CONVERTIBLE)
     _refuse_overwriting(source, output)
     if target is not None:
         target = locate(target, "tokenizer", weights=False)
         _refuse_overwriting(target, output)
-    model = reader.read_model(source, "any", target)
-    if target is not None:
-        reader.add_tokenizer(model, target)
-    writer.write_gguf(model, output, type, private=not is_public(source))
+    private = not is_public(source)
+    if mmproj:
+        if target is not None or not (source / "config.json").is_file():
+            raise ValueError("mmproj takes a checkpoint with a config.json, and no target")
+        converter.require(source, "a projector is asked for")
+        converter.convert_model(source, output, type, name=_label(name, source), private=private, mmproj=True)
+    elif adapter.is_adapter(source):
+        adapter.write_adapter(source, adapter.base_settings(source, target), output, type)
+    elif model := reader.read_if_supported(source, "any", target):
+        if target is not None:
+            reader.add_tokenizer(model, target)
+        writer.write_gguf(model, output, type, private=private)
+    elif target is not None:
+        raise ValueError(f"target is only for drafters and adapters, and {source} is neither")
+    else:
+        converter.convert_model(source, output, type, name=_label(name, source), private=private)
     return output
 
 
@@ -190,10 +236,13 @@ def _check_preview(model: hub.HubModel, role: Role) -> None:
 
     with hub.showing_previews():
         path = hub.preview(model)
+        if role == "any" and adapter.is_adapter(path):
+            return
         if path.is_dir():
             # Of a pickled checkpoint, only the settings that are read before the weights can be checked.
             with suppress(FileNotFoundError) if model.is_pickle else nullcontext():
-                reader.read_model(path, role)
+                if reader.read_if_supported(path, role) is None:
+                    converter.check_settings(path)
         elif role == "target":
             _try_target(path)
         else:
@@ -225,7 +274,7 @@ def _try_target(path: Path) -> None:
 
 def _model_in(folder: Path, choices: Sequence[str]) -> Path:
     """The folder if it is a checkpoint, else its one GGUF file of the first of `choices` that it has."""
-    files = listing(folder)
+    files = repository.listing(folder)
     groups = repository.gguf_groups(files)
     groups["gguf"] = [file for kind in repository.SIDECARS for file in groups[kind]]
     models = next((groups[kind] for kind in choices if groups.get(kind)), None)
@@ -236,22 +285,26 @@ def _model_in(folder: Path, choices: Sequence[str]) -> Path:
     return locate(folder / models[0], "any")
 
 
-def listing(folder: Path) -> repository.Listing:
-    return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+def _label(model: StrPath, source: Path) -> str:
+    """The last part of a model's path or hub name."""
+    return Path(os.path.abspath(source if os.path.exists(model) else model)).name
 
 
 def _converted(
     model: StrPath, source: Path, role: Role, type: str | None, target: Path | None = None
 ) -> Path:
-    label = Path(os.path.abspath(source if os.path.exists(model) else model)).name
+    label = _label(model, source)
     variant = f"{role} {type}" + (f" for {target_depth(target)} layers" if target else "")
     rounded = f", quantised to {type.upper()}" if type else ""
 
     def build(output: Path) -> None:
         from pydflash.formats import reader, writer
 
-        contents = reader.read_model(source, role, target)
+        contents, private = reader.read_if_supported(source, role, target), not is_public(source)
         print(f"converting {label} into {output.parent}{rounded}", file=sys.stderr)
-        writer.write_gguf(contents, output, type, private=not is_public(source))
+        if contents:
+            writer.write_gguf(contents, output, type, private=private)
+        else:
+            converter.convert_model(source, output, type, name=label, private=private)
 
     return cached(source, f"{label}-{type.upper()}" if type else label, variant, build)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydflash import _native
 from pydflash.errors import ModelError
-from pydflash.formats import hub
+from pydflash.formats import converter, hub
 from pydflash.formats.check import Role
 from pydflash.formats.resolve import (
     DEFAULT_TARGET,
@@ -48,7 +48,10 @@ def native_file(path: Path, role: Role, target: Path | None = None) -> Iterator[
 
     with tempfile.TemporaryDirectory(prefix="pydflash-") as folder:
         skeleton = Path(folder, "skeleton.gguf")
-        writer.write_skeleton(reader.read_model(path, role, target), skeleton)
+        if contents := reader.read_if_supported(path, role, target):
+            writer.write_skeleton(contents, skeleton)
+        else:
+            skeleton = converter.skeleton(path)
         if role == "target" and (problem := trial_load(skeleton, Path(_native.__file__))):
             raise ModelError(f"{path}: {problem}")
         try:

@@ -6,16 +6,22 @@ from pydflash.errors import ModelError
 from pydflash.formats import names, transformer
 from pydflash.formats.checkpoint import read_tensors
 from pydflash.formats.config import Config
+from pydflash.formats.converter import UnsupportedError
 from pydflash.formats.model import Model
 from pydflash.formats.tokenizer import read_tokenizer
 
 
 def read_target(folder: Path, config: Config) -> Model:
-    architecture = config.text("model_type")
+    """Raises `UnsupportedError` for a checkpoint that is left to llama.cpp's converter."""
+    architecture = config.text("model_type", "")
     if architecture not in ("llama", "qwen3"):
-        raise ModelError(
-            f"model_type {architecture!r} is not supported in a folder, only llama and qwen3; use a GGUF file"
-        )
+        raise UnsupportedError(f"model_type {architecture!r} is not llama or qwen3")
+    for key in "quantization_config", "mlp_bias":
+        if config.values.get(key):
+            raise UnsupportedError(f"config.json sets {key}")
+    for older in "tokenizer.model", "vocab.json":
+        if (folder / older).exists() and not (folder / "tokenizer.json").exists():
+            raise UnsupportedError(f"it has {older}, but no tokenizer.json")
     config.only("use_sliding_window", False)
     sizes = transformer.read_sizes(config)
     sizes["vocab"] = sizes["head_vocab"] = config.integer("vocab_size")

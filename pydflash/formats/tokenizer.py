@@ -9,6 +9,7 @@ from gguf import TokenType
 from pydflash.errors import ModelError
 from pydflash.formats.check import LIMITS
 from pydflash.formats.config import Config, Keys, read_file, read_json
+from pydflash.formats.converter import UnsupportedError
 
 
 def _split_pattern(letter: str, digits: str, letters: str) -> str:
@@ -62,7 +63,7 @@ def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 def _vocabulary(spec: dict[str, Any], size: int) -> Keys:
     model = spec["model"]
     if model["type"] != "BPE":
-        raise ModelError(f"tokenizer.json: a {model['type']} tokenizer is not supported, only BPE")
+        raise UnsupportedError(f"tokenizer.json: a {model['type']} tokenizer is not supported, only BPE")
     entries = [(i, token, TokenType.NORMAL) for token, i in model["vocab"].items()]
     for added in spec.get("added_tokens", []):
         token = Config(added).text("content")
@@ -91,13 +92,13 @@ def _splitter(steps: list[dict[str, Any]]) -> str:
     found = []
     for step in steps:
         if step.get("add_prefix_space") or step.get("individual_digits") is False:
-            raise ModelError(f"tokenizer.json: the step {step} is not supported; use a GGUF file")
+            raise UnsupportedError(f"tokenizer.json: the step {step} is not supported")
         if step["type"] == "Split":
             found.append(step["pattern"].get("Regex"))
         elif step["type"] != "NFC" and step.get("use_regex", True):  # llama.cpp runs Qwen without its NFC.
             found.append(step["type"])
     if tuple(found) not in _SPLITTERS:
-        raise ModelError(f"tokenizer.json: the pre-tokenizer {found} is not supported; use a GGUF file")
+        raise UnsupportedError(f"tokenizer.json: the pre-tokenizer {found} is not supported")
     return _SPLITTERS[tuple(found)]
 
 

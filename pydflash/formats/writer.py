@@ -2,7 +2,6 @@
 
 import os
 import struct
-import uuid
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,7 @@ from gguf import GGMLQuantizationType as Type
 from pydflash.arrays import quantize
 from pydflash.errors import ModelError
 from pydflash.formats.check import FORMAT_VERSION
+from pydflash.formats.files import written_whole
 from pydflash.formats.model import Array, Model, Tensor
 
 _FLOATS = (Type.F32, Type.F16, Type.BF16)
@@ -38,23 +38,13 @@ def write_gguf(model: Model, path: Path, matrix_type: str | None, *, private: bo
         message = f"{wanted.name} needs rows that are a multiple of {block}; stored {' and '.join(others)}"
         warnings.warn(f"{message}, of {matrices.total()} matrices", stacklevel=3)
 
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        partial.touch(0o600 if private else 0o666)
+    with written_whole(path, private=private) as partial:
         _write_header(model, types, matrices, partial)
         with open(partial, "ab") as file:
             for name, tensor in model.tensors.items():
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
                 file.writelines(piece.tobytes() for piece in _encoded(name, tensor, types[name]))
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        error.filename = error.filename or str(path)  # A failed write names no file.
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_skeleton(model: Model, path: Path, matrix_type: str | None = None) -> None:

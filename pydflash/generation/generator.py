@@ -142,10 +142,10 @@ class Generator:
             tensor_split=tensor_split,
             max_draft=draft_max,
         )
-        assign_load_options(options, more)
         if device != "auto":
             for name in device.split(","):
                 _native.find_device(name)  # fails before any download
+        assign_load_options(options, more, formats.DEFAULT_TARGET if target is None else target)
         usual = SpecTypes((), lookup=draft is not False and not callable(draft))
         kinds, lookup = usual if spec_type is None else parse_spec_type(spec_type)
         if not isinstance(chat_template, str | None):

@@ -8,7 +8,7 @@ from pydflash import _native
 from pydflash.core.arguments import assign
 from pydflash.errors import BadTypeError, warn
 from pydflash.formats.cache import cache_dir
-from pydflash.formats.resolve import StrPath
+from pydflash.formats.resolve import StrPath, resolve_adapter
 
 _ROPE = ("rope_", "yarn_")
 
@@ -27,7 +27,7 @@ class LoadOptions(TypedDict, total=False):
     """The least `n_ctx` that "auto" chooses."""
 
     lora: Sequence[tuple[StrPath, float]] | None
-    """GGUF files of adapters, each with its scale."""
+    """Adapters, as GGUF files, PEFT folders or hub names, each with its scale."""
     rope_scaling: Literal["none", "linear", "yarn"] | None
     rope_freq_base: float | None
     rope_freq_scale: float | None
@@ -43,7 +43,7 @@ class LoadOptions(TypedDict, total=False):
     """MiB of host memory for the caches of conversations that have lost their lane."""
 
 
-def assign_load_options(native: _native.TargetOptions, options: LoadOptions) -> None:
+def assign_load_options(native: _native.TargetOptions, options: LoadOptions, target: StrPath) -> None:
     if unknown := options.keys() - LoadOptions.__optional_keys__:
         raise BadTypeError(f"there is no option {min(unknown)!r}")
     native.set_check_folder(cache_dir() / "checked")
@@ -51,9 +51,7 @@ def assign_load_options(native: _native.TargetOptions, options: LoadOptions) -> 
     for adapter in values.pop("lora", None) or ():
         match adapter:
             case (str() | os.PathLike() as path, int() | float() as scale):
-                if not os.path.isfile(path):
-                    raise FileNotFoundError(f"the LoRA adapter {os.fsdecode(path)} is not a file")
-                native.add_lora(path, scale)
+                native.add_lora(resolve_adapter(path, target=target), scale)
             case _:
                 raise BadTypeError(f"lora must be a list of (path, scale), not {options['lora']!r:.80}")
     assign(native.rope, **{name: value for name, value in values.items() if name.startswith(_ROPE)})

@@ -85,7 +85,7 @@ def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
 def _add_model_changes(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("adapters and rope (default: the model's own)")
     flag, add = flag_adder(group), group.add_argument
-    add("--lora", action="extend", type=_adapters, metavar="FILE,...", help="LoRA adapters, as GGUF files")
+    add("--lora", action="extend", type=_adapters, metavar="FILE,...", help="GGUF or PEFT LoRA adapters")
     add("--lora-scaled", dest="lora", action="extend", type=_scaled_adapters, metavar="FILE:X", help="scaled")
     flag("--rope-scaling", "rope_scaling", str, "none|linear|yarn", "how to stretch the context")
     flag("--rope-scale", "rope_freq_scale", _inverse, "X", "by how much")

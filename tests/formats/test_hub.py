@@ -24,8 +24,10 @@ from tests.support import drafters, targets
 
 COMMIT = "c" * 40
 PROGRAM = """if True:
-    import contextlib, io, sys
+    import contextlib, io, os, sys
     from pydflash import ModelError, cli, formats
+    if "WITHOUT_CONVERTER" in os.environ:
+        formats.converter.PACKAGES = ("absent",)
     for request in sys.argv[1:]:
         verb, *words = request.split()
         if verb == "pydflash":
@@ -229,7 +231,8 @@ def test_what_would_be_refused_is_not_downloaded(hub):
         "-hf lab/target --spec-type draft-dspark": "lab/target comes with no dspark drafter",
         "-hf lab/target -hfd lab/target --spec-type draft-dspark": "the drafter is a language model",
     }
-    for text, cause in zip(hub.resolve(*(f"{ASK} {each}" for each in causes)), causes.values(), strict=True):
+    said = hub.resolve(*(f"{ASK} {each}" for each in causes), WITHOUT_CONVERTER="1")
+    for text, cause in zip(said, causes.values(), strict=True):
         assert cause in text.replace("\\'", "'")
     assert not weights(hub)
 

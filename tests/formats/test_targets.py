@@ -13,6 +13,8 @@ from tests.formats import dialects
 from tests.formats.dialects import assert_same_tensors, contents, target_folder, tokenizer_json
 from tests.support import drafters, targets, tokenizer
 
+pytestmark = pytest.mark.usefixtures("without_converter")
+
 
 @pytest.fixture
 def model():
@@ -103,7 +105,8 @@ def test_a_tokenizer_is_refused_by_name(change, message, model, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gemma3"}, "'gemma3' is not supported in a folder"),
+        ({"model_type": "gemma3"}, "'gemma3' is not llama or qwen3"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "sets quantization_config; llama.cpp's converter"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"vocab_size": 299}, "has 300 rows, but vocab_size is 299"),
         ({"num_hidden_layers": 2}, "layers.1.input_layernorm.weight is missing"),

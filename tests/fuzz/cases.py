@@ -21,6 +21,7 @@ class Corpus:
     def __init__(self, folder):
         self.folder = folder
         os.environ["PYDFLASH_CACHE"] = str(folder / "cache")
+        formats.converter.PACKAGES = ("absent",)  # llama.cpp's converter would take seconds a case.
         self.targets = [targets.tiny(name, layers=2, **SMALL) for name in targets.ARCHITECTURES[:4]]
         self.drafters = [
             drafters.dflash2(window=8, rope_scaling=drafters.YARN, **DRAFT),
