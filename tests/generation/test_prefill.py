@@ -195,6 +195,7 @@ def test_chunks_are_sized_by_their_time(name, ours, token_seconds, widths, rig):
 def test_a_slow_pass_pauses_and_keeps_its_bits(kind, event, load):
     """The clock makes each launch take a second, so a step runs one. The second pass is a third done."""
     generator, chunks = load(kind, device="cpu", n_parallel=2, n_ubatch=128, n_batch=64), []
+    whole_passes = 2 if kind in ("hybrid", "mtp") else 1  # A pass over recurrent layers cannot be dropped.
     with Rows() as rows:
         text, short = decoded(generator, 200)[:-1], decoded(generator, 12, seed=1)[:-1]
         rows.case = event
@@ -208,12 +209,16 @@ def test_a_slow_pass_pauses_and_keeps_its_bits(kind, event, load):
             if event == "a hang-up":
                 request.cancel()
                 assert not generator.step()
-                assert ask(generator, rows, text) == (128 if kind in ("hybrid", "mtp") else 64)
+                assert ask(generator, rows, text) == 64 * whole_passes
             if event == "a new request":
                 other = generator.submit(short, **PLAIN, max_tokens=1)
-                for _ in range(steps if kind in ("hybrid", "mtp") else 1):
+                generator.step()
+                # The other kinds read it in a pass of its own, for a checkpoint, and that pauses too.
+                assert other.done == (kind in ("dense", "moe"))
+                while not other.done:
                     generator.step()
-                assert other.done
+                readers = 2 if kind == "mtp" else 1  # An MTP layer reads each chunk too.
+                assert chunks.count(64) == whole_passes * readers
             finish(generator)
         assert rows.visits[tuple(text)] == 2
 
