@@ -123,7 +123,9 @@ void bind_options(nb::module_& m) {
         .def_rw("tree_budget", &R::tree_budget)
         .def_rw("cache_prompt", &R::cache_prompt)
         .def_rw("lookup_max", &R::lookup_max)
-        .def_rw("cache_salt", &R::cache_salt);
+        .def_rw("cache_salt", &R::cache_salt)
+        .def_rw("prompt_logprobs", &R::prompt_logprobs)
+        .def_rw("prompt_logprobs_start", &R::prompt_logprobs_start);
 }
 
 void bind_results(nb::module_& m) {
@@ -149,6 +151,7 @@ void bind_results(nb::module_& m) {
         .def_ro("tokens", &Event::tokens)
         .def_prop_ro("text", [](const Event& self) { return to_bytes(self.text); })
         .def_ro("logprobs", &Event::logprobs)
+        .def_ro("prompt_logprobs", &Event::prompt_logprobs)
         .def_ro("draft", &Event::draft)
         .def_ro("accepted", &Event::accepted)
         .def_ro("finish_reason", &Event::finish_reason)
@@ -159,6 +162,13 @@ void bind_results(nb::module_& m) {
         .def("raise_any_error", [](const Event& self) {
             if (self.error) std::rethrow_exception(self.error);
         });
+
+    nb::class_<PromptProgress>(m, "PromptProgress")
+        .def_ro("request", &PromptProgress::request)
+        .def_ro("total", &PromptProgress::total)
+        .def_ro("cached", &PromptProgress::cached)
+        .def_ro("processed", &PromptProgress::processed)
+        .def_ro("seconds", &PromptProgress::seconds);
 
     using I = GeneratorInfo;
     nb::class_<I>(m, "GeneratorInfo")
@@ -234,6 +244,7 @@ void bind_generator(nb::module_& m) {
         .def_prop_ro("tokenizer", &Generator::tokenizer)
         .def("submit", &Generator::submit, "request"_a, WithoutGil())
         .def("cancel", &Generator::cancel, "request"_a)
+        .def("progress", &Generator::progress)
         .def("step", &Generator::step, WithoutGil());
 }
 

@@ -6,6 +6,7 @@
 #include "core/watched_files.h"
 #include "decode/prompt_cache.h"
 #include "decode/round.h"
+#include "decode/scorer.h"
 #include "decode/stopwatch.h"
 #include "pydflash/models.h"
 
@@ -21,6 +22,7 @@ public:
           jobs_(options.n_parallel),
           cache_(target_, sources_, options),
           prompts_(model, target_, sources_, jobs_),
+          scorer_(target_, sources_, prompts_, jobs_, info),
           rounds_(model, target_, sources_, prompts_, jobs_) {
         const Device& device = model.output_device();
         info = {device.name,     device.description, model.vocab_size(),
@@ -47,10 +49,22 @@ public:
         return std::ranges::count_if(jobs_, [](const auto& job) { return job != nullptr; });
     }
 
+    std::vector<PromptProgress> progress() const {
+        std::vector<PromptProgress> all;
+        for (int slot = 0; slot < std::ssize(jobs_); slot++) {
+            const Job* job = jobs_[slot].get();
+            if (!job || job->started()) continue;
+            all.push_back({job->id, job->stats.prompt_tokens, job->stats.cached_tokens,
+                           static_cast<int>(target_.tokens(slot).size()), job->stats.prompt_seconds});
+        }
+        return all;
+    }
+
     std::vector<Event> step() {
         if (!waiting.empty() && running() < std::ssize(jobs_)) prompts_.drop_paused();
         if (const std::vector<int> paused = prompts_.paused_slots(); paused.empty()) {
             while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
+            score_prompts();
             read_and_decode();
         } else {
             guarded(paused, [&] { prompts_.resume(); });
@@ -134,16 +148,32 @@ private:
         }
     }
 
+    // The slots that can have a round: their prompts have been read, and scored if they asked for that.
+    std::vector<int> ready_slots() const {
+        std::vector<int> slots = prompts_.ready_slots();
+        std::erase_if(slots, [&](int slot) { return !jobs_[slot]->unscored().empty(); });
+        return slots;
+    }
+
+    void score_prompts() {
+        std::vector<int> slots = prompts_.ready_slots();
+        const int others = std::erase_if(slots, [&](int slot) { return jobs_[slot]->unscored().empty(); });
+        if (slots.empty()) return;
+        const std::optional<double> round_seconds =
+            others ? std::optional(rounds_.policy.verifying.seconds(others)) : std::nullopt;
+        guarded(slots, [&] { scorer_.run(slots, round_seconds); });
+    }
+
     void read_and_decode() {
         end_empty_requests();
         // Short prompts that come together also have their first round together.
-        const std::vector<int> ready = prompts_.ready_slots();
+        const std::vector<int> ready = ready_slots();
         const bool decoding = std::ranges::any_of(ready, [&](int slot) { return jobs_[slot]->started(); });
         if (ready.empty() || (!decoding && prompts_.fit_one_pass())) {
             read_prompts({});
             if (!prompts_.paused_slots().empty()) return;
             end_empty_requests();
-            run_round(prompts_.ready_slots(), /*riders=*/false);
+            run_round(ready_slots(), /*riders=*/false);
         } else {
             run_round(ready, /*riders=*/true);
             if (rounds_.riders().empty()) read_prompts(rounds_.policy.verifying.seconds(ready.size()));
@@ -160,7 +190,7 @@ private:
 
     // A request for no tokens only fills the cache.
     void end_empty_requests() {
-        for (int slot : prompts_.ready_slots()) {
+        for (int slot : ready_slots()) {
             if (jobs_[slot]->request.max_tokens != 0) continue;
             guarded({slot}, [&] {
                 prompts_.finish();
@@ -192,6 +222,7 @@ private:
     std::vector<std::unique_ptr<Job>> jobs_;
     PromptCache cache_;
     PromptReader prompts_;
+    Scorer scorer_;
     Rounds rounds_;
     uint64_t last_id_ = 0;
 };
@@ -239,6 +270,10 @@ int Generator::running() const {
 
 int Generator::waiting() const {
     return engine_->waiting.size();
+}
+
+std::vector<PromptProgress> Generator::progress() const {
+    return engine_->progress();
 }
 
 std::vector<Event> Generator::step() {

@@ -29,6 +29,16 @@ const Request& checked(const Request& request, const GeneratorInfo& info) {
     if (request.lookup_max) in_range("lookup_max", *request.lookup_max, 0, INT32_MAX);
     if (request.tree_budget)
         in_range("tree_budget (max_tree_budget is its limit)", *request.tree_budget, 1, info.max_tree_budget);
+    in_range("prompt_logprobs", request.prompt_logprobs.value_or(0), 0, kMaxLogprobs);
+    in_range("prompt_logprobs_start", request.prompt_logprobs_start.value_or(1), 1,
+             std::ssize(request.prompt));
+    require(request.prompt_logprobs || !request.prompt_logprobs_start,
+            "prompt_logprobs_start needs prompt_logprobs");
+    return request;
+}
+
+Request without_scored_tokens(Request request) {
+    if (request.prompt_logprobs) request.prompt.resize(request.prompt_logprobs_start.value_or(1));
     return request;
 }
 
@@ -36,16 +46,19 @@ const Request& checked(const Request& request, const GeneratorInfo& info) {
 
 Job::Job(uint64_t id, const Request& given, const TargetModel& model, const GeneratorInfo& info, int max_rows)
     : id(id),
-      request(checked(given, info)),
-      tokens(given.prompt),
+      request(without_scored_tokens(checked(given, info))),
+      tokens(request.prompt),
       model_(model),
+      to_score_(given.prompt.begin() + tokens.size(), given.prompt.end()),
       sampler_(model, given, given.prompt, info.n_ctx),
       stops_(request.stop),
       reasoning_(request.markup),
       n_ctx_(info.n_ctx),
-      limit_(given.max_tokens < 0 ? INT64_MAX : std::ssize(tokens) + given.max_tokens) {
+      limit_(given.max_tokens < 0 ? INT64_MAX : std::ssize(given.prompt) + given.max_tokens) {
     if (!request.context_shift) limit_ = std::min<int64_t>(limit_, n_ctx_);
-    stats.prompt_tokens = tokens.size();
+    stats.prompt_tokens = given.prompt.size();
+    if (request.prompt_logprobs)
+        scoring_sampler_.emplace(model, SamplingOptions{.logprobs = request.prompt_logprobs}, tokens, n_ctx_);
     for (const std::string& name : info.draft_sources) stats.sources.push_back({name});
     if (request.speculation == Speculation::kOff) return;
 
@@ -84,6 +97,17 @@ bool Job::shift_context() {
     limit_ -= dropped;
     sampler_.next_seed();
     return true;
+}
+
+void Job::score_next(const Logits& logits) {
+    const int32_t token = to_score_[scored_++];
+    try {
+        scoring_sampler_->next(logits, tokens.size(), token);  // which refuses logits that are not finite
+        event_.prompt_logprobs.push_back(scoring_sampler_->logprobs(logits, token));
+    } catch (const std::exception&) {
+        if (!finished()) fail(std::current_exception());
+    }
+    tokens.push_back(token);
 }
 
 int32_t Job::pick(const Logits& logits) {

@@ -15,7 +15,7 @@ public:
         int max_rows);
 
     const uint64_t id;
-    const Request request;
+    const Request request;  // its prompt ends before the first token to score
     Stats stats;
     std::vector<int32_t> tokens;  // the prompt and the text so far
 
@@ -34,6 +34,13 @@ public:
     int budget() const { return budget_; }
     bool branching() const { return branching_; }
     bool automatic() const { return request.speculation == Speculation::kAuto; }
+
+    // The prompt's tokens that have yet to be scored. They follow `tokens`, and no round may come before
+    // them.
+    std::span<const int32_t> unscored() const { return std::span(to_score_).subspan(scored_); }
+
+    // Scores the first of them by the logits of the last of `tokens`, and appends it to those.
+    void score_next(const Logits& logits);
 
     uint64_t seed() const { return sampler_.seed(); }
 
@@ -73,6 +80,9 @@ private:
     void follow(int32_t token);
 
     const TargetModel& model_;
+    const std::vector<int32_t> to_score_;
+    size_t scored_ = 0;
+    std::optional<Sampler> scoring_sampler_;  // has no grammar or filters
     Sampler sampler_;
     StopFinder stops_;
     Reasoning reasoning_;

@@ -137,6 +137,11 @@ struct Request : SamplingOptions {
     bool context_shift = false;
     int n_keep = 0;     // besides BOS; -1: the whole prompt
     int n_discard = 0;  // 0: half of the others
+
+    // Asks for the log-probabilities of the prompt's tokens, with so many alternatives each. Only the tokens
+    // before `prompt_logprobs_start` can then come from the prompt cache.
+    std::optional<int> prompt_logprobs;
+    std::optional<int> prompt_logprobs_start;  // unset: 1, since the first token has none
 };
 
 // A token that two sources proposed counts for both.
@@ -172,6 +177,15 @@ struct Event {
     std::string warning;
     std::exception_ptr error;  // ends this request, and no other
     Stats stats;
+    std::vector<Logprobs> prompt_logprobs;  // all that were asked for, in a request's first event
+};
+
+// How far a request has come that has a slot, but no token yet.
+struct PromptProgress {
+    uint64_t request = 0;
+    int total = 0, cached = 0;
+    int processed = 0;  // with the cached ones
+    double seconds = 0;
 };
 
 struct GeneratorInfo {
@@ -237,6 +251,7 @@ public:
 
     int running() const;
     int waiting() const;
+    std::vector<PromptProgress> progress() const;
 
     // Reads a chunk of the new prompts, and runs one round for the other requests. A chunk is sized to take
     // well under a second.
