@@ -6,7 +6,10 @@ from pydflash._version import __version__ as __version__
 from pydflash.arrays import Quantized, quantize
 from pydflash.core.hardware import Device, build_info, devices, gpu_problem
 from pydflash.errors import DraftWarning, ModelError
-from pydflash.generation.generator import Generator, GeneratorInfo
+from pydflash.generation.chat.conversation import ChatOptions
+from pydflash.generation.chat.replies import ChatChunk, ChatReply, ToolCall, ToolCallDelta
+from pydflash.generation.generator import Generator
+from pydflash.generation.info import GeneratorInfo
 from pydflash.generation.options import Options
 from pydflash.generation.results import Chunk, Output, Request, SourceStats, Stats, TokenLogprobs
 from pydflash.heads.arctic import ArcticSpeculator
@@ -21,6 +24,9 @@ __all__ = [
     "MAX_CACHED_GRAPHS",
     "ArcticSpeculator",
     "Backbone",
+    "ChatChunk",
+    "ChatOptions",
+    "ChatReply",
     "Chunk",
     "Device",
     "DraftWarning",
@@ -41,6 +47,8 @@ __all__ = [
     "SourceStats",
     "Stats",
     "TokenLogprobs",
+    "ToolCall",
+    "ToolCallDelta",
     "Tree",
     "TreeIndices",
     "TreeScores",

@@ -8,6 +8,17 @@ class BadValueError(ValueError):
     """An argument is refused. The server takes a plain `ValueError` for a fault of its own."""
 
 
+class OptionError(BadValueError):
+    """One option of a request is refused. The server names it in its error's `param`."""
+
+    def __init__(self, option: str, reason: str) -> None:
+        super().__init__(option, reason)
+        self.option, self.reason = option, reason
+
+    def __str__(self) -> str:
+        return f"{self.option}: {self.reason}"
+
+
 class BadTypeError(TypeError):
     """The same for an argument's type."""
 

@@ -12,6 +12,9 @@ from pydflash.formats.resolve import has_mtp_layer, try_drafter
 DraftFunction = Callable[[list[int], int], Sequence[int] | tuple[Sequence[int], Sequence[int]]]
 """Given all tokens so far and a budget, gives a chain, or a tree's tokens and parents (-1: the anchor)."""
 
+TreeFunction = Callable[[Sequence[int], int], _native.Tree]
+"""A draft function as the native code calls it."""
+
 LOOKUP_TYPES = ("ngram-mod", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-cache", "lookup")
 """llama.cpp's kinds of lookup, which all mean ours."""
 
@@ -68,7 +71,7 @@ def warn_of_unused_mtp(reason: str) -> None:
     warn(f"the target's MTP layer is not used: {reason}; {choices}", DraftWarning)
 
 
-def as_tree_function(function: DraftFunction) -> Callable[[Sequence[int], int], _native.Tree]:
+def as_tree_function(function: DraftFunction) -> TreeFunction:
     def draft(tokens: Sequence[int], budget: int) -> _native.Tree:
         tree = _native.Tree(tokens[-1])
         drafted: Any = function(cast(list[int], tokens), budget)

@@ -6,14 +6,15 @@ An option is set on the native request's field of the same name, which also hold
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypedDict, get_args
+from typing import Annotated, Any, Literal, TypedDict, cast, get_args
 
 from pydflash import _native
 from pydflash.core.arguments import assign, whole_number
 from pydflash.core.text import well_formed
-from pydflash.errors import BadTypeError, BadValueError
+from pydflash.errors import BadValueError
+from pydflash.generation.chat.tools import Tool
 from pydflash.generation.samplers import sampler_names
-from pydflash.generation.schema import schema_grammar
+from pydflash.generation.schema import Schema, schema_grammar
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Options(TypedDict, total=False):
     seed: Annotated[int | None, Option("fixes the sampler's noise (default: -1, a random one)", "-s --seed")]
     grammar: Annotated[str | None, Option("a GBNF grammar that the text must follow", group="constraints")]
     json_schema: Annotated[
-        Mapping[str, Any] | str | None,
+        Schema | None,
         Option("a JSON schema that the text must follow", "-j --json-schema", "constraints"),
     ]
     logit_bias: Annotated[
@@ -167,9 +168,7 @@ class Options(TypedDict, total=False):
     markup: Annotated[
         _native.Markup | None, Option("the server's, for a chat format", flags=None, field=False)
     ]
-    tools: Annotated[
-        Sequence[Mapping[str, Any]] | None, Option("for the chat template", flags=None, field=False)
-    ]
+    tools: Annotated[Sequence[Tool] | None, Option("for the chat template", flags=None, field=False)]
     chat_template_kwargs: Annotated[
         Mapping[str, Any] | None, Option("its variables", group="chat template", field=False)
     ]
@@ -181,10 +180,13 @@ def declared_options() -> list[tuple[str, Any, Option]]:
     return [(name, hint, option) for name, (hint, option) in parts.items()]
 
 
+def with_defaults(options: Options, defaults: Options) -> Options:
+    unset = {name: value for name, value in defaults.items() if options.get(name) is None}
+    return options | cast(Options, unset)
+
+
 def native_request(options: Options) -> _native.Request:
     """All of a request but its prompt."""
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise BadTypeError(f"there is no option {min(unknown)!r}")
     values: dict[str, Any] = dict(options) | {"tools": None, "chat_template_kwargs": None}
 
     seed = values.get("seed")

@@ -10,6 +10,7 @@ from pydflash.core.arguments import whole_number
 from pydflash.core.text import well_formed
 from pydflash.errors import BadTypeError, BadValueError
 from pydflash.generation.chat.request import ChatInputs, allow_signals
+from pydflash.generation.chat.tools import Tool, tool_dicts
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """A string that is used as it is, token ids, or chat messages."""
@@ -38,7 +39,7 @@ class Tokenizer:
     def encode(
         self,
         prompt: Prompt,
-        tools: Sequence[Mapping[str, Any]] | None,
+        tools: Sequence[Tool] | None,
         template_kwargs: Mapping[str, Any] | None,
     ) -> list[int]:
         rendered = self._render(prompt, tools, template_kwargs)
@@ -48,7 +49,7 @@ class Tokenizer:
         self,
         request: _native.Request,
         prompt: Prompt,
-        tools: Sequence[Mapping[str, Any]] | None,
+        tools: Sequence[Tool] | None,
         template_kwargs: Mapping[str, Any] | None,
     ) -> None:
         """Sets a request's prompt. A chat's reply shows the control tokens around reasoning and calls."""
@@ -85,6 +86,11 @@ class Tokenizer:
         """Jinja text, or a built-in template's name. A model may have another one for chats with tools."""
         return self.renderer.source(with_tools).decode(errors="replace")
 
+    def capabilities(self, with_tools: bool) -> dict[str, Any]:
+        """What llama.cpp finds that the chat template can take."""
+        found: dict[str, Any] = json.loads(self.renderer.capabilities(with_tools))
+        return found
+
     @property
     def opening_tokens(self) -> list[int]:
         """BOS, if the model wants one."""
@@ -105,14 +111,14 @@ class Tokenizer:
     def _render(
         self,
         prompt: Any,
-        tools: Sequence[Mapping[str, Any]] | None,
+        tools: Sequence[Tool] | None,
         template_kwargs: Mapping[str, Any] | None,
     ) -> _native.RenderedChat | None:
         """None if the prompt is no chat."""
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return ChatInputs(prompt, tools or (), template_kwargs or {}).render(self.renderer)
+            return ChatInputs(prompt, tool_dicts(tools), template_kwargs or {}).render(self.renderer)
         if tools or template_kwargs:
             raise BadValueError("tools and chat_template_kwargs need a prompt of chat messages")
         return None

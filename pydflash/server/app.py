@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 from pydflash.generation import Generator
 from pydflash.server import status, tokens, wire
 from pydflash.server.chat import ChatReply
-from pydflash.server.chat_prompt import ChatPrompt, Templates
+from pydflash.server.chat_prompt import conversation
 from pydflash.server.chat_request import ChatRequest
 from pydflash.server.completions import CompletionBody, CompletionReply, LlamaBody, LlamaReply, PromptBody
 from pydflash.server.errors import ApiError
@@ -38,14 +38,15 @@ Parsed = TypeVar("Parsed")
 
 def create_app(generator: Generator, worker: Worker, settings: Settings, stopping: asyncio.Event) -> ASGIApp:
     app = FastAPI(openapi_url=None, exception_handlers={ApiError: _on_error, HTTPException: _on_error})
-    templates, model = Templates(generator, settings), status.model(generator, settings)
-    limits = Limits(generator)
+    model, limits = status.model(generator, settings), Limits(generator)
 
     async def open_ticket(request: Request) -> AsyncIterator[Ticket]:
         with closing(Ticket(worker, request.state.client)) as ticket:
             yield ticket
 
-    def generating(paths: str, parser: Callable[[bytes], Body], make_reply: Callable[[Body], Reply]) -> None:
+    def generating(
+        paths: str, parser: Callable[[bytes], Body], make_reply: Callable[[Generator, Settings, Body], Reply]
+    ) -> None:
         def parse(data: bytes) -> tuple[Body, int]:
             body = parser(data)
             limits.check_characters(body.prompt_length())
@@ -55,7 +56,9 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
             intake = Intake(await request.body())
             body, replies = await intake.parse(parse)
             ticket.reserve(replies)
-            reply = await intake.run(make_reply, body, renders=isinstance(body, ChatRequest))
+            reply = await intake.run(
+                make_reply, generator, settings, body, renders=isinstance(body, ChatRequest)
+            )
             await ticket.start(limits.bounded(reply.jobs), body.stream, reply.slot)
             if body.stream:
                 headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -84,18 +87,19 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
             app.post(path)(route)
 
     def count(body: ChatRequest) -> object:
-        return {"object": "response.input_tokens", "input_tokens": len(ChatPrompt(templates, body).encode())}
+        prompt = conversation(generator, settings, body).encode()
+        return {"object": "response.input_tokens", "input_tokens": len(prompt)}
 
     def apply_template(body: ChatRequest) -> object:
-        return {"prompt": ChatPrompt(templates, body).text}
+        return {"prompt": conversation(generator, settings, body).text}
 
     as_messages, as_responses = MessagesBody.parse_as_chat, ResponsesChat.parse
-    generating("/v1/chat/completions /chat/completions", ChatRequest.parse, partial(ChatReply, templates))
-    generating("/v1/messages /messages", as_messages, partial(MessagesReply, templates))
-    generating("/v1/responses /responses", as_responses, partial(ResponsesReply, templates))
-    generating("/v1/completions", CompletionBody.parse, partial(CompletionReply, generator, settings))
-    generating("/completion /completions", LlamaBody.parse, partial(LlamaReply, generator, settings))
-    generating("/infill", InfillBody.parse, partial(LlamaReply, generator, settings))
+    generating("/v1/chat/completions /chat/completions", ChatRequest.parse, ChatReply)
+    generating("/v1/messages /messages", as_messages, MessagesReply)
+    generating("/v1/responses /responses", as_responses, ResponsesReply)
+    generating("/v1/completions", CompletionBody.parse, CompletionReply)
+    generating("/completion /completions", LlamaBody.parse, LlamaReply)
+    generating("/infill", InfillBody.parse, LlamaReply)
     answering("/v1/chat/completions/input_tokens /chat/completions/input_tokens", ChatRequest.parse, count)
     answering("/v1/messages/count_tokens /messages/count_tokens", as_messages, count)
     answering("/v1/responses/input_tokens /responses/input_tokens", as_responses, count)
@@ -127,7 +131,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
 
     @app.get("/props")
     def props() -> Response:
-        return wire.json_response(status.props(templates, model))
+        return wire.json_response(status.props(generator, settings, model))
 
     @app.get("/slots")
     async def slots(request: Request) -> Response:

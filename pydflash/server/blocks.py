@@ -7,14 +7,15 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import ConfigDict
 
-from pydflash.generation import Output
+from pydflash.generation import Generator, Output
 from pydflash.generation.chat.reader import Call, Field, Text
 from pydflash.server import wire
-from pydflash.server.chat_prompt import ChatPrompt, Templates
+from pydflash.server.chat_prompt import conversation
 from pydflash.server.chat_request import ChatRequest
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields
 from pydflash.server.reply import Json, Reply
+from pydflash.server.settings import Settings
 from pydflash.server.worker import Update
 
 Chat = TypeVar("Chat", bound=ChatRequest)
@@ -55,12 +56,10 @@ class Block:
 class BlockReply(Reply):
     """Each event has a `type`, which is also its name in the stream."""
 
-    def __init__(self, templates: Templates, body: ChatRequest) -> None:
-        prompt = ChatPrompt(templates, body)
-        super().__init__(
-            templates.generator, templates.settings.model, body, [prompt.encode()], prompt.options()
-        )
-        self._reader = prompt.reader()
+    def __init__(self, generator: Generator, settings: Settings, body: ChatRequest) -> None:
+        chat = conversation(generator, settings, body)
+        super().__init__(generator, settings.model, body, [chat.encode()], chat.options())
+        self._reader = chat.part_reader()
         self._blocks: list[Block] = []
         self._reasoning: list[str] = []
         self._shows_reasoning = body.include_reasoning

@@ -6,7 +6,6 @@ from pydantic import ConfigDict, Field
 
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields, Sampling, expecting
-from pydflash.server.settings import Settings
 
 
 class PastFunction(Fields):
@@ -85,49 +84,6 @@ class ChatBody(Sampling):
         return _characters(
             self.model_dump(include={"messages", "tools", "chat_template_kwargs"}, exclude_none=True)
         )
-
-    @property
-    def must_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
-
-    def callable_functions(self) -> list[Function]:
-        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
-        if isinstance(self.tool_choice, Tool):
-            functions = [
-                function for function in functions if function.name == self.tool_choice.function.name
-            ]
-        if self.must_call and not functions:
-            raise refuse("tool_choice", "it asks for a function that tools does not have")
-        return functions
-
-    def template_variables(self) -> dict[str, Any]:
-        if taken := self.chat_template_kwargs.keys() & {"messages", "tools", "self"}:
-            raise refuse("chat_template_kwargs", f"it cannot set {min(taken)}")
-        variables: dict[str, Any] = (
-            {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
-        )
-        if self.reasoning_effort == "none":
-            variables["enable_thinking"] = False
-        elif self.reasoning_effort:
-            variables["reasoning_effort"] = self.reasoning_effort
-        return variables | self.chat_template_kwargs
-
-    def budget(self, settings: Settings) -> tuple[int, str]:
-        """The most tokens of reasoning, and the text with which it is cut off."""
-        tokens, message = self.reasoning_budget_tokens, self.reasoning_budget_message
-        return (
-            settings.reasoning_budget if tokens == -1 else tokens,
-            settings.reasoning_budget_message if message is None else message,
-        )
-
-    def continuation(self, prefill_assistant: bool) -> bool | str | None:
-        """Whether the reply goes on from the last message, or from which of its fields. None: if it can."""
-        last = self.messages[-1]
-        if self.continue_final_message is None:
-            return None if prefill_assistant else False
-        if self.continue_final_message and (last.role != "assistant" or last.tool_calls):
-            raise refuse("continue_final_message", "the last message must be the assistant's, with no calls")
-        return self.continue_final_message
 
 
 def _characters(value: object) -> int:

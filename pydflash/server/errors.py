@@ -6,7 +6,7 @@ from typing import Any, Self
 from fastapi import Request
 from fastapi.responses import Response
 
-from pydflash.errors import BadTypeError, BadValueError, ModelError
+from pydflash.errors import BadTypeError, BadValueError, ModelError, OptionError
 from pydflash.server.wire import json_response
 
 _TYPES = {
@@ -34,6 +34,8 @@ class ApiError(Exception):
         """The generator raises these types for what it was asked. Any other is a fault."""
         if isinstance(error, cls):
             return error
+        if isinstance(error, OptionError):
+            return cls(400, str(error), param=error.option)
         # A `ModelError` is a chat template that fails on this conversation.
         if isinstance(error, BadValueError | BadTypeError | ModelError | UnicodeEncodeError):
             return cls(400, str(error))

@@ -21,6 +21,7 @@ from pydantic import (
 from pydflash.generation import Generator, Options
 from pydflash.generation.options import declared_options
 from pydflash.generation.samplers import sampler_names
+from pydflash.generation.schema import schema_of_format
 from pydflash.server import wire
 from pydflash.server.errors import ApiError, refuse
 from pydflash.server.foreign_fields import HARMLESS, OFF_AT, translate_constraints, unsupported
@@ -116,10 +117,11 @@ class ResponseFormat(SchemaFormat):
     json_schema: SchemaFormat = SchemaFormat(schema=None)
 
     def find_schema(self) -> dict[str, Any] | None:
-        schema = self.given if self.json_schema.given is None else self.json_schema.given
-        if self.type == "json_schema" and schema is None:
-            raise refuse("response_format", "the type json_schema needs json_schema.schema")
-        return None if self.type == "text" else schema or {"type": "object"}
+        nested = {"schema": self.json_schema.given}
+        found: dict[str, Any] | None = schema_of_format(
+            {"type": self.type, "schema": self.given, "json_schema": nested}
+        )
+        return found
 
 
 class Adapter(Fields):

@@ -6,14 +6,14 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from pydflash.generation import Output
+from pydflash.generation import Generator, Output
 from pydflash.server import wire
 from pydflash.server.blocks import Block, BlockReply
-from pydflash.server.chat_prompt import Templates
 from pydflash.server.custom_tools import CustomInput
 from pydflash.server.errors import ApiError
 from pydflash.server.reply import Json, timings
 from pydflash.server.responses_input import ResponsesChat
+from pydflash.server.settings import Settings
 
 # A call of a built-in tool is an object, so it has no deltas, and is sent when it is whole.
 _STREAMS = {
@@ -26,8 +26,8 @@ _ID_PREFIXES = {"content": "msg", "reasoning_content": "rs", "call": "fc"}
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, templates: Templates, body: ResponsesChat) -> None:
-        super().__init__(templates, body)
+    def __init__(self, generator: Generator, settings: Settings, body: ResponsesChat) -> None:
+        super().__init__(generator, settings, body)
         self._id, self._created = secrets.token_hex(12), int(time.time())
         self._sequence = itertools.count()
         self._chat = body

@@ -10,7 +10,6 @@ from pydflash._version import __version__
 from pydflash.errors import BadValueError, ModelError
 from pydflash.formats.header import read_header
 from pydflash.generation import Generator
-from pydflash.server.chat_prompt import Templates
 from pydflash.server.params import params
 from pydflash.server.reply import Json
 from pydflash.server.settings import Settings
@@ -72,11 +71,11 @@ def model_list(model: Json) -> Json:
     return {"object": "list", "data": [model], "models": [ollamas], **page}
 
 
-def props(templates: Templates, model: Json) -> Json:
-    generator, settings = templates.generator, templates.settings
-    bos, eos = generator.tokenizer.bos_and_eos
+def props(generator: Generator, settings: Settings, model: Json) -> Json:
+    tokenizer = generator.tokenizer
+    bos, eos = tokenizer.bos_and_eos
     try:
-        source, capabilities = generator.tokenizer.template_source(), templates.capabilities(with_tools=True)
+        source, capabilities = tokenizer.template_source(), tokenizer.capabilities(with_tools=True)
     except (BadValueError, ModelError):  # A chat will say why.
         source, capabilities = "", {}
     defaults = params(settings.defaults, generator.info, settings)

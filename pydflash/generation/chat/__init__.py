@@ -1,1 +1,1 @@
-"""Chats. The native renderer makes the prompt, and `prompt.ChatPrompt` adds the grammar and the parser."""
+"""Chats. The native renderer makes the prompt, and `conversation.Conversation` is the way in."""

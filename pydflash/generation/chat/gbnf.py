@@ -1,12 +1,11 @@
 """Building one GBNF grammar out of several."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Sequence
 
 from pydflash import _native
 from pydflash.errors import BadValueError
-from pydflash.generation.schema import schema_grammar
+from pydflash.generation.schema import Schema, schema_grammar
 
 # A literal, a class, a count, a token or a comment; or else a rule's name. One that is never closed runs to
 # the end, so that no part of the text is read twice.
@@ -60,7 +59,7 @@ class Grammar:
         )
         return prefix + "root"
 
-    def schema(self, schema: Mapping[str, Any] | str) -> str:
+    def schema(self, schema: Schema) -> str:
         return self.embed(schema_grammar(schema, self.work))
 
     def until(self, words: Sequence[str], then: str | None = None) -> str:

@@ -1,0 +1,71 @@
+"""The description of a loaded generator."""
+
+import pathlib
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from pydflash import _native
+
+
+@dataclass(frozen=True)
+class GeneratorInfo:
+    target: pathlib.Path
+    draft: pathlib.Path | None
+    has_chat_template: bool
+    """If not, a chat is rendered as ChatML."""
+    device: str
+    device_description: str
+    vocab_size: int
+    n_ctx: int
+    n_parallel: int
+    max_tree_budget: int
+    draft_kind: str | None
+    """One of dflash, dflash2, dspark, arctic, simple, mtp and function; None if there is no drafter."""
+    draft_path: str | None
+    """Whether the drafter's head runs "fused", or on stock "ggml" ops."""
+    draft_max: int
+    sample_from_anchor: bool
+    """The block's layout: whether its first row drafts too."""
+    draft_weight_bytes: int
+    draft_cache_bytes: int
+    screen_bytes: int
+    chain_refusal: str | None
+    """Why no draft can be verified."""
+    tree_refusal: str | None
+    """Why no tree can be verified."""
+    kernels: str
+    """What runs the target's pass: ours for "cuda" or for a CPU's instruction set, or stock "ggml"."""
+    draft_kernels: str | None
+    """The same for the drafter's layers, if it has any."""
+    exact: bool
+    """Whether a token's logits are the same bits in every mode and batch."""
+    inexact_reason: str | None
+    recurrent_bytes: int
+    """All lanes' recurrent states, and what is kept to update them."""
+    draft_sources: tuple[str, ...]
+    """The drafter's kind, and "lookup" if drafts also come from the text itself."""
+    lookup_max: int
+    """The deepest that the lookup can draft."""
+    n_gpu_layers: int
+    """As it was given or fitted. -1 is all."""
+    override_tensor: Sequence[tuple[str, str]]
+    """The tensors that are placed apart from their layers, as given or fitted."""
+    n_ctx_train: int = 0
+    """The context that the target was trained on, times any stretch by `rope_freq_scale`."""
+
+
+def describe(
+    native: _native.GeneratorInfo, target: pathlib.Path, draft: pathlib.Path | None, has_chat_template: bool
+) -> GeneratorInfo:
+    values: dict[str, Any] = {
+        "target": target,
+        "draft": draft,
+        "has_chat_template": has_chat_template,
+        "draft_sources": tuple(native.draft_sources),
+        "override_tensor": tuple(native.override_tensor),
+    }
+    for name in {field.name for field in fields(GeneratorInfo)} - values.keys():
+        value = getattr(native, name)
+        values[name] = None if value == "" else value
+    return GeneratorInfo(**values)
