@@ -11,7 +11,15 @@ from pydflash.generation.chat.replies import ChatChunk, ChatReply, ToolCall, Too
 from pydflash.generation.generator import Generator
 from pydflash.generation.info import GeneratorInfo
 from pydflash.generation.options import Options
-from pydflash.generation.results import Chunk, Output, Request, SourceStats, Stats, TokenLogprobs
+from pydflash.generation.results import (
+    Chunk,
+    Output,
+    PromptProgress,
+    Request,
+    SourceStats,
+    Stats,
+    TokenLogprobs,
+)
 from pydflash.heads.arctic import ArcticSpeculator
 from pydflash.heads.backbone import Backbone
 from pydflash.heads.head import Head, Shard
@@ -38,6 +46,7 @@ __all__ = [
     "ModelError",
     "Options",
     "Output",
+    "PromptProgress",
     "Quantized",
     "Request",
     "SampledChains",

@@ -1,17 +1,19 @@
 """Runs ways of generating over the same prompts, and sums up what each achieved."""
 
 import argparse
-import sys
+import itertools
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pydflash.bench.report import describe, table
 from pydflash.core.hardware import build_info
 from pydflash.generation import Generator, GeneratorInfo
 from pydflash.terminal import flags
+from pydflash.terminal.console import note
+from pydflash.terminal.progress import progress_bar
 
 Prompts = Sequence[list[int]]
 
@@ -41,6 +43,7 @@ class Figures:
     same_texts: int | None = None
     error: str | None = None
     prompt_ms: float | None = None
+    speed_up: float | None = None
 
 
 _COLUMNS = {
@@ -49,6 +52,7 @@ _COLUMNS = {
     "tokens_per_round": ("a round", ".2f"),
     "round_ms": ("ms a round", ".2f"),
     "tokens_per_second": ("a second", ".1f"),
+    "speed_up": ("speed-up", ".2f"),
     "overall_tokens_per_second": ("with prompts", ".1f"),
     "prompt_ms": ("ms a prompt", ".1f"),
     "same_texts": ("same texts", ""),
@@ -81,6 +85,7 @@ class Summary:
         )
         notes = [
             "- a round, a second: the tokens after each answer's first, over their rounds and their time",
+            "- speed-up: how many times as fast as off it generates; for a batch, by the figure with prompts",
             "- with prompts: all tokens, over the whole time on the clock",
             "- ms a prompt: until an answer's first token",
             f"- same texts: how many answers equal those of {self.rows[0].mode}",
@@ -128,8 +133,11 @@ def encode(
     return [generator.encode([{"role": "user", "content": text}], None, template_kwargs) for text in texts]
 
 
-def ours(generator: Generator, options: Mapping[str, Any], batched: bool = False) -> Decoder:
-    """Each pass starts with no memory of earlier ones, whose answers the lookup would otherwise know."""
+def ours(generator: Generator, options: Mapping[str, Any], batched: bool = False, label: str = "") -> Decoder:
+    """Each pass starts with no memory of earlier ones, whose answers the lookup would otherwise know.
+
+    A terminal shows a pass's progress under the `label`.
+    """
     own = {**options, "cache_prompt": False}
 
     def alone(prompt: list[int]) -> Answer:
@@ -140,12 +148,22 @@ def ours(generator: Generator, options: Mapping[str, Any], batched: bool = False
         return Answer(out.tokens, out.stats.rounds, decode_seconds, out.stats.prompt_seconds)
 
     def together(prompts: Prompts) -> list[Answer]:
-        outputs = generator.generate_batch(prompts, **own)
+        requests = []
+        try:
+            for prompt in prompts:
+                requests.append(generator.submit(prompt, **own))
+            for request in progress_bar(label, "prompts", requests):
+                while not request.done:
+                    generator.step()
+            outputs = [request.result() for request in requests]
+        finally:
+            for request in requests:
+                request.cancel()
         return [Answer(out.tokens, out.stats.rounds, None) for out in outputs]
 
     def decode(prompts: Prompts) -> list[Answer]:
         own["cache_salt"] = uuid.uuid4().hex
-        return together(prompts) if batched else list(map(alone, prompts))
+        return together(prompts) if batched else list(map(alone, progress_bar(label, "prompts", prompts)))
 
     return decode
 
@@ -154,6 +172,7 @@ def race(decoders: Mapping[str, Decoder], prompts: Prompts, repeats: int, warm_u
     """Each decoder's median pass over the prompts. They take turns, so that a drift affects all alike."""
     passes: dict[str, list[Figures]] = {mode: [] for mode in decoders}
     reference: list[Answer] = []
+    count = itertools.count(1)
     for _ in range(repeats):
         for mode, decode in decoders.items():
             try:
@@ -168,9 +187,20 @@ def race(decoders: Mapping[str, Decoder], prompts: Prompts, repeats: int, warm_u
             except Exception as error:  # One mode's fault must not cost the others' figures.
                 progress = describe(error)
                 figures = Figures(mode, error=progress)
-            print(f"{mode}: {progress}", file=sys.stderr, flush=True)
+            note(f"[{next(count)}/{repeats * len(decoders)}] {mode}: {progress}")
             passes[mode].append(figures)
-    return [_median(figures) for figures in passes.values()]
+    return _with_speed_ups([_median(figures) for figures in passes.values()])
+
+
+def _with_speed_ups(rows: list[Figures]) -> list[Figures]:
+    """A mode is compared with "off", and its batch, such as "tree, 8 lanes", with "off, 8 lanes"."""
+    by_mode, compared = {row.mode: row for row in rows}, []
+    for row in rows:
+        _, comma, batch = row.mode.partition(",")
+        rate = "overall_tokens_per_second" if batch else "tokens_per_second"
+        own, plain = getattr(row, rate), getattr(by_mode.get(f"off{comma}{batch}"), rate, None)
+        compared.append(replace(row, speed_up=own / plain if own and plain else None))
+    return compared
 
 
 def _figures(mode: str, answers: list[Answer], seconds: float, reference: list[Answer]) -> Figures:

@@ -35,10 +35,10 @@ def run(args: argparse.Namespace) -> Summary:
         info, decoders = generator.info, {}
         prompts = decoding.encode(generator, texts, template)
         for mode in ["off", *(asked or decoding.possible_modes(info))]:
-            decoders[mode] = decoding.ours(generator, options | decoding.mode_options(mode))
+            decoders[mode] = decoding.ours(generator, options | decoding.mode_options(mode), label=mode)
         if info.n_parallel > 1:
             for mode in list(decoders):
-                together = decoding.ours(generator, options | decoding.mode_options(mode), batched=True)
-                decoders[f"{mode}, {info.n_parallel} lanes"] = together
+                label, own = f"{mode}, {info.n_parallel} lanes", options | decoding.mode_options(mode)
+                decoders[label] = decoding.ours(generator, own, batched=True, label=label)
         rows = decoding.race(decoders, prompts, args.repeats, warm_up=max(2, info.n_parallel))
     return Summary(f"{info.device} ({info.device_description})", len(prompts), options, rows)

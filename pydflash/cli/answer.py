@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import Any, Unpack
 
 from pydflash.cli.drafts import DraftView, Styles
-from pydflash.generation import Chunk, Generator, Options, Output, Request, Stats
+from pydflash.generation import Chunk, Generator, Options, Output, Request
 from pydflash.generation.tokenizer import Prompt
-from pydflash.terminal.console import counted, note, print_json, warn
+from pydflash.terminal.console import log, note, print_json, warn
+from pydflash.terminal.figures import figures
+from pydflash.terminal.progress import progress_bar, shows_progress
 
 
 class Answerer:
@@ -34,7 +36,7 @@ class Answerer:
         if output.finish_reason == "length" and stats.tokens != self.options.get("max_tokens"):
             advice = self.context_advice()
             warn(f"the context of {n_ctx} tokens is full, so the answer was cut short; {advice}")
-        note(figures(stats))
+        log.info(figures(stats))
 
     def context_advice(self) -> str:
         """The end of a message about a full context."""
@@ -53,9 +55,24 @@ class Answerer:
                 print(flush=True)
 
     def _chunks(self, request: Request) -> Iterator[Chunk]:
+        if shows_progress():
+            self._read_prompt(request)
+        yield from request.poll()
         while not request.done:
             self.generator.step()
             yield from request.poll()
+
+    def _read_prompt(self, request: Request) -> None:
+        """Shows a bar if that takes more than one step."""
+        self.generator.step()
+        if request.done or not (progress := request.progress) or progress.processed == progress.total:
+            return
+        with progress_bar(
+            "reading the prompt", "tokens", total=progress.total, initial=progress.processed
+        ) as bar:
+            while not request.done and bar.n < progress.total:
+                self.generator.step()
+                bar.update((request.progress or progress).processed - bar.n)
 
     def _record(self, output: Output) -> dict[str, Any]:
         record = vars(output) | {"stats": output.stats.as_dict()}
@@ -68,21 +85,3 @@ class Answerer:
 
     def _token(self, token: int, logprob: float) -> dict[str, Any]:
         return {"token": token, "text": self.generator.detokenize([token]), "logprob": logprob}
-
-
-def figures(stats: Stats) -> str:
-    parts = [counted(stats.tokens, "token")]
-    if stats.rounds:
-        parts[0] += f" in {counted(stats.rounds, 'round')}"
-        parts.append(f"{stats.tokens_per_round:.2f} tokens a round")
-        parts.append(f"{stats.tokens_per_second:.1f} tokens a second")
-    if stats.drafted_tokens:
-        parts.append(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens accepted")
-        if len(stats.sources) > 1:
-            shares = (
-                f"{name} {own.accepted_tokens} of {own.drafted_tokens}" for name, own in stats.sources.items()
-            )
-            parts[-1] += f" ({', '.join(shares)})"
-    cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
-    prompt = f"prompt: {counted(stats.prompt_tokens, 'token')}{cached} in {stats.prompt_seconds:.2f} s"
-    return f"{', '.join(parts)}; {prompt}"

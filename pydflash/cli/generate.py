@@ -13,9 +13,10 @@ from pydflash.generation import Generator, Options
 from pydflash.generation.chat.prompt import ChatPrompt
 from pydflash.generation.chat.request import ChatInputs
 from pydflash.terminal import values
-from pydflash.terminal.console import version
+from pydflash.terminal.console import StandardError, version
 from pydflash.terminal.flags import add_model_flags, add_sampling_flags, make_generator, request_options
 from pydflash.terminal.foreign import OF_CLI, add_foreign_flags
+from pydflash.terminal.logs import add_log_flags, logging_as_asked
 from pydflash.terminal.parser import Parser, flag_adder
 
 _USAGE = """\
@@ -58,7 +59,7 @@ def main(argv: Sequence[str]) -> int:
     if chatting and args.conversation is False:
         parser.error("-no-cnv needs a prompt: -p, -f, or standard input")
 
-    with make_generator(args) as generator:
+    with logging_as_asked(args, StandardError()), make_generator(args) as generator:
         # A model with no template continues a lone prompt. Whatever needs a template gets ChatML.
         as_chat = args.conversation is not False and (
             generator.info.has_chat_template or chatting or needs_template
@@ -118,6 +119,7 @@ def _parser() -> Parser:
     )
     flag_adder(group)("-co --color", "color", values.switch, "on|off|auto", "mark them in colour", bare=True)
 
+    add_log_flags(parser)
     add_model_flags(parser)
     add_sampling_flags(parser)
     add_foreign_flags(parser, OF_CLI)

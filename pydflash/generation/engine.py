@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydflash import _native
 from pydflash.generation.drafters import TreeFunction
-from pydflash.generation.results import Request
+from pydflash.generation.results import PromptProgress, Request
 from pydflash.generation.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -74,6 +74,9 @@ class Engine:
             finally:
                 self._stepping = False
             self._deliver()
+            for own in native.progress():
+                if request := self._requests.get(own.request):
+                    request.progress = PromptProgress(own.total, own.cached, own.processed, own.seconds)
             return bool(self._requests)
 
     def step_until(self, ready: Callable[[], bool], step: Callable[[], object]) -> None:

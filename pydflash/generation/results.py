@@ -2,9 +2,9 @@
 
 import codecs
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Literal, NamedTuple, Self, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 from pydflash import _native
 from pydflash.errors import DraftWarning, warn
@@ -54,6 +54,22 @@ class Stats:
 
 
 _TOTALS = [total.name for total in fields(Stats) if total.name != "sources"]
+
+
+def total_stats(stats: Sequence[Stats]) -> Stats:
+    """The sums of all but `sources`."""
+    totals: dict[str, Any] = {name: sum(getattr(own, name) for own in stats) for name in _TOTALS}
+    return Stats(**totals)
+
+
+class PromptProgress(NamedTuple):
+    """How many of a prompt's tokens the target has read."""
+
+    total: int
+    cached: int
+    processed: int
+    """With the cached ones. It reaches `total` with the first token of the text."""
+    seconds: float
 
 
 class TokenLogprobs(NamedTuple):
@@ -140,6 +156,8 @@ class Request:
         self.seed = request.seed
         self.done = False
         """Whether nothing more will come of it. What has come may still wait for `poll`."""
+        self.progress: PromptProgress | None = None
+        """As of the last step. None while the request waits for a slot."""
         self._cancel = cancel
         self._events: deque[_native.Event] = deque()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -190,6 +208,9 @@ class Request:
             except BaseException as error:
                 self._error = error
         elif not event.failed and event is not self._newest:
+            if self._newest is None:
+                total, stats = event.stats.prompt_tokens, event.stats
+                self.progress = PromptProgress(total, stats.cached_tokens, total, stats.prompt_seconds)
             self._newest = event
             self._events.append(event)
         if event.failed or event.finish_reason:

@@ -30,7 +30,7 @@ from pydflash.server.reply import Reply
 from pydflash.server.responses import ResponsesReply
 from pydflash.server.responses_input import ResponsesChat
 from pydflash.server.settings import Settings
-from pydflash.server.worker import Ticket, Worker
+from pydflash.server.worker import Ticket, Update, Worker
 
 Body = TypeVar("Body", bound=ChatRequest | PromptBody)
 Parsed = TypeVar("Parsed")
@@ -42,6 +42,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
 
     async def open_ticket(request: Request) -> AsyncIterator[Ticket]:
         with closing(Ticket(worker, request.state.client)) as ticket:
+            request.state.ticket = ticket
             yield ticket
 
     def generating(
@@ -59,7 +60,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
             reply = await intake.run(
                 make_reply, generator, settings, body, renders=isinstance(body, ChatRequest)
             )
-            await ticket.start(limits.bounded(reply.jobs), body.stream, reply.slot)
+            await ticket.start(limits.bounded(reply.jobs), reply.delivery, reply.slot)
             if body.stream:
                 headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
                 interval = (
@@ -67,9 +68,8 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
                 )
                 events = _events(ticket, reply, interval)
                 return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-            updates = sorted(
-                [update async for batch in ticket.updates() for update in batch], key=lambda u: u.job
-            )
+            updates = [one async for batch in ticket.updates() for one in batch if isinstance(one, Update)]
+            updates.sort(key=lambda update: update.job)
             return await intake.run(lambda: wire.json_response(reply.whole(updates)))
 
         for path in paths.split():
@@ -172,7 +172,9 @@ async def _events(ticket: Ticket, reply: Reply, ping_interval: int) -> AsyncIter
     patience, last_sent = ping_interval if ping_interval > 0 else None, time.monotonic()
     try:
         async for batch in ticket.updates(patience):
-            events = "".join(map(reply.events, batch))
+            events = "".join(
+                reply.events(one) if isinstance(one, Update) else reply.progress(one) for one in batch
+            )
             if events or not batch or (patience and time.monotonic() - last_sent > patience):
                 yield events or ":\n\n"  # An empty comment keeps clients and proxies from timing out.
                 last_sent = time.monotonic()

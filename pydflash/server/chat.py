@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import ClassVar
 
 from pydflash.generation import Generator
 from pydflash.generation.chat.replies import ChatChunk, ToolCallDelta
@@ -17,6 +18,7 @@ class ChatReply(OpenAIReply):
     _ID = "chatcmpl"
     _WHOLE = "chat.completion"
     _STREAMED = "chat.completion.chunk"
+    _NO_TEXT: ClassVar[Json] = {"delta": {}}
 
     def __init__(self, generator: Generator, settings: Settings, body: ChatRequest) -> None:
         chat = conversation(generator, settings, body)

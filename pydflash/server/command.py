@@ -12,8 +12,9 @@ from pydflash.generation import Generator
 from pydflash.server import listeners
 from pydflash.server.settings import Settings
 from pydflash.terminal import flags, values
-from pydflash.terminal.console import note, version, warn
+from pydflash.terminal.console import log, version, warn
 from pydflash.terminal.foreign import OF_SERVER, add_foreign_flags
+from pydflash.terminal.logs import add_log_flags, logging_as_asked
 from pydflash.terminal.parser import Parser
 
 _CACHE_MIB = 8192  # or a quarter of a small machine's memory
@@ -30,7 +31,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.version or args.list_devices:
         print(version() if args.version else "\n".join(f"{own.name}: {own.description}" for own in devices()))
         return 0
-    # These come here, so that --help needs no optional package.
+    # The server's modules are imported late, so that --help needs no optional package.
+    from pydflash.server.request_log import UnlessFull
+
+    with logging_as_asked(args, UnlessFull(), "uvicorn", "asyncio"):
+        _serve(args)
+    return 0
+
+
+def _serve(args: argparse.Namespace) -> None:
     from pydflash.server.origins import is_loopback
     from pydflash.server.runner import Server
 
@@ -58,9 +67,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for host in (each.getsockname()[0] for each in sockets if each.family != socket.AF_UNIX):
             if not keys and not is_loopback(host):
                 warn(f"anyone who can reach {host} can use this server; set --api-key")
-        note("listening on " + " and ".join(listeners.url(each) + settings.api_prefix for each in sockets))
+        log.info(
+            "listening on %s", " and ".join(listeners.url(each) + settings.api_prefix for each in sockets)
+        )
         server.run(sockets)
-    return 0
 
 
 def _check_defaults(generator: Generator, settings: Settings) -> None:
@@ -158,6 +168,7 @@ def _parser() -> Parser:
         choices=("auto", "deepseek", "deepseek-legacy", "none"),
         help="none leaves the reasoning in the content",
     )
+    add_log_flags(parser)
     flags.add_model_flags(parser)
     flags.add_sampling_flags(parser)
     add_foreign_flags(parser, OF_SERVER)

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Annotated, cast
+from typing import Annotated, ClassVar, cast
 
 from pydantic import Field
 
@@ -17,9 +17,9 @@ from pydflash.server.errors import refuse
 from pydflash.server.fields import expecting
 from pydflash.server.params import params
 from pydflash.server.raw_markup import MarkupFields
-from pydflash.server.reply import Json, OpenAIReply, Reply, timings
+from pydflash.server.reply import Json, OpenAIReply, Reply, prompt_progress, timings
 from pydflash.server.settings import Settings
-from pydflash.server.worker import Update
+from pydflash.server.worker import Progress, Update
 
 Parts = list[str | int]
 
@@ -67,6 +67,7 @@ class CompletionBody(PromptBody):
 class CompletionReply(OpenAIReply):
     _ID = "cmpl"
     _WHOLE = _STREAMED = "text_completion"
+    _NO_TEXT: ClassVar[Json] = {"text": ""}
     _ENDS_WITH_USAGE = True
 
     def __init__(self, generator: Generator, settings: Settings, body: CompletionBody) -> None:
@@ -130,6 +131,10 @@ class LlamaReply(Reply):
         self._short_settings = {
             name: value for name, value in self._settings.items() if len(repr(value)) <= _LONG_SETTING
         }
+
+    def progress(self, progress: Progress) -> str:
+        part = {"index": progress.job, "content": "", "tokens": [], "stop": False}
+        return wire.event(part | self._counts(Stats(progress.prompt.total)) | prompt_progress(progress))
 
     def events(self, update: Update) -> str:
         """As llama-server's, the event that stops a stream holds no text."""

@@ -174,6 +174,7 @@ class Sampling(_OptionFields):
     cache_salt: str | None = Field(None, max_length=1024)
     skip_special_tokens: bool = True
     timings_per_token: bool = False
+    return_progress: bool = False
     lora: list[Adapter] = Field(default_factory=list)
 
     @classmethod

@@ -11,7 +11,7 @@ HARMLESS = frozenset(
     """
     model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention
     prompt_cache_options prediction verbosity include client_metadata context_management cache_control
-    slot_id n_cache_reuse keep_alive verbose return_progress t_max_prompt_ms backend_sampling
+    slot_id n_cache_reuse keep_alive verbose t_max_prompt_ms backend_sampling
     reasoning_control speculative.n_min priority request_id guided_decoding_backend
     spaces_between_special_tokens include_reasoning truncation_side
     """.split()  # noqa: SIM905

@@ -6,16 +6,16 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from typing import Any, ClassVar
 
 from pydflash._version import __version__
 from pydflash.generation import Generator, Options, Output, Stats, TokenLogprobs
+from pydflash.generation.results import total_stats
 from pydflash.generation.schema import schema_grammar
 from pydflash.server import wire
 from pydflash.server.errors import ApiError
 from pydflash.server.fields import Sampling
-from pydflash.server.worker import Job, Update
+from pydflash.server.worker import Delivery, Job, Progress, Update
 
 Json = dict[str, Any]
 
@@ -41,8 +41,18 @@ class Reply(ABC):
             markup.shown_tokens = generator.tokenizer.special_tokens
         self.jobs = [Job(prompt, _for_choice(options, i)) for prompt in prompts for i in range(body.n)]
 
+    @property
+    def delivery(self) -> Delivery:
+        if not self._body.stream:
+            return "whole"
+        return "progress and chunks" if self._body.return_progress else "chunks"
+
     def opening(self) -> str:
         """The events before the first update."""
+        return ""
+
+    def progress(self, progress: Progress) -> str:
+        """The event that tells how much of a prompt has been read, if the route has one."""
         return ""
 
     @abstractmethod
@@ -88,6 +98,8 @@ class OpenAIReply(Reply):
     _ID: ClassVar[str]
     _WHOLE: ClassVar[str]
     _STREAMED: ClassVar[str]
+    _NO_TEXT: ClassVar[Json]
+    """A streamed choice that adds nothing."""
     _ENDS_WITH_USAGE: ClassVar[bool] = False
     """Whether a stream's last choice has the usage, when no event of its own is asked for."""
 
@@ -107,6 +119,10 @@ class OpenAIReply(Reply):
     @abstractmethod
     def _choices(self, update: Update) -> Iterator[Json]:
         """Without their index. One for a whole answer, and any number for a streamed one."""
+
+    def progress(self, progress: Progress) -> str:
+        choice = {"index": progress.job, **self._NO_TEXT, "logprobs": None, "finish_reason": None}
+        return self._event([choice], prompt_progress(progress))
 
     def events(self, update: Update) -> str:
         if update.output:
@@ -136,8 +152,10 @@ class OpenAIReply(Reply):
 
     def _figures(self) -> Json:
         """Timings add up all the work. Usage counts a prompt once, however many choices it has."""
-        total = _sum([output.stats for output in self._outputs.values()])
-        firsts = _sum([output.stats for job, output in self._outputs.items() if job % self._body.n == 0])
+        total = total_stats([output.stats for output in self._outputs.values()])
+        firsts = total_stats(
+            [output.stats for job, output in self._outputs.items() if job % self._body.n == 0]
+        )
         usage = {
             "prompt_tokens": firsts.prompt_tokens,
             "completion_tokens": total.tokens,
@@ -162,6 +180,13 @@ def timings(stats: Stats) -> Json:
     }
 
 
+def prompt_progress(progress: Progress) -> Json:
+    """llama-server's field."""
+    total, cached, processed, seconds = progress.prompt
+    counts = {"total": total, "cache": cached, "processed": processed}
+    return {"prompt_progress": counts | {"time_ms": round(seconds * 1e3)}}
+
+
 def _piece(generator: Generator, token: int) -> tuple[str, list[int]]:
     data = generator.token_bytes(token, special=False)
     return data.decode(errors="replace"), list(data)
@@ -174,12 +199,6 @@ def _pace(name: str, tokens: int, seconds: float, rate: float) -> Json:
         f"{name}_per_token_ms": 1e3 / rate if rate else 0.0,
         f"{name}_per_second": float(rate),
     }
-
-
-def _sum(stats: Sequence[Stats]) -> Stats:
-    names = [field.name for field in fields(Stats) if field.name != "sources"]
-    totals: dict[str, Any] = {name: sum(getattr(own, name) for own in stats) for name in names}
-    return Stats(**totals)
 
 
 def _for_choice(options: Options, choice: int) -> Options:

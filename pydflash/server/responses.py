@@ -11,9 +11,10 @@ from pydflash.server import wire
 from pydflash.server.blocks import Block, BlockReply
 from pydflash.server.custom_tools import CustomInput
 from pydflash.server.errors import ApiError
-from pydflash.server.reply import Json, timings
+from pydflash.server.reply import Json, prompt_progress, timings
 from pydflash.server.responses_input import ResponsesChat
 from pydflash.server.settings import Settings
+from pydflash.server.worker import Progress
 
 # A call of a built-in tool is an object, so it has no deltas, and is sent when it is whole.
 _STREAMS = {
@@ -32,6 +33,10 @@ class ResponsesReply(BlockReply):
         self._sequence = itertools.count()
         self._chat = body
         self._custom_inputs = defaultdict[int, CustomInput](CustomInput)
+
+    def progress(self, progress: Progress) -> str:
+        event = {"type": "response.in_progress", "response": self._response("in_progress")}
+        return self._send([event | prompt_progress(progress)])
 
     def failure(self, error: ApiError) -> str:
         failed = self._response("failed") | {"error": {"code": "server_error", "message": str(error)}}

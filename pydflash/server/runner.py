@@ -9,6 +9,7 @@ import uvicorn
 from pydflash.generation import Generator
 from pydflash.server.app import create_app
 from pydflash.server.errors import shutting_down
+from pydflash.server.request_log import RequestLog
 from pydflash.server.settings import Settings
 from pydflash.server.stalls import StalledClients
 from pydflash.server.worker import Worker
@@ -25,9 +26,10 @@ class Server(uvicorn.Server):
         self._stopping = asyncio.Event()
         self._signals = 0
         config = uvicorn.Config(
-            create_app(generator, self._worker, settings, self._stopping),
+            RequestLog(create_app(generator, self._worker, settings, self._stopping)),
             lifespan="off",
             ws="none",
+            log_config=None,
             log_level="warning",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=self._grace + 1,  # for a client that has stopped reading

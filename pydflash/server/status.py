@@ -114,14 +114,14 @@ def slots(generator: Generator, settings: Settings, worker: Worker, client: str 
         slot["is_processing"] = task.running
         if task.client != client:
             continue
-        shown, stats = params(task.options, info, settings, public=True), task.stats
-        left = shown["n_predict"] - stats.tokens if task.running and shown["n_predict"] >= 0 else -1
-        progress = {"has_new_line": task.has_new_line, "n_remain": left, "n_decoded": stats.tokens}
+        shown, prompt = params(task.options, info, settings, public=True), task.prompt
+        left = shown["n_predict"] - task.tokens if task.running and shown["n_predict"] >= 0 else -1
+        progress = {"has_new_line": task.has_new_line, "n_remain": left, "n_decoded": task.tokens}
         slot |= {
             "id_task": task.id,
-            "n_prompt_tokens": stats.prompt_tokens,
-            "n_prompt_tokens_processed": stats.prompt_tokens - stats.cached_tokens,
-            "n_prompt_tokens_cache": stats.cached_tokens,
+            "n_prompt_tokens": prompt.total,
+            "n_prompt_tokens_processed": prompt.processed - prompt.cached,
+            "n_prompt_tokens_cache": prompt.cached,
             "params": shown,
             "next_token": [{"has_next_token": task.running, **progress}],
         }

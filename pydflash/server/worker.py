@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydflash.errors import ModelError
-from pydflash.generation import Chunk, Generator, Options, Output, Request, Stats
+from pydflash.generation import Chunk, Generator, Options, Output, PromptProgress, Request, Stats
 from pydflash.server.errors import ApiError
 from pydflash.server.metrics import Metrics, Outcome
 
@@ -33,13 +33,24 @@ class Update(NamedTuple):
     """Set in the job's last update."""
 
 
+class Progress(NamedTuple):
+    """More of a job's prompt has been read."""
+
+    job: int
+    prompt: PromptProgress
+
+
+Delivery = Literal["whole", "chunks", "progress and chunks"]
+
+
 class Task(NamedTuple):
     """A job that has, or has had, a slot."""
 
     id: int
     client: str | None
     options: Options
-    stats: Stats
+    prompt: PromptProgress
+    tokens: int
     has_new_line: bool
     running: bool
 
@@ -51,10 +62,14 @@ class Ticket:
         self._worker = worker
         self.client = client
         """Stands for the API key, if the server has keys."""
+        # These three are for the log. The worker's thread writes the first.
+        self.stats: dict[int, Stats] = {}
+        self.finish_reasons: set[str] = set()
+        self.error: ApiError | None = None
         self._slot: asyncio.Lock | None = None
         self._places = self._unfinished = 0
         self._loop = asyncio.get_running_loop()
-        self._inbox = asyncio.Queue[Update | ApiError | None]()
+        self._inbox = asyncio.Queue[Update | Progress | ApiError | None]()
         worker.tickets.add(self)
 
     def reserve(self, places: int) -> None:
@@ -68,7 +83,7 @@ class Ticket:
         worker.reserved += places
         self._places += places
 
-    async def start(self, jobs: Sequence[Job], stream: bool, slot: int = -1) -> None:
+    async def start(self, jobs: Sequence[Job], delivery: Delivery, slot: int = -1) -> None:
         """Returns once the generator has accepted all the jobs.
 
         A client's requests that name the same slot take turns, so that each finds the cache of the last.
@@ -82,15 +97,15 @@ class Ticket:
                 self._worker.held_back -= len(jobs)
             self._slot = lock
         self._unfinished = len(jobs)
-        self._worker.admit(self, list(map(self._salted, jobs)), stream)
+        self._worker.admit(self, list(map(self._salted, jobs)), delivery)
         await self._next()
 
-    async def updates(self, patience: float | None = None) -> AsyncIterator[list[Update]]:
+    async def updates(self, patience: float | None = None) -> AsyncIterator[list[Update | Progress]]:
         """Each list is what has come since the last, so that a reader who lags catches up.
 
         An empty one says that nothing has come for `patience` seconds.
         """
-        batch: list[Update] = []
+        batch: list[Update | Progress] = []
         while self._unfinished:
             try:
                 async with asyncio.timeout(patience):
@@ -104,7 +119,9 @@ class Ticket:
                 raise
             assert update is not None
             batch.append(update)
-            self._unfinished -= update.output is not None
+            if isinstance(update, Update) and update.output:
+                self._unfinished -= 1
+                self.finish_reasons.add(update.output.finish_reason)
             if self._inbox.empty() or len(batch) == _MAX_BATCH:
                 yield batch
                 batch = []
@@ -121,7 +138,7 @@ class Ticket:
         """Ends the updates at once, even while the worker's thread is busy."""
         self._inbox.put_nowait(error)
 
-    def post(self, message: Update | ApiError | None) -> None:
+    def post(self, message: Update | Progress | ApiError | None) -> None:
         """For the worker's thread. None accepts the jobs."""
         self._loop.call_soon_threadsafe(self._receive, message)
 
@@ -132,11 +149,11 @@ class Ticket:
         salt = f"{self.client}:{job.options.get('cache_salt') or ''}"
         return job._replace(options=job.options | {"cache_salt": salt})
 
-    def _receive(self, message: Update | ApiError | None) -> None:
+    def _receive(self, message: Update | Progress | ApiError | None) -> None:
         """A job that has ended frees its place at once, however slowly the client reads."""
         if isinstance(message, ApiError):
             self._release(self._places)
-        elif message and message.output and self._places:
+        elif isinstance(message, Update) and message.output and self._places:
             self._release(1)
         self._inbox.put_nowait(message)
 
@@ -147,9 +164,10 @@ class Ticket:
             self._slot.release()
             self._slot = None
 
-    async def _next(self) -> Update | None:
+    async def _next(self) -> Update | Progress | None:
         message = await self._inbox.get()
         if isinstance(message, ApiError):
+            self.error = message
             raise message
         return message
 
@@ -158,14 +176,16 @@ class Ticket:
 class _Running:
     ticket: Ticket
     job: int
-    stream: bool
+    delivery: Delivery
     id: int
     options: Options
+    prompt: PromptProgress
     stats: Stats = field(default_factory=Stats)
     has_new_line: bool = False
 
     def task(self) -> Task:
-        return Task(self.id, self.ticket.client, self.options, self.stats, self.has_new_line, running=True)
+        client, tokens = self.ticket.client, self.stats.tokens
+        return Task(self.id, client, self.options, self.prompt, tokens, self.has_new_line, running=True)
 
 
 class Worker:
@@ -194,8 +214,8 @@ class Worker:
         self._orders.put(None)
         self._thread.join()
 
-    def admit(self, ticket: Ticket, jobs: Sequence[Job], stream: bool) -> None:
-        self._orders.put(partial(self._admit, ticket, jobs, stream))
+    def admit(self, ticket: Ticket, jobs: Sequence[Job], delivery: Delivery) -> None:
+        self._orders.put(partial(self._admit, ticket, jobs, delivery))
 
     def withdraw(self, ticket: Ticket) -> None:
         self._orders.put(partial(self._drop, ticket, "cancelled"))
@@ -233,27 +253,39 @@ class Worker:
                     except Exception as error:
                         self._fail(running.ticket, error)
 
-    def _admit(self, ticket: Ticket, jobs: Sequence[Job], stream: bool) -> None:
+    def _admit(self, ticket: Ticket, jobs: Sequence[Job], delivery: Delivery) -> None:
         try:
             for number, job in enumerate(jobs):
                 request = self._generator.submit(job.prompt, **job.options)
-                self._requests[request] = _Running(ticket, number, stream, next(self._ids), job.options)
+                unread = PromptProgress(len(job.prompt), 0, 0, 0.0)
+                self._requests[request] = _Running(
+                    ticket, number, delivery, next(self._ids), job.options, unread
+                )
         except Exception as error:
             self._fail(ticket, error)
         else:
             ticket.post(None)
 
     def _forward(self, request: Request, running: _Running) -> None:
+        if (prompt := request.progress) and prompt != running.prompt:
+            running.prompt = prompt
+            running.ticket.stats[running.job] = Stats(
+                prompt.total, prompt.cached, prompt_seconds=prompt.seconds
+            )
+            if running.delivery == "progress and chunks":
+                running.ticket.post(Progress(running.job, prompt))
+        streams = running.delivery != "whole"
         while chunks := request.poll():  # a failure is raised by the poll after the chunks before it
             for chunk in chunks:
                 before, running.stats = running.stats, chunk.stats
+                running.ticket.stats[running.job] = running.stats
                 self.metrics.record_progress(before, running.stats)
                 running.has_new_line |= "\n" in chunk
                 if chunk.finish_reason:
                     output = request.result()
                     self._end(request, "finished")
-                    running.ticket.post(Update(running.job, chunk if running.stream else output, output))
-                elif running.stream:
+                    running.ticket.post(Update(running.job, chunk if streams else output, output))
+                elif streams:
                     running.ticket.post(Update(running.job, chunk, None))
 
     def _fail_all(self, error: Exception) -> None:
@@ -270,7 +302,8 @@ class Worker:
             self._end(request, outcome)
 
     def _end(self, request: Request, outcome: Outcome) -> None:
-        task = self._requests[request].task()._replace(stats=Stats(), has_new_line=False, running=False)
+        task = self._requests[request].task()
+        task = task._replace(prompt=PromptProgress(0, 0, 0, 0.0), tokens=0, has_new_line=False, running=False)
         self.metrics.record_end(outcome)
         self._ended = [task, *self._ended][: self._generator.info.n_parallel]
         del self._requests[request]

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import logging
 import sys
 
 from pydflash._version import __version__
@@ -14,9 +15,20 @@ def note(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
+class StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(self.format(record))
+
+
+log = logging.getLogger("pydflash")
+"""For what --log-file keeps and --log-disable hides. `note` is for what the user must see in any case."""
+log.setLevel(logging.INFO)
+log.addHandler(StandardError())
+
+
 def warn(message: object, *_: object, **__: object) -> None:
     """It can stand in for `warnings.showwarning`."""
-    note(f"warning: {explain(message)}")
+    log.warning("warning: %s", explain(message))
 
 
 def explain(problem: object) -> str:

@@ -18,7 +18,7 @@ from pydflash.generation import Generator, GeneratorInfo, Options
 from pydflash.generation.loading import LoadOptions
 from pydflash.generation.options import declared_options
 from pydflash.terminal import values
-from pydflash.terminal.console import counted, note, size, warn
+from pydflash.terminal.console import counted, log, size, warn
 from pydflash.terminal.foreign import add_foreign_flags
 from pydflash.terminal.load_flags import add_hub_flags, add_load_flags, load_keywords
 from pydflash.terminal.parser import Group, flag_adder
@@ -224,7 +224,8 @@ def make_generator(args: argparse.Namespace, **overrides: Any) -> Generator:
     if budget > keywords.get("max_tree_budget", _GENERATOR["max_tree_budget"].default):
         keywords["max_tree_budget"] = budget
     generator = Generator(**keywords)
-    note("\n".join(_summary(generator.info)))
+    for line in _summary(generator.info):
+        log.info(line)
     return generator
 
 

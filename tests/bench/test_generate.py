@@ -32,6 +32,8 @@ def test_a_prompt_file_is_sampled_alone_and_in_batches(pair, tmp_path, capsys):
     )
     assert list(result["rows"]) == ["off", "tree:70", "off, 2 lanes", "tree:70, 2 lanes"]
     assert [row["same_texts"] for row in result["rows"].values()] == [3] * 4
+    off, tree = (result["rows"][f"{mode}, 2 lanes"] for mode in ("off", "tree:70"))
+    assert tree["speed_up"] == tree["overall_tokens_per_second"] / off["overall_tokens_per_second"]
 
 
 def test_the_table_has_a_row_a_mode(pair, capsys):
@@ -71,4 +73,5 @@ def test_figures_are_totals_and_a_failure_costs_one_row():
         500,
         1,
     )
+    assert (off.speed_up, failed.speed_up, chain.speed_up) == (1, None, 2.5)
     assert (failed.tokens, failed.error) == (None, "RuntimeError: no luck")

@@ -215,3 +215,15 @@ def test_version_and_help(run):
     result = run("--help")
     assert result.status == 0
     assert all(word in result.out for word in ("serve", "--ddtree-budget")) and "--rpc" not in result.out
+
+
+def test_the_log_can_go_to_a_file_alone_and_an_error_is_still_shown(ask, tmp_path):
+    flags = ["--log-disable", "--log-file", file := tmp_path / "log"]
+    usual, quiet = ask("-p", "hi"), ask("-p", "hi", *flags)
+    assert (quiet.out, quiet.err) == (usual.out, "")
+    logged = [line.split(" ", 1)[1] for line in file.read_text().splitlines()]
+    assert logged[:-1] == usual.err.splitlines()[:-1] and logged[-1].startswith("16 tokens")
+    assert "the prompt is empty" in ask("-p", "", *flags).error()
+    assert "takes at most" in ask("-p", "x" * 300, *flags).error() and "takes at most" in file.read_text()
+    assert "No such file" in ask("-p", "hi", "--log-file", tmp_path / "no" / "log").error()
+    assert "device:" in ask("-p", "hi").err

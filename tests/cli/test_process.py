@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import termios
 
 import pytest
 
@@ -18,6 +19,7 @@ ENDLESS = ["-c", "100000", "--rope-scale", "32", "--grammar", 'root ::= "z"*', "
 class Terminal:
     def __init__(self, *words):
         self._master, slave = pty.openpty()
+        termios.tcsetwinsize(slave, (24, 80))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
         self.process = subprocess.Popen([*COMMAND, *words], **streams, env=os.environ | {"TERM": "xterm"})
         self._unread = b""
@@ -150,5 +152,15 @@ def test_a_warm_start_imports_nothing_that_it_does_not_need(ask, pair):
         "gguf",
         "fastapi",
         "prompt_toolkit",
+        "tqdm",
+        "asyncio",
         "pydflash.bench",
     }
+
+
+def test_only_a_terminal_gets_a_bar_for_a_long_prompt(pair, ask):
+    words = ["-no-cnv", "-p", "x" * 200, "-b", "16", "-n", "1"]
+    with Terminal(*pair, *words) as terminal:
+        shown = terminal.read_until("1 token; prompt: 200 tokens")
+    assert "reading the prompt" in shown and "16/200" in shown
+    assert "reading" not in ask(*words).err

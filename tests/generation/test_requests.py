@@ -299,3 +299,13 @@ def test_an_interrupt_anywhere_in_a_step_loses_nothing(rig):
         for request, prompt in zip(requests, PROMPTS, strict=False):
             rig.plain().check(request.result(), prompt, max_tokens=2)
     assert place > 5
+
+
+def test_a_request_knows_how_much_of_its_prompt_has_been_read(rig):
+    generator, seen = rig.load(n_batch=8), []
+    first, second = (generator.submit(random_prompt(length), max_tokens=2) for length in (24, 48))
+    while not second.done:
+        generator.step()
+        seen.append([request.progress and request.progress[:3] for request in (first, second)])
+    assert seen[0] == [(24, 0, 8), None]
+    assert [(24, 0, 24), (48, 24, 32)] in seen and seen[-1][1] == (48, 24, 48)

@@ -62,7 +62,8 @@ def test_a_signal_ends_an_endless_reply(files, number):
             [last] = events
         assert last["error"]["message"] == DOWN
         assert server.process.wait(PATIENCE) == 0
-        assert server.log().splitlines()[-1].startswith("listening on")
+        started, ended = server.log().splitlines()[-2:]
+        assert started.startswith("listening on") and " s: error 503" in ended
 
 
 def test_a_signal_gives_each_route_its_error_while_a_step_is_under_way(files):
