@@ -20,6 +20,7 @@ from pydflash.generation.results import (
     Stats,
     TokenLogprobs,
 )
+from pydflash.generation.scores import Score
 from pydflash.heads.arctic import ArcticSpeculator
 from pydflash.heads.backbone import Backbone
 from pydflash.heads.head import Head, Shard
@@ -50,6 +51,7 @@ __all__ = [
     "Quantized",
     "Request",
     "SampledChains",
+    "Score",
     "Selector",
     "SelectorScores",
     "Shard",

@@ -76,6 +76,7 @@ class Answerer:
 
     def _record(self, output: Output) -> dict[str, Any]:
         record = vars(output) | {"stats": output.stats.as_dict()}
+        del record["prompt_logprobs"]  # No flag asks for them.
         if output.logprobs is not None:
             record["logprobs"] = [
                 self._token(token, logprob) | {"top": [self._token(*other) for other in top]}

@@ -59,7 +59,7 @@ _REQUEST_HINTS = _by_name(
             "it is an option of chat()"
         ),
         "thinking_budget_tokens thinking_token_budget": "chat() takes reasoning_budget_tokens",
-        "echo": "the text never holds the prompt",
+        "echo": "the text never holds the prompt; score() and prompt_logprobs give its log-probabilities",
     }
 )
 
@@ -77,7 +77,7 @@ LOAD_HINTS = _by_name(
         "n_threads_batch": "n_threads serves prompts too",
         "last_n_tokens_size": "repeat_last_n is an option of each request",
         "seed": "it is an option of each request",
-        "logits_all": "logprobs is an option of each request, and needs nothing here",
+        "logits_all": "logprobs and score() work without it",
         "verbose": "Python prints nothing, unless PYDFLASH_VERBOSE=1 asks for llama.cpp's log",
         "embedding embeddings pooling_type": _ONLY_TEXT,
         "device_map": 'device is "auto", "cpu" or a GPU such as "cuda:0"',
@@ -96,6 +96,7 @@ _METHOD_HINTS = _by_name(
         "create_chat_completion create_chat_completion_openai_v1": "use chat() or stream_chat()",
         "apply_chat_template": "encode(messages) gives a chat's tokens, and detokenize() their text",
         "decode batch_decode": "use detokenize()",
+        "eval scores eval_logits": "score() gives a text's log-probabilities",
         "n_ctx": "use info.n_ctx",
         "n_vocab": "use info.vocab_size",
         "reset set_cache save_state load_state": "requests reuse the cache by themselves; see cache_prompt",

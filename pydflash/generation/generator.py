@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal, Self, TypeVar, Unpack, cast
 
 from pydflash import _native
+from pydflash.core.arguments import whole_number
 from pydflash.core.hardware import warn_of_unused_gpu
 from pydflash.formats.header import read_header
 from pydflash.formats.resolve import StrPath
@@ -22,6 +23,7 @@ from pydflash.generation.loading import LoadOptions
 from pydflash.generation.options import Options, native_request, with_defaults
 from pydflash.generation.results import Chunk, Output, Request
 from pydflash.generation.samplers import file_defaults
+from pydflash.generation.scores import Score, tokens_to_score
 from pydflash.generation.tokenizer import Prompt, Tokenizer
 
 T = TypeVar("T")
@@ -134,6 +136,29 @@ class Generator:
         """As `chat`, a round at a time. The last chunk also has the whole `reply`."""
         chat = Conversation(self.tokenizer, messages, options, self.defaults)
         return self._stream(chat.encode(), chat.options(), chat.reader().read)
+
+    def score(
+        self,
+        prompt: Prompt,
+        continuation: str | Sequence[int] | None = None,
+        *,
+        top_logprobs: int = 0,
+        cache_salt: str | None = None,
+    ) -> Score:
+        """The log-probabilities of a continuation's tokens, or without one, of the prompt's after the first.
+
+        They are those that the tokens get when they are generated, each with `top_logprobs` alternatives.
+        """
+        tokens, start = tokens_to_score(self.tokenizer, prompt, continuation)
+        output = self.generate(
+            tokens,
+            max_tokens=0,
+            speculation="off",
+            prompt_logprobs=whole_number(top_logprobs, "top_logprobs", low=0, high=100),
+            prompt_logprobs_start=start,
+            cache_salt=cache_salt,
+        )
+        return Score(output.prompt_logprobs or [], output.stats)
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Output:
         """`generate` for asyncio. Requests share rounds, and cancelling the task frees its slot."""

@@ -106,6 +106,12 @@ class Options(TypedDict, total=False):
     logprobs: Annotated[
         int | None, Option("log-probabilities, with N alternatives each", "--logprobs --n-probs", field=False)
     ]
+    prompt_logprobs: Annotated[
+        int | None, Option("the same for the prompt's tokens after the first", flags=None, field=False)
+    ]
+    prompt_logprobs_start: Annotated[
+        int | None, Option("the place of the first token that gets them", flags=None, field=False)
+    ]
     speculation: Annotated[
         Literal["auto", "chain", "tree", "off"] | None,
         Option(

@@ -92,6 +92,8 @@ class Output:
     stop: str | None
     """The stop string that ended the text."""
     seed: int
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    """If they were asked for. The prompt's first token has none."""
 
 
 class Chunk(str):
@@ -102,6 +104,8 @@ class Chunk(str):
     """
 
     _event: _native.Event
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    """In the first chunk, if they were asked for."""
 
     @classmethod
     def _of(cls, text: str, event: _native.Event) -> Self:
@@ -164,6 +168,9 @@ class Request:
         self._texts: list[str] = []
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprobs] | None = None if request.logprobs is None else []
+        start = request.prompt_logprobs_start or 1
+        self._scored_tokens = None if request.prompt_logprobs is None else request.prompt[start:]
+        self._prompt_logprobs: list[TokenLogprobs] | None = None
         self._last: Chunk | None = None
         self._newest: _native.Event | None = None
         self._error: BaseException | None = None
@@ -192,6 +199,7 @@ class Request:
             self._logprobs,
             last._event.stop or None,
             self.seed,
+            self._prompt_logprobs,
         )
 
     def cancel(self) -> None:
@@ -222,6 +230,10 @@ class Request:
         self._tokens += event.tokens
         if self._logprobs is not None:
             self._logprobs += chunk.logprobs
+        if self._scored_tokens is not None and self._prompt_logprobs is None:
+            found = zip(self._scored_tokens, event.prompt_logprobs, strict=True)
+            self._prompt_logprobs = [TokenLogprobs(token, own.logprob, own.top) for token, own in found]
+            chunk.prompt_logprobs = self._prompt_logprobs
         if event.warning:
             warn(event.warning, DraftWarning)
         return chunk

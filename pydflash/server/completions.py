@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar, cast
 from pydantic import Field
 
 from pydflash import _native
-from pydflash.generation import Generator, Output, Stats
+from pydflash.generation import Generator, Output, Stats, TokenLogprobs
 from pydflash.server import wire
 from pydflash.server.errors import refuse
 from pydflash.server.fields import expecting
@@ -72,36 +72,52 @@ class CompletionReply(OpenAIReply):
 
     def __init__(self, generator: Generator, settings: Settings, body: CompletionBody) -> None:
         options = body.options(generator, settings)
-        if body.echo and options.get("logprobs") is not None:
-            raise refuse("echo", "a prompt's log-probabilities are not supported", "unsupported_parameter")
+        if body.echo:
+            options["prompt_logprobs"] = options.get("logprobs")
         super().__init__(generator, settings.model, body, body.encode(generator), options)
         texts = [_text(generator, prompt) for prompt in body.prompts()]
         self._offsets = [_Offset(len(text)) for text in texts for _ in range(body.n)]
         self._echoes = {job: texts[job // body.n] for job in range(len(self.jobs)) if body.echo}
+        self._bytes = functools.cache(generator.token_bytes)
 
     def _choices(self, update: Update) -> Iterator[Json]:
-        text = self._echoes.pop(update.job, "") + update.new.text
-        logprobs = self._legacy_logprobs(update)
+        echo = self._echoes.pop(update.job, "")
+        text, logprobs = echo + update.new.text, self._legacy_logprobs(update)
+        if logprobs and update.new.prompt_logprobs is not None:
+            for name, values in self._echoed_logprobs(update.job, update.new.prompt_logprobs, echo).items():
+                logprobs[name] = values + logprobs[name]
         if text or logprobs or update.output:
             yield {"text": text, "logprobs": logprobs, "finish_reason": update.new.finish_reason}
 
     def _legacy_logprobs(self, update: Update) -> Json | None:
-        def piece(token: int) -> bytes:
-            return self._generator.token_bytes(token, special=False)
-
         if (found := self._token_logprobs(update)) is None:
             return None
-        tops: list[dict[str, float]] = [{} for _ in found]
-        for top, entry in zip(tops, found, strict=True):
-            for token, logprob in [*entry.top, (entry.token, entry.logprob)]:
-                top.setdefault(_name(piece(token)), logprob)
+        pieces = [self._bytes(entry.token, False) for entry in found]
         return {
-            "tokens": [_name(piece(entry.token)) for entry in found],
+            "tokens": list(map(_name, pieces)),
             "token_logprobs": [entry.logprob for entry in found],
-            "top_logprobs": tops,
-            "text_offset": [self._offsets[update.job].pass_over(piece(entry.token)) for entry in found],
+            "top_logprobs": [self._top(entry, special=False) for entry in found],
+            "text_offset": list(map(self._offsets[update.job].pass_over, pieces)),
             "content": self._logprobs(update),  # llama-server's form
         }
+
+    def _echoed_logprobs(self, job: int, found: Sequence[TokenLogprobs], echo: str) -> Json:
+        """The prompt's. Its first token has none, and its control tokens show, as they do in its text."""
+        pieces = [self._bytes(token, True) for token in self.jobs[job].prompt]
+        # The tokenizer may have put BOS or a space before the text, so places are counted from its end.
+        offset = _Offset(len(echo) - len(b"".join(pieces).decode(errors="replace")))
+        return {
+            "tokens": list(map(_name, pieces)),
+            "token_logprobs": [None, *(entry.logprob for entry in found)],
+            "top_logprobs": [None, *(self._top(entry, special=True) for entry in found)],
+            "text_offset": [max(0, offset.pass_over(piece)) for piece in pieces],
+        }
+
+    def _top(self, entry: TokenLogprobs, special: bool) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in [*entry.top, (entry.token, entry.logprob)]:
+            top.setdefault(_name(self._bytes(token, special)), logprob)
+        return top
 
 
 class LlamaBody(PromptBody):

@@ -51,7 +51,16 @@ class Limits:
         if (alternatives := options.get("logprobs")) is None:
             return list(jobs)
 
-        most_tokens = MAX_LOGPROBS // (len(jobs) * (1 + max(0, alternatives)))
+        tokens_left = MAX_LOGPROBS // (1 + max(0, alternatives))
+        if options.get("prompt_logprobs") is not None:
+            if sum(lengths) > tokens_left:
+                raise refuse(
+                    "echo",
+                    f"a request gets at most {MAX_LOGPROBS} log-probabilities, so with {alternatives} "
+                    f"alternatives its prompts may have {tokens_left} tokens in all, not {sum(lengths)}",
+                )
+            tokens_left -= sum(lengths)
+        most_tokens = tokens_left // len(jobs)
         asked = options.get("max_tokens")
         if asked is None or asked == -1:
             # Most replies end long before the limit, so a request that names no length is not refused.

@@ -58,3 +58,10 @@ def test_a_nan_in_a_rejected_draft_is_no_error(rig, tmp_path):
     file = damaged(tmp_path, "token_embd.weight", MASK)
     generator = rig.load(file, lambda tokens, budget: [*truth(tokens, budget - 1)[:2], MASK])
     assert rig.plain().compare(generator, PROMPT, speculation="chain").stats.accepted_tokens
+
+
+def test_a_broken_score_is_an_error_of_its_own_request(rig, tmp_path):
+    generator = rig.load(damaged(tmp_path, "token_embd.weight", MASK))
+    with pytest.raises(RuntimeError, match="not finite"):
+        generator.score([*PROMPT, MASK, *PROMPT])
+    rig.plain().compare(generator, PROMPT)

@@ -236,3 +236,28 @@ def test_a_failure_midway_is_an_error_event(client):
 def test_a_route_that_is_lacking(client):
     with pytest.raises(openai.NotFoundError, match="no route POST /v1/embeddings"):
         client.embeddings.create(model="any", input="a")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echo_gives_the_prompts_logprobs(server, plain, stream, max_tokens):
+    prompt = "é<|im_start|>the end"
+    ask = {"prompt": prompt, "echo": True, "logprobs": 2, "max_tokens": max_tokens, "temperature": 0}
+    events = server.events("/v1/completions", **ask) if stream else [server.post("/v1/completions", **ask)]
+    choices = [choice for event in events for choice in event["choices"]]
+    tokens, values, tops, offsets = (
+        [entry for choice in choices for entry in choice["logprobs"][name]]
+        for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    )
+    output = plain.generate(prompt, max_tokens=max_tokens, temperature=0, logprobs=2)
+    expected = plain.score(prompt, top_logprobs=2).logprobs + output.logprobs
+    assert "".join(choice["text"] for choice in choices) == prompt + output.text
+    assert values == [None, *(entry.logprob for entry in expected)]
+    assert tops[0] is None and [max(top.values()) for top in tops[1:]] == [
+        entry.top[0][1] for entry in expected
+    ]
+    assert all(top[token] == value for top, token, value in list(zip(tops, tokens, values, strict=True))[1:])
+    count = len(plain.encode(prompt))
+    assert tokens[:3] == [r"bytes:\xc3", r"bytes:\xa9", "<|im_start|>"] and offsets[:3] == [0, 0, 1]
+    assert all(map(prompt.startswith, tokens[2:count], offsets[2:count]))
+    assert offsets[count : count + 1] == [len(prompt)][:max_tokens]

@@ -60,7 +60,7 @@ def nested(depth):
         (TEXT, {"n": 0}, "n: input should be greater"),
         (TEXT, {"n": 10**9}, "at most 132 fit"),
         (TEXT, {"best_of": 2}, "best_of"),
-        (TEXT, {"echo": True, "logprobs": 1}, "a prompt's log-probabilities"),
+        (TEXT, {"echo": True, "logprobs": 100, "prompt": [[5] * 2000] * 6}, "may have 10381 tokens in all"),
         (TEXT, {"prompt": ""}, "the prompt is empty"),
         (TEXT, {"prompt": []}, "the prompt is empty"),
         (TEXT, {"prompt": ["a", ""]}, "the prompt is empty"),
