@@ -21,6 +21,8 @@ constexpr int kMaxCaches = 2;          // full attention, and a sliding window
 constexpr int kMaxMasks = 4;
 constexpr int kMaxLookups = 4;
 constexpr int kMaxConvTaps = 4;
+constexpr int kMaxGpuHeadWidth = 512, kMaxHostHeadWidth = 640;  // latent attention has keys of 576
+constexpr int kMaxRecurrenceWidth = 256;
 
 // Float32 values of each row, as vectors of `width`: a hidden state is one vector, and queries are one a
 // head.
@@ -174,6 +176,7 @@ struct AttentionLaunch {
     int mask = 0, cache = 0, group = 1;
     CellMap cells;
     float scale = 1, soft_cap = 0;
+    const float* slopes = nullptr;  // ALiBi takes a head's slope times the distance off each score. CPU only
 };
 
 // A gated delta rule layer: a causal convolution with SiLU, L2 norms of queries and keys, and the recurrence.
@@ -216,7 +219,36 @@ struct DeltaLaunch {
     }
 };
 
-using Launch = std::variant<RowLaunch, ProductLaunch, AttentionLaunch, DeltaLaunch>;
+// Any other recurrent layer, on the CPU only. Its state is `head_rows` rows of `width` floats for each head.
+// No row depends on another, and each gives one value of `out`. Rounds and prompts treat it as they do
+// DeltaLaunch's.
+struct RecurrenceLaunch {
+    enum Kind {
+        // Inputs: x. A head is a channel, and its row holds its last inputs, oldest first.
+        // out = weights . (row, x)
+        kConvolution,
+        // Mamba's. Inputs: x, the step, B and C. Neighbouring heads share B and C, in `groups`.
+        // row = row * exp(step * weights) + B * step * x; out = row . C
+        kSelectiveScan,
+        // Inputs: q, k, v, the decay of each column, and beta.
+        // row = row * decay; row += k * beta * (v - row . k); out = row . q / sqrt(width)
+        kDeltaRule,
+    };
+
+    Kind kind;
+    float* states = nullptr;
+    int64_t slot_stride = 0;
+    int width = 0, heads = 0, head_rows = 1, groups = 1;
+    const float* weights = nullptr;  // of each head
+    bool decay_per_column = false;   // a scan has `width` weights for a head, and not one
+    std::vector<View> inputs;        // each is one vector
+    View out;
+    float* kept = nullptr;  // the inputs of a round's rows
+
+    int rows() const { return heads * head_rows; }
+};
+
+using Launch = std::variant<RowLaunch, ProductLaunch, AttentionLaunch, DeltaLaunch, RecurrenceLaunch>;
 
 // A table that a GPU cannot read. The rows that a pass needs of it travel with the batch, and a kLookup names
 // it by `count`, from 1.

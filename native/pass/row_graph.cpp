@@ -15,8 +15,15 @@ Value RowGraph::add(Node node) {
 }
 
 bool RowGraph::recurrent() const {
-    return std::ranges::any_of(
-        nodes, [](const Node& node) { return std::holds_alternative<DeltaLaunch>(node.work); });
+    return std::ranges::any_of(nodes, [](const Node& node) {
+        return std::holds_alternative<DeltaLaunch>(node.work) ||
+               std::holds_alternative<RecurrenceLaunch>(node.work);
+    });
+}
+
+void RowGraph::require_host(const char* what) const {
+    require<Unsupported>(executor.on_host(), "it has ", what,
+                         ", for which pydflash has kernels only on the CPU");
 }
 
 bool RowGraph::is_whole(const Value& v) const {
@@ -64,6 +71,42 @@ Value RowGraph::concatenated(Value first, Value second) {
         {Step{.op = Op::kLoad, .width = width}, width, 1, {{}, input(both, width), {}, first, second}});
 }
 
+Value RowGraph::gathered(Value v, const std::vector<float>& indices, int width) {
+    require<Unsupported>(v.size() <= kMaxGathered, "it rearranges ", v.size(), " values of a token");
+    return source({Op::kGather, 0, v.size()}, width, indices.size() / width, v, constant(indices));
+}
+
+// Each side is gathered to the full size, and multiplied by 0 where the other's values belong.
+Value RowGraph::gathered(Value first, Value second, const std::vector<float>& indices, int width) {
+    const auto side = [&](Value v, int begin) {
+        std::vector<float> own, mask;
+        for (float index : indices) {
+            mask.push_back(index >= begin && index < begin + v.size());
+            own.push_back(mask.back() ? index - begin : 0);
+        }
+        return apply({Op::kMultiply}, gathered(v, own, width), constant(mask).in_vectors_of(width));
+    };
+    const Value left = side(first, 0);
+    return apply({Op::kAdd}, left, side(second, first.size()));
+}
+
+// The vectors are transposed, and then added up in stages, so that no thread has a long sum to itself.
+Value RowGraph::sums(Value v) {
+    constexpr int kLongestSum = 32;
+    const int count = v.count;
+    std::vector<float> transposed;
+    for (int i = 0; i < v.size(); i++) transposed.push_back(i % count * v.width + i / count);
+    Value rest = gathered(v, transposed, v.size());
+    for (int terms = v.width; terms > 1;) {
+        int now = std::min(terms, kLongestSum);
+        while (terms % now) now--;
+        if (now == 1) now = terms;
+        terms /= now;
+        rest = source({Op::kSumVectors, 0, now}, terms * count, 1, rest.in_vectors_of(terms * count));
+    }
+    return rest.in_vectors_of(1);
+}
+
 // The value as the whole result of a step, which can be given sinks.
 Value RowGraph::computed(Value v) {
     if (is_whole(v) && std::holds_alternative<Step>(nodes[v.node].work)) return v;
@@ -89,8 +132,10 @@ const void* RowGraph::on_device(const void* data, size_t bytes) {
 }
 
 Value RowGraph::constant(const std::vector<float>& values) {
-    return Value::of(static_cast<const float*>(on_device(values.data(), values.size() * sizeof(float))),
-                     values.size());
+    Value& known = shared_constants_[values];
+    if (known) return known;
+    const void* copy = on_device(values.data(), values.size() * sizeof(float));
+    return known = Value::of(static_cast<const float*>(copy), values.size());
 }
 
 // Layers mostly share their angles, which are then worked out once a pass.
@@ -123,7 +168,6 @@ Value RowGraph::operand(const Matrix& matrix, int experts, Value x) {
 }
 
 Value RowGraph::product(const Matrix& matrix, Value x) {
-    require<Unsupported>(x.count == 1, "it multiplies several vectors of a token by one matrix");
     return add({ProductNode{matrix}, matrix.rows, 1, {operand(matrix, 0, x)}});
 }
 
@@ -146,8 +190,9 @@ Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache, bool kee
 
 Value RowGraph::attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
                           Value sinks) {
+    const int widest = executor.on_host() ? kMaxHostHeadWidth : kMaxGpuHeadWidth;
     for (int width : {attention.keys.cols, attention.values.cols})
-        require<Unsupported>(width % 8 == 0 && width <= 512, "its heads are ", width, " wide");
+        require<Unsupported>(width % 8 == 0 && width <= widest, "its heads are ", width, " wide");
     attention.mask = std::ranges::find(masks, mask) - masks.begin();
     if (attention.mask == std::ssize(masks)) masks.push_back(mask);
     require<Unsupported>(masks.size() <= kMaxMasks, "its layers have too many kinds of attention");
@@ -172,6 +217,14 @@ Value RowGraph::delta_rule(const DeltaLaunch& layer, Value mixed, Value log_deca
     }
     return add(
         {layer, layer.width, layer.heads, {computed(mixed), computed(log_decay), computed(beta)}, {}, true});
+}
+
+Value RowGraph::recurrence(const RecurrenceLaunch& layer, std::vector<Value> inputs) {
+    require_host("recurrent layers of another kind than Qwen3.5's");
+    require<Unsupported>(layer.width <= kMaxRecurrenceWidth, "its recurrent states are ", layer.width,
+                         " wide");
+    for (Value& input : inputs) input = contiguous(input);
+    return add({layer, layer.head_rows, layer.heads, std::move(inputs), {}, true});
 }
 
 // A product can write there itself, unless it has several readers.

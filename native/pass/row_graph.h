@@ -1,6 +1,7 @@
 // The work of one row as a graph of values, from which schedule() makes a program.
 #pragma once
 
+#include <map>
 #include <stdexcept>
 
 #include "kernels/executor.h"
@@ -11,6 +12,8 @@ namespace pydflash {
 struct Unsupported : std::runtime_error {
     using std::runtime_error::runtime_error;
 };
+
+constexpr int kMaxGathered = 1 << 22;  // values of a row. Their indices are kept as floats
 
 // `count` vectors of `width` floats, `stride` apart, in a node's result or in weights.
 struct Value {
@@ -40,7 +43,7 @@ public:
     };
 
     struct Node {
-        std::variant<Step, ProductNode, AttentionLaunch, DeltaLaunch> work;
+        std::variant<Step, ProductNode, AttentionLaunch, DeltaLaunch, RecurrenceLaunch> work;
         int width, count;  // of the result
         std::vector<Value> inputs;
         std::vector<Step> sinks;
@@ -55,6 +58,11 @@ public:
     Value source(Step step, int width, int count, Value x = {}, Value y = {});
     Value contiguous(Value v);
     Value concatenated(Value first, Value second);
+    Value sums(Value v);  // of each vector
+
+    // The values with these indices, in vectors of `width`. Those of `second` are counted on from `first`'s.
+    Value gathered(Value v, const std::vector<float>& indices, int width);
+    Value gathered(Value first, Value second, const std::vector<float>& indices, int width);
 
     Value lookup(const Matrix& table, bool on_host, bool by_position);
     Value angles(const std::vector<float>& frequencies, float gain);
@@ -70,6 +78,10 @@ public:
     Value attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
                     Value sinks = {});
     Value delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta);
+    Value recurrence(const RecurrenceLaunch& layer, std::vector<Value> inputs);
+
+    // Throws Unsupported on a GPU, for `what` the model has.
+    void require_host(const char* what) const;
 
     // Writes a value to `to`, whose rows are `row_stride` floats apart.
     void output(Value v, float* to, int row_stride, bool needed_by_prefill);
@@ -90,6 +102,7 @@ private:
     Value operand(const Matrix& matrix, int experts, Value x);
 
     std::vector<std::pair<std::vector<float>, Value>> angles_;
+    std::map<std::vector<float>, Value> shared_constants_;
 };
 
 }  // namespace pydflash

@@ -222,8 +222,8 @@ private:
     bool reads_from_memory(int node, int input) {
         if (as<Step>(node)) return input > 0 || !placed_[node].continues;
         if (as<ProductNode>(node)) return input > 0 || format(node) == kFloatOperand;
-        return as<DeltaLaunch>(node) || input == 0 ||
-               input == 3;  // attention finds its keys and values in the cache
+        // Attention finds its keys and values in the cache.
+        return !as<AttentionLaunch>(node) || input == 0 || input == 3;
     }
 
     void allocate() {
@@ -259,6 +259,12 @@ private:
                     own.kept_offset = take(program_.round_rows, layer->input_width(), kForever);
                     own.prompt_offset = take(rows(node), layer->input_width(), own.level);
                     result_.replay_bytes += sizeof(float) * program_.round_rows * layer->input_width();
+                }
+                if (as<RecurrenceLaunch>(node)) {
+                    size_t width = 0;
+                    for (const Value& input : nodes_[node].inputs) width += input.size();
+                    own.kept_offset = take(program_.round_rows, width, kForever);
+                    result_.replay_bytes += sizeof(float) * program_.round_rows * width;
                 }
                 for (const Step& sink : nodes_[node].sinks) {
                     const bool operand = sink.op == Op::kStoreOperand;
@@ -372,6 +378,13 @@ private:
             attention->merged = merged(first);
             attention->sinks = view(in[3]);
             launches.emplace_back(*attention);
+        } else if (RecurrenceLaunch* recurrence = as<RecurrenceLaunch>(first)) {
+            for (const Value& input : in)
+                recurrence->inputs.push_back(view(input.in_vectors_of(input.size())));
+            recurrence->out = result(first);
+            recurrence->kept = floats_at(placed_[first].kept_offset);
+            launches.emplace_back(*recurrence);
+            program_.recurrent = true;
         } else {
             DeltaLaunch& layer = *as<DeltaLaunch>(first);
             layer.mixed = view(in[0]), layer.log_decay = view(in[1]), layer.beta = view(in[2]);

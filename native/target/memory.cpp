@@ -4,6 +4,7 @@
 #include <llama-kv-cache.h>
 #include <llama-memory-hybrid-iswa.h>
 #include <llama-memory-hybrid.h>
+#include <llama-memory-recurrent.h>
 
 #include <numeric>
 
@@ -127,12 +128,20 @@ MemoryParts::MemoryParts(llama_memory_i* memory, Executor& executor, int slots, 
         for (llama_kv_cache* part : {both->get_base(), both->get_swa()})
             tables.emplace_back(*part, executor, slots, positions);
     }
-    require<Unsupported>(!tables.empty(), "its cache is of a kind that pydflash has no kernels for");
+    require<Unsupported>(!tables.empty() || exactly<llama_memory_recurrent>(memory),
+                         "it has sparse attention, or another kind of cache that pydflash's kernels lack");
 }
 
 void MemoryParts::find_tensors(const RowGraph& graph) {
     for (const RowGraph::Node& node : graph.nodes) {
-        if (const auto* layer = std::get_if<DeltaLaunch>(&node.work)) recurrent_layers_.push_back(*layer);
+        if (const auto* layer = std::get_if<DeltaLaunch>(&node.work)) {
+            const int size = layer->heads * layer->width * layer->width,
+                      kept = layer->channels() * (layer->taps - 1);
+            states_.push_back({layer->states, size, size});
+            states_.push_back({layer->conv_states, kept, kept});
+        } else if (const auto* layer = std::get_if<RecurrenceLaunch>(&node.work)) {
+            states_.push_back({layer->states, layer->slot_stride, int64_t{layer->rows()} * layer->width});
+        }
         for (const Step& sink : node.sinks) {
             if (sink.op == Op::kStoreCache) tables[sink.kind].tensors.push_back(sink.table);
         }
@@ -140,6 +149,7 @@ void MemoryParts::find_tensors(const RowGraph& graph) {
 }
 
 int MemoryParts::room() const {
+    if (tables.empty()) return INT32_MAX;
     const int cells = tables.back().size();
     return cells < tables.front().size() ? cells - window_ : cells;
 }
@@ -150,21 +160,20 @@ void MemoryParts::rewind(int slot, int kept) {
 
 std::vector<Region> MemoryParts::regions(int slot, SlotState::Extent extent, int oldest, int length) const {
     std::vector<Region> all;
-    if (extent == SlotState::kWhole) tables[0].add_regions(slot, 0, length, all);
+    if (extent == SlotState::kWhole && !tables.empty()) tables[0].add_regions(slot, 0, length, all);
     if (tables.size() > 1) tables[1].add_regions(slot, oldest, length, all);
-    for (const DeltaLaunch& layer : recurrent_layers_) {
-        all.push_back({layer.state(slot, 0), sizeof(float) * layer.heads * layer.width * layer.width});
-        all.push_back({layer.conv_state(slot, 0), sizeof(float) * layer.channels() * (layer.taps - 1)});
-    }
+    for (const State& state : states_)
+        all.push_back({state.first + slot * state.slot_stride, sizeof(float) * state.size});
     return all;
 }
 
 size_t MemoryParts::state_bytes(int slot) const {
-    return total_bytes(regions(slot, SlotState::kWhole, oldest(slot), tables[0].length(slot)));
+    return total_bytes(
+        regions(slot, SlotState::kWhole, oldest(slot), tables.empty() ? 0 : tables[0].length(slot)));
 }
 
 size_t MemoryParts::usual_snapshot_bytes() const {
-    const int window = std::min(window_, tables.back().size());
+    const int window = tables.empty() ? 0 : std::min(window_, tables.back().size());
     const size_t checkpoint = total_bytes(regions(0, SlotState::kCheckpoint, 0, window));
     return checkpoint ? checkpoint : total_bytes(regions(0, SlotState::kWhole, 0, kStagedPositions));
 }
@@ -190,11 +199,8 @@ SlotState MemoryParts::save(int slot, int length, SlotState::Extent extent) {
 }
 
 void MemoryParts::restore(int slot, const SlotState& state) {
-    if (state.extent == SlotState::kWhole) {
-        tables[0].refill(slot, 0, state.length);
-    } else {
-        tables[0].rewind(slot, state.length);
-    }
+    if (!tables.empty() && state.extent == SlotState::kWhole) tables[0].refill(slot, 0, state.length);
+    if (!tables.empty() && state.extent == SlotState::kCheckpoint) tables[0].rewind(slot, state.length);
     if (tables.size() > 1) tables[1].refill(slot, state.oldest, state.length);
     snapshots_->restore(state.data, regions(slot, state.extent, state.oldest, state.length));
 }

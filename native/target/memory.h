@@ -77,7 +77,7 @@ public:
     int room() const;
 
     // See Verifier.
-    int oldest(int slot) const { return tables.back().oldest(slot); }
+    int oldest(int slot) const { return tables.empty() ? 0 : tables.back().oldest(slot); }
     void rewind(int slot, int kept);
     size_t state_bytes(int slot) const;
     SlotState save(int slot, int length, SlotState::Extent extent);
@@ -87,7 +87,7 @@ public:
     void expect_snapshots(int length);
     size_t staging_bytes() const;  // that they take on the device
 
-    std::vector<CellTable> tables;  // full attention, and then the sliding window's
+    std::vector<CellTable> tables;  // full attention, and then the sliding window's; none without attention
 
 private:
     std::vector<Region> regions(int slot, SlotState::Extent extent, int oldest, int length) const;
@@ -95,7 +95,12 @@ private:
 
     Executor& executor_;
     const int slots_, window_;
-    std::vector<DeltaLaunch> recurrent_layers_;
+    // Of each recurrent state: the first slot's, and the floats from one slot's to the next.
+    struct State {
+        float* first;
+        int64_t slot_stride, size;
+    };
+    std::vector<State> states_;
     std::unique_ptr<Snapshots> snapshots_;
 };
 

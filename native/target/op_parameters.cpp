@@ -16,13 +16,16 @@ struct KnownParts {
 
 KnownParts known_parts(const ggml_tensor* node) {
     switch (node->op) {
-        case GGML_OP_UNARY:
+        case GGML_OP_UNARY: return {1, ggml_get_unary_op(node) == GGML_UNARY_OP_XIELU ? 5 : 1};
+        case GGML_OP_FILL:
+        case GGML_OP_L2_NORM:
         case GGML_OP_NORM:
         case GGML_OP_RMS_NORM:
         case GGML_OP_SOFT_MAX:
         case GGML_OP_ARGSORT: return {1, 1};
         case GGML_OP_SCALE:
         case GGML_OP_CLAMP: return {1, 2};
+        case GGML_OP_DSV4_HC_PRE:
         case GGML_OP_CONCAT: return {2, 1};
         case GGML_OP_GLU: return {2, 4};
         case GGML_OP_ADD_ID:
@@ -35,6 +38,7 @@ KnownParts known_parts(const ggml_tensor* node) {
         case GGML_OP_FLASH_ATTN_EXT: return {5, 5};
         // The number of copies of the state, which only llama.cpp's rollback needs.
         case GGML_OP_GATED_DELTA_NET: return {6, 1};
+        case GGML_OP_SSM_SCAN: return {7, 1};
         case GGML_OP_POOL_1D: return {1, 4};  // only in the guard against overflow, which is left out
         default: return {2, 0};
     }

@@ -1,11 +1,14 @@
 #include "target/token_graph.h"
 
+#include <ggml-cpp.h>
 #include <llama-adapter.h>
 #include <llama-batch.h>
 #include <llama-context.h>
 #include <llama-graph.h>
 #include <llama-memory.h>
 #include <llama-model.h>
+
+#include <numeric>
 
 #include "target/llama_context.h"
 
@@ -33,6 +36,12 @@ TokenGraph::TokenGraph(const LlamaContext& context)
     const llama_adapter_loras no_adapters;
     llm_graph_params params{.model = &model, .cparams = context.settings(), .ubatch = memory->get_ubatch()};
     params.cparams.flash_attn = true;  // which shows attention as one op, whether or not ggml can run that
+    // Hyper-connections then show as the simple ops that they are made of.
+    params.cparams.fused_dsv4_hc_pre = params.cparams.fused_dsv4_hc_comb = params.cparams.fused_dsv4_hc_post =
+        false;
+    // Gemma 4 drops the rows without logits before its layers that share a cache, unless their input is
+    // wanted.
+    if (model.arch == LLM_ARCH_GEMMA4) params.cparams.embeddings_layer_inp[layers_ - 1] = true;
     params.gtype = params.cparams.ctx_type == LLAMA_CONTEXT_TYPE_MTP ? LLM_GRAPH_TYPE_DECODER_MTP
                                                                      : LLM_GRAPH_TYPE_DEFAULT;
     params.cvec = &no_control_vector, params.loras = &no_adapters;
@@ -69,6 +78,8 @@ TokenGraph::Input TokenGraph::input(const ggml_tensor* tensor) const {
             if (tensor == positions->pos) return Input::kPosition;
         } else if (const auto* outputs = dynamic_cast<const llm_graph_input_out_ids*>(input.get())) {
             if (tensor == outputs->out_ids) return Input::kOutputRows;
+        } else if (const auto* temperature = dynamic_cast<const llm_graph_input_attn_temp*>(input.get())) {
+            if (tensor == temperature->attn_scale) return Input::kAttentionTemperature;
         }
     }
     return Input::kUnknown;
@@ -80,6 +91,29 @@ float TokenGraph::embedding_scale() const {
         if (embedding && embedding->scale_rows) return embedding->scale_tok;
     }
     return 1;
+}
+
+// llama.cpp's own code fills them in, as for a batch that has every position.
+std::vector<float> TokenGraph::attention_temperatures(int positions) const {
+    const ggml_context_ptr context(ggml_init({ggml_tensor_overhead(), nullptr, /*no_alloc=*/true}));
+    ggml_tensor* table = ggml_new_tensor_1d(context.get(), GGML_TYPE_F32, positions);
+    const ggml_backend_buffer_ptr buffer(
+        ggml_backend_alloc_ctx_tensors_from_buft(context.get(), ggml_backend_cpu_buffer_type()));
+    if (!buffer) throw std::bad_alloc();
+    std::vector<llama_pos> all(positions);
+    std::iota(all.begin(), all.end(), 0);
+    llama_ubatch batch{};
+    batch.n_tokens = positions;
+    batch.pos = all.data();
+    for (const llm_graph_input_ptr& input : result_->inputs) {
+        if (const auto* original = dynamic_cast<const llm_graph_input_attn_temp*>(input.get())) {
+            llm_graph_input_attn_temp copy = *original;
+            copy.attn_scale = table;
+            copy.set_input(&batch);
+        }
+    }
+    const float* values = static_cast<const float*>(table->data);
+    return {values, values + positions};
 }
 
 }  // namespace pydflash

@@ -4,6 +4,7 @@
 #include <ggml.h>
 
 #include <memory>
+#include <vector>
 
 class llm_graph_result;
 
@@ -25,9 +26,18 @@ public:
     const ggml_tensor* feature(int layer) const;
 
     // What one of the graph's inputs holds.
-    enum class Input { kUnknown, kToken, kPosition, kOutputRows, kEmbeddingScale, kMtpState };
+    enum class Input {
+        kUnknown,
+        kToken,
+        kPosition,
+        kOutputRows,
+        kEmbeddingScale,
+        kMtpState,
+        kAttentionTemperature
+    };
     Input input(const ggml_tensor* tensor) const;
     float embedding_scale() const;
+    std::vector<float> attention_temperatures(int positions) const;  // the queries' factor at each one
 
 private:
     const int layers_;

@@ -1,50 +1,21 @@
 #include "target/trace.h"
 
-#include <ggml-impl.h>
-#include <llama-kv-cache.h>
 #include <llama-model.h>
 
-#include "core/checks.h"
+#include <cfloat>
+#include <numeric>
+
 #include "core/test_hooks.h"
 #include "pass/rope.h"
+#include "target/trace_helpers.h"
 
 namespace pydflash {
+
+using namespace tracing;
+
 namespace {
 
-using Tensor = const ggml_tensor*;
 using Input = TokenGraph::Input;
-
-[[noreturn]] void refuse(Tensor t, const char* how = "") {
-    throw Unsupported(concat("pydflash has no kernel for its op ", ggml_op_desc(t), how));
-}
-
-void expect_plain(bool plain, Tensor t) {
-    if (!plain) refuse(t, " in this form");
-}
-
-bool is_view(Tensor t) {
-    return t->op == GGML_OP_VIEW || t->op == GGML_OP_RESHAPE || t->op == GGML_OP_PERMUTE ||
-           t->op == GGML_OP_TRANSPOSE;
-}
-
-// The tensor that a chain of views looks into, and where in it the last view starts, in floats.
-Tensor viewed(Tensor t) {
-    return is_view(t) ? viewed(t->src[0]) : t;
-}
-
-int offset_in_viewed(Tensor t) {
-    return (t->view_offs - viewed(t)->view_offs) / sizeof(float);
-}
-
-// The first input of `t`, which must be this op behind any views.
-Tensor input_of(Tensor t, ggml_op op) {
-    expect_plain(viewed(t)->op == op, viewed(t));
-    return viewed(t)->src[0];
-}
-
-float parameter(Tensor t, int i) {
-    return ggml_get_op_params_f32(t, i);
-}
 
 Function function_of(Tensor t) {
     switch (ggml_get_unary_op(t)) {
@@ -69,10 +40,6 @@ bool is_overflow_guard(Tensor t) {
         t = t->src[0];
     }
     return true;
-}
-
-Step activation(Function function) {
-    return {Op::kActivate, static_cast<int>(function)};
 }
 
 // Whether M-RoPE turns a pair by the fourth position, which is 0 for text.
@@ -103,6 +70,7 @@ Value Tracer::value(Tensor t) {
 Value Tracer::translate(Tensor t) {
     expect_plain(t->type == GGML_TYPE_F32 || (t->type == GGML_TYPE_I32 && viewed(t)->op == GGML_OP_ARGSORT),
                  t);
+    expect_plain(!ggml_is_empty(t), t);
     if (is_view(t)) return view(t);
     const auto apply = [&](Step step) { return graph_.apply(step, value(t->src[0])); };
     switch (t->op) {
@@ -110,10 +78,23 @@ Value Tracer::translate(Tensor t) {
         case GGML_OP_CONT:
         case GGML_OP_DUP: return graph_.contiguous(value(t->src[0])).in_vectors_of(t->ne[0]);
         case GGML_OP_GET_ROWS: return rows(t);
-        case GGML_OP_CONCAT: {
-            expect_plain(ggml_nrows(t) == 1, t);
-            const Value first = value(t->src[0]);
-            return graph_.concatenated(first, value(t->src[1]));
+        case GGML_OP_CONCAT: return concatenation(t);
+        case GGML_OP_REPEAT: return repeated(t->src[0], t);
+        case GGML_OP_FILL:
+            return graph_.constant(std::vector<float>(ggml_nelements(t), parameter(t, 0)))
+                .in_vectors_of(t->ne[0]);
+        case GGML_OP_SET_ROWS: return chosen_groups(t);
+        case GGML_OP_DSV4_HC_PRE: {  // a weighted sum of residual streams
+            expect_plain(parameter(t, 0) == 1, t);
+            const Value streams = value(t->src[0]);
+            return graph_.source({Op::kSumVectors, 0, streams.count}, streams.width, 1, streams,
+                                 value(t->src[1]));
+        }
+        case GGML_OP_SUM_ROWS: return graph_.sums(value(t->src[0]));
+        case GGML_OP_MEAN: return graph_.apply(affine(1.f / t->src[0]->ne[0]), graph_.sums(value(t->src[0])));
+        case GGML_OP_SUB: {
+            const Value negated = graph_.apply(affine(-1), broadcast(t->src[1], t));
+            return graph_.apply({Op::kAdd}, value(t->src[0]), negated);
         }
         case GGML_OP_ADD:
             if (const Value sum = sum_of_experts(t)) return sum;
@@ -126,14 +107,21 @@ Value Tracer::translate(Tensor t) {
             const Value v = value(t->src[0]), biases = value(t->src[1]);
             return graph_.apply({Op::kAddExpertBias, 0, biases.count, v.width}, v, biases, value(t->src[2]));
         }
-        case GGML_OP_SCALE: return apply({.op = Op::kAffine, .a = parameter(t, 0), .b = parameter(t, 1)});
-        case GGML_OP_CLAMP: return apply({.op = Op::kClamp, .a = parameter(t, 0), .b = parameter(t, 1)});
-        case GGML_OP_UNARY: return apply(activation(function_of(t)));
+        case GGML_OP_SCALE: return apply(affine(parameter(t, 0), parameter(t, 1)));
+        case GGML_OP_CLAMP: return apply(clamp_to(parameter(t, 0), parameter(t, 1)));
+        case GGML_OP_UNARY:
+            return ggml_get_unary_op(t) == GGML_UNARY_OP_XIELU ? xielu(t) : apply(activation(function_of(t)));
         case GGML_OP_SQR: return apply(activation(Function::kSquare));
         case GGML_OP_SQRT: return apply(activation(Function::kSqrt));
         case GGML_OP_GLU: return gate(t);
         case GGML_OP_RMS_NORM: return apply({.op = Op::kRmsNorm, .a = parameter(t, 0)});
         case GGML_OP_NORM: return apply({.op = Op::kLayerNorm, .a = parameter(t, 0)});
+        case GGML_OP_L2_NORM: {
+            const Value norms =
+                graph_.apply(activation(Function::kSqrt), graph_.sums(apply(activation(Function::kSquare))));
+            return graph_.apply({Op::kDivide}, value(t->src[0]),
+                                graph_.apply(clamp_to(parameter(t, 0), INFINITY), norms));
+        }
         case GGML_OP_SOFT_MAX:
             expect_plain(!t->src[1] && !t->src[2] && parameter(t, 0) == 1, t);
             return apply({Op::kSoftmax});
@@ -144,33 +132,27 @@ Value Tracer::translate(Tensor t) {
         case GGML_OP_MUL_MAT:
         case GGML_OP_MUL_MAT_ID: return product(t);
         case GGML_OP_FLASH_ATTN_EXT: return attention(t);
-        case GGML_OP_GATED_DELTA_NET: return delta_rule(t);
+        case GGML_OP_GATED_DELTA_NET: return t->src[3]->ne[0] == 1 ? delta_rule(t) : channel_delta_rule(t);
+        case GGML_OP_SSM_CONV: return convolution(t);
+        case GGML_OP_SSM_SCAN: return selective_scan(t);
         default: refuse(t);
     }
-}
-
-// Results are laid out as ggml's are, so a view keeps its offset and strides. Its outer axes must make one.
-Value Tracer::view(Tensor t) {
-    const Value whole = value(viewed(t));
-    int count = 1, stride = t->ne[0];
-    for (int axis = 1; axis < GGML_MAX_DIMS; axis++) {
-        if (t->ne[axis] == 1) continue;
-        if (count == 1) stride = t->nb[axis] / sizeof(float);
-        expect_plain(t->nb[axis] == sizeof(float) * stride * count, t);
-        count *= t->ne[axis];
-    }
-    const int offset = offset_in_viewed(t), end = offset + (count - 1) * stride + t->ne[0];
-    expect_plain((t->nb[0] == sizeof(float) || t->ne[0] == 1) && ggml_is_contiguous(viewed(t)) &&
-                     whole.contiguous() && end <= whole.size(),
-                 t);
-    return whole.part(offset, t->ne[0], count, stride);
 }
 
 Value Tracer::leaf(Tensor t) {
     if (source_.input(t) == Input::kEmbeddingScale) return graph_.constant({source_.embedding_scale()});
     if (source_.input(t) == Input::kMtpState) return mtp_state;
+    if (source_.input(t) == Input::kAttentionTemperature) return attention_temperature();
     const Matrix weights = matrix(t);
     return Value::of(static_cast<const float*>(weights.data), weights.cols, weights.rows);
+}
+
+// It depends on the position alone, so it is looked up in a table.
+Value Tracer::attention_temperature() {
+    const std::vector<float> table =
+        source_.attention_temperatures(model_.trial() ? 1 : graph_.max_positions);
+    const Matrix rows{graph_.constant(table).weights, GGML_TYPE_F32, graph_.max_positions, 1, sizeof(float)};
+    return graph_.lookup(rows, /*on_host=*/false, /*by_position=*/true);
 }
 
 Matrix Tracer::matrix(Tensor t, bool may_be_on_host) const {
@@ -178,7 +160,7 @@ Matrix Tracer::matrix(Tensor t, bool may_be_on_host) const {
     require<Unsupported>(
         owner->op == GGML_OP_NONE && owner->buffer && ggml_is_contiguous(t) &&
             ggml_backend_buffer_get_usage(owner->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS,
-        "it takes ", owner->name[0] ? owner->name : "an input", " where pydflash's kernels want weights");
+        "it has an input or a state that pydflash's kernels lack");
     Matrix found{t->data, t->type, static_cast<int>(ggml_nrows(t)), static_cast<int>(t->ne[0]), t->nb[1]};
     const bool on_host = ggml_backend_buffer_is_host(owner->buffer);
     if (model_.holds(owner) || (may_be_on_host && on_host)) return found;
@@ -193,7 +175,7 @@ Matrix Tracer::matrix(Tensor t, bool may_be_on_host) const {
 Value Tracer::binary(Op op, Tensor t) {
     const Value v = value(t->src[0]);
     if (op != Op::kAdd && is_overflow_guard(t->src[1])) return v;
-    return graph_.apply({op}, v, value(t->src[1]));
+    return graph_.apply({op}, v, broadcast(t->src[1], t));
 }
 
 // llama.cpp adds up the experts' results view by view, after it has weighted them.
@@ -226,6 +208,40 @@ Value Tracer::normalized(Tensor t) {
                                                                    : Value{};
 }
 
+// A router keeps the scores of its best groups of experts, and gives the others minus infinity.
+Value Tracer::chosen_groups(Tensor t) {
+    const Tensor kept = t->src[0], chosen = t->src[1], blank = t->src[2];
+    expect_plain(blank->op == GGML_OP_FILL && parameter(blank, 0) == -INFINITY &&
+                     kept->op == GGML_OP_GET_ROWS && kept->src[1] == chosen &&
+                     viewed(chosen)->op == GGML_OP_ARGSORT && !offset_in_viewed(chosen),
+                 t);
+    // Sorting the groups' order once more gives each group's rank.
+    const Value ranks = graph_.apply({Op::kArgsort}, graph_.apply(affine(-1), value(viewed(chosen))));
+    const Value left_out = graph_.apply(clamp_to(0, 1), graph_.apply(affine(1, 1 - chosen->ne[0]), ranks));
+    const Value penalties = graph_.apply(affine(-FLT_MAX), left_out);
+    return graph_.apply({Op::kAdd}, value(kept->src[0]), penalties.in_vectors_of(1));
+}
+
+// beta * x, plus a * x^2 for a positive x, and else b * (exp(min(x, epsilon)) - 1 - x).
+Value Tracer::xielu(Tensor t) {
+    const float b = parameter(t, 1), a = parameter(t, 2), beta = parameter(t, 3), epsilon = parameter(t, 4);
+    const Value x = value(t->src[0]);
+    const auto of_x = [&](std::initializer_list<Step> steps) {
+        Value v = x;
+        for (const Step& step : steps) v = graph_.apply(step, v);
+        return v;
+    };
+    Value sum = of_x({affine(beta)});
+    for (const Value& term :
+         {of_x({activation(Function::kRelu), activation(Function::kSquare), affine(a)}),
+          of_x({clamp_to(-INFINITY, std::min(epsilon, 0.f)), activation(Function::kExp), affine(b, -b)}),
+          of_x({clamp_to(-INFINITY, 0), affine(-b)})})
+        sum = graph_.apply({Op::kAdd}, sum, term);
+    expect_plain(std::abs(epsilon) < 1e-4f,
+                 t);  // since the second term does not quite vanish for a positive x
+    return sum;
+}
+
 Value Tracer::gate(Tensor t) {
     Value gate = value(t->src[0]), up = value(t->src[1]);
     if (!up) {
@@ -256,15 +272,25 @@ Value Tracer::rows(Tensor t) {
     const Tensor table = t->src[0];
     const Input input = source_.input(viewed(t->src[1]));
     if (input == Input::kOutputRows) return graph_.contiguous(value(table));  // every row is an output
-    if (input == Input::kToken || input == Input::kPosition) {
+    // Gemma's per-layer embeddings have a copy of the token, in a class of input that llama.cpp keeps
+    // private.
+    const llama_model& model = *model_.get();
+    const bool per_layer = table == model.per_layer_tok_embd &&
+                           (model.arch == LLM_ARCH_GEMMA3N || model.arch == LLM_ARCH_GEMMA4);
+    if (input == Input::kToken || input == Input::kPosition || per_layer) {
         const Matrix rows = matrix(table, /*may_be_on_host=*/true);
         return graph_.lookup(rows, !model_.holds(viewed(table)), input == Input::kPosition);
     }
-    // A value for each of the chosen experts.
-    const Value values = value(table), ids = value(t->src[1]);
-    expect_plain(
-        values.width == 1 && values.contiguous() && ids.count == 1 && ggml_nrows(table) == table->ne[1], t);
-    return graph_.source({Op::kGather, 0, values.count}, 1, ids.width, values, ids);
+    // A value for each of the chosen experts, of all or within each group.
+    const Value values = value(table);
+    Value ids = value(t->src[1]);
+    expect_plain(values.width == 1 && values.contiguous() && values.count == table->ne[1] * ids.count, t);
+    if (ids.count > 1) {
+        std::vector<float> firsts;
+        for (int group = 0; group < ids.count; group++) firsts.push_back(group * table->ne[1]);
+        ids = graph_.apply({Op::kAdd}, ids, graph_.constant(firsts).in_vectors_of(1));
+    }
+    return graph_.source({Op::kGather, 0, values.count}, 1, ids.size(), values, ids);
 }
 
 Value Tracer::product(Tensor t) {
@@ -272,8 +298,17 @@ Value Tracer::product(Tensor t) {
     if (t->op == GGML_OP_MUL_MAT_ID)
         return graph_.expert_product(matrix(t->src[0]), t->src[0]->ne[2], x, value(t->src[2]));
     if (ggml_get_op_params_i32(t, 1) == GGML_HINT_SRC0_IS_HADAMARD) return graph_.apply({Op::kHadamard}, x);
-    expect_plain(ggml_nrows(t->src[0]) == t->src[0]->ne[1] && !ggml_get_op_params_i32(t, 1), t);
-    return graph_.product(matrix(t->src[0]), x);
+    expect_plain(!ggml_get_op_params_i32(t, 1), t);
+    if (viewed(t->src[0])->op != GGML_OP_NONE) return product_of_results(t);
+    const int matrices = ggml_nrows(t->src[0]) / t->src[0]->ne[1];
+    if (matrices == 1 && x.count == 1) return graph_.product(matrix(t->src[0]), x);
+
+    // Each vector takes its own matrix, or else the only one, as if it had chosen that expert.
+    graph_.require_host("a matmul for each head or stream");
+    expect_plain(matrices == 1 || (x.count == matrices && t->src[1]->ne[1] == 1), t);
+    std::vector<float> ids(x.count);
+    if (matrices > 1) std::iota(ids.begin(), ids.end(), 0);
+    return graph_.expert_product(matrix(t->src[0]), matrices, x, graph_.constant(ids));
 }
 
 Value Tracer::rope(Tensor t) {
@@ -281,8 +316,7 @@ Value Tracer::rope(Tensor t) {
     const int dims = integers[1], mode = integers[2];
     const bool known_mode = mode == GGML_ROPE_TYPE_NORMAL || mode == GGML_ROPE_TYPE_NEOX ||
                             mode == GGML_ROPE_TYPE_MROPE || mode == GGML_ROPE_TYPE_IMROPE;
-    expect_plain(source_.input(t->src[1]) == Input::kPosition && known_mode && !integers[0] && !integers[15],
-                 t);
+    expect_plain(source_.input(t->src[1]) == Input::kPosition && known_mode && !integers[0], t);
     const Rope rope{parameter(t, 5), parameter(t, 6),  parameter(t, 7), parameter(t, 8),
                     parameter(t, 9), parameter(t, 10), integers[4],     ggml_rope_get_truncate(t)};
     std::vector<float> divisors;
@@ -296,92 +330,15 @@ Value Tracer::rope(Tensor t) {
     }
     const Value v = value(t->src[0]);
     if (!dims) return graph_.contiguous(v);
-    return graph_.apply({Op::kRope, mode == GGML_ROPE_TYPE_NORMAL, dims / 2}, v,
-                        graph_.angles(frequencies, rope.magnitude()));
-}
-
-// Layers may share a cache, which only the first of them writes.
-Value Tracer::stored(Tensor cache_tensor, int cache) {
-    if (const auto known = values_.find(cache_tensor); known != values_.end()) return known->second;
-    const auto write = cache_writes_.find(cache_tensor);
-    require<Unsupported>(write != cache_writes_.end(), "it reads a cache that it does not write");
-    require<Unsupported>(model_.holds(cache_tensor), "its layers are not all on one device");
-    require<Unsupported>(write->second->src[0]->ne[0] == cache_tensor->ne[0], "flash attention is off");
-    const Matrix cells{cache_tensor->data, cache_tensor->type, 0, static_cast<int>(cache_tensor->ne[0]),
-                       cache_tensor->nb[1]};
-    const Value result = graph_.store_in_cache(value(write->second->src[0]), cells, cache);
-    return values_[cache_tensor] = result;
-}
-
-Value Tracer::attention(Tensor t) {
-    // An F32 cache is cast for ggml's kernel, but ours read it as it is.
-    const auto uncast = [](Tensor side) { return side->op == GGML_OP_CPY ? side->src[0] : side; };
-    const Tensor q = t->src[0], k = uncast(t->src[1]), v = uncast(t->src[2]), mask = t->src[3];
-    const auto holds_keys = [&](const CellTable& table) {
-        return std::ranges::any_of(table.cache().get_layer_ids(), [&](int layer) {
-            return table.cache().get_k_storage(layer) == viewed(k);
-        });
-    };
-    const int cache = std::ranges::find_if(memory_.tables, holds_keys) - memory_.tables.begin();
-    expect_plain(
-        cache < std::ssize(memory_.tables) && mask && mask->op == GGML_OP_NONE && parameter(t, 1) == 0, t);
-
-    Mask visible = memory_.tables[cache].mask();
-    visible.cache = cache;
-    visible.group = q->ne[2] / k->ne[2];
-    const Value queries = value(q), keys = stored(viewed(k), cache), values = stored(viewed(v), cache);
-    const auto heads_of = [&](Tensor side) {
-        expect_plain(side->nb[2] == ggml_row_size(side->type, side->ne[0]) && !side->view_offs, t);
-        return Matrix{viewed(side)->data, side->type, 0, static_cast<int>(side->ne[0]), viewed(side)->nb[1]};
-    };
-    const AttentionLaunch launch{.keys = heads_of(k),
-                                 .values = heads_of(v),
-                                 .key_heads = static_cast<int>(k->ne[2]),
-                                 .cells = memory_.tables[cache].map(),
-                                 .scale = parameter(t, 0),
-                                 .soft_cap = parameter(t, 2)};
-    return graph_.attention(launch, visible, queries, keys, values, value(t->src[4]));
-}
-
-// The layer as Qwen3.5 and Qwen3-Next have it: q, k and v are the three parts of silu(conv(mixed)), and q and
-// k go through scale(rms_norm()), which is an L2 norm.
-Value Tracer::delta_rule(Tensor t) {
-    const Tensor v = t->src[2], log_decay = t->src[3], silu = viewed(v);
-    const bool repeated = viewed(t->src[0])->op == GGML_OP_REPEAT;
-    const auto scaled = [&](Tensor side) { return viewed(repeated ? input_of(side, GGML_OP_REPEAT) : side); };
-    const auto norm = [&](Tensor side) { return input_of(scaled(side), GGML_OP_SCALE); };
-    const Tensor q = input_of(norm(t->src[0]), GGML_OP_RMS_NORM),
-                 k = input_of(norm(t->src[1]), GGML_OP_RMS_NORM);
-    const int width = v->ne[0], key_heads = k->ne[1];
-    expect_plain(silu->op == GGML_OP_UNARY && function_of(silu) == Function::kSilu && viewed(q) == silu &&
-                     viewed(k) == silu && offset_in_viewed(q) == 0 &&
-                     offset_in_viewed(k) == key_heads * width &&
-                     offset_in_viewed(v) == 2 * key_heads * width && log_decay->ne[0] == 1 &&
-                     (!repeated || input_of(t->src[0], GGML_OP_REPEAT)->ne[1] == 1),
-                 t);
-    for (Tensor side : {t->src[0], t->src[1]})
-        expect_plain(parameter(scaled(side), 0) == 1 / std::sqrt(static_cast<float>(width)), t);
-
-    const Tensor conv = silu->src[0], window = input_of(conv, GGML_OP_SSM_CONV);
-    const Tensor conv_states = viewed(input_of(input_of(window, GGML_OP_CONCAT), GGML_OP_GET_ROWS));
-    const Tensor states = viewed(input_of(t->src[5], GGML_OP_GET_ROWS));
-    const Value weights = value(conv->src[1]);
-    require<Unsupported>(model_.holds(states), "its layers are not all on one device");
-    expect_plain(states->type == GGML_TYPE_F32 && conv_states->type == GGML_TYPE_F32 &&
-                     conv_states->ne[0] == (weights.width - 1) * weights.count,
-                 t);
-    const DeltaLaunch layer{.conv_weights = weights.weights,
-                            .conv_states = static_cast<float*>(conv_states->data),
-                            .states = static_cast<float*>(states->data),
-                            .taps = weights.width,
-                            .width = width,
-                            .key_heads = key_heads,
-                            .heads = static_cast<int>(v->ne[1]),
-                            .neighbours_share = repeated,
-                            .epsilon = parameter(norm(t->src[0]), 0) * width};
-    expect_plain(window->src[1]->op == GGML_OP_TRANSPOSE, t);
-    const Value mixed = value(window->src[1]->src[0]), decay = value(log_decay);
-    return graph_.delta_rule(layer, mixed, decay, value(t->src[4]));
+    const int skipped = integers[15];  // values at the start of each head
+    const Value turned = graph_.apply({Op::kRope, mode == GGML_ROPE_TYPE_NORMAL, dims / 2},
+                                      v.part(skipped, v.width - skipped, v.count, v.stride),
+                                      graph_.angles(frequencies, rope.magnitude()));
+    if (!skipped) return turned;
+    std::vector<float> indices;
+    for (int i = 0; i < v.size(); i++)
+        indices.push_back(i % v.width < skipped ? i : v.size() + i - (i / v.width + 1) * skipped);
+    return graph_.gathered(v, turned, indices, v.width);
 }
 
 }  // namespace pydflash

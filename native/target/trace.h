@@ -23,7 +23,6 @@ private:
     using Tensor = const ggml_tensor*;
 
     Value translate(Tensor t);
-    Value view(Tensor t);
     Value leaf(Tensor t);
     Value binary(Op op, Tensor t);
     Value sum_of_experts(Tensor t);
@@ -32,9 +31,25 @@ private:
     Value rows(Tensor t);
     Value product(Tensor t);
     Value rope(Tensor t);
+    Value xielu(Tensor t);
+    Value chosen_groups(Tensor t);
+    Value attention_temperature();
+
+    // These are in trace_layout.cpp.
+    Value view(Tensor t);
+    Value repeated(Tensor t, Tensor shape);
+    Value broadcast(Tensor t, Tensor shape);
+    Value concatenation(Tensor t);
+    Value product_of_results(Tensor t);
+
+    // These are in trace_state.cpp.
     Value attention(Tensor t);
     Value stored(Tensor cache_tensor, int cache);
     Value delta_rule(Tensor t);
+    Value channel_delta_rule(Tensor t);
+    Value convolution(Tensor t);
+    Value selective_scan(Tensor t);
+    RecurrenceLaunch recurrence_on(Tensor t, RecurrenceLaunch::Kind kind) const;
 
     Matrix matrix(Tensor weights, bool may_be_on_host = false) const;
 

@@ -48,10 +48,10 @@ def test_info_sizes_a_pair(run, files):
 def test_info_names_the_kernels_that_a_generator_gets(run, files, tmp_path):
     kernels = pydflash.Generator(files.target, False).info.kernels
     assert rows(run("info", files.target, files.dflash2))["kernels"] == f"{kernels}, exact"
-    alibi = targets.tiny(targets.ALIBI).save(tmp_path / "alibi.gguf")
-    reason = pydflash.Generator(alibi, False).info.inexact_reason
-    assert rows(run("info", alibi, "-c", 64))["kernels"] == f"ggml, not exact, since {reason}"
-    record = json.loads(run("info", alibi, "-c", 64, "--json").out)
+    odd = targets.tiny(head_dim=12, heads=2).save(tmp_path / "odd.gguf")  # Our kernels want multiples of 8.
+    reason = pydflash.Generator(odd, False).info.inexact_reason
+    assert rows(run("info", odd, "-c", 64))["kernels"] == f"ggml, not exact, since {reason}"
+    record = json.loads(run("info", odd, "-c", 64, "--json").out)
     assert (record["kernels"], record["exact"], record["inexact_reason"]) == ("ggml", False, reason)
 
 
@@ -60,7 +60,7 @@ def test_a_dry_run_traces_every_architecture_as_a_generator_does(architecture, t
     file = targets.tiny(architecture).save(tmp_path / "target.gguf")
     fit, info = formats.fit(file, False, 64), pydflash.Generator(file, False, n_ctx=64).info
     assert (fit.kernels, fit.inexact_reason) == (info.kernels, info.inexact_reason)
-    assert info.exact == (architecture != targets.ALIBI)
+    assert info.exact == (architecture != targets.ALIBI or info.device == "cpu")
 
 
 def test_info_fails_on_a_pair_that_does_not_fit(run, files, tmp_path):

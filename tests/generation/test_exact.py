@@ -319,14 +319,14 @@ def test_a_product_is_no_further_from_float64_than_ggmls(matrix, type, gain, loa
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "reason"),
+    ("shape", "options", "reason"),
     [
-        (targets.ALIBI, {}, "no kernel for its op FLASH_ATTN_EXT"),
-        ("llama", {"flash_attn": False}, "flash attention is off"),
+        ({"head_dim": 12, "heads": 2}, {}, "its heads are 12 wide"),
+        ({}, {"flash_attn": False}, "flash attention is off"),
     ],
 )
-def test_exact_is_false_where_ggml_runs_the_pass(kind, options, reason, loader):
-    target = targets.tiny(kind)
+def test_exact_is_false_where_ggml_runs_the_pass(shape, options, reason, loader):
+    target = targets.tiny(**shape)
     load = loader(target, exact=False, **options)
     info = load().info
     assert info.kernels == "ggml"

@@ -17,7 +17,7 @@ MOE = "qwen3moe"
 MELLUM = "mellum"
 SINKS = "gpt-oss"  # experts with biases, attention sinks, and a sliding window in even layers
 CAPPED = "gemma2"  # soft caps on scores and logits, a sliding window in even layers, and a tied head
-ALIBI = "refact"  # our kernels lack its position biases
+ALIBI = "refact"  # only our CPU kernels have its position biases
 POSITION_TABLE = "gpt2"  # learned positions, as many as its context, and layer norms
 ARCHITECTURES = ["llama", "qwen3", HYBRID, SLIDING, FEATURELESS, MOE, SINKS, CAPPED, ALIBI, POSITION_TABLE]
 

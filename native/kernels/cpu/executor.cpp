@@ -23,11 +23,23 @@ size_t vector_bytes(int format, int cols) {
     return ggml_row_size(static_cast<ggml_type>(format - kGgmlOperand), cols);
 }
 
+// The same layer, with its inputs side by side in the rows that are kept of a round.
+RecurrenceLaunch reading_kept(RecurrenceLaunch layer) {
+    int width = 0;
+    for (View& input : layer.inputs) {
+        input.data = layer.kept + width;
+        width += input.width;
+    }
+    for (View& input : layer.inputs) input.row_stride = width;
+    return layer;
+}
+
 // What a thread needs for the largest piece of work: attention's queries and sums, a padded tile of weights,
-// or a table's row.
+// a table's row, or a state's row at each depth.
 size_t scratch_bytes(const Program& program) {
-    size_t bytes =
-        sizeof(float) * std::max(2 * 512 * (kKeyTile + kQueriesPerTask), 4 * 128 * program.max_rows);
+    size_t bytes = sizeof(float) *
+                   std::max(2 * kMaxHostHeadWidth * (kKeyTile + kQueriesPerTask), 4 * 128 * program.max_rows);
+    bytes = std::max(bytes, sizeof(float) * kMaxPassRows * kMaxRecurrenceWidth);
     for (const Launch& launch : program.launches) {
         if (const auto* product = std::get_if<ProductLaunch>(&launch)) {
             for (const Segment& segment : product->segments)
@@ -69,6 +81,8 @@ public:
         for (const Launch& launch : program_.launches) {
             if (const auto* layer = std::get_if<DeltaLaunch>(&launch))
                 walk(layer->reading(layer->kept), batch, batch.walks, /*advance=*/true);
+            if (const auto* layer = std::get_if<RecurrenceLaunch>(&launch))
+                walk(reading_kept(*layer), batch, batch.walks, /*advance=*/true);
         }
     }
 
@@ -139,6 +153,24 @@ private:
         parallel_ranges(list.size * layer.channels(), n_threads_, [&](int first, int end, int) {
             for (int i = first; i < end; i++)
                 advance_conv_state(layer, batch, walks[i / layer.channels()], i % layer.channels());
+        });
+    }
+
+    void run_launch(const RecurrenceLaunch& layer, const Batch& batch, int) {
+        const RecurrenceLaunch kept = reading_kept(layer);
+        for (size_t i = 0; i < layer.inputs.size(); i++) {
+            for (int row = 0; row < batch.round_rows; row++)
+                std::copy_n(layer.inputs[i].at(row, 0), layer.inputs[i].width, kept.inputs[i].at(row, 0));
+        }
+        walk(layer, batch, batch.walks, /*advance=*/false);
+        walk(layer, batch, batch.prompt_walks, /*advance=*/true);
+    }
+
+    void walk(const RecurrenceLaunch& layer, const Batch& batch, Batch::List<Walk> list, bool advance) const {
+        if (!list.size) return;
+        parallel_ranges(layer.rows(), n_threads_, [&](int first, int end, int thread) {
+            for (const Walk& walk : std::span(batch[list], list.size))
+                kernels_.recurrence(worker(batch, thread), layer, walk, first, end, advance);
         });
     }
 

@@ -55,6 +55,11 @@ struct PassKernels {
     // With `replay`, it writes the head's state instead of outputs.
     void (*delta_rule)(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head,
                        bool replay);
+
+    // Takes the rows first..end of a state along a walk. With `advance`, that is one path, which moves them
+    // on.
+    void (*recurrence)(const Worker& worker, const RecurrenceLaunch& layer, const Walk& walk, int first,
+                       int end, bool advance);
 };
 
 // The kernels of the best instruction set that this CPU runs.

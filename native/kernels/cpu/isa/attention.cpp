@@ -62,13 +62,15 @@ struct Softmax {
     float top = -1e30f;
     Floats weight_sums{};
 
+    // The query lies `distance` positions after the tile's first key.
     PYDFLASH_INLINE void add_tile(const float* query, const Side& keys, const Side& values, int begin,
-                                  int end, float soft_cap, float* sum) {
+                                  int end, float soft_cap, float slope, int distance, float* sum) {
         float weights[kKeyTile];
         for (int i = 0; i < kKeyTile; i += kLanes)
             store(weights + i, scores_of(query, keys.floats + i * keys.padded, keys.padded));
         for (int i = 0; i < kKeyTile && soft_cap; i++)
             weights[i] = kLog2E * soft_cap * hyperbolic_tangent(weights[i]);
+        for (int i = 0; i < kKeyTile && slope; i++) weights[i] -= kLog2E * slope * (distance - i);
         Floats tops = splat(top);
         for (int i = 0; i < kKeyTile; i += kLanes) {
             const Floats seen =
@@ -126,7 +128,8 @@ void attention(const Worker& worker, const AttentionLaunch& launch, const Attent
             const int begin = max(0, visible.begin - tile), end = min(kKeyTile, visible.end - tile);
             if (begin >= end) continue;
             softmaxes[i].add_tile(queries + i * keys.padded, keys, values, begin, end, launch.soft_cap,
-                                  sums + i * values.padded);
+                                  launch.slopes ? launch.slopes[heads[i]] : 0,
+                                  batch.row(rows[i]).position - tile, sums + i * values.padded);
         }
     }
 

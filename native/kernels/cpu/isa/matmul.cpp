@@ -78,6 +78,7 @@ void matmul(const MatmulTask& task, CpuTraits traits, float* scratch) {
     }
 }
 
-const PassKernels kernels{multiplies_bytes, round_to_bytes, pipeline, matmul, attention, delta_rule};
+const PassKernels kernels{multiplies_bytes, round_to_bytes, pipeline,  matmul,
+                          attention,        delta_rule,     recurrence};
 
 }  // namespace pydflash::PYDFLASH_ISA

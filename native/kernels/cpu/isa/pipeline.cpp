@@ -104,8 +104,13 @@ private:
                 for (int i = 0; i < count; i++) v[i] = rope_angle(step, own_.position, first_ + i);
                 return;
             case Op::kGather:
-                for (int i = 0; i < count; i++)
-                    v[i] = *step.x.at(row_, as_index(*step.y.at(row_, first_ + i), step.count));
+                read(step.y, v);
+                if (step.x.width == step.count || step.x.stride == step.x.width) {
+                    const float* values = step.x.at(row_, 0);
+                    for (int i = 0; i < count; i++) v[i] = values[as_index(v[i], step.count)];
+                } else {
+                    for (int i = 0; i < count; i++) v[i] = *step.x.at(row_, as_index(v[i], step.count));
+                }
                 return;
             case Op::kSumVectors:
                 for (int i = 0; i < count; i++) v[i] = 0;

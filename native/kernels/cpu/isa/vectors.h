@@ -165,5 +165,7 @@ void pipeline(const Worker& worker, const Step* steps, int size, int row, int fi
 void matmul(const MatmulTask& task, CpuTraits traits, float* scratch);
 void attention(const Worker& worker, const AttentionLaunch& launch, const AttentionTask& task, int key_head);
 void delta_rule(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head, bool replay);
+void recurrence(const Worker& worker, const RecurrenceLaunch& layer, const Walk& walk, int first, int end,
+                bool advance);
 
 }  // namespace pydflash::PYDFLASH_ISA
