@@ -27,12 +27,18 @@ function(add_tiles name)
 endfunction()
 
 function(add_pass_kernels name)
+    set(flags ${kernel_sanitizers} ${ARGN})
+    # Each set takes most of a minute under the sanitizers. Those that this machine would not pick are built as
+    # plain, unoptimised code.
+    if(PYDFLASH_SANITIZE AND NOT name STREQUAL best_instruction_set)
+        set(flags ${sanitizers})
+    endif()
     file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/isa/*.cpp)
     add_library(pydflash_pass_${name} OBJECT ${sources})
     target_link_libraries(pydflash_pass_${name} PRIVATE pydflash_headers)
     target_compile_definitions(pydflash_pass_${name} PRIVATE PYDFLASH_ISA=${name})
-    target_compile_options(pydflash_pass_${name} PRIVATE ${warnings} ${kernel_sanitizers} -fopenmp-simd -ffp-contract=off
-                           -fno-math-errno -fno-trapping-math ${ARGN})
+    target_compile_options(pydflash_pass_${name} PRIVATE ${warnings} -fopenmp-simd -ffp-contract=off -fno-math-errno
+                           -fno-trapping-math ${flags})
     set_target_properties(pydflash_pass_${name} PROPERTIES UNITY_BUILD ON)
     target_sources(pydflash PRIVATE $<TARGET_OBJECTS:pydflash_pass_${name}>)
 endfunction()
@@ -52,6 +58,16 @@ if(PYDFLASH_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O0 -g1)
     # Most code compiles for longer than it runs, but the vector loops do not.
     set(kernel_sanitizers ${sanitizers} -O1)
+
+    file(STRINGS /proc/cpuinfo features REGEX "^flags" LIMIT_COUNT 1)
+    set(best_instruction_set base)
+    set(names avx2 avx_vnni avx512 avx512_vnni)
+    set(needs avx2 avx_vnni avx512bw avx512_vnni)
+    foreach(name feature IN ZIP_LISTS names needs)
+        if(features MATCHES " ${feature}")
+            set(best_instruction_set ${name})
+        endif()
+    endforeach()
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp decode/kinds/*.cpp heads/*.cpp kernels/cpu/*.cpp lookup/*.cpp pass/*.cpp target/*.cpp text/*.cpp tree/*.cpp)
