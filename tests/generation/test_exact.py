@@ -249,9 +249,8 @@ def test_wide_rows(hidden, loader):
 
 
 @pytest.mark.parametrize(("kind", "type"), [("dense", "bf16"), ("moe", "q6_K"), ("capped", "q4_K")])
-def test_the_shared_memory_of_small_cards(gpu, kind, type, loader, monkeypatch):
-    """sm_86, sm_89 and sm_120 have 99 KB, and this makes any card plan with no more."""
-    monkeypatch.setenv("PYDFLASH_TEST_SHARED_KB", "99")
+def test_the_heads_that_need_the_most_shared_memory(gpu, kind, type, loader):
+    """A build with CUDAARCHS=86-virtual or 75-virtual keeps to those cards' 99 or 64 KB on any card."""
     target = model(kind, type, head_dim=256)
     Trial(loader(target)).every_mode(tokens(70), budgets=[("chain", 7), ("tree", 15), ("tree", 63)])
     check_rounding(loader(target), target, most=0.2)
