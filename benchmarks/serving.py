@@ -1,4 +1,4 @@
-"""Measure the server: its memory over many requests, a repeated prompt, and streaming. Linux only.
+"""Measure the server: its memory, a repeated prompt, streaming, and waits behind a long prompt. Linux only.
 
 Other flags, such as -np or -fa, go to both the server and the generator that it is compared with.
 """
@@ -7,12 +7,13 @@ import argparse
 import http.client
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -32,17 +33,22 @@ READINGS = 5
 
 
 class Server:
-    def __init__(self, pid: int, port: int) -> None:
-        self._pid, self._port = pid, port
+    def __init__(self, process: subprocess.Popen[str], port: int) -> None:
+        self.process, self._port = process, port
+
+    @contextmanager
+    def sent(self, path: str, body: Json) -> Iterator[http.client.HTTPConnection]:
+        """Does not wait for the answer. Leaving the block hangs up."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("POST", path, json.dumps(body))
+            yield connection
 
     @contextmanager
     def _ask(self, path: str, body: Json) -> Iterator[http.client.HTTPResponse]:
-        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
-            connection.request("POST", path, json.dumps(body))
-            with connection.getresponse() as response:
-                if response.status != 200:
-                    raise RuntimeError(response.read().decode())
-                yield response
+        with self.sent(path, body) as connection, connection.getresponse() as response:
+            if response.status != 200:
+                raise RuntimeError(response.read().decode())
+            yield response
 
     def post(self, path: str, **body: Any) -> Json:
         with self._ask(path, body) as response:
@@ -53,7 +59,7 @@ class Server:
             yield from (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
 
     def megabytes(self) -> float:
-        pages = int(Path(f"/proc/{self._pid}/statm").read_text().split()[1])
+        pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
@@ -67,7 +73,7 @@ def serve(flags: list[str]) -> Iterator[Server]:
                 sys.stderr.write(line)
                 if line.startswith("listening on"):
                     threading.Thread(target=sys.stderr.writelines, args=[process.stderr]).start()
-                    yield Server(process.pid, int(line.rpartition(":")[2]))
+                    yield Server(process, int(line.rpartition(":")[2]))
                     return
             raise SystemExit("the server did not start")
         finally:
@@ -76,6 +82,17 @@ def serve(flags: list[str]) -> Iterator[Server]:
 
 def chat(prompt: str) -> list[Json]:
     return [{"role": "user", "content": prompt}]
+
+
+def long_prompt(server: Server, length: int) -> list[int]:
+    text = server.post("/tokenize", content="\n".join(PROMPTS))["tokens"]
+    return (text * (length // len(text) + 1))[:length]
+
+
+def timed(work: Callable[..., object], *arguments: Any, **keywords: Any) -> float:
+    start = time.perf_counter()
+    work(*arguments, **keywords)
+    return time.perf_counter() - start
 
 
 def memory(server: Server, args: argparse.Namespace) -> Rows:
@@ -114,8 +131,7 @@ def prefix(server: Server, args: argparse.Namespace) -> Rows:
             "same tokens": sum(a == b for a, b in zip(texts[0], texts[-1], strict=True)),
         }
 
-    text = server.post("/tokenize", content="\n".join(PROMPTS))["tokens"]
-    prompt = (text * (args.prompt_tokens // len(text) + 1))[: args.prompt_tokens]
+    prompt = long_prompt(server, args.prompt_tokens)
     texts: list[list[int]] = []
     ask(False)
     runs = [(ask(False), ask(True)) for _ in range(args.repeats)]
@@ -154,21 +170,84 @@ def streaming(server: Server, args: argparse.Namespace) -> Rows:
             }
 
 
+def waits(server: Server, args: argparse.Namespace) -> Rows:
+    """How long each event takes when it comes during a long prompt, and the longest of several moments.
+
+    The prompt is read in steps so that they need not wait. What that costs a lone prompt is at most the time
+    that it spends outside its passes.
+    """
+    body = {"n_predict": 1, "cache_prompt": False}
+    prompt = long_prompt(server, args.prompt_tokens)
+    long, short = body | {"prompt": prompt, "id_slot": 0}, body | {"prompt": prompt[:20]}
+
+    def alone() -> tuple[float, float]:
+        start = time.perf_counter()
+        in_passes = server.post("/completion", **long)["timings"]["prompt_ms"] / 1e3
+        return (seconds := time.perf_counter() - start), seconds - in_passes
+
+    def short_request(delay: float) -> float:
+        with server.sent("/completion", long):
+            time.sleep(delay)
+            return timed(server.post, "/completion", **short)
+
+    def hang_up(delay: float) -> float:
+        """Until a short request for the same slot has been answered."""
+        with server.sent("/completion", long):
+            time.sleep(delay)
+        return timed(server.post, "/completion", **short, id_slot=0)
+
+    def terminate(delay: float) -> float:
+        with serve(args.flags) as own, own.sent("/completion", long):
+            time.sleep(delay)
+            own.process.terminate()
+            return timed(own.process.wait)
+
+    def interrupt(delay: float) -> float:
+        text = server.post("/detokenize", tokens=prompt)["content"]
+        command = [sys.executable, "-m", "pydflash", *args.flags, "-no-cnv", "-n", "1", "-p", text]
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, text=True, **streams) as process:
+            if not any(line.startswith("device:") for line in process.stderr):
+                raise SystemExit("the command did not load its models")
+            time.sleep(delay)
+            process.send_signal(signal.SIGINT)
+            return timed(process.communicate)
+
+    def row(name: str, seconds: float) -> dict[str, float | str]:
+        return {"wait": name, "ms": seconds * 1e3, "% of the prompt's time": 100 * seconds / whole}
+
+    server.post("/completion", **short)
+    whole, outside = map(statistics.median, zip(*(alone() for _ in range(args.moments)), strict=True))
+    yield row("the prompt alone", whole)
+    yield row("of that, outside its passes", outside)
+    delays = [whole * (i + 1) / (args.moments + 2) for i in range(args.moments)]
+    for name, event in (
+        ("a short request", short_request),
+        ("a hang-up", hang_up),
+        ("SIGTERM to the server", terminate),
+        ("Ctrl-C to the command", interrupt),
+    ):
+        yield row(name, max(map(event, delays)))
+
+
 def main() -> None:
-    parts = {"memory": memory, "prefix": prefix, "streaming": streaming}
+    parts = {"memory": memory, "prefix": prefix, "streaming": streaming, "waits": waits}
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--parts", nargs="+", choices=parts, default=list(parts), help="default: all")
     add("--requests", type=positive, default=1000, help="for memory (default: %(default)s)")
-    add("--prompt-tokens", type=positive, default=2000, help="for prefix (default: %(default)s)")
+    add("--prompt-tokens", type=positive, default=2000, help="for prefix and waits (default: %(default)s)")
     add("--modes", nargs="+", default=["auto", "chain", "off"], help="for streaming (default: %(default)s)")
     add("--tokens", type=positive, default=128, help="in a timed reply (default: %(default)s)")
     add("--repeats", type=positive, default=12, help="default: %(default)s")
+    add("--moments", type=positive, default=3, help="in the prompt, for waits (default: %(default)s)")
     add("--json", action="store_true")
     args, flags = parser.parse_known_args()
     models = Parser()
     add_model_flags(models)
     models.parse_args(flags, args)
+    args.flags = flags
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would pass on ignoring it.
 
     results = {}
     with serve(flags) as server:

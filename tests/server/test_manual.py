@@ -44,8 +44,9 @@ def test_it_names_every_field_and_metric(server):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_the_benchmark(files):
     models = ["-m", files["plain"], "-md", files["draft"], "-dev", "cpu", "-t", 1, "-c", 256]
-    sizes = ["--requests", 10, "--prompt-tokens", 100, "--tokens", 4, "--repeats", 1]
+    sizes = ["--requests", 10, "--prompt-tokens", 100, "--tokens", 4, "--repeats", 1, "--moments", 1]
     results = figures("serving.py", *models, *sizes)
     assert [row["requests"] for row in results["memory"]] == [2, 4, 6, 8, 10]
     assert [row["cached tokens"] for row in results["prefix"]] == [0, 99]
     assert [row["speculation"] for row in results["streaming"]] == ["auto", "chain", "off"]
+    assert len(results["waits"]) == 6 and results["waits"][0]["% of the prompt's time"] == pytest.approx(100)
