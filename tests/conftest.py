@@ -53,9 +53,9 @@ def gpu():
     return devices()[1]
 
 
-@pytest.fixture
-def peer():
-    path = Path(os.environ.get("PYDFLASH_PEER", Path(__file__).parents[1] / "build" / "peer" / "llama-peer"))
-    if not path.is_file():
-        pytest.skip("needs benchmarks/peer, built in build/peer or named by PYDFLASH_PEER")
-    return path
+@pytest.fixture(scope="session")
+def stock():
+    """The folder of llama.cpp's own programs, built from the pin."""
+    if not os.environ.get("PYDFLASH_STOCK"):
+        pytest.skip("needs PYDFLASH_STOCK, the folder of llama-server")
+    return Path(os.environ["PYDFLASH_STOCK"])

@@ -1,8 +1,6 @@
 """The benchmark suite, on tiny models. Only the last test needs a stock build of llama.cpp."""
 
 import json
-import os
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -96,11 +94,8 @@ def test_the_chart_has_a_scale_for_each_panel(tmp_path):
     assert done.returncode == 2 and "round and prompt for none of 8b" in done.stderr
 
 
-@pytest.mark.skipif(
-    "PYDFLASH_STOCK" not in os.environ, reason="needs PYDFLASH_STOCK, the folder of llama-server"
-)
-def test_both_sides_give_figures(tmp_path):
-    done, rows = race(tmp_path, "8b", "q3_k", "--discard", "--stock", Path(os.environ["PYDFLASH_STOCK"]))
+def test_both_sides_give_figures(stock, tmp_path):
+    done, rows = race(tmp_path, "8b", "q3_k", "--discard", "--stock", stock)
     assert done.returncode == 0, done.stderr
     assert len(rows) == 8 and all(row["ratio"] > 0 for row in rows.values())
     assert not list(tmp_path.glob("*.gguf"))

@@ -1,21 +1,18 @@
 """A small model or an MTP layer as the drafter: the drafts are NumPy's, and the text is plain decoding's."""
 
-import json
-import os
-import subprocess
+import re
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import pydflash
 from pydflash import ModelError, formats
 from tests.formats.dialects import target_folder
 from tests.generation.expected import paths_of
 from tests.generation.plain import DEFAULTS, SEEDED
 from tests.generation.rig import DRAFTER_ALONE, MODES, N_CTX, finish, narrowed, random_prompt, rounds, target
+from tests.server.servers import llama_server
 from tests.support import targets
 from tests.support.hooks import hooks, kernels
 from tests.support.reference import architectures
@@ -291,15 +288,27 @@ def test_an_mtp_file_is_found_beside_its_target(pair, rig, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["mtp", "mtp full"])
-def test_mtp_drafts_are_llama_cpps(name, pair, peer):
-    pair, libraries = pair(name), Path(pydflash._native.__file__).with_name("lib")
-    flags = ["-m", pair.files[0], "--spec-type", "draft-mtp", "--draft-max", 3, "--drafts", 1, "-t", 1]
-    line, environment = " ".join(map(str, [60, *PROMPT])), os.environ | {"LD_LIBRARY_PATH": str(libraries)}
-    theirs = json.loads(
-        subprocess.check_output(
-            list(map(str, [peer, libraries, *flags])), input=line.encode(), env=environment
-        )
-    )
+def test_mtp_drafts_are_llama_servers(name, pair, stock, tmp_path):
+    """Its log has the best candidate at each position of each draft."""
+    pair, log = pair(name), tmp_path / "log"
+    flags = [
+        "-m",
+        pair.files[0],
+        "--spec-type",
+        "draft-mtp",
+        "--spec-draft-n-max",
+        3,
+        "--spec-draft-p-min",
+        0,
+    ]
+    with llama_server(
+        stock, log, *flags, "-ctk", "f32", "-ctv", "f32", "-ctkd", "f32", "-ctvd", "f32"
+    ) as client:
+        theirs = client.post("/completion", prompt=PROMPT, n_predict=64, temperature=0, return_tokens=True)
+    drafts = []
+    for position, token in re.findall(rb"draft candidate +0, pos +(\d+): +(\d+)", log.read_bytes()):
+        drafts += [[]] if position == b"0" else []
+        drafts[-1].append(int(token))
     found = rounds(pair.load(), PROMPT, speculation="chain", draft_max=3, max_tokens=64)[:30]
     assert found[-1][0] == (PROMPT + theirs["tokens"])[: len(found[-1][0])]
-    assert [chunk.draft.tokens[1:].tolist() for _, chunk in found] == theirs["drafts"][:30]
+    assert [chunk.draft.tokens[1:].tolist() for _, chunk in found] == drafts[:30]

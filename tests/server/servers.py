@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -115,6 +115,38 @@ def process(*flags, **environment):
         finally:
             server.kill()
             server.wait()
+
+
+@contextmanager
+def llama_server(folder, log, *flags):
+    """A client of llama.cpp's own server, which writes all that it can say to the file `log`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        client = Client(port := probe.getsockname()[1])
+
+    def ready():
+        assert server.poll() is None, log.read_text(errors="replace")[-2000:]
+        with suppress(ConnectionError):
+            return client.call("/health")[0] == 200
+
+    command = [
+        folder / "llama-server",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "-t",
+        1,
+        "-np",
+        1,
+        "-v",
+        *flags,
+    ]
+    with log.open("w") as file, subprocess.Popen(list(map(str, command)), stdout=file, stderr=file) as server:
+        try:
+            wait_until(ready)
+            yield client
+        finally:
+            server.terminate()
 
 
 class Steered(pydflash.Generator):
