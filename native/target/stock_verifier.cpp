@@ -1,6 +1,6 @@
 #include "target/stock_verifier.h"
 
-#include <llama.h>
+#include <llama-model.h>
 
 #include <algorithm>
 
@@ -43,11 +43,16 @@ std::vector<int> StockVerifier::plan(std::vector<LaneDraft>& drafts) {
         draft.width = widest(draft, fixed_shapes_ ? draft.width : evened ? most : draft.tree.size());
     std::ranges::sort(drafts, {}, [](const LaneDraft& draft) { return std::pair(draft.width, draft.lane); });
 
+    // llama.cpp stores a wrong state for these two if a micro-batch has several tokens of several sequences.
+    const llm_arch arch = model_.get()->arch;
+    const bool apart = arch == LLM_ARCH_ARWKV7 || arch == LLM_ARCH_RWKV6QWEN2;
+
     std::vector<int> passes;
     int rows = 0;
     for (size_t i = 0; i < drafts.size(); rows += drafts[i++].width, passes.back()++) {
-        if (i == 0 || drafts[i].width != drafts[i - 1].width || rows + drafts[i].width > context_.max_rows)
-            passes.push_back(rows = 0);
+        const int width = drafts[i].width;
+        const bool joins = i > 0 && width == drafts[i - 1].width && rows + width <= context_.max_rows;
+        if (!joins || (apart && width > 1)) passes.push_back(rows = 0);
     }
     return passes;
 }

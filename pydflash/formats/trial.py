@@ -22,6 +22,9 @@ def trial_load(path: Path, extension: Path, draft: Path | None = None) -> str | 
     command = [sys.executable, "-P", "-S", __file__, str(extension.parent), str(path), str(draft or "")]
     # Without these, ggml starts gdb when it aborts, and every trial waits for the GPU's driver to load.
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYDFLASH_KERNELS"] = (
+        "on"  # Then it builds both engines' graphs, so its result holds for both.
+    )
     try:
         child = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=SECONDS
