@@ -1,0 +1,87 @@
+"""llama.cpp's architectures give llama.cpp's logits in every mode. A few stand for each kind of op here."""
+
+import shutil
+
+import pytest
+
+from tests.architectures.examine import examine
+from tests.architectures.models import Models
+from tests.architectures.sweep import FAILURES, PAGE, sweep, table
+from tests.support.llama_source import LLAMA_SOURCE
+
+pytestmark = pytest.mark.usefixtures("private_cache")
+
+EXACT = {
+    "moshi": "a window in its only cache",
+    "bitnet": "no output tensor",
+    "mistral3+ministral": "the attention temperature",
+    "bailingmoe2+groups": "groups of experts",
+}
+EXACT_ON_THE_CPU = {
+    "bloom": "ALiBi",
+    "kimi-linear+moe": "latent attention, and a decay for each channel",
+    "jamba": "a convolution and Mamba's scan",
+}
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    if not LLAMA_SOURCE.is_dir():
+        pytest.skip("needs the pinned llama.cpp source")
+    return Models(tmp_path_factory.mktemp("architectures"))
+
+
+@pytest.mark.parametrize("name", EXACT | EXACT_ON_THE_CPU)
+def test_it_runs_on_our_kernels(name, models, device):
+    outcome = examine(models.write(name), device)
+    assert outcome.verdict == ("exact" if name in EXACT or device == "cpu" else "fallback"), outcome
+
+
+def test_experts_with_scales_run_on_our_kernels(models, device):
+    outcome = examine(models.write("qwen3moe+moe", "Q8_0", scales=True), device, float32=False)
+    assert outcome.verdict == "exact", outcome
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("minimax-m3+sparse", id="sparse attention"),
+        pytest.param("minimax-01+moe", id="a state that cannot roll back"),
+        pytest.param("arwkv7+ranks", id="slots that cannot share a pass"),
+    ],
+)
+def test_the_fallback_drafts_in_several_slots(name, models, device):
+    outcome = examine(models.write(name), device)
+    assert outcome.verdict == "fallback", outcome
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        pytest.param("chameleon", "only one token of a pass", marks=pytest.mark.slow),
+        ("llama-embed", "not a model that writes text"),
+    ],
+)
+def test_what_llama_cpp_cannot_generate_with_is_refused(name, reason, models):
+    outcome = examine(models.write(name))
+    assert outcome.verdict == "refused"
+    assert reason in outcome.reason
+
+
+def failures(outcomes):
+    return {name: outcome for name, outcome in outcomes.items() if outcome.verdict in FAILURES}
+
+
+@pytest.mark.slow
+def test_the_manual_says_how_each_architecture_runs(models):
+    outcomes = dict(sweep(models))
+    assert not failures(outcomes)
+    assert PAGE.read_text().endswith(table(outcomes)), "run python -m tests.architectures.sweep --write"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"scales": True}, {"matrix_type": "Q8_0"}, {"prompt": 900}], ids=str)
+def test_every_architecture_with_other_weights_or_a_long_prompt(options, models):
+    assert not failures(dict(sweep(models, **options)))
