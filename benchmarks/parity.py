@@ -180,7 +180,9 @@ def compare_routes(theirs: Call, ours: Call) -> None:
     same_status = no_field_lacking = 0
     for path, body in REQUESTS:
         (their_status, their_answer), (status, answer) = theirs(path, body), ours(path, body)
-        lacking = fields(their_answer) - fields(answer)
+        present = fields(answer)
+        untyped = {re.sub(r"<\w+>", "", name) for name in present}  # Only ours has a model's `type`.
+        lacking = fields(their_answer) - present - untyped
         outermost = sorted(name for name in lacking if name.rpartition(".")[0] not in lacking)
         same_status += status == their_status
         no_field_lacking += status == their_status and not lacking
