@@ -266,8 +266,11 @@ void check_target(const std::string& path, const std::vector<int>& feature_layer
     try {
         for (int layer : feature_layers) in_range("a feature layer", layer, 0, model.layers());
         const TargetContext context(model, options, {feature_layers});
-        // The check at load builds llama.cpp's own graph even for a model that runs on our kernels.
-        if (context.stock_reason().empty()) LlamaContext(model, options, {}, LlamaContext::kStock);
+        // The check at load builds llama.cpp's own graphs even for a model that runs on our kernels.
+        for (bool flash_attn : {true, false}) {
+            options.flash_attn = flash_attn;
+            if (context.stock_reason().empty()) LlamaContext(model, options, {}, LlamaContext::kStock);
+        }
         model.detokenize(model.tokenize("Any text,\n 12 \xc3\xa9\xe4\xb8\xad\xf0\x9f\x99\x82", true, true),
                          true);
     } catch (const ModelError&) {

@@ -28,7 +28,7 @@ DECLARATIONS = (
 EXPERTS = 6  # The tests' models use 2 of 2, where any routing would pass.
 
 _MATRIX = re.compile(
-    r"(token_embd|output|attn_(q|k|v|qkv|output|q_[ab]|kv?_[ab]\w*|v_b)|ffn_(gate_up|gate|up|down)(_exps|_shexp)?"
+    r"(token_embd|output|attn_(q|k|v|qkv|output|q_[ab]|kv_a_mqa|kv_b|k_b|v_b)|ffn_(gate_up|gate|up|down)(_exps|_shexp)?"
     r"|ssm_(in|out))\.weight"
 )
 _OPTIONAL_SCALE = re.compile(r"(?<!ffn_gate_inp)\.(\w+_)?scale$")  # as in NVFP4 and FP8 files
