@@ -80,6 +80,8 @@ def test_an_example_runs(page, source, request, monkeypatch):
             pytest.skip("needs PyTorch for CUDA")
     if "path/to/" in source:
         request.getfixturevalue("private_cache")
+    if "pydflash.train" in source:
+        pytest.importorskip("torch")
     for package in imported_packages(source):
         pytest.importorskip(package)
     for name, value in ONE_RANK.items():

@@ -17,7 +17,7 @@ PYTHON_LAYERS = [
     ["heads"],
     ["generation", "distributed"],
     ["terminal"],
-    ["server", "bench"],
+    ["server", "bench", "train"],
     ["cli"],
     ["__init__", "__main__"],
 ]

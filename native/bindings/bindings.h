@@ -54,5 +54,6 @@ void bind_generator(nb::module_& m);
 void bind_grammar(nb::module_& m);
 void bind_chat(nb::module_& m);
 void bind_models(nb::module_& m);
+void bind_features(nb::module_& m);
 
 }  // namespace pydflash

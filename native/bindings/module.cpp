@@ -68,4 +68,5 @@ NB_MODULE(_native, m) {
     bind_grammar(m);
     bind_chat(m);
     bind_models(m);
+    bind_features(m);
 }

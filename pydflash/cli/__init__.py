@@ -14,6 +14,7 @@ _COMMANDS = {
     "bench": "pydflash.bench",
     "convert": "pydflash.cli.convert",
     "info": "pydflash.cli.info",
+    "train": "pydflash.cli.train",
 }
 _SERVER_PACKAGES = ("fastapi", "prometheus_client", "pydantic", "starlette", "uvicorn")
 

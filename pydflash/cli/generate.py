@@ -21,7 +21,7 @@ from pydflash.terminal.parser import Parser, flag_adder
 
 _USAGE = """\
 pydflash [-m TARGET] [-md DRAFTER] [-p PROMPT] [flags]
-       pydflash serve | bench | convert | info [--help]"""
+       pydflash serve | bench | convert | train | info [--help]"""
 
 _DESCRIPTION = """\
 Generates what the target alone would, in fewer passes. The flags are llama.cpp's.
@@ -32,6 +32,7 @@ commands:
   serve      answer requests over HTTP
   bench      measure the heads and generation on this machine
   convert    write a drafter or a target as a GGUF file
+  train      train a drafter for a model
   info       describe this build, a model, or a pair of models"""
 
 

@@ -1,0 +1,198 @@
+"""Chooses the sizes of the drafter and of a step, from the target, the free memory and the time."""
+
+import math
+from dataclasses import dataclass, replace
+
+from pydflash import _native
+from pydflash.errors import BadValueError, ModelError
+from pydflash.terminal.console import counted, size
+from pydflash.train.batches import ANCHORS_PER_TILE, TILE
+from pydflash.train.loss import chunk_rows
+from pydflash.train.model import Shape, most_candidates
+from pydflash.train.settings import Settings
+from pydflash.train.target import Target
+
+_SHAPE_SETTINGS = ("layers", "ffn_size", "selector_rank", "block_size")
+_FEATURE_DEPTHS = (0.06, 0.33, 0.6, 0.8, 0.96)
+_RESERVE = 3 << 29  # for CUDA's and PyTorch's own memory, and for fragmentation
+
+# The weights of layers that a minute of one device is taken to be enough for.
+_GPU_WEIGHTS_A_MINUTE, _CPU_WEIGHTS_A_MINUTE = 4e6, 1e5
+
+
+@dataclass(frozen=True)
+class Plan:
+    shape: Shape
+    n_ctx: int
+    batch_size: int
+    learning_rate: float
+    slots: int
+    """How many chats the target writes at once."""
+    needed_bytes: int
+    free_bytes: int
+
+    def describe(self) -> str:
+        shape = self.shape
+        window = f"window {max(shape.windows)}" if any(shape.windows) else "full attention"
+        return (
+            f"drafter: {shape.weights / 1e6:.1f}M weights; {counted(shape.layers, 'layer')}, MLP width "
+            f"{shape.ffn_size}, block {shape.block_size}, selector rank {shape.selector_rank}, {window}; "
+            f"reads the inputs of layers {', '.join(map(str, shape.feature_layers))}\n"
+            f"steps:   {self.batch_size} tokens each, of chats of up to {self.n_ctx}; "
+            f"learning rate {self.learning_rate:.2g}\n"
+            f"memory:  about {size(self.needed_bytes)} of {size(self.free_bytes)}"
+        )
+
+
+def context_length(target: Target, settings: Settings) -> int:
+    """Users' chats get more room than the target's own."""
+    trained = target.reader([], 64, trial=True).trained_context
+    if settings.n_ctx and settings.n_ctx > trained:
+        raise BadValueError(f"n_ctx (-c) is {settings.n_ctx}, but the target's context is {trained}")
+    usual = (1024 if target.on_gpu else 512) * (4 if settings.has_user_text else 1)
+    return settings.n_ctx or min(usual, trained)
+
+
+def make_plan(target: Target, settings: Settings, n_ctx: int, processes: int, given: Shape | None) -> Plan:
+    """It reads no weights. `given` is the shape of a drafter to go on from."""
+    sizes = target.reader([], n_ctx, trial=True)
+    if given:
+        _check_given(given, settings)
+    shape = given or new_shape(sizes, target.mask_token(), target.on_gpu, settings, n_ctx, processes)
+    try:
+        target_bytes = target.reader([*shape.feature_layers, sizes.layers], n_ctx, trial=True).device_bytes
+    except ModelError as error:
+        raise ModelError(f"no drafter can be trained for this target: {error}") from None
+
+    free = (
+        _native.find_device(target.device).free_and_total_memory()[0]
+        if target.on_gpu
+        else _native.host_memory()
+    )
+    free = min(free, int(settings.memory * 2**30)) if settings.memory else free
+    fixed_depth = bool(given or settings.layers)
+    shape, batch_size, needed = fit(
+        shape,
+        fixed_depth,
+        settings.batch_size,
+        n_ctx,
+        target_bytes,
+        free,
+        target.on_gpu,
+        target.dtype.itemsize,
+    )
+    # Wider layers want smaller steps, and so does a drafter that is trained already.
+    rate = 2.5e-3 * (576 / shape.hidden) ** 0.4 * (0.1 if settings.start_from else 1)
+    return Plan(
+        shape, n_ctx, batch_size, settings.learning_rate or rate, _slots(target, n_ctx, free), needed, free
+    )
+
+
+def new_shape(
+    sizes: _native.FeatureReader,
+    mask_token: int,
+    on_gpu: bool,
+    settings: Settings,
+    n_ctx: int,
+    processes: int,
+) -> Shape:
+    """A drafter must be as wide as its target, so a wide one gets narrower attention and MLPs."""
+    hidden, wide = sizes.hidden_size, sizes.hidden_size > 1024
+    head_dim = 128 if hidden > 2048 else 64
+    heads = max(1, hidden // head_dim // (2 if wide else 1))
+    layers = {min(max(round(depth * sizes.layers), 1), sizes.layers - 1) for depth in _FEATURE_DEPTHS}
+    shape = Shape(
+        hidden=hidden,
+        vocab=sizes.vocab_size,
+        target_layers=sizes.layers,
+        feature_layers=sorted(layers),
+        heads=heads,
+        kv_heads=max(count for count in range(1, max(1, heads // 3) + 1) if heads % count == 0),
+        head_dim=head_dim,
+        ffn_size=settings.ffn_size
+        or (_round_up(hidden * 3 // 2, 256) if wide else _round_up(2 * hidden, 64)),
+        block_size=settings.block_size or 8,
+        selector_rank=settings.selector_rank or (128 if hidden > 2048 else 64),
+        top_k=most_candidates(hidden),
+        mask_token=mask_token,
+        windows=[min(n_ctx // 2, 1024)],
+        causal=[False],
+        conv_group=math.gcd(hidden, 16),
+        embedding_scale=sizes.embedding_scale,
+    )
+    minutes = settings.seconds / 60 * processes
+    affordable = minutes * (_GPU_WEIGHTS_A_MINUTE if on_gpu else _CPU_WEIGHTS_A_MINUTE) // shape.layer_weights
+    return _with_layers(shape, settings.layers or max(2, min(int(affordable), sizes.layers // 4, 5)))
+
+
+def fit(
+    shape: Shape,
+    fixed_depth: bool,
+    batch_size: int | None,
+    n_ctx: int,
+    target_bytes: int,
+    free: int,
+    on_gpu: bool,
+    table_itemsize: int,
+) -> tuple[Shape, int, int]:
+    """The shape, the batch size and their bytes. The batch shrinks first, and then the number of layers."""
+    if batch_size and batch_size < n_ctx:
+        raise BadValueError(f"batch_size (-b) is {batch_size}, but must be at least n_ctx (-c), {n_ctx}")
+    usual = (16384 if shape.hidden <= 1024 else 8192) if on_gpu else n_ctx
+    batches = [batch_size] if batch_size else [max(usual >> halvings, n_ctx) for halvings in range(5)]
+    for layers in [shape.layers] if fixed_depth else range(shape.layers, 0, -1):
+        smaller = shape if layers == shape.layers else _with_layers(shape, layers)
+        for batch in (_round_up(batch, TILE) for batch in batches):
+            parts = {"target": target_bytes} | training_bytes(smaller, batch, n_ctx, on_gpu, table_itemsize)
+            if sum(parts.values()) <= free:
+                return smaller, batch, sum(parts.values())
+    raise MemoryError(
+        f"even {counted(smaller.layers, 'layer')} with steps of {batch} tokens would need about "
+        f"{size(sum(parts.values()))}, but there are {size(free)}: "
+        + ", ".join(f"{name} {size(nbytes)}" for name, nbytes in parts.items())
+    )
+
+
+def training_bytes(shape: Shape, batch: int, n_ctx: int, on_gpu: bool, itemsize: int) -> dict[str, int]:
+    """An estimate for PyTorch without compiling, which takes the most. `itemsize` is that of the matmuls."""
+    tiles, features = batch // TILE, len(shape.feature_layers) * shape.hidden
+    rows = tiles * ANCHORS_PER_TILE * shape.block_size
+    reach = max(min(window or n_ctx, n_ctx) for window in shape.windows)
+    keys = reach + TILE + rows // tiles
+    row = (36 + 24 * shape.conv_taps) * shape.hidden + 14 * shape.heads * shape.head_dim
+    row += 4 * itemsize * shape.ffn_size
+    layer = rows * row + (2 * itemsize * tiles * keys + 12 * batch) * shape.kv_heads * shape.head_dim
+    layer += itemsize * batch * shape.hidden
+    once = batch * (8 + itemsize) * (features + shape.hidden) + rows * 24 * shape.hidden
+    once += rows * (keys * shape.heads // shape.kv_heads * itemsize + 12 * shape.top_k * shape.selector_rank)
+    logits = 24 * chunk_rows(shape.vocab, on_gpu) * shape.vocab
+    return {
+        "token tables": 2 * shape.vocab * shape.hidden * itemsize,
+        # The weights, their gradients and moments, and copies for the matmuls or of the best so far.
+        "drafter": shape.weights * (16 if on_gpu else 24),
+        "activations": shape.layers * layer + layer // 2 + once + logits,
+        "reserve": _RESERVE,
+    }
+
+
+def _check_given(shape: Shape, settings: Settings) -> None:
+    for name in _SHAPE_SETTINGS:
+        if (asked := getattr(settings, name)) not in (None, own := getattr(shape, name)):
+            raise BadValueError(f"{name} is {asked}, but the drafter that this run goes on from has {own}")
+
+
+def _slots(target: Target, n_ctx: int, free: int) -> int:
+    """As many as the engine takes, or as fit. A CPU gains little from more than 16."""
+    for slots in (128, 96, 64, 48, 32, 24, 16, 8, 4, 2) if target.on_gpu else (16, 8, 4, 2):
+        engine = _native.FeatureReader(target.path, target.options(n_ctx, slots), [], trial=True)
+        if engine.device_bytes + _RESERVE <= free:
+            return slots
+    return 1
+
+
+def _with_layers(shape: Shape, layers: int) -> Shape:
+    return replace(shape, windows=shape.windows[:1] * layers, causal=shape.causal[:1] * layers)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
