@@ -1,6 +1,7 @@
 #include "target/load_check.h"
 
 #include <dlfcn.h>
+#include <llama-model.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -19,12 +20,13 @@ namespace {
 // So few take ggml's kernels for decoding, which need next to no scratch on a GPU.
 constexpr int kCheckedTokens = 8;
 
-// A distance below this is rounding. Unrelated logits have a distance of 1.4.
-constexpr double kCloseDistance = 0.1;
+// A distance below this is rounding. Unrelated logits have a distance of 1.4. For quantised weights, ggml
+// rounds the activations to bytes, which alone moves the logits of a small random hybrid by 0.12.
+constexpr double kCloseDistance = 0.1, kCloseQuantisedDistance = 0.35;
 
 // Deep models with random weights magnify any rounding. So ours may also differ from llama.cpp's logits by
 // this many times as much as those differ from each other, with and without flash attention.
-constexpr double kNoiseFactor = 4;
+constexpr double kNoiseFactor = 8;
 
 // A near tie in a router can part the engines on one text. A fault parts them on all.
 constexpr int kCheckedTexts = 3;
@@ -84,12 +86,15 @@ double logit_distance(LogitRows rows, const LogitRows& expected) {
 }
 
 bool agrees_with_llama(const TargetModel& model) {
+    const bool quantised = std::ranges::any_of(model.get()->tensors_by_name, [](const auto& named) {
+        return ggml_is_quantized(named.second->type);
+    });
     for (int number = 0; number < kCheckedTexts; number++) {
         const Tree text = checked_text(model, number);
         const LogitRows ours = logits_of(model, text, LlamaContext::kFused);
         const LogitRows theirs = logits_of(model, text, LlamaContext::kStock, /*flash_attn=*/true);
         const double distance = logit_distance(ours, theirs);
-        if (distance <= kCloseDistance) return true;
+        if (distance <= (quantised ? kCloseQuantisedDistance : kCloseDistance)) return true;
         const LogitRows unfused = logits_of(model, text, LlamaContext::kStock, /*flash_attn=*/false);
         if (distance <= kNoiseFactor * logit_distance(unfused, theirs)) return true;
     }

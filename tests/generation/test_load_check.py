@@ -2,6 +2,7 @@
 
 import pytest
 
+from pydflash.bench import pairs
 from tests.generation.rig import random_prompt, target
 from tests.support import targets
 from tests.support.hooks import hooks
@@ -61,3 +62,9 @@ def test_a_parameter_that_the_tracer_does_not_know_is_not_ignored(op, rig):
     with hooks(extended_op=op.encode()):
         info = rig.load("hybrid").info
     assert info.inexact_reason == f"its op {op} has a setting that pydflash's kernels lack"
+
+
+def test_the_rounding_of_ggmls_activations_is_no_fault(rig, tmp_path):
+    """Attention comes late in a hybrid, so switching flash attention shows little of that rounding."""
+    pairs.write_target(tmp_path / "target.gguf", pairs.Shape("qwen35", 512, 256, 8, 2048, 2, 1))
+    assert rig.load(tmp_path / "target.gguf").info.exact
