@@ -3,6 +3,8 @@
 #include <llama-model.h>
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 
 #include "core/backends.h"
 #include "core/checks.h"
@@ -63,7 +65,7 @@ void StockVerifier::verify(std::span<const LaneDraft> drafts, int, std::span<con
     for (const LaneDraft& draft : drafts) {
         const Tree& chain = draft.tree;
         require<std::logic_error>(chain.is_chain(), "llama.cpp's pass was given a tree");
-        Ran& ran = ran_.emplace_back(rows.size(), draft.width);
+        Ran& ran = ran_.emplace_back(draft.lane, rows.size(), draft.width);
         if (!model_.rolls_back() && draft.width > 1)
             ran.checkpoint = save(draft.lane, draft.length, SlotState::kCheckpoint);
         for (int node = 0; node < draft.width; node++)
@@ -74,7 +76,9 @@ void StockVerifier::verify(std::span<const LaneDraft> drafts, int, std::span<con
 }
 
 Logits StockVerifier::logits(int draft, int node) {
-    return {{}, [row = context_.logits(ran_[draft].first_row + node)] { return row; }};
+    const float* row = context_.logits(ran_[draft].first_row + node);
+    if (std::isnan(row[0])) poisoned_.insert(ran_[draft].slot);
+    return {{}, [row] { return row; }};
 }
 
 FeatureRows StockVerifier::features(int draft, std::span<const int> nodes) {
@@ -109,7 +113,20 @@ void StockVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& 
     for (const PromptChunk& chunk : chunks) context_.prefill(chunk, observe);
 }
 
+// ggml's attention multiplies even masked cells, so a NaN in a free cell would spoil every later text.
+// llama.cpp can only zero its whole cache, so the other slots are set aside meanwhile.
+void StockVerifier::zero_cache_of(int slot) {
+    std::map<int, SlotState> others;
+    for (int other = 0; other < static_cast<int>(context_.params.n_seq_max); other++) {
+        const int length = llama_memory_seq_pos_max(context_.memory(), other) + 1;
+        if (other != slot && length > 0) others.emplace(other, save(other, length, SlotState::kWhole));
+    }
+    llama_memory_clear(context_.memory(), /*data=*/true);
+    for (const auto& [other, state] : others) restore(other, state);
+}
+
 void StockVerifier::rewind(int slot, int kept) {
+    if (kept == 0 && poisoned_.erase(slot)) zero_cache_of(slot);
     if (!llama_memory_seq_rm(context_.memory(), slot, kept, -1))
         throw std::runtime_error("llama.cpp could not rewind its cache: " + take_logged_errors());
 }

@@ -1,6 +1,8 @@
 // Verifies chains with llama.cpp's own pass, for targets and devices that our kernels do not take.
 #pragma once
 
+#include <set>
+
 #include "target/llama_context.h"
 
 namespace pydflash {
@@ -30,17 +32,19 @@ public:
 private:
     // A draft of the last pass.
     struct Ran {
-        int first_row;
+        int slot, first_row;
         int rows;                             // with the padding
         std::optional<SlotState> checkpoint;  // from before the pass, if the model cannot roll back
     };
 
     int widest(const LaneDraft& draft, int wanted) const;
+    void zero_cache_of(int slot);
 
     const TargetModel& model_;
     LlamaContext& context_;
     const bool fixed_shapes_;
     std::vector<Ran> ran_;
+    std::set<int> poisoned_;  // slots whose logits were NaN
 };
 
 }  // namespace pydflash

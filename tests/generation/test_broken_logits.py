@@ -53,6 +53,20 @@ def test_the_error_ends_only_its_own_request(n_parallel, rig, tmp_path):
     rig.plain().check(sound.result(), PROMPT)
 
 
+def test_a_nan_does_not_stay_in_llama_cpps_cache(rig, tmp_path):
+    """Both slots hold a text when the broken request fails. The next request takes its slot."""
+    with kernels(False):
+        generator = rig.load(damaged(tmp_path, "token_embd.weight", MASK), n_parallel=2)
+    other = random_prompt(25)[::-1]
+    prompts = [other, [*PROMPT, MASK, *PROMPT], PROMPT]
+    beside, broken, after = (generator.submit(prompt, **DEFAULTS) for prompt in prompts)
+    finish(generator)
+    with pytest.raises(RuntimeError, match="not finite"):
+        broken.result()
+    rig.plain(ours=False).check(beside.result(), other)
+    rig.plain(ours=False).check(after.result(), PROMPT)
+
+
 def test_a_nan_in_a_rejected_draft_is_no_error(rig, tmp_path):
     truth = scripted.Chain(rig.plain().text(PROMPT))
     file = damaged(tmp_path, "token_embd.weight", MASK)
