@@ -74,7 +74,8 @@ def written_whole(path: Path, *, private: bool) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)  # A failed write names no file.
+        if error.errno and not error.filename:  # A failed write names no file.
+            error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)

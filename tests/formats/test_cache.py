@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from pydflash.formats import cache_dir, convert, resolve_draft, resolve_target
+from pydflash.formats.files import written_whole
 from tests.formats.dialects import as_llama_cpp, assert_same_tensors, contents
 from tests.support import drafters
 
@@ -159,3 +160,12 @@ def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, private_cache):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (models(private_cache), list(tmp_path.iterdir())) == ([], [source])
+
+
+def test_an_error_with_no_number_keeps_its_words(tmp_path):
+    with (
+        pytest.raises(OSError, match=r"^the share is gone$"),
+        written_whole(tmp_path / "file", private=False),
+    ):
+        raise OSError("the share is gone")
+    assert not list(tmp_path.iterdir())
