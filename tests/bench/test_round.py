@@ -10,8 +10,9 @@ def test_each_width_is_timed_on_both_sides(pair, capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["kernels"].endswith(", exact")
     assert [(row["mode"], row["rows"]) for row in result["rows"]] == [("off", 1), ("chain", 4), ("tree", 20)]
+    assert result["rows"][2]["stock"] is None  # ggml's kernels verify no trees
     for row in result["rows"]:
-        for side in "floor", "ours", "stock":
+        for side in ["floor", "ours"] + ["stock"] * (row["mode"] != "tree"):
             assert 0 < row[side]["pass_ms"] <= row[side]["round_ms"]
             assert (row[side]["draft_ms"] > 0) == (row["rows"] > 1)
 

@@ -94,12 +94,13 @@ def test_convert_warns_and_fails_in_one_line(run, files, tmp_path):
     assert "required" in run("convert", source).error(status=2)
 
 
-def test_a_hybrid_target_on_ggmls_kernels_says_why_it_takes_no_tree(ask, tmp_path, monkeypatch):
+def test_a_hybrid_target_on_ggmls_kernels_says_so_and_takes_a_chain_for_a_tree(ask, tmp_path, monkeypatch):
     hybrid = ("-m", targets.tiny(targets.HYBRID).save(tmp_path / "hybrid.gguf"), "-p", "hello")
     assert ", exact\n" in ask(*hybrid, "--spec-mode", "tree").err
     monkeypatch.setenv("PYDFLASH_KERNELS", "off")
     assert "kernels: ggml, not exact, since PYDFLASH_KERNELS is off" in ask(*hybrid).err
-    assert "recurrent layers" in ask(*hybrid, "--spec-mode", "tree").error()
+    tree, chain = (ask(*hybrid, "--temp", "0", "--spec-mode", mode) for mode in ("tree", "chain"))
+    assert (tree.status, tree.out) == (0, chain.out)
 
 
 def test_bench_gets_the_rest_of_the_line(run):

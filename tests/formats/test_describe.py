@@ -104,6 +104,7 @@ def test_the_draft_cache_is_the_generators(n_ctx, device, target_file, tmp_path)
 def test_the_target_cache_is_what_llama_cpp_reports(architecture, tmp_path, monkeypatch):
     paths = targets.tiny(architecture).save(tmp_path / "target.gguf"), drafters.dflash2().save(tmp_path)
     expected = fit(*paths, 1000, 3, device="cpu").memory["target cache"]
+    Generator(*paths, device="cpu", n_ctx=64).close()  # Only the first load makes the check's contexts.
     monkeypatch.setenv("PYDFLASH_VERBOSE", "1")
     program = (
         "import pydflash, sys; pydflash.Generator(*sys.argv[1:], device='cpu', n_ctx=1000, n_parallel=3)"
