@@ -31,7 +31,7 @@ function(add_pass_kernels name)
     # Each set takes most of a minute under the sanitizers. Those that this machine would not pick are built as
     # plain, unoptimised code.
     if(PYDFLASH_SANITIZE AND NOT name STREQUAL best_instruction_set)
-        set(flags ${sanitizers})
+        set(flags -O0)
     endif()
     file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/isa/*.cpp)
     add_library(pydflash_pass_${name} OBJECT ${sources})
