@@ -28,9 +28,8 @@ endfunction()
 
 function(add_pass_kernels name)
     set(flags ${kernel_sanitizers} ${ARGN})
-    # Each set takes most of a minute under the sanitizers. Those that this machine would not pick are built as
-    # plain, unoptimised code.
-    if(PYDFLASH_SANITIZE AND NOT name STREQUAL best_instruction_set)
+    # Checks build the sets that they will not run as plain, unoptimised code, which takes a tenth of the time.
+    if((PYDFLASH_SANITIZE AND NOT name STREQUAL best_instruction_set) OR (quick AND NOT name IN_LIST instruction_sets))
         set(flags -O0)
     endif()
     file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/isa/*.cpp)
@@ -58,17 +57,24 @@ if(PYDFLASH_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O0 -g1)
     # Most code compiles for longer than it runs, but the vector loops do not.
     set(kernel_sanitizers ${sanitizers} -O1)
-
-    file(STRINGS /proc/cpuinfo features REGEX "^flags" LIMIT_COUNT 1)
-    set(best_instruction_set base)
-    set(names avx2 avx_vnni avx512 avx512_vnni)
-    set(needs avx2 avx_vnni avx512bw avx512_vnni)
-    foreach(name feature IN ZIP_LISTS names needs)
-        if(features MATCHES " ${feature}")
-            set(best_instruction_set ${name})
-        endif()
-    endforeach()
 endif()
+
+set(host_optimisation -O2)
+if(quick)
+    set(host_optimisation -O1)
+endif()
+
+# The instruction sets that this machine runs, with the best last.
+file(STRINGS /proc/cpuinfo features REGEX "^flags" LIMIT_COUNT 1)
+set(instruction_sets base)
+set(names avx2 avx_vnni avx512 avx512_vnni)
+set(needs avx2 avx_vnni avx512bw avx512_vnni)
+foreach(name feature IN ZIP_LISTS names needs)
+    if(features MATCHES " ${feature}")
+        list(APPEND instruction_sets ${name})
+    endif()
+endforeach()
+list(GET instruction_sets -1 best_instruction_set)
 
 file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp decode/kinds/*.cpp heads/*.cpp kernels/cpu/*.cpp lookup/*.cpp pass/*.cpp target/*.cpp text/*.cpp tree/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/tiles\\.cpp$")
@@ -108,7 +114,7 @@ set_source_files_properties(core/backends.cpp PROPERTIES COMPILE_DEFINITIONS
 # Of the rest, only this file may see common/.
 set_source_files_properties(target/fit.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${llama_source}/common")
 target_compile_features(pydflash PUBLIC cxx_std_20)
-target_compile_options(pydflash PRIVATE ${warnings} -O2 ${sanitizers} -fvisibility-inlines-hidden)
+target_compile_options(pydflash PRIVATE ${warnings} ${host_optimisation} ${sanitizers} -fvisibility-inlines-hidden)
 target_include_directories(pydflash PUBLIC include)
 target_include_directories(pydflash SYSTEM PUBLIC "${llama_source}/ggml/include"
                            PRIVATE "${llama_source}/include" "${llama_source}/src" "${llama_source}/ggml/src"

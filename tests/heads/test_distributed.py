@@ -20,7 +20,9 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
 
 
-@pytest.fixture(params=["gloo-cpu-2", "gloo-cpu-3", "gloo-gpu-2", "nccl-gpu-1"])
+@pytest.fixture(
+    params=["gloo-cpu-2", pytest.param("gloo-cpu-3", marks=pytest.mark.slow), "gloo-gpu-2", "nccl-gpu-1"]
+)
 def ranks(request, tmp_path_factory):
     """Each rank's results."""
     backend, device, world = request.param.split("-")
@@ -61,6 +63,7 @@ def test_a_process_group_is_needed():
         distributed.MarkovChain([[1.0]], [[1.0]], ids=range(1))
 
 
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     command = [

@@ -15,6 +15,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers_engine.py"
 @pytest.mark.skipif(
     not (find_spec("torch") and find_spec("transformers")), reason="needs torch and transformers"
 )
+@pytest.mark.slow
 def test_the_example_gives_the_models_own_text_in_fewer_passes(monkeypatch, capsys):
     try:
         formats.resolve.locate(formats.DEFAULT_TARGET, "target")
