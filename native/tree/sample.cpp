@@ -13,7 +13,7 @@ int32_t sample_token(const Array& logits, float temperature, uint64_t seed, uint
             "temperature must be finite and not below 0, not ", temperature);
     const std::span<const float> row(logits.as<float>(), logits.size());
     // Without the largest logit, a tiny temperature cannot overflow.
-    const float top = bounded(std::ranges::max(row, {}, bounded));
+    const float top = bounded(std::ranges::max(row, {}, [](float x) { return bounded(x); }));
     const Draw draw{seed, temperature, position};
     Key best = 0;
     for (int token = 0; token < std::ssize(row); token++)
