@@ -4,6 +4,9 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
+
+from pydflash.errors import BadValueError
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
@@ -53,11 +56,16 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str]:
     return [_json_prompt(line, f"{_name(path)}, line {i}") for i, line in lines.items()]
 
 
-def _json_prompt(line: str, where: str) -> str:
+def parse_json_line(line: str, where: str) -> Any:
+    """`where` names the file and the line in the error."""
     try:
-        value = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} is not valid JSON: {getattr(error, 'msg', error)}") from None
+        raise BadValueError(f"{where} is not valid JSON: {getattr(error, 'msg', error)}") from None
+
+
+def _json_prompt(line: str, where: str) -> str:
+    value = parse_json_line(line, where)
     prompt = value.get("prompt") if isinstance(value, dict) else value
     if not isinstance(prompt, str):
         raise ValueError(f'{where} must be a string, or an object with a string "prompt"')

@@ -1,13 +1,12 @@
 """A user's prompts and chats, from their files to tokens."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pydflash.core.text import read_prompts, read_text
+from pydflash.core.text import parse_json_line, read_prompts, read_text
 from pydflash.errors import BadValueError, warn
 from pydflash.generation.tokenizer import Tokenizer
 from pydflash.train.batches import Chat
@@ -40,10 +39,7 @@ def read_entries(settings: Settings) -> list[Entry]:
 
 
 def _parse(line: str, where: str) -> Entry:
-    try:
-        chat = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise BadValueError(f"{where} is not valid JSON: {getattr(error, 'msg', error)}") from None
+    chat = parse_json_line(line, where)
     messages = chat.get("messages") if isinstance(chat, dict) else None
     if not isinstance(messages, list) or not messages or not all(isinstance(one, dict) for one in messages):
         raise BadValueError(f'{where} must be an object whose "messages" is a list of messages')
