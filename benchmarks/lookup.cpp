@@ -11,7 +11,7 @@
 #include <map>
 #include <random>
 
-#include "decode/merger.h"
+#include "speculation/merger.h"
 
 using namespace pydflash;
 

@@ -76,8 +76,8 @@ foreach(name feature IN ZIP_LISTS names needs)
 endforeach()
 list(GET instruction_sets -1 best_instruction_set)
 
-file(GLOB sources CONFIGURE_DEPENDS backbone/*.cpp core/*.cpp decode/*.cpp decode/kinds/*.cpp heads/*.cpp kernels/cpu/*.cpp lookup/*.cpp pass/*.cpp target/*.cpp text/*.cpp tree/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/tiles\\.cpp$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/(bindings|llama/chat|kernels/cpu/isa)/[^/]*$|/tiles\\.cpp$")
 add_library(pydflash SHARED ${sources})
 add_library(pydflash::pydflash ALIAS pydflash)
 compile_by_folder(pydflash ${sources})
@@ -94,9 +94,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # The chat code is a library of its own, because it sees common/, whose unicode.h would hide that of src/.
-# chat/interrupts.cpp steps in where llama.cpp parses a template. If that function changes, the link fails.
+# llama/chat/interrupts.cpp steps in where llama.cpp parses a template. If that function changes, the link fails.
 set(jinja_parser _ZN5jinja17parse_from_tokensERKNS_12lexer_resultE)
-file(GLOB sources CONFIGURE_DEPENDS chat/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS llama/chat/*.cpp)
 add_library(pydflash_chat OBJECT ${sources})
 compile_by_folder(pydflash_chat ${sources})
 target_link_libraries(pydflash_chat PRIVATE pydflash_headers llama_common)
@@ -109,10 +109,10 @@ set(cuda_build "")
 if(NOT cuda_mode STREQUAL "off")
     set(cuda_build "${CMAKE_CUDA_COMPILER_VERSION} for ${cuda_targets}")
 endif()
-set_source_files_properties(core/backends.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(runtime/backends.cpp PROPERTIES COMPILE_DEFINITIONS
                             "PYDFLASH_LLAMA_PIN=\"${pin_commit}\";PYDFLASH_CUDA_BUILD=\"${cuda_build}\"")
 # Of the rest, only this file may see common/.
-set_source_files_properties(target/fit.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${llama_source}/common")
+set_source_files_properties(llama/fit.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${llama_source}/common")
 target_compile_features(pydflash PUBLIC cxx_std_20)
 target_compile_options(pydflash PRIVATE ${warnings} ${host_optimisation} ${sanitizers} -fvisibility-inlines-hidden)
 target_include_directories(pydflash PUBLIC include)

@@ -1,5 +1,5 @@
 #include "bindings/bindings.h"
-#include "chat/renderer.h"
+#include "llama/chat/renderer.h"
 
 namespace pydflash {
 

@@ -1,5 +1,5 @@
 #include "bindings/bindings.h"
-#include "decode/feature_reader.h"
+#include "engine/feature_reader.h"
 
 namespace pydflash {
 

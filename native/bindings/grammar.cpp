@@ -1,7 +1,7 @@
 #include "bindings/bindings.h"
 #include "core/checks.h"
-#include "text/matcher.h"
-#include "text/schema_grammar.h"
+#include "sampling/grammar/matcher.h"
+#include "sampling/grammar/schema_grammar.h"
 
 namespace pydflash {
 

@@ -1,6 +1,6 @@
-#include "backbone/array_backbone.h"
 #include "bindings/bindings.h"
-#include "decode/draft_file.h"
+#include "speculation/backbone/array_backbone.h"
+#include "speculation/drafters/draft_file.h"
 
 namespace pydflash {
 namespace {

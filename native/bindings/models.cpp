@@ -3,8 +3,8 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings/bindings.h"
-#include "decode/drafter.h"
-#include "decode/kinds/kind.h"
+#include "speculation/drafters/drafter.h"
+#include "speculation/drafters/kind.h"
 
 namespace pydflash {
 

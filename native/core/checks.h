@@ -8,6 +8,11 @@
 
 namespace pydflash {
 
+// Our kernels cannot run this model. The message says why, and the model runs on ggml's.
+struct Unsupported : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
     std::ostringstream text;

@@ -9,8 +9,8 @@
 #include <filesystem>
 #include <map>
 
-#include "core/backends.h"
 #include "core/checks.h"
+#include "core/ggml_log.h"
 
 namespace pydflash {
 namespace {

@@ -1,6 +1,6 @@
 #include "pydflash/head.h"
 
-#include "core/runtime.h"
+#include "runtime/runtime.h"
 
 namespace pydflash {
 

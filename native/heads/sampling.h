@@ -1,8 +1,8 @@
 // The per-request values of a sampled draft.
 #pragma once
 
-#include "core/call.h"
 #include "core/checks.h"
+#include "runtime/call.h"
 
 namespace pydflash {
 

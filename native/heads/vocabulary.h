@@ -1,8 +1,8 @@
 // A matrix with a row for each token, such as lm_head, and the fused product and top-k over it.
 #pragma once
 
-#include "core/call.h"
 #include "pydflash/head.h"
+#include "runtime/call.h"
 
 namespace pydflash {
 

@@ -1,7 +1,5 @@
 #include "text/char_set.h"
 
-#include <unicode.h>
-
 namespace pydflash {
 
 CharSet::CharSet(std::vector<Range> ranges) {
@@ -31,17 +29,6 @@ CharSet CharSet::operator|(const CharSet& other) const {
     std::vector<Range> ranges = ranges_;
     ranges.insert(ranges.end(), other.ranges_.begin(), other.ranges_.end());
     return CharSet(std::move(ranges));
-}
-
-std::u32string decode_utf8(const std::string& text) {
-    const std::vector<uint32_t> chars = unicode_cpts_from_utf8(text);
-    return {chars.begin(), chars.end()};
-}
-
-std::string encode_utf8(std::u32string_view text) {
-    std::string bytes;
-    for (char32_t c : text) bytes += unicode_cpt_to_utf8(c);
-    return bytes;
 }
 
 }  // namespace pydflash

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,11 @@ public:
 private:
     std::vector<Range> ranges_;
 };
+
+// The rest is defined in llama/unicode.cpp, on the tokenizer's tables.
+
+// The classes of \p{...}.
+const std::map<std::u32string_view, CharSet>& unicode_categories();
 
 // A byte that is not UTF-8 becomes U+FFFD.
 std::u32string decode_utf8(const std::string& text);

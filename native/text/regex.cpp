@@ -1,7 +1,5 @@
 #include "text/regex.h"
 
-#include <unicode.h>
-
 #include <map>
 #include <optional>
 
@@ -12,30 +10,6 @@ namespace {
 
 constexpr int kMaxGroupDepth = 64;
 constexpr size_t kMaxLength = 4096;
-
-// The classes of \p{...}, from the tokenizer's tables.
-const std::map<std::u32string_view, CharSet>& unicode_categories() {
-    static const auto categories = [] {
-        using Flags = unicode_cpt_flags;
-        const std::pair<std::u32string_view, int> masks[] = {
-            {U"L", Flags::LETTER},      {U"Lu", Flags::LETTER | Flags::UPPERCASE},
-            {U"N", Flags::NUMBER},      {U"Ll", Flags::LETTER | Flags::LOWERCASE},
-            {U"M", Flags::ACCENT_MARK}, {U"P", Flags::PUNCTUATION},
-            {U"S", Flags::SYMBOL},      {U"Z", Flags::SEPARATOR}};
-        std::map<std::u32string_view, CharSet> sets;
-        for (const auto& [name, mask] : masks) {
-            std::vector<CharSet::Range> ranges;
-            for (char32_t c = 0; c <= kLastChar; c++) {
-                if ((unicode_cpt_flags_from_cpt(c).as_uint() & mask) != mask) continue;
-                if (ranges.empty() || ranges.back().second + 1 < c) ranges.emplace_back(c, c);
-                ranges.back().second = c;
-            }
-            sets[name] = CharSet(ranges);
-        }
-        return sets;
-    }();
-    return categories;
-}
 
 class RegexParser {
 public:

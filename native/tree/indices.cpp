@@ -1,9 +1,9 @@
-#include "core/backends.h"
-#include "core/call.h"
 #include "core/checks.h"
 #include "core/threads.h"
 #include "kernels/cpu/kernels.h"
 #include "pydflash/tree.h"
+#include "runtime/backends.h"
+#include "runtime/call.h"
 
 namespace pydflash {
 

@@ -13,9 +13,9 @@
 #include <string>
 #include <vector>
 
-#include "core/backends.h"
 #include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/pass_kernels.h"
+#include "runtime/backends.h"
 
 using namespace pydflash;
 

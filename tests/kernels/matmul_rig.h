@@ -8,7 +8,7 @@
 #include <random>
 #include <string>
 
-#include "pass/pass.h"
+#include "compile/schedule.h"
 
 namespace pydflash {
 
@@ -87,7 +87,8 @@ public:
             graph.output(read, outputs_.get() + offset, width_, /*needed_by_prefill=*/true);
             offset += result.size();
         }
-        pass_.emplace(executor, std::move(graph), std::min(kRoundRows, shape.max_rows), shape.max_rows);
+        pass_.emplace(executor,
+                      schedule(std::move(graph), std::min(kRoundRows, shape.max_rows), shape.max_rows));
     }
 
     int width() const { return width_; }  // of a row's results: each matrix's, for each chosen expert

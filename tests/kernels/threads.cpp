@@ -14,7 +14,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/graph.h"
+#include "runtime/ggml_graph.h"
 
 using namespace pydflash;
 

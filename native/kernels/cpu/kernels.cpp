@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/threads.h"
-#include "kernels/cpu/fold.h"
 #include "kernels/cpu/products.h"
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/top_k.h"
 
 namespace pydflash {
 namespace {

@@ -2,7 +2,7 @@
 // a prompt, in a tree and alone.
 //
 // 1. The query is multiplied by the scale and log2(e), and rounded to float16. Keys and values are float16.
-// 2. Each span (kernels/spans.h) starts an online softmax of its own, over tiles of 64 keys in order:
+// 2. Each span (kernels/partitions.h) starts an online softmax of its own, over tiles of 64 keys in order:
 //    a. Tensor cores sum each score from 0, 16 columns at a time. The soft cap and the mask follow.
 //    b. If the tile's largest score exceeds the query's reference by more than 8, it becomes the reference,
 //       and the sums so far are multiplied by 2^(old - new).
@@ -22,7 +22,7 @@
 #include "kernels/cuda/pass/attention_args.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
 #include "kernels/cuda/pass/span_merger.cuh"
-#include "kernels/spans.h"
+#include "kernels/partitions.h"
 
 namespace pydflash::cuda::attention {
 

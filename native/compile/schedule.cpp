@@ -1,0 +1,422 @@
+// Every node gets the earliest level that its inputs allow. Even levels hold pipelines, which share a launch.
+// Odd levels hold products, attention and recurrences.
+#include "compile/schedule.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <optional>
+#include <utility>
+
+namespace pydflash {
+namespace {
+
+constexpr int kForever = INT32_MAX;
+
+// Fewer rows fill a GPU only if their attention is split into spans, as a round's is.
+constexpr int kShortPromptRows = 64;
+
+// Hands out ranges of one allocation, and reuses those whose last reader has run.
+class Scratch {
+public:
+    size_t take(size_t bytes, int first_level, int last_level) {
+        bytes = GGML_PAD(bytes, 256);
+        std::erase_if(taken_, [&](const auto& range) { return range.second.last_level < first_level; });
+        size_t offset = 0;
+        for (const auto& [start, range] : taken_) {
+            if (start >= offset + bytes) break;
+            offset = start + range.bytes;
+        }
+        taken_[offset] = {bytes, last_level};
+        size = std::max(size, offset + bytes);
+        return offset;
+    }
+
+    size_t size = 0;
+
+private:
+    struct Range {
+        size_t bytes;
+        int last_level;
+    };
+
+    std::map<size_t, Range> taken_;
+};
+
+// The piece that a step needs one thread block to hold, or 0 if any multiple of kChunk will do.
+int piece_for(const Step& step) {
+    if (step.op == Op::kStoreOperand) return step.count > 1 && step.width % kChunk ? step.width : 0;
+    if (step.op < Op::kRmsNorm || step.op >= Op::kStore) return 0;
+    return step.width >= 8 && step.width <= kChunk && std::has_single_bit<unsigned>(step.width) ? 0
+                                                                                                : step.width;
+}
+
+// Whether a step can run in a pipeline of `size` values that is cut into such pieces.
+bool runs_in(const Step& step, int piece, int size) {
+    if (const int own = piece_for(step)) return own == piece;
+    if (piece == 0 || piece == size || piece % kChunk == 0) return true;
+    if (step.op == Op::kStoreCache) return piece % std::max<int>(8, ggml_blck_size(step.table.type)) == 0;
+    if (step.op == Op::kStoreOperand) return step.width == piece;
+    return step.op < Op::kRmsNorm || step.op == Op::kStore || piece % step.width == 0;
+}
+
+class Scheduler {
+public:
+    Scheduler(RowGraph& graph, int round_rows, int max_rows) : graph_(graph), nodes_(graph.nodes) {
+        program_.max_rows = max_rows;
+        program_.round_rows = round_rows;
+        program_.split_rows = graph.executor.queries_per_prompt_task()
+                                  ? std::clamp(kShortPromptRows, round_rows, max_rows)
+                                  : max_rows;
+        program_.masks = graph.masks;
+        program_.lookups = graph.lookups;
+        result_.max_positions = graph.max_positions;
+    }
+
+    // Places the nodes and their results, and gives the bytes of scratch that those take.
+    size_t plan() {
+        for (size_t node = 0; node < nodes_.size(); node++) {
+            place(node);
+            if (nodes_[node].needed_by_prefill)
+                prefill_level_ = std::max(prefill_level_, placed_[node].level);
+        }
+        for (Group& group : groups_) split_k(group);
+        std::ranges::stable_sort(groups_, {}, &Group::level);
+        allocate();
+        return result_.scratch_bytes;
+    }
+
+    Scheduled run() {
+        base_ = static_cast<uint8_t*>(result_.memory.emplace_back(graph_.executor.allocate(plan())).get());
+        for (const Group& group : groups_) emit(group);
+        result_.memory.insert(result_.memory.end(), graph_.constants.begin(), graph_.constants.end());
+        return std::move(result_);
+    }
+
+private:
+    using Node = RowGraph::Node;
+    using ProductNode = RowGraph::ProductNode;
+
+    // The nodes of one pipeline, or of one launch of another kind.
+    struct Group {
+        int level;
+        std::vector<int> nodes;
+        int piece = 0, split = 1;
+    };
+
+    struct Placed {
+        int level = 0, group = 0;
+        bool continues = false;  // its first input is still in registers
+        int last_read = -1;      // the level of the last reader of its result in memory
+        int parts = 1;
+        size_t offset = 0;
+        size_t prompt_offset = 0;  // of what attention or a recurrence writes only for prompts
+        size_t kept_offset = 0;    // of a recurrence's kept inputs
+        std::vector<size_t> sink_offsets;
+    };
+
+    template <class Work>
+    Work* as(int node) {
+        return std::get_if<Work>(&nodes_[node].work);
+    }
+
+    int size(int node) const { return nodes_[node].width * nodes_[node].count; }
+    int level(const Value& v) const { return v.node < 0 ? -1 : placed_[v.node].level; }
+
+    int after_inputs(int node, int parity) const {
+        int earliest = 0;
+        for (const Value& input : nodes_[node].inputs) earliest = std::max(earliest, level(input) + 1);
+        return earliest + (earliest + parity) % 2;
+    }
+
+    void join(int node, int group) {
+        placed_[node].group = group, placed_[node].level = groups_[group].level;
+        groups_[group].nodes.push_back(node);
+    }
+
+    void start_group(int node, int level, int piece = 0) {
+        groups_.push_back({level, {}, piece});
+        join(node, groups_.size() - 1);
+    }
+
+    void place(int node) {
+        placed_.emplace_back();
+        if (as<Step>(node)) return place_step(node);
+        const int own_level = after_inputs(node, 1);
+        for (int group = groups_.size() - 1; group >= 0 && as<ProductNode>(node); group--) {
+            if (groups_[group].level == own_level && shares_launch(node, groups_[group]))
+                return join(node, group);
+        }
+        start_group(node, own_level);
+    }
+
+    int format(int node) {
+        return graph_.executor.operand_format(as<ProductNode>(node)->matrix, as<ProductNode>(node)->experts);
+    }
+
+    bool shares_launch(int node, const Group& group) {
+        const int other = group.nodes[0];
+        const auto same = [](const Value& a, const Value& b) {
+            return a.node == b.node && a.size() == b.size();
+        };
+        return as<ProductNode>(other) && group.nodes.size() < kMaxSegments &&
+               std::ranges::equal(nodes_[node].inputs, nodes_[other].inputs, same) &&
+               (format(node) == kFloatOperand) == (format(other) == kFloatOperand) &&
+               nodes_[node].sinks.empty() && nodes_[other].sinks.empty();
+    }
+
+    // The piece with which these nodes and their sinks make one pipeline, if there is one.
+    std::optional<int> common_piece(const std::vector<int>& members) {
+        std::vector<const Step*> steps;
+        int piece = 0;
+        for (int node : members) {
+            steps.push_back(as<Step>(node));
+            for (const Step& sink : nodes_[node].sinks) steps.push_back(&sink);
+        }
+        for (const Step* step : steps) piece = std::max(piece, piece_for(*step));
+        const auto fits = [&](const Step* step) { return runs_in(*step, piece, size(members[0])); };
+        // A load may come first, and a store after each node.
+        if (steps.size() + members.size() + 1 > kMaxSteps || !std::ranges::all_of(steps, fits)) return {};
+        return piece;
+    }
+
+    void place_step(int node) {
+        std::vector<Value>& in = nodes_[node].inputs;
+        const Op op = as<Step>(node)->op;
+        if ((op == Op::kAdd || op == Op::kMultiply) && in[0].size() == in[1].size() &&
+            level(in[1]) > level(in[0]))
+            std::swap(in[0], in[1]);
+
+        if (graph_.is_whole(in[0]) && as<Step>(in[0].node) &&
+            std::max(level(in[1]), level(in[2])) < level(in[0])) {
+            const int group = placed_[in[0].node].group;
+            std::vector<int> members = groups_[group].nodes;
+            const bool at_end = members.back() == in[0].node;
+            members.push_back(node);
+            if (const std::optional<int> piece = common_piece(members); at_end && piece) {
+                groups_[group].piece = *piece;
+                placed_[node].continues = true;
+                return join(node, group);
+            }
+        }
+        const std::optional<int> piece = common_piece({node});
+        if (!piece) throw Unsupported("it stores heads of an unusual width straight after a norm");
+        start_group(node, after_inputs(node, 0), *piece);
+    }
+
+    ProductLaunch product_shape(const Group& group) {
+        const int first = group.nodes[0];
+        ProductLaunch product{
+            .split = group.split, .experts = as<ProductNode>(first)->experts, .used = nodes_[first].count};
+        product.input_per_expert = nodes_[first].inputs[0].count > 1;
+        for (int node : group.nodes)
+            product.segments.push_back({as<ProductNode>(node)->matrix, format(node)});
+        return product;
+    }
+
+    void split_k(Group& group) {
+        if (!as<ProductNode>(group.nodes[0]) || !nodes_[group.nodes[0]].sinks.empty()) return;
+        group.split = graph_.executor.split_k(product_shape(group));
+        for (int node : group.nodes) placed_[node].parts = group.split;
+    }
+
+    bool reads_from_memory(int node, int input) {
+        if (as<Step>(node)) return input > 0 || !placed_[node].continues;
+        if (as<ProductNode>(node)) return input > 0 || format(node) == kFloatOperand;
+        // Attention finds its keys and values in the cache.
+        return !as<AttentionLaunch>(node) || input == 0 || input == 3;
+    }
+
+    void allocate() {
+        std::vector<int> last_product(nodes_.size());
+        for (size_t node = 0; node < nodes_.size(); node++) {
+            for (size_t i = 0; i < nodes_[node].inputs.size(); i++) {
+                const int input = nodes_[node].inputs[i].node, reader = placed_[node].level;
+                if (input < 0) continue;
+                if (as<ProductNode>(node)) last_product[input] = std::max(last_product[input], reader);
+                if (!reads_from_memory(node, i)) continue;
+                int& last_read = placed_[input].last_read;
+                last_read = std::max(last_read, reader);
+            }
+        }
+        Scratch scratch;
+        for (const Group& group : groups_) {
+            for (int node : group.nodes) {
+                Placed& own = placed_[node];
+                const auto take = [&](size_t rows, size_t floats, int last_level) {
+                    return scratch.take(sizeof(float) * rows * floats, own.level,
+                                        std::max(own.level, last_level));
+                };
+                if (const AttentionLaunch* attention = as<AttentionLaunch>(node)) {
+                    const int width = nodes_[node].inputs[0].count * attention->values.cols;
+                    own.offset = take(program_.split_rows, row_stride(node), own.last_read);
+                    if (program_.split_rows < rows(node))
+                        own.prompt_offset = take(rows(node), width, own.last_read);
+                } else if (own.last_read >= 0 || (!as<Step>(node) && nodes_[node].sinks.empty())) {
+                    own.offset = take(std::max(rows(node), own.parts * part_rows(node)), row_stride(node),
+                                      own.last_read);
+                }
+                if (const DeltaLaunch* layer = as<DeltaLaunch>(node)) {
+                    own.kept_offset = take(program_.round_rows, layer->input_width(), kForever);
+                    own.prompt_offset = take(rows(node), layer->input_width(), own.level);
+                    result_.replay_bytes += sizeof(float) * program_.round_rows * layer->input_width();
+                }
+                if (as<RecurrenceLaunch>(node)) {
+                    size_t width = 0;
+                    for (const Value& input : nodes_[node].inputs) width += input.size();
+                    own.kept_offset = take(program_.round_rows, width, kForever);
+                    result_.replay_bytes += sizeof(float) * program_.round_rows * width;
+                }
+                for (const Step& sink : nodes_[node].sinks) {
+                    const bool operand = sink.op == Op::kStoreOperand;
+                    own.sink_offsets.push_back(
+                        operand ? scratch.take(graph_.executor.operand_bytes(sink.kind, sink.width,
+                                                                             rows(node) * sink.count),
+                                               own.level, last_product[node])
+                                : 0);
+                }
+            }
+        }
+        result_.scratch_bytes = scratch.size;
+    }
+
+    // The most rows that a node is computed for, and the most for which it leaves partial sums.
+    int rows(int node) const {
+        return placed_[node].level > prefill_level_ ? program_.round_rows : program_.max_rows;
+    }
+    int part_rows(int node) const { return std::min(rows(node), kMaxPassRows); }
+
+    float* floats_at(size_t offset) const { return reinterpret_cast<float*>(base_ + offset); }
+
+    View merged(int attention) {
+        const int width = as<AttentionLaunch>(attention)->values.cols;
+        return {floats_at(placed_[attention].prompt_offset), nodes_[attention].inputs[0].count * width, width,
+                width};
+    }
+
+    int64_t row_stride(int node) { return as<ProductNode>(node) ? size(node) : GGML_PAD(size(node), 4); }
+
+    View view(const Value& v) {
+        if (!v) return {};
+        const int stride = v.count > 1 ? v.stride : 0;
+        if (v.node < 0) return {const_cast<float*>(v.weights) + v.offset, v.row_stride, v.width, stride};
+        const bool in_output = as<ProductNode>(v.node) && !nodes_[v.node].sinks.empty();
+        float* data = in_output ? nodes_[v.node].sinks[0].x.data : floats_at(placed_[v.node].offset);
+        return {data + v.offset,
+                row_stride(v.node),
+                v.width,
+                stride,
+                1,
+                placed_[v.node].parts,
+                part_rows(v.node) * row_stride(v.node)};
+    }
+
+    View result(int node) {
+        return view({node, nullptr, 0, nodes_[node].width, nodes_[node].count, nodes_[node].width});
+    }
+
+    // An input that has one value for each vector of `node`, or one for all.
+    View broadcast(const Value& v, int node) {
+        View spread = view(v);
+        if (v.width == 1 && nodes_[node].width > 1) spread.width = nodes_[node].width, spread.step = 0;
+        return spread;
+    }
+
+    void add_steps(int node, std::vector<Step>& steps) {
+        const std::vector<Value>& in = nodes_[node].inputs;
+        if (in[0] && !placed_[node].continues) steps.push_back({.op = Op::kLoad, .x = view(in[0])});
+        Step step = *as<Step>(node);
+        const bool elementwise =
+            step.op >= Op::kAdd && step.op < Op::kRmsNorm && step.op != Op::kAddExpertBias;
+        step.x = elementwise ? broadcast(in[1], node) : view(in[1]);
+        step.y = view(in[2]);
+        if (step.op == Op::kMergeSpans) {
+            const View whole = merged(in[1].node);
+            step.x.part_stride = in[1].count * in[1].stride;
+            step.table = {.data = whole.data, .stride = sizeof(float) * whole.row_stride};
+        }
+        steps.push_back(step);
+
+        if (placed_[node].last_read >= 0) steps.push_back({.op = Op::kStore, .x = result(node)});
+        for (size_t i = 0; i < nodes_[node].sinks.size(); i++) {
+            Step& sink = steps.emplace_back(nodes_[node].sinks[i]);
+            if (sink.op == Op::kStoreOperand) sink.table.data = base_ + placed_[node].sink_offsets[i];
+        }
+    }
+
+    ProductLaunch product_launch(const Group& group) {
+        ProductLaunch product = product_shape(group);
+        const std::vector<Value>& in = nodes_[group.nodes[0]].inputs;
+        if (product.experts) product.ids = view(in[1]);
+        for (size_t i = 0; i < group.nodes.size(); i++) {
+            Segment& segment = product.segments[i];
+            segment.out = result(group.nodes[i]);
+            if (segment.format == kFloatOperand) segment.x = view(in[0]);
+            const std::vector<Step>& sinks = nodes_[in[0].node].sinks;
+            for (size_t s = 0; s < sinks.size(); s++) {
+                if (sinks[s].op == Op::kStoreOperand && sinks[s].kind == segment.format &&
+                    sinks[s].width == in[0].width)
+                    segment.operand = base_ + placed_[in[0].node].sink_offsets[s];
+            }
+        }
+        return product;
+    }
+
+    void emit(const Group& group) {
+        std::vector<Launch>& launches = program_.launches;
+        const int first = group.nodes[0];
+        const std::vector<Value>& in = nodes_[first].inputs;
+        if (as<Step>(first)) {
+            if (std::exchange(row_level_, group.level) != group.level) launches.emplace_back(RowLaunch{});
+            Pipeline& pipeline =
+                std::get<RowLaunch>(launches.back()).pipelines.emplace_back(size(first), group.piece);
+            for (int node : group.nodes) add_steps(node, pipeline.steps);
+        } else if (as<ProductNode>(first)) {
+            launches.emplace_back(product_launch(group));
+        } else if (AttentionLaunch* attention = as<AttentionLaunch>(first)) {
+            attention->q = view(in[0]), attention->out = result(first);
+            attention->out.part_stride = in[0].count * nodes_[first].width;
+            attention->merged = merged(first);
+            attention->sinks = view(in[3]);
+            launches.emplace_back(*attention);
+        } else if (RecurrenceLaunch* recurrence = as<RecurrenceLaunch>(first)) {
+            for (const Value& input : in)
+                recurrence->inputs.push_back(view(input.in_vectors_of(input.size())));
+            recurrence->out = result(first);
+            recurrence->kept = floats_at(placed_[first].kept_offset);
+            launches.emplace_back(*recurrence);
+            program_.recurrent = true;
+        } else {
+            DeltaLaunch& layer = *as<DeltaLaunch>(first);
+            layer.mixed = view(in[0]), layer.log_decay = view(in[1]), layer.beta = view(in[2]);
+            layer.out = result(first);
+            layer.kept = floats_at(placed_[first].kept_offset);
+            layer.prepared = floats_at(placed_[first].prompt_offset);
+            launches.emplace_back(layer);
+            program_.recurrent = true;
+        }
+        if (group.level <= prefill_level_) program_.prefill_launches = launches.size();
+    }
+
+    RowGraph& graph_;
+    std::vector<Node>& nodes_;
+    int prefill_level_ = -1;  // the last that a prompt needs
+    std::vector<Placed> placed_;
+    std::vector<Group> groups_;
+    uint8_t* base_ = nullptr;
+    int row_level_ = -1;  // of the last launch of pipelines
+    Scheduled result_;
+    Program& program_ = result_.program;
+};
+
+}  // namespace
+
+Scheduled schedule(RowGraph graph, int round_rows, int max_rows) {
+    return Scheduler(graph, round_rows, std::max(round_rows, max_rows)).run();
+}
+
+size_t scratch_bytes_of(RowGraph graph, int round_rows, int max_rows) {
+    return Scheduler(graph, round_rows, max_rows).plan();
+}
+
+}  // namespace pydflash

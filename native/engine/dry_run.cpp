@@ -1,0 +1,76 @@
+// Sets up a generator's caches without allocating them, to learn their sizes and whether the models fit.
+#include <filesystem>
+
+#include "engine/sources.h"
+#include "speculation/backbone/network.h"
+#include "speculation/drafters/draft_file.h"
+
+namespace pydflash {
+
+DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options,
+               bool screen) {
+    const TargetModel model(target, options, /*trial=*/true, "", role_of(target, draft));
+    DryRun result;
+    std::optional<DraftFile> file;
+    Features features = lookup_features(options);
+    if (const auto make = draft.empty() ? nullptr : find_kind(target, draft).make) {
+        try {
+            const std::unique_ptr<Drafter> drafter = make(model, draft, options);
+            features = drafter->features();
+            const int n_ctx = options.n_ctx ? options.n_ctx : model.trained_context();
+            drafter->start(std::min(n_ctx, model.longest_context()), options.n_parallel);
+            GeneratorInfo info;
+            drafter->describe(info);
+            result.draft_cache_bytes = info.draft_cache_bytes;
+            result.scratch_bytes = info.draft_scratch_bytes;
+            // An MTP layer in the target's own file is among the target's weights.
+            const bool own_file = role_of(target, draft) == TargetModel::kTarget;
+            result.added_bytes =
+                info.draft_cache_bytes + info.draft_scratch_bytes + (own_file ? info.draft_weight_bytes : 0);
+        } catch (const ModelError& error) {
+            result.problems.push_back(error.what());
+        }
+    } else if (!draft.empty()) {
+        file.emplace(draft);
+        result.problems = file->fit_problems(model.hidden_size(), model.vocab_size(), model.layers());
+        features = file->features(model.layers());
+    }
+
+    // Making the context also shows whether llama.cpp gives this architecture's features.
+    std::optional<TargetContext> context;
+    if (!draft.empty() && result.problems.empty()) {
+        try {
+            context.emplace(model, options, features);
+        } catch (const ModelError& error) {
+            result.problems.push_back(error.what());
+        } catch (const std::invalid_argument&) {
+            // No fault of the drafter's: the same error is raised below, with the target's name.
+        }
+    }
+    features.layers.clear();
+    if (!context) blaming(target, [&] { context.emplace(model, options, features); });
+    result.target_cache_bytes = context->cache_bytes();
+    result.scratch_bytes += context->scratch_bytes();
+    result.inexact_reason = context->stock_reason();
+    result.kernels = result.inexact_reason.empty() ? model.executor()->name() : "ggml";
+
+    if (file && file->backbone) {
+        const auto shapes = Network::cache_shapes(*file->backbone, model.output_device(), context->n_ctx(),
+                                                  options.n_parallel, /*checkpoints=*/true);
+        for (const DraftCache::Shape& shape : shapes) result.draft_cache_bytes += shape.bytes();
+    }
+
+    if (file) result.added_bytes = std::filesystem::file_size(draft) + result.draft_cache_bytes;
+    if (screen) result.added_bytes += size_t{5} * model.vocab_size() * model.hidden_size() / 16;  // 2.5 bits
+    for (const auto& [path, scale] : options.lora) result.added_bytes += std::filesystem::file_size(path);
+    result.device_bytes = context->device_bytes();
+    result.output_device = model.output_device().name;
+    result.device_bytes[result.output_device] += result.added_bytes;
+    result.weight_bytes = model.weight_bytes();
+    result.trained_context = std::min(model.trained_context(), model.longest_context());
+    result.max_depth = features.max_depth;
+    result.verifies_drafts = context->max_depth() > 0;
+    return result;
+}
+
+}  // namespace pydflash

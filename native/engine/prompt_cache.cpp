@@ -1,0 +1,155 @@
+#include "engine/prompt_cache.h"
+
+#include <algorithm>
+
+#include "core/checks.h"
+
+namespace pydflash {
+namespace {
+
+// Copying a conversation to or from the host is worth it if that saves reading this fraction of it.
+constexpr int kCopiesPerRead = 64;
+
+// A prompt's last token is read again, for its logits.
+int shared_prefix(std::span<const int32_t> prompt, std::span<const int32_t> cached) {
+    const auto most = prompt.first(prompt.size() - 1);
+    return std::ranges::mismatch(most, cached).in1 - most.begin();
+}
+
+}  // namespace
+
+size_t PromptCache::Saved::bytes() const {
+    size_t total = target.bytes();
+    for (const SavedDrafter& drafter : drafters) total += drafter.bytes;
+    return total;
+}
+
+PromptCache::PromptCache(TargetContext& target, Sources& sources, const TargetOptions& options)
+    : target_(target),
+      sources_(sources),
+      max_bytes_(in_range("cache_ram", options.cache_ram, -1, INT32_MAX) < 0
+                     ? SIZE_MAX
+                     : static_cast<size_t>(options.cache_ram) << 20),
+      lanes_(options.n_parallel) {}
+
+int PromptCache::shared_with(int lane, const Request& request) const {
+    const bool allowed = request.cache_prompt && request.cache_salt == lanes_[lane].salt;
+    return allowed ? shared_prefix(request.prompt, target_.tokens(lane)) : 0;
+}
+
+// Whether keeping only `shared` of a slot's tokens would lose turns of a chat that is likely to go on.
+bool PromptCache::ends_chat(int slot, int shared) const {
+    const int settled = std::min<int>(lanes_[slot].settled, target_.tokens(slot).size());
+    return shared < settled && shared < target_.last_border(std::span(target_.tokens(slot)).first(settled));
+}
+
+// The slot that has the most for the prompt. A prefix that is a small part of both texts, such as a
+// template's first line, does not count. For a chat that is less than half of the shorter, and else a tenth
+// of the longer.
+std::optional<int> PromptCache::best_slot(std::span<const int> free, const Request& request) const {
+    std::optional<int> best;
+    std::pair most(0, 0);
+    for (int slot : free) {
+        const int shared = shared_with(slot, request);
+        const auto [shorter, longer] = std::minmax({target_.tokens(slot).size(), request.prompt.size()});
+        const bool small = 2u * shared < shorter && (10u * shared < longer || ends_chat(slot, shared));
+        const std::pair offered(target_.reusable(slot, shared), shared);
+        if (offered > most && !small) {
+            best = slot;
+            most = offered;
+        }
+    }
+    return best;
+}
+
+// That slot, or else the one that has rested longest. A chat that host memory cannot take keeps its slot
+// while another is empty, and prepare() copies the prefix.
+int PromptCache::choose_lane(std::span<const int> free, const Request& request) const {
+    const int idlest = std::ranges::min(free, {}, [&](int slot) { return lanes_[slot].last_used; });
+    const std::optional<int> best = best_slot(free, request);
+    if (!best || better_than(*best, request)) return idlest;
+    const bool spared =
+        !max_bytes_ && target_.tokens(idlest).empty() && ends_chat(*best, shared_with(*best, request));
+    return spared ? idlest : *best;
+}
+
+// The saved conversation that has the most for the request, if that is worth copying into the lane.
+std::shared_ptr<const PromptCache::Saved> PromptCache::better_than(int lane, const Request& request) const {
+    const int kept = target_.reusable(lane, shared_with(lane, request));
+    std::shared_ptr<const Saved> best;
+    int most = kept;
+    for (const std::shared_ptr<const Saved>& saved : saved_) {
+        if (!request.cache_prompt || request.cache_salt != saved->salt) continue;
+        const int offered =
+            target_.reusable(saved->target, shared_prefix(request.prompt, saved->target.tokens));
+        if (offered > most && offered - kept >= std::ssize(saved->target.tokens) / kCopiesPerRead)
+            best = saved, most = offered;
+    }
+    return best;
+}
+
+int PromptCache::prepare(int index, std::span<const int> free, const Request& request) {
+    std::shared_ptr<const Saved> found = better_than(index, request);
+
+    // A conversation that goes on needs no copy of its earlier self.
+    if (found) {
+        saved_.remove(found);
+        if (shared_prefix(request.prompt, found->target.tokens) < found->settled) saved_.push_front(found);
+    } else if (const int other = best_slot(free, request).value_or(index);
+               other != index && target_.reusable(other, shared_with(other, request)) > 0) {
+        found = std::make_shared<const Saved>(copy_of(other));
+    }
+    const int length = target_.tokens(index).size(), shared = shared_with(index, request);
+    if (max_bytes_ && shared < std::min(lanes_[index].settled, length - length / kCopiesPerRead)) save(index);
+    if (found) {
+        target_.restore(index, found->target);
+        sources_.restore(index, found->drafters);
+    } else if (!shared) {
+        clear(index);
+    }
+    lanes_[index].salt = request.cache_salt;
+    const int kept = rewind_for(index, request.prompt);
+    if (!request.cache_prompt) lanes_[index].settled = 0;
+    return kept;
+}
+
+int PromptCache::rewind_for(int index, std::span<const int32_t> prompt) {
+    int kept = shared_prefix(prompt, target_.tokens(index));
+    // A drafter can also keep fewer tokens than it offers. The target may not, so it is asked last.
+    kept = sources_.reusable(index, kept, prompt.size());
+    kept = target_.reusable(index, kept);
+    rewind(index, kept, prompt.size());
+    target_.plan_checkpoints(index, prompt);
+    sources_.begin_prompt(index, prompt, target_.planned_checkpoints(index));
+    lanes_[index].last_used = ++prompts_;
+    lanes_[index].settled = target_.settled_length(prompt);
+    return kept;
+}
+
+PromptCache::Saved PromptCache::copy_of(int slot) {
+    return {target_.save(slot), sources_.save(slot), lanes_[slot].settled, lanes_[slot].salt};
+}
+
+void PromptCache::save(int lane) {
+    if (target_.state_bytes(lane) > max_bytes_) return;
+    Saved saved = copy_of(lane);
+    std::vector<SlotState>& checkpoints = saved.target.checkpoints;
+    while (saved.bytes() > max_bytes_ && !checkpoints.empty()) checkpoints.erase(checkpoints.begin());
+    if (saved.bytes() > max_bytes_) return;
+
+    saved_.push_front(std::make_shared<const Saved>(std::move(saved)));
+    size_t total = 0;
+    saved_.remove_if([&](const auto& entry) { return (total += entry->bytes()) > max_bytes_; });
+}
+
+void PromptCache::clear(int lane) {
+    lanes_[lane].settled = 0;
+    rewind(lane, 0, 0);
+}
+
+void PromptCache::rewind(int lane, int kept, int length) {
+    target_.rewind(lane, kept);
+    sources_.rewind(lane, kept, length);
+}
+
+}  // namespace pydflash

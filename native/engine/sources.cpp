@@ -1,0 +1,120 @@
+#include "engine/sources.h"
+
+#include <algorithm>
+
+#include "core/checks.h"
+
+namespace pydflash {
+namespace {
+
+constexpr size_t kMaxClients = 16;
+
+// llama.cpp's own pass keeps a copy of a recurrent state for each token of a draft's depth.
+constexpr int kUsualRolledBack = 4;
+
+}  // namespace
+
+Features lookup_features(const TargetOptions& options) {
+    return {.max_depth = std::clamp(options.max_draft.value_or(kUsualRolledBack), 1, kMaxTreeBudget)};
+}
+
+Sources::Sources(const TargetModel& model, const DraftOptions& draft, const TargetOptions& options) {
+    if (auto drafter = make_drafter(model, draft, options)) drafters_.push_back(std::move(drafter));
+    if (draft.lookup) lookup_ = lookup_features(options);
+}
+
+Features Sources::features() const {
+    Features all = drafters_.empty() ? lookup_.value_or(Features{}) : Features{};
+    for (const auto& drafter : drafters_) {
+        const Features own = drafter->features();
+        require(all.layers.empty() || own.layers.empty(), "only one drafter can read the target's layers");
+        if (!own.layers.empty()) all.layers = own.layers, all.newest_only = own.newest_only;
+        all.max_depth = std::max(all.max_depth, own.max_depth);
+    }
+    return all;
+}
+
+void Sources::start(const TargetContext& target, GeneratorInfo& info) {
+    lanes_.resize(info.n_parallel);
+    for (const auto& drafter : drafters_) {
+        drafter->start(target.n_ctx(), info.n_parallel);
+        drafter->describe(info);
+        info.draft_sources.push_back(info.draft_kind);
+    }
+    const int depth = features().max_depth;
+    if (!drafters_.empty()) info.draft_max = std::min(depth, target.max_depth());
+    if (!lookup_) return;
+    info.lookup_max = std::min(std::max(depth, info.max_tree_budget), target.max_depth());
+    info.draft_sources.push_back("lookup");
+}
+
+void Sources::observe(int lane, const FeatureRows& features) {
+    for (const auto& drafter : drafters_) {
+        if (drafters_.size() == 1 || !drafter->features().layers.empty()) drafter->observe(lane, features);
+    }
+}
+
+void Sources::advance(int lane, std::span<const int32_t> tokens, bool will_draft) {
+    for (const auto& drafter : drafters_) drafter->advance(lane, tokens, will_draft);
+}
+
+int Sources::reusable(int lane, int wanted, int length) {
+    for (const auto& drafter : drafters_) wanted = drafter->reusable(lane, wanted, length);
+    return wanted;
+}
+
+void Sources::rewind(int lane, int kept, int length) {
+    for (const auto& drafter : drafters_) drafter->rewind(lane, kept, length);
+}
+
+void Sources::begin_prompt(int lane, std::span<const int32_t> prompt, std::span<const int> checkpoints) {
+    for (const auto& drafter : drafters_) drafter->begin_prompt(lane, prompt, checkpoints);
+}
+
+void Sources::end_prompt(int lane) {
+    for (const auto& drafter : drafters_) drafter->end_prompt(lane);
+}
+
+std::vector<SavedDrafter> Sources::save(int lane) {
+    std::vector<SavedDrafter> saved;
+    for (const auto& drafter : drafters_) saved.push_back(drafter->save(lane));
+    return saved;
+}
+
+void Sources::restore(int lane, const std::vector<SavedDrafter>& saved) {
+    for (int index = 0; index < drafters(); index++) drafters_[index]->restore(lane, saved[index]);
+}
+
+std::shared_ptr<Sources::Client> Sources::find_client(const std::string& salt) {
+    const auto known = std::ranges::find(clients_, salt, [](const auto& client) { return client->salt; });
+    if (known != clients_.end()) {
+        clients_.splice(clients_.begin(), clients_, known);
+    } else {
+        clients_.push_front(std::make_shared<Client>(salt));
+        if (clients_.size() > kMaxClients) clients_.pop_back();
+    }
+    return clients_.front();
+}
+
+bool Sources::follow(int index, const Job& job) {
+    Lane& lane = lanes_[index];
+    if (lane.job == job.id && (!lane.merger || lane.merger->length() == std::ssize(job.tokens))) return false;
+    lane = {job.id};
+    if (!job.budget() || (!job.automatic() && !job.looks_up() && drafters_.size() == 1)) return true;
+    lane.client = find_client(job.request.cache_salt);
+    std::optional<Recycler>& recycler = lane.client->recycler;
+    if (job.looks_up() && !recycler) recycler.emplace();
+    lane.merger = std::make_unique<Merger>(lane.client->calibration, job.looks_up() ? &*recycler : nullptr,
+                                           job.tokens, job.limit(), job.request.temperature, job.seed());
+    return true;
+}
+
+// A drafter is worth less while the lookup is copying, and while it keeps missing.
+Payoff& Sources::payoff(int lane, int drafter) const {
+    const Merger& merger = *lanes_[lane].merger;
+    const Streak streak = merger.streak(drafter);
+    const int state = merger.longest_match() >= 16 ? 0 : streak < -3 ? 1 : streak < 4 ? 2 : 3;
+    return lanes_[lane].client->payoffs[drafter][state];
+}
+
+}  // namespace pydflash

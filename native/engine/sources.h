@@ -1,0 +1,72 @@
+// Where drafts come from: a list of drafters, and the lookup. Also what is remembered of earlier requests.
+#pragma once
+
+#include <list>
+
+#include "engine/job.h"
+#include "speculation/drafters/drafter.h"
+#include "speculation/policy.h"
+
+namespace pydflash {
+
+// What a target's context must allow for the lookup alone.
+Features lookup_features(const TargetOptions& options);
+
+class Sources {
+public:
+    Sources(const TargetModel& model, const DraftOptions& draft, const TargetOptions& options);
+
+    Features features() const;
+
+    // Comes once, before any other work, and describes the sources in `info`.
+    void start(const TargetContext& target, GeneratorInfo& info);
+
+    int drafters() const { return drafters_.size(); }
+    Drafter& drafter(int index) const { return *drafters_[index]; }
+
+    // These go to the drafters; see Drafter.
+    void observe(int lane, const FeatureRows& features);
+    void advance(int lane, std::span<const int32_t> tokens, bool will_draft);
+    int reusable(int lane, int wanted, int length);
+    void rewind(int lane, int kept, int length);
+    void begin_prompt(int lane, std::span<const int32_t> prompt, std::span<const int> checkpoints);
+    void end_prompt(int lane);
+    std::vector<SavedDrafter> save(int lane);
+    void restore(int lane, const std::vector<SavedDrafter>& saved);
+
+    // Comes before each round of a lane. True if the text is a new one, whose merger was made just now.
+    bool follow(int lane, const Job& job);
+
+    // Comes when a slot's request has ended, so that an idle slot keeps nothing of an old cache_salt alive.
+    void release(int slot) { lanes_[slot] = {}; }
+
+    // Null if the lane's request verifies one drafter's trees as they come, or none.
+    Merger* merger(int lane) const { return lanes_[lane].merger.get(); }
+
+    // What a drafter has brought this lane's client at times like the present.
+    Payoff& payoff(int lane, int drafter) const;
+
+private:
+    // All that is learned from texts. Only requests with the same cache_salt share one.
+    struct Client {
+        std::string salt;
+        Calibration calibration;
+        std::optional<Recycler> recycler;
+        Payoff payoffs[kMaxDrafters][4];
+    };
+
+    struct Lane {
+        uint64_t job = 0;
+        std::shared_ptr<Client> client;
+        std::unique_ptr<Merger> merger;
+    };
+
+    std::shared_ptr<Client> find_client(const std::string& salt);
+
+    std::vector<std::unique_ptr<Drafter>> drafters_;
+    std::optional<Features> lookup_;
+    std::list<std::shared_ptr<Client>> clients_;  // the last one seen comes first
+    std::vector<Lane> lanes_;
+};
+
+}  // namespace pydflash

@@ -1,0 +1,239 @@
+#include "graph/row_graph.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/checks.h"
+#include "runtime/partitions.h"
+
+namespace pydflash {
+
+Value RowGraph::add(Node node) {
+    nodes.push_back(std::move(node));
+    const Node& added = nodes.back();
+    return {static_cast<int>(nodes.size()) - 1, nullptr, 0, added.width, added.count, added.width};
+}
+
+bool RowGraph::recurrent() const {
+    return std::ranges::any_of(nodes, [](const Node& node) {
+        return std::holds_alternative<DeltaLaunch>(node.work) ||
+               std::holds_alternative<RecurrenceLaunch>(node.work);
+    });
+}
+
+void RowGraph::require_host(const char* what) const {
+    require<Unsupported>(executor.on_host(), "it has ", what,
+                         ", for which pydflash has kernels only on the CPU");
+}
+
+bool RowGraph::is_whole(const Value& v) const {
+    return v.node >= 0 && v.contiguous() && v.size() == nodes[v.node].width * nodes[v.node].count;
+}
+
+Value RowGraph::apply(Step step, Value v, Value x, Value y) {
+    if (step.op >= Op::kRmsNorm) {
+        require<Unsupported>(v.width <= kMaxVectorWidth, "it has a norm over ", v.width, " values");
+        require<Unsupported>(
+            step.op != Op::kHadamard || (v.width >= 8 && std::has_single_bit<unsigned>(v.width)),
+            "it has a Hadamard transform of ", v.width, " values");
+        step.width = v.width;
+    }
+    const bool commutes = step.op == Op::kAdd || step.op == Op::kMultiply;
+    if (commutes && x.size() > v.size()) std::swap(v, x);
+    if (commutes || step.op == Op::kDivide || step.op == Op::kGate) {
+        require<Unsupported>((x.width == v.width || x.width == 1) && (x.count == v.count || x.count == 1),
+                             "it broadcasts ", x.count, " x ", x.width, " values over ", v.count, " x ",
+                             v.width);
+    }
+    return add({step, v.width, v.count, {v, x, y}});
+}
+
+Value RowGraph::source(Step step, int width, int count, Value x, Value y) {
+    step.width = width;
+    return add({step, width, count, {{}, x, y}});
+}
+
+Value RowGraph::contiguous(Value v) {
+    return v.contiguous() ? v : source({Op::kLoad}, v.width, v.count, v);
+}
+
+// Both are stored side by side. The load names them as inputs only so that it comes after the stores.
+Value RowGraph::concatenated(Value first, Value second) {
+    const int width = first.size() + second.size();
+    float* both =
+        static_cast<float*>(constants
+                                .emplace_back(executor.allocate(
+                                    sizeof(float) * std::max(kMaxPassRows, executor.prompt_rows()) * width))
+                                .get());
+    first = computed(first), second = computed(second);
+    output(first, both, width, false), output(second, both + first.size(), width, false);
+    return add(
+        {Step{.op = Op::kLoad, .width = width}, width, 1, {{}, input(both, width), {}, first, second}});
+}
+
+Value RowGraph::gathered(Value v, const std::vector<float>& indices, int width) {
+    require<Unsupported>(v.size() <= kMaxGathered, "it rearranges ", v.size(), " values of a token");
+    return source({Op::kGather, 0, v.size()}, width, indices.size() / width, v, constant(indices));
+}
+
+// Each side is gathered to the full size, and multiplied by 0 where the other's values belong.
+Value RowGraph::gathered(Value first, Value second, const std::vector<float>& indices, int width) {
+    const auto side = [&](Value v, int begin) {
+        std::vector<float> own, mask;
+        for (float index : indices) {
+            mask.push_back(index >= begin && index < begin + v.size());
+            own.push_back(mask.back() ? index - begin : 0);
+        }
+        return apply({Op::kMultiply}, gathered(v, own, width), constant(mask).in_vectors_of(width));
+    };
+    const Value left = side(first, 0);
+    return apply({Op::kAdd}, left, side(second, first.size()));
+}
+
+// The vectors are transposed, and then added up in stages, so that no thread has a long sum to itself.
+Value RowGraph::sums(Value v) {
+    constexpr int kLongestSum = 32;
+    const int count = v.count;
+    std::vector<float> transposed;
+    for (int i = 0; i < v.size(); i++) transposed.push_back(i % count * v.width + i / count);
+    Value rest = gathered(v, transposed, v.size());
+    for (int terms = v.width; terms > 1;) {
+        int now = std::min(terms, kLongestSum);
+        while (terms % now) now--;
+        if (now == 1) now = terms;
+        terms /= now;
+        rest = source({Op::kSumVectors, 0, now}, terms * count, 1, rest.in_vectors_of(terms * count));
+    }
+    return rest.in_vectors_of(1);
+}
+
+// The value as the whole result of a step, which can be given sinks.
+Value RowGraph::computed(Value v) {
+    if (is_whole(v) && std::holds_alternative<Step>(nodes[v.node].work)) return v;
+    return source({Op::kLoad}, v.width, v.count, v);
+}
+
+Value RowGraph::lookup(const Matrix& table, bool on_host, bool by_position) {
+    require<Unsupported>(executor.reads_weights(table.type), "it has a table of type ",
+                         type_name(table.type));
+    Step step{.op = Op::kLookup, .kind = by_position, .table = table};
+    if (on_host && !executor.on_host()) {
+        require<Unsupported>(lookups.size() < kMaxLookups, "it has too many tables on the host");
+        lookups.push_back({table, by_position});
+        step.count = lookups.size();
+    }
+    return source(step, table.cols, 1);
+}
+
+const void* RowGraph::on_device(const void* data, size_t bytes) {
+    void* memory = constants.emplace_back(executor.allocate(bytes)).get();
+    executor.upload(memory, data, bytes);
+    return memory;
+}
+
+Value RowGraph::constant(const std::vector<float>& values) {
+    Value& known = shared_constants_[values];
+    if (known) return known;
+    const void* copy = on_device(values.data(), values.size() * sizeof(float));
+    return known = Value::of(static_cast<const float*>(copy), values.size());
+}
+
+// Layers mostly share their angles, which are then worked out once a pass.
+Value RowGraph::angles(const std::vector<float>& frequencies, float gain) {
+    std::vector<float> key = frequencies;
+    key.push_back(gain);
+    for (const auto& [known, value] : angles_) {
+        if (known == key) return value;
+    }
+    const int count = frequencies.size();
+    const Value made =
+        source({.op = Op::kAngles, .count = count, .a = gain}, 2 * count, 1, constant(frequencies));
+    return angles_.emplace_back(key, made).second;
+}
+
+// Kernels that read floats take neither partial sums nor weights. The others take what a step has stored.
+Value RowGraph::operand(const Matrix& matrix, int experts, Value x) {
+    require<Unsupported>(executor.reads_weights(matrix.type), "it has weights of type ",
+                         type_name(matrix.type));
+    require<Unsupported>(x.count == 1 || x.width % kChunk == 0 || x.width <= kMaxVectorWidth,
+                         "its experts have ", x.width, " columns");
+    x = computed(x);
+    const int format = executor.operand_format(matrix, experts);
+    std::vector<Step>& sinks = nodes[x.node].sinks;
+    const bool stored = std::ranges::any_of(sinks, [&](const Step& sink) {
+        return sink.op == Op::kStoreOperand && sink.kind == format && sink.width == x.width;
+    });
+    if (format != kFloatOperand && !stored) sinks.push_back({Op::kStoreOperand, format, x.count, x.width});
+    return x;
+}
+
+Value RowGraph::product(const Matrix& matrix, Value x) {
+    return add({ProductNode{matrix}, matrix.rows, 1, {operand(matrix, 0, x)}});
+}
+
+Value RowGraph::expert_product(const Matrix& matrices, int experts, Value x, Value ids) {
+    require<Unsupported>(ids.count == 1 && (x.count == 1 || x.count == ids.width),
+                         "it shares inputs among experts in an unusual way");
+    return add({ProductNode{matrices, experts},
+                matrices.rows / experts,
+                ids.width,
+                {operand(matrices, experts, x), ids}});
+}
+
+Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache, bool keep_nan) {
+    require<Unsupported>(executor.keeps_cache(cells.type), "its cache is of type ", type_name(cells.type));
+    v = computed(v);
+    nodes[v.node].sinks.push_back({.op = Op::kStoreCache, .kind = cache, .count = keep_nan, .table = cells});
+    nodes[v.node].needed_by_prefill = true;
+    return v;
+}
+
+Value RowGraph::attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
+                          Value sinks) {
+    const int widest = executor.on_host() ? kMaxHostHeadWidth : kMaxGpuHeadWidth;
+    for (int width : {attention.keys.cols, attention.values.cols})
+        require<Unsupported>(width % 8 == 0 && width <= widest, "its heads are ", width, " wide");
+    attention.mask = std::ranges::find(masks, mask) - masks.begin();
+    if (attention.mask == std::ssize(masks)) masks.push_back(mask);
+    require<Unsupported>(masks.size() <= kMaxMasks, "its layers have too many kinds of attention");
+    attention.cache = mask.cache, attention.group = mask.group;
+
+    const int width = attention.values.cols, entry = width + AttentionLaunch::kExtra;
+    const int spans = span_of(max_positions - 1) + 1;
+    const Value partial = add({attention, entry, spans * q.count, {computed(q), keys, values, sinks}});
+    return source({Op::kMergeSpans, attention.mask}, width, q.count, partial.part(0, width, q.count, entry),
+                  sinks);
+}
+
+Value RowGraph::delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta) {
+    require<Unsupported>(
+        layer.taps <= kMaxConvTaps && (layer.width == 32 || layer.width == 64 || layer.width == 128),
+        "its recurrent heads are ", layer.width, " wide, with ", layer.taps, " taps");
+    for (const Node& node : nodes) {
+        const auto* other = std::get_if<DeltaLaunch>(&node.work);
+        require<Unsupported>(!other || (other->width == layer.width && other->heads == layer.heads &&
+                                        other->key_heads == layer.key_heads),
+                             "its recurrent layers differ in shape");
+    }
+    return add(
+        {layer, layer.width, layer.heads, {computed(mixed), computed(log_decay), computed(beta)}, {}, true});
+}
+
+Value RowGraph::recurrence(const RecurrenceLaunch& layer, std::vector<Value> inputs) {
+    require_host("recurrent layers of another kind than Qwen3.5's");
+    require<Unsupported>(layer.width <= kMaxRecurrenceWidth, "its recurrent states are ", layer.width,
+                         " wide");
+    for (Value& input : inputs) input = contiguous(input);
+    return add({layer, layer.head_rows, layer.heads, std::move(inputs), {}, true});
+}
+
+// A product can write there itself, unless it has several readers.
+void RowGraph::output(Value v, float* to, int row_stride, bool needed_by_prefill) {
+    const bool direct = is_whole(v) && v.node + 1 == std::ssize(nodes) && row_stride == v.size() &&
+                        std::holds_alternative<ProductNode>(nodes[v.node].work);
+    Node& node = nodes[direct ? v.node : computed(v).node];
+    node.sinks.push_back({.op = Op::kStore, .x = {to, row_stride, v.size(), v.size()}});
+    node.needed_by_prefill |= needed_by_prefill;
+}
+
+}  // namespace pydflash

@@ -1,0 +1,103 @@
+// The work of one row as a graph of values, from which schedule() makes a program.
+#pragma once
+
+#include <map>
+
+#include "core/checks.h"
+#include "kernels/executor.h"
+
+namespace pydflash {
+
+constexpr int kMaxGathered = 1 << 22;  // values of a row. Their indices are kept as floats
+
+// `count` vectors of `width` floats, `stride` apart, in a node's result or in weights.
+struct Value {
+    int node = -1;
+    const float* weights = nullptr;
+    int offset = 0, width = 0, count = 1, stride = 0;
+    int row_stride = 0;  // if `weights` is really an input, with values for each row
+
+    static Value of(const float* weights, int width, int count = 1) {
+        return {-1, weights, 0, width, count, width};
+    }
+
+    explicit operator bool() const { return width > 0; }
+    int size() const { return width * count; }
+    bool contiguous() const { return count == 1 || stride == width; }
+    Value part(int first, int new_width, int new_count, int new_stride) const {
+        return {node, weights, offset + first, new_width, new_count, new_stride, row_stride};
+    }
+    Value in_vectors_of(int new_width) const { return part(0, new_width, size() / new_width, new_width); }
+};
+
+class RowGraph {
+public:
+    struct ProductNode {
+        Matrix matrix;
+        int experts = 0;
+    };
+
+    struct Node {
+        std::variant<Step, ProductNode, AttentionLaunch, DeltaLaunch, RecurrenceLaunch> work;
+        int width, count;  // of the result
+        std::vector<Value> inputs;
+        std::vector<Step> sinks;
+        bool needed_by_prefill = false;
+    };
+
+    // `max_positions` bounds the positions that attention reads.
+    RowGraph(Executor& executor, int max_positions) : executor(executor), max_positions(max_positions) {}
+
+    // A step that works on `v`, with the other inputs that its Op names. They broadcast as in NumPy.
+    Value apply(Step step, Value v, Value x = {}, Value y = {});
+    Value source(Step step, int width, int count, Value x = {}, Value y = {});
+    Value contiguous(Value v);
+    Value concatenated(Value first, Value second);
+    Value sums(Value v);  // of each vector
+
+    // The values with these indices, in vectors of `width`. Those of `second` are counted on from `first`'s.
+    Value gathered(Value v, const std::vector<float>& indices, int width);
+    Value gathered(Value first, Value second, const std::vector<float>& indices, int width);
+
+    Value lookup(const Matrix& table, bool on_host, bool by_position);
+    Value angles(const std::vector<float>& frequencies, float gain);
+    Value input(const float* rows, int width) const { return {-1, rows, 0, width, 1, width, width}; }
+    const void* on_device(const void* data, size_t bytes);  // a copy that lasts as long as the program
+    Value constant(const std::vector<float>& values);
+    Value product(const Matrix& matrix, Value x);
+    Value expert_product(const Matrix& matrices, int experts, Value x, Value ids);
+
+    // Gives the value to pass to attention(), which then comes after the store. A GPU's float16 cache holds
+    // only finite numbers, unless `keep_nan`. That is safe for keys, whose scores a mask replaces.
+    Value store_in_cache(Value v, const Matrix& cells, int cache, bool keep_nan = false);
+    Value attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
+                    Value sinks = {});
+    Value delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta);
+    Value recurrence(const RecurrenceLaunch& layer, std::vector<Value> inputs);
+
+    // Throws Unsupported on a GPU, for `what` the model has.
+    void require_host(const char* what) const;
+
+    // Writes a value to `to`, whose rows are `row_stride` floats apart.
+    void output(Value v, float* to, int row_stride, bool needed_by_prefill);
+
+    Executor& executor;
+    const int max_positions;
+    std::vector<Node> nodes;
+    std::vector<Mask> masks;
+    std::vector<Lookup> lookups;
+    std::vector<Memory> constants;
+
+    bool recurrent() const;
+    bool is_whole(const Value& v) const;  // all of its node's result, in order
+
+private:
+    Value add(Node node);
+    Value computed(Value v);
+    Value operand(const Matrix& matrix, int experts, Value x);
+
+    std::vector<std::pair<std::vector<float>, Value>> angles_;
+    std::map<std::vector<float>, Value> shared_constants_;
+};
+
+}  // namespace pydflash

@@ -1,0 +1,283 @@
+#include "llama/context.h"
+
+#include <llama-context.h>
+#include <llama-memory-hybrid.h>
+#include <llama-memory-recurrent.h>
+#include <llama-model.h>
+
+#include <set>
+
+#include "core/checks.h"
+#include "core/test_hooks.h"
+#include "llama/fallback_verifier.h"
+#include "llama/fused_verifier.h"
+#include "llama/load_check.h"
+#include "pydflash/models.h"
+#include "runtime/backends.h"
+
+namespace pydflash {
+namespace {
+
+// A chat's next prompt may differ in the last tokens of this one, so the checkpoint lies a little before
+// them.
+constexpr int kCheckpointMargin = 8;
+
+// The most tokens with which a chat template opens a reply. So few are not worth a checkpoint either.
+constexpr int kLongestOpening = 64;
+
+// llama-server has a checkpoint so many tokens more than a micro-batch before a prompt's end.
+constexpr int kEarlyCheckpointMargin = 4;
+
+// The length of the last that is no longer than `wanted`, or 0.
+int last_checkpoint(const std::vector<SlotState>& checkpoints, int wanted) {
+    const auto later = std::ranges::upper_bound(checkpoints, wanted, {}, &SlotState::length);
+    return later == checkpoints.begin() ? 0 : later[-1].length;
+}
+
+void show_logits(Verifier& verifier, int draft, const Tree& tree, std::span<const int32_t> before,
+                 int vocab) {
+    for (int node = 0; node < tree.size(); node++) {
+        std::vector<int32_t> text(before.begin(), before.end());
+        text.resize(before.size() + tree.depths[node] + 1);
+        for (int on = node; on >= 0; on = tree.parents[on])
+            text[before.size() + tree.depths[on]] = tree.tokens[on];
+        const float* logits = verifier.logits(draft, node).all();
+        test_hooks().on_logits(text.data(), text.size(), logits, vocab);
+    }
+}
+
+}  // namespace
+
+TargetContext::TargetContext(const TargetModel& model, const TargetOptions& options, const Features& features)
+    : model_(model),
+      max_checkpoints_(in_range("ctx_checkpoints", options.ctx_checkpoints, 0, INT32_MAX)),
+      checkpoint_step_(in_range("checkpoint_min_step", options.checkpoint_min_step, 0, INT32_MAX)),
+      stock_reason_(model.stock_reason()) {
+    if (stock_reason_.empty()) {
+        try {
+            // This comes before the cache takes its memory. A drafter's faults cannot change the text.
+            if (!model.trial() && !model.drafts()) check_against_llama(model, options.check_folder);
+            context_.emplace(model, options, features, LlamaContext::kFused);
+            auto fused = std::make_unique<FusedVerifier>(model, *context_, options);
+            replay_bytes_ = fused->replay_bytes();
+            scratch_bytes_ = fused->scratch_bytes();
+            verifier_ = std::move(fused);
+        } catch (const Unsupported& reason) {
+            stock_reason_ = reason.what();
+        }
+    }
+    if (!verifier_) {
+        context_.emplace(model, options, features, LlamaContext::kStock);
+        // Where the CPU runs some layers or experts, each row costs more than a change of shape does.
+        verifier_ = std::make_unique<StockVerifier>(model, *context_,
+                                                    model.wholly_on_gpus() || test_hooks().fixed_shapes);
+        for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown())
+            scratch_bytes_ += parts.compute;
+    }
+    lanes_.resize(options.n_parallel);
+}
+
+size_t TargetContext::cache_bytes() const {
+    size_t total = 0;
+    for (const auto& [buffer_type, bytes] : context_->memory()->memory_breakdown()) total += bytes;
+    return total;
+}
+
+std::map<std::string, size_t> TargetContext::device_bytes() const {
+    std::map<std::string, size_t> all;
+    const auto add = [&](ggml_backend_buffer_type_t buffer_type, size_t bytes) {
+        if (model_.on_cpu()) {
+            all["cpu"] += bytes;
+        } else if (!ggml_backend_buft_is_host(buffer_type)) {
+            const auto gpu =
+                std::ranges::find(devices(), ggml_backend_buft_get_device(buffer_type), &Device::ggml);
+            if (gpu != devices().end() && gpu->ggml && !gpu->is_cpu()) all[gpu->name] += bytes;
+        }
+    };
+    if (stock_reason_.empty()) {
+        for (const auto& [buffer_type, bytes] : model_.get()->memory_breakdown()) add(buffer_type, bytes);
+        all[model_.output_device().name] += cache_bytes() + scratch_bytes_;
+    } else {
+        for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown())
+            add(buffer_type, parts.total());
+    }
+    return all;
+}
+
+size_t TargetContext::recurrent_bytes() const {
+    const llama_memory_i* memory = context_->memory();
+    if (const auto* hybrid = dynamic_cast<const llama_memory_hybrid*>(memory))
+        memory = hybrid->get_mem_recr();
+    if (!dynamic_cast<const llama_memory_recurrent*>(memory)) return replay_bytes_;
+    size_t total = replay_bytes_;
+    for (const auto& [buffer_type, bytes] : memory->memory_breakdown()) total += bytes;
+    return total;
+}
+
+// Whether a cache of `length` tokens, whose sliding layers begin at `oldest`, can simply drop all but `kept`.
+bool TargetContext::can_rewind(int oldest, int length, int kept) const {
+    if (kept == 0 || kept == length) return true;
+    // An MTP layer keeps every position, but llama.cpp's copy of it leaves out those behind a window. It
+    // drafts without them, which costs less than having the target read the text again.
+    if (model_.is_mtp()) return true;
+    return !model_.recurrent() && oldest <= std::max(0, kept - model_.window());
+}
+
+int TargetContext::reusable(int slot, int wanted) const {
+    const bool freely = can_rewind(verifier_->oldest(slot), tokens(slot).size(), wanted);
+    return freely ? wanted : last_checkpoint(lanes_[slot].checkpoints, wanted);
+}
+
+int TargetContext::reusable(const SavedLane& saved, int wanted) const {
+    const bool freely = can_rewind(saved.state.oldest, saved.state.length, wanted);
+    return freely ? wanted : last_checkpoint(saved.checkpoints, wanted);
+}
+
+void TargetContext::rewind(int slot, int kept) {
+    Lane& lane = lanes_[slot];
+    const int length = lane.tokens.size();
+    std::erase_if(lane.checkpoints, [&](const SlotState& checkpoint) { return checkpoint.length > kept; });
+    lane.tokens.resize(kept);
+    lane.planned.clear();
+    if (!can_rewind(verifier_->oldest(slot), length, kept)) {
+        verifier_->restore(slot, lane.checkpoints.back());
+    } else if (kept == 0 || kept < length) {
+        verifier_->rewind(slot, kept);
+    }
+}
+
+// A turn's border lies after a token that ends generation.
+int TargetContext::last_border(std::span<const int32_t> prompt) const {
+    int border = prompt.size();
+    while (border > 0 && !model_.ends_generation(prompt[border - 1])) border--;
+    return border;
+}
+
+int TargetContext::settled_length(std::span<const int32_t> prompt) const {
+    const int length = prompt.size(), margin = std::max(0, length - kCheckpointMargin);
+    const int searched = std::min(length, kLongestOpening), border = last_border(prompt.last(searched));
+    return border ? std::min(length - searched + border, margin) : margin;
+}
+
+// Each checkpoint serves a way in which the next prompt may differ from this one.
+void TargetContext::plan_checkpoints(int slot, std::span<const int32_t> prompt) {
+    Lane& lane = lanes_[slot];
+    lane.planned.clear();
+    if (!max_checkpoints_ || (!model_.recurrent() && !model_.window())) return;
+    const int length = prompt.size(), settled = settled_length(prompt);
+
+    // Other chats share the first message, and any message may be edited.
+    std::vector<int> borders;
+    for (int border = kLongestOpening; border < settled; border++) {
+        const bool due = borders.empty() || border - borders.back() >= checkpoint_step_;
+        if (due && model_.ends_generation(prompt[border - 1])) borders.push_back(border);
+    }
+    // The reply is written anew, or the last few tokens change.
+    std::set<int> lengths(borders.begin(), borders.end());
+    lengths.insert({settled, length - kCheckpointMargin});
+    const int cached = lane.tokens.size();
+    lengths.erase(lengths.begin(), lengths.upper_bound(cached));
+    lengths.insert(last_checkpoint(lane.checkpoints, cached));
+
+    // The last message is replaced, or only its end is, such as a question after a document.
+    const int last_message = last_border(prompt.first(std::max(0, settled - 1)));
+    for (int at : {last_message, length - n_ubatch() - kEarlyCheckpointMargin}) {
+        if (at > cached && at - *std::prev(lengths.upper_bound(at)) >= kLongestOpening) lengths.insert(at);
+    }
+    lane.planned.assign(lengths.upper_bound(cached), lengths.end());
+}
+
+// A recurrent state can be saved only between two passes. A window's keys stay for the length of a chunk.
+PromptChunk TargetContext::next_chunk(int slot, std::span<const int32_t> prompt, int rows) const {
+    const Lane& lane = lanes_[slot];
+    const int begin = lane.tokens.size();
+    int end = std::min<int>(begin + std::min(rows, verifier_->chunk_rows()), prompt.size() - 1);
+    if (checkpoint_due(slot) && (model_.recurrent() || !verifier_->mixes_prompts()))
+        end = std::min(end, lane.planned.front());
+    return {slot, begin, prompt.subspan(begin, end - begin)};
+}
+
+void TargetContext::prefill(std::span<const PromptChunk> chunks, const Verifier::Observe& observe) {
+    verifier_->prefill(chunks, observe);
+    for (const PromptChunk& chunk : chunks) append(chunk);
+}
+
+void TargetContext::commit_chunks(std::span<const PromptChunk> chunks, const Verifier::Observe& observe) {
+    verifier_->observe_chunks(chunks, observe);
+    for (const PromptChunk& chunk : chunks) append(chunk);
+}
+
+void TargetContext::append(const PromptChunk& chunk) {
+    if (test_hooks().on_prompt_chunk) test_hooks().on_prompt_chunk(chunk.tokens.size());
+    Lane& lane = lanes_[chunk.slot];
+    lane.tokens.insert(lane.tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
+    while (checkpoint_due(chunk.slot) && lane.planned.front() <= std::ssize(lane.tokens)) {
+        save_checkpoint(chunk.slot, lane.planned.front());
+        lane.planned.erase(lane.planned.begin());
+    }
+}
+
+// When there are too many, the one whose neighbours are closest goes, so that the rest stay spread out.
+void TargetContext::save_checkpoint(int slot, int length) {
+    std::vector<SlotState>& all = lanes_[slot].checkpoints;
+    all.push_back(verifier_->save(slot, length, SlotState::kCheckpoint));
+    if (std::ssize(all) <= max_checkpoints_) return;
+    const auto gap = [&](size_t i) { return all[i + 1].length - (i ? all[i - 1].length : 0); };
+    size_t closest = 0;
+    for (size_t i = 1; i + 1 < all.size(); i++) {
+        if (gap(i) < gap(closest)) closest = i;
+    }
+    all.erase(all.begin() + closest);
+}
+
+size_t TargetContext::SavedLane::bytes() const {
+    size_t total = state.bytes + tokens.size() * sizeof(int32_t);
+    for (const SlotState& checkpoint : checkpoints) total += checkpoint.bytes;
+    return total;
+}
+
+TargetContext::SavedLane TargetContext::save(int slot) {
+    return {tokens(slot), lanes_[slot].checkpoints,
+            verifier_->save(slot, tokens(slot).size(), SlotState::kWhole)};
+}
+
+void TargetContext::restore(int slot, const SavedLane& saved) {
+    rewind(slot, 0);
+    verifier_->restore(slot, saved.state);
+    lanes_[slot] = {saved.tokens, saved.checkpoints};
+}
+
+void TargetContext::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
+    for (const LaneDraft& draft : drafts) {
+        std::vector<int32_t>& tokens = lanes_[draft.lane].tokens;
+        tokens.insert(tokens.end(), draft.run_up.begin(), draft.run_up.end());
+    }
+    for (size_t i = 0; i < drafts.size() && test_hooks().on_logits && !model_.drafts(); i++)
+        show_logits(*verifier_, i, drafts[i].tree, tokens(drafts[i].lane), model_.vocab_size());
+    verifier_->commit(drafts, paths);
+    for (size_t i = 0; i < drafts.size(); i++) {
+        for (int node : paths[i]) lanes_[drafts[i].lane].tokens.push_back(drafts[i].tree.tokens[node]);
+    }
+}
+
+void check_target(const std::string& path, const std::vector<int>& feature_layers) {
+    TargetOptions options{.device = "cpu", .n_ctx = 64, .max_tree_budget = 0, .n_threads = 1, .n_batch = 16};
+    const TargetModel model(path, options, true);
+    try {
+        for (int layer : feature_layers) in_range("a feature layer", layer, 0, model.layers());
+        const TargetContext context(model, options, {feature_layers});
+        // The check at load builds llama.cpp's own graphs even for a model that runs on our kernels.
+        for (bool flash_attn : {true, false}) {
+            options.flash_attn = flash_attn;
+            if (context.stock_reason().empty()) LlamaContext(model, options, {}, LlamaContext::kStock);
+        }
+        model.detokenize(model.tokenize("Any text,\n 12 \xc3\xa9\xe4\xb8\xad\xf0\x9f\x99\x82", true, true),
+                         true);
+    } catch (const ModelError&) {
+        throw;
+    } catch (const std::exception& error) {
+        throw ModelError(concat(path, ": ", error.what()));
+    }
+}
+
+}  // namespace pydflash

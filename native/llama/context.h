@@ -1,0 +1,98 @@
+// The target at work: a lane of its cache for each request, and the passes that fill it.
+#pragma once
+
+#include "llama/llama_context.h"
+
+namespace pydflash {
+
+class TargetContext {
+public:
+    // A slot in host memory.
+    struct SavedLane {
+        std::vector<int32_t> tokens;
+        std::vector<SlotState> checkpoints;  // in the order of their lengths
+        SlotState state;
+
+        size_t bytes() const;
+    };
+
+    // Takes our kernels if they can run the target with these options, and else llama.cpp's pass.
+    TargetContext(const TargetModel& model, const TargetOptions& options, const Features& features);
+
+    // Why the target runs on ggml's kernels, whose rounding depends on the pass. Empty: it runs on ours.
+    const std::string& stock_reason() const { return stock_reason_; }
+
+    int n_ctx() const { return context_->n_ctx; }
+    int max_rows() const { return context_->max_rows; }  // in one verify()
+    int n_ubatch() const { return context_->params.n_ubatch; }
+    int max_depth() const { return context_->max_depth; }
+    bool has_features() const { return !context_->wanted_features().layers.empty(); }
+    Verifier& verifier() const { return *verifier_; }
+
+    // Keys, values and recurrent states. A trial model's context has them unallocated.
+    size_t cache_bytes() const;
+    size_t recurrent_bytes() const;  // the states, and what is kept to roll them back or forward
+
+    size_t scratch_bytes() const {
+        return scratch_bytes_;
+    }  // of the passes: ours, or llama.cpp's compute buffers
+
+    // Weights, cache and the passes' scratch on each GPU by its name, or else on the CPU.
+    std::map<std::string, size_t> device_bytes() const;
+
+    const std::vector<int32_t>& tokens(int lane) const { return lanes_[lane].tokens; }
+
+    // How many of a lane's first `wanted` tokens can stay in its cache; rewind() takes such a number.
+    int reusable(int lane, int wanted) const;
+    int reusable(const SavedLane& saved, int wanted) const;
+    void rewind(int lane, int kept);
+
+    // How much of a prompt the next one of its chat will share: all but the opening of the reply.
+    int settled_length(std::span<const int32_t> prompt) const;
+
+    // Where the last turn before the reply's opening ends; 0 if the prompt is no chat.
+    int last_border(std::span<const int32_t> prompt) const;
+
+    // Decides where checkpoints will be taken while the rest of a prompt is read.
+    void plan_checkpoints(int slot, std::span<const int32_t> prompt);
+    const std::vector<int>& planned_checkpoints(int slot) const { return lanes_[slot].planned; }
+    bool checkpoint_due(int slot) const { return !lanes_[slot].planned.empty(); }
+
+    size_t state_bytes(int slot) { return verifier_->state_bytes(slot); }  // that save() would copy
+    SavedLane save(int slot);
+    void restore(int slot, const SavedLane& saved);
+
+    // At most `rows` tokens that go on from the slot's cache. A prompt's last token is left for the first
+    // round.
+    PromptChunk next_chunk(int slot, std::span<const int32_t> prompt, int rows) const;
+
+    // Reads chunks in a pass of their own.
+    void prefill(std::span<const PromptChunk> chunks, const Verifier::Observe& observe);
+
+    // Comes after any other pass that has read these chunks: a round's, after its commit(), or one in parts.
+    void commit_chunks(std::span<const PromptChunk> chunks, const Verifier::Observe& observe);
+
+    // Ends a pass of the verifier's.
+    void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths);
+
+private:
+    struct Lane {
+        std::vector<int32_t> tokens;
+        std::vector<SlotState> checkpoints;
+        std::vector<int> planned;  // the lengths of those to come, in order
+    };
+
+    bool can_rewind(int oldest, int length, int kept) const;
+    void append(const PromptChunk& chunk);
+    void save_checkpoint(int slot, int length);
+
+    const TargetModel& model_;
+    const int max_checkpoints_, checkpoint_step_;
+    std::optional<LlamaContext> context_;
+    std::unique_ptr<Verifier> verifier_;
+    std::string stock_reason_;
+    size_t replay_bytes_ = 0, scratch_bytes_ = 0;
+    std::vector<Lane> lanes_;
+};
+
+}  // namespace pydflash

@@ -1,0 +1,43 @@
+#include "llama/fit.h"
+
+#include <fit.h>
+
+#include <algorithm>
+
+#include "core/checks.h"
+#include "llama/llama_context.h"
+#include "llama/load_params.h"
+
+namespace pydflash {
+
+void fit_layers(const std::string& path, TargetOptions& options, int max_depth,
+                const std::function<size_t(const Device&)>& spare) {
+    // A split target runs on llama.cpp's pass, so the cache has that layout.
+    const TargetModel model(path, options, /*trial=*/true);
+    llama_context_params context =
+        LlamaContext(model, options, {.max_depth = max_depth}, LlamaContext::kStock).params;
+
+    LoadParams load(options);
+    std::vector<size_t> margins(llama_max_devices());
+    const size_t gpus = load.params.split_mode == LLAMA_SPLIT_MODE_NONE ? 1 : load.gpus.size() - 1;
+    for (size_t i = 0; i < gpus; i++) {
+        const ggml_backend_dev_t gpu = load.gpus[gpus == 1 ? load.params.main_gpu : i];
+        margins[i] = spare(*std::ranges::find(devices(), gpu, &Device::ggml));
+    }
+    std::vector<llama_model_tensor_buft_override> overrides(llama_max_tensor_buft_overrides());
+    const common_params_fit_status status =
+        common_fit_params({path}, &load.params, &context, load.split.data(), overrides.data(), margins.data(),
+                          context.n_ctx, nullptr, GGML_LOG_LEVEL_ERROR);
+    require<OutOfMemory>(status == COMMON_PARAMS_FIT_STATUS_SUCCESS, "llama.cpp finds no way to fit ", path,
+                         " in the GPUs' memory; set n_gpu_layers (-ngl) and n_ctx (-c)");
+
+    options.n_gpu_layers = load.params.n_gpu_layers;
+    if (gpus > 1 && load.params.tensor_split)
+        options.tensor_split.assign(load.params.tensor_split, load.params.tensor_split + gpus);
+    for (const auto& [pattern, buffer_type] : overrides) {
+        if (!pattern) break;
+        options.override_tensor.emplace_back(pattern, ggml_backend_buft_name(buffer_type));
+    }
+}
+
+}  // namespace pydflash

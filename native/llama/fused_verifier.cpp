@@ -1,0 +1,243 @@
+#include "llama/fused_verifier.h"
+
+#include <numeric>
+#include <utility>
+
+#include "core/checks.h"
+#include "core/test_hooks.h"
+#include "llama/importer.h"
+#include "llama/op_parameters.h"
+
+namespace pydflash {
+namespace {
+
+// The nodes in depth-first order, with each node's children in their own order.
+std::vector<int> depth_first(const Tree& tree) {
+    std::vector<int> sizes(tree.size(), 1), next(tree.size(), 1), order(tree.size());
+    for (int node = tree.size() - 1; node > 0; node--) sizes[tree.parents[node]] += sizes[node];
+    for (int node = 1; node < tree.size(); node++) {
+        const int place = std::exchange(next[tree.parents[node]], next[tree.parents[node]] + sizes[node]);
+        order[place] = node, next[node] = place + 1;
+    }
+    return order;
+}
+
+}  // namespace
+
+FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, const TargetOptions& options)
+    : model_(model),
+      context_(context),
+      executor_(*model.executor()),
+      memory_(context.memory(), executor_, options.n_parallel, model.trial() ? 1 : context.n_ctx,
+              model.window()),
+      prompt_rows_(std::min({options.n_batch, executor_.prompt_rows(), context.n_ctx})) {
+    prompt_rows_ = std::min<int64_t>(prompt_rows_, int64_t{memory_.room()} * options.n_parallel);
+    const int rows = std::max(context.max_rows, prompt_rows_);
+    const std::vector<int>& layers = context.wanted_features().layers;
+    const int hidden = model.hidden_size(), feature_width = layers.size() * hidden,
+              vocab = model.vocab_size();
+    const auto floats = [&](size_t count, size_t width) {
+        scratch_bytes_ += sizeof(float) * count * width;
+        return executor_.allocate(model.trial() ? 0 : sizeof(float) * count * width);
+    };
+
+    const TokenGraph source(context);
+    context.keep_only_cache();
+    RowGraph graph(executor_, context.n_ctx);
+    Tracer tracer(model, source, memory_, graph);
+    if (model.is_mtp()) {
+        mtp_inputs_ = floats(rows, hidden);
+        tracer.mtp_state = graph.input(static_cast<float*>(mtp_inputs_.get()), hidden);
+    }
+    // Going layer by layer keeps the tracer's recursion shallow.
+    for (int layer = 0; layer <= model.layers() && !model.is_mtp(); layer++)
+        tracer.value(source.feature(layer));
+    const Value logits = tracer.value(source.logits());
+    require<Unsupported>(logits.size() == vocab, "its head has ", logits.size(), " rows for ", vocab,
+                         " tokens");
+    require<Unsupported>(graph.recurrent() == model.recurrent(), "its recurrent layers are of another kind");
+    require_known_parameters(source.graph());
+    memory_.find_tensors(graph);
+
+    logits_ = floats(context.max_rows, vocab);
+    features_ = floats(rows, feature_width);
+    graph.output(logits, static_cast<float*>(logits_.get()), vocab, /*needed_by_prefill=*/false);
+    for (size_t i = 0; i < layers.size(); i++) {
+        graph.output(tracer.value(source.feature(layers[i])),
+                     static_cast<float*>(features_.get()) + i * hidden, feature_width,
+                     !context.wanted_features().newest_only);
+    }
+    const bool checkpoints = options.ctx_checkpoints && (model.recurrent() || model.window());
+    if (checkpoints || options.cache_ram) scratch_bytes_ += memory_.staging_bytes();
+    if (model.trial()) {
+        scratch_bytes_ += scratch_bytes_of(std::move(graph), context.max_rows, rows);
+        return;
+    }
+    pass_.emplace(model.executor(), schedule(std::move(graph), context.max_rows, rows));
+    scratch_bytes_ += pass_->scheduled().scratch_bytes;
+    if (checkpoints || options.cache_ram) memory_.expect_snapshots(options.cache_ram ? context.n_ctx : 0);
+}
+
+Pricing FusedVerifier::pricing() const {
+    const bool tiles = test_hooks().tiles < 0 ? !executor_.on_host() : test_hooks().tiles;
+    return tiles ? Pricing::kByTile : Pricing::kByRow;
+}
+
+std::vector<int> FusedVerifier::plan(std::vector<LaneDraft>& drafts) {
+    std::vector<int> passes;
+    int rows = 0;
+    for (LaneDraft& draft : drafts) {
+        const int size = draft.width = draft.run_up.size() + draft.tree.size() - draft.known;
+        if (passes.empty() || rows + size > context_.max_rows) passes.push_back(rows = 0);
+        rows += size, passes.back()++;
+    }
+    return passes;
+}
+
+// Adds a row to the last lane. `node` is -1 for a token of the prompt.
+void FusedVerifier::add_row(int32_t token, int depth, int node) {
+    Pass::Lane& lane = lanes_.back();
+    lane.tokens.push_back(token);
+    lane.depths.push_back(depth);
+    row_count_++;
+    if (!model_.is_mtp()) return;
+    const int position = lane.length + lane.ancestors.size() + depth;
+    inputs_.push_back(context_.wanted_features().mtp_input(lane.lane, position, node));
+}
+
+// `nodes` are a subtree in depth-first order. The run-up takes the slot's first free cells, and node i has
+// the i-th after those, whichever pass runs it.
+void FusedVerifier::add_subtree(const LaneDraft& draft, std::span<const int> nodes) {
+    const Tree& tree = draft.tree;
+    const int run_up = draft.run_up.size(), top = tree.depths[nodes[0]];
+    Pass::Lane& lane = lanes_.emplace_back(Pass::Lane{draft.lane, draft.length - run_up, draft.lane});
+    lane.ancestors.resize(top);
+    for (int i = 0; i < run_up; i++) add_row(draft.run_up[i], i, -1);
+    for (int node : nodes) {
+        rows_.back().nodes[node] = row_count_;
+        add_row(tree.tokens[node], run_up + tree.depths[node] - top, node);
+    }
+    for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
+        const std::vector<int32_t> cells = memory_.tables[cache].reserve(draft.lane, run_up + tree.size());
+        lane.cells[cache].assign(cells.begin(), cells.begin() + run_up);
+        for (int node : nodes) lane.cells[cache].push_back(cells[run_up + node]);
+        for (int node = tree.parents[nodes[0]]; node >= 0; node = tree.parents[node])
+            lane.ancestors[tree.depths[node]][cache] = cells[node];
+        lane.oldest[cache] = memory_.tables[cache].oldest(draft.lane);
+    }
+}
+
+// No row of a chunk is ever rejected, so its cells are committed at once.
+void FusedVerifier::add_chunk(const PromptChunk& chunk) {
+    Pass::Lane& lane = lanes_.emplace_back(Pass::Lane{chunk.slot, chunk.length, chunk.slot});
+    lane.prompt = true;
+    for (int i = 0; i < std::ssize(chunk.tokens); i++) add_row(chunk.tokens[i], i, -1);
+    for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
+        CellTable& table = memory_.tables[cache];
+        lane.cells[cache] = table.reserve(chunk.slot, chunk.tokens.size());
+        lane.oldest[cache] = table.oldest(chunk.slot);
+        table.commit(chunk.slot, lane.depths);
+    }
+}
+
+// States that follow each other on the device take one copy, and so do neighbouring rows from the host.
+void FusedVerifier::copy_mtp_inputs() {
+    const size_t width = model_.hidden_size();
+    for (size_t row = 0; row < inputs_.size();) {
+        const Features::MtpInput first = inputs_[row];
+        float* to = static_cast<float*>(mtp_inputs_.get()) + row * width;
+        if (first.on_device) {
+            std::vector<RowCopy> copies;
+            for (int i = 0; row < inputs_.size() && inputs_[row].state == first.state + i * width; i++, row++)
+                copies.push_back({i, i});
+            executor_.copy_rows(to, first.state, width, copies);
+        } else {
+            std::vector<float> states;
+            for (; row < inputs_.size() && !inputs_[row].on_device; row++)
+                states.insert(states.end(), inputs_[row].state, inputs_[row].state + width);
+            executor_.upload(to, states.data(), states.size() * sizeof(float));
+        }
+    }
+}
+
+void FusedVerifier::lay_out(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks) {
+    lanes_.clear();
+    rows_.clear();
+    inputs_.clear();
+    row_count_ = 0;
+    for (const LaneDraft& draft : drafts) {
+        rows_.push_back(
+            {row_count_, static_cast<int>(draft.run_up.size()), std::vector<int>(draft.tree.size())});
+        if (!draft.known) add_subtree(draft, depth_first(draft.tree));
+        for (int node = draft.known; draft.known && node < draft.tree.size(); node++)
+            add_subtree(draft, {&node, 1});
+    }
+    draft_rows_ = row_count_;
+    for (const PromptChunk& chunk : chunks) add_chunk(chunk);
+    copy_mtp_inputs();
+}
+
+void FusedVerifier::verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk> chunks) {
+    lay_out(drafts, chunks);
+    pass_->run(lanes_);
+    best_ = executor_.best(static_cast<float*>(logits_.get()), draft_rows_, model_.vocab_size(),
+                           std::min(best, model_.vocab_size()));
+    best_count_ = best_.size() / draft_rows_;
+}
+
+Logits FusedVerifier::logits(int draft, int node) {
+    const size_t row = rows_[draft].nodes[node], vocab = model_.vocab_size();
+    const float* values = static_cast<float*>(logits_.get()) + row * vocab;
+    return {best_.subspan(row * best_count_, best_count_),
+            [this, values, vocab, fetched = static_cast<const float*>(nullptr)]() mutable {
+                return fetched ? fetched : fetched = executor_.fetch(values, vocab);
+            }};
+}
+
+FeatureRows FusedVerifier::features(int draft, std::span<const int> nodes) {
+    FeatureRows result{static_cast<float*>(features_.get()), executor_.on_host()};
+    const DraftRows& own = rows_[draft];
+    for (int i = 0; i < own.run_up; i++) result.rows.push_back(own.first + i);
+    for (int node : nodes) result.rows.push_back(own.nodes[node]);
+    return result;
+}
+
+void FusedVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
+    std::vector<std::vector<int>> replayed;
+    for (size_t i = 0; i < drafts.size(); i++) {
+        const int run_up = drafts[i].run_up.size();
+        std::vector<int> cells(run_up);
+        std::iota(cells.begin(), cells.end(), 0);
+        if (model_.recurrent()) {
+            std::vector<int>& rows = replayed.emplace_back(cells);
+            for (int node : paths[i]) rows.push_back(rows_[i].nodes[node] - rows_[i].first);
+        }
+        for (int node : paths[i]) cells.push_back(run_up + node);
+        for (CellTable& table : memory_.tables) table.commit(drafts[i].lane, cells);
+    }
+    if (model_.recurrent()) pass_->replay(std::span(lanes_).first(drafts.size()), replayed);
+}
+
+void FusedVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& observe) {
+    lay_out({}, chunks);
+    pass_->run(lanes_);
+    observe_chunks(chunks, observe);
+}
+
+void FusedVerifier::begin_prefill(std::span<const PromptChunk> chunks) {
+    lay_out({}, chunks);
+    pass_->begin(lanes_);
+}
+
+void FusedVerifier::observe_chunks(std::span<const PromptChunk> chunks, const Observe& observe) {
+    const Features& wanted = context_.wanted_features();
+    if (wanted.layers.empty() || wanted.newest_only) return;
+    for (int first = draft_rows_; const PromptChunk& chunk : chunks) {
+        std::vector<int> rows(chunk.tokens.size());
+        std::iota(rows.begin(), rows.end(), first);
+        first += rows.size();
+        observe(chunk.slot, {static_cast<float*>(features_.get()), executor_.on_host(), std::move(rows)});
+    }
+}
+
+}  // namespace pydflash

@@ -1,0 +1,79 @@
+// Verifies drafts and reads prompts with our own kernels, on llama.cpp's weights and cache.
+#pragma once
+
+#include "llama/kv_cache.h"
+#include "llama/llama_context.h"
+
+namespace pydflash {
+
+class FusedVerifier final : public Verifier {
+public:
+    // Throws Unsupported if the target has an op, a type or a placement that our kernels lack.
+    FusedVerifier(const TargetModel& model, LlamaContext& context, const TargetOptions& options);
+
+    std::vector<int> plan(std::vector<LaneDraft>& drafts) override;
+    Pricing pricing() const override;
+
+    bool resumes() const override { return !model_.recurrent(); }
+    void discard(std::span<const LaneDraft>) override {}
+
+    void verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk> chunks) override;
+    Logits logits(int draft, int node) override;
+    FeatureRows features(int draft, std::span<const int> nodes) override;
+    void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) override;
+
+    bool mixes_prompts() const override { return true; }
+    int prompt_rows() const override { return prompt_rows_; }
+    int chunk_rows() const override { return std::min(prompt_rows_, memory_.room()); }
+    void prefill(std::span<const PromptChunk> chunks, const Observe& observe) override;
+    void begin_prefill(std::span<const PromptChunk> chunks) override;
+    bool resume_prefill(const std::function<bool()>& pause) override { return pass_->resume(pause); }
+    void observe_chunks(std::span<const PromptChunk> chunks, const Observe& observe) override;
+
+    int oldest(int slot) const override { return memory_.oldest(slot); }
+    void rewind(int slot, int kept) override { memory_.rewind(slot, kept); }
+    size_t state_bytes(int slot) override { return memory_.state_bytes(slot); }
+    SlotState save(int slot, int length, SlotState::Extent extent) override {
+        return memory_.save(slot, length, extent);
+    }
+    void restore(int slot, const SlotState& state) override { memory_.restore(slot, state); }
+
+    // What is kept of a pass so that the recurrent states can follow its accepted paths.
+    size_t replay_bytes() const { return pass_ ? pass_->scheduled().replay_bytes : 0; }
+
+    // All that it takes on the device besides weights and the cache. A trial model's is not allocated.
+    size_t scratch_bytes() const { return scratch_bytes_; }
+
+private:
+    // Where a draft's tokens are among the rows of the last pass.
+    struct DraftRows {
+        int first;   // of its run-up, and then of its tree
+        int run_up;  // how many those are
+        std::vector<int> nodes;
+    };
+
+    void add_subtree(const LaneDraft& draft, std::span<const int> nodes);
+    void add_chunk(const PromptChunk& chunk);
+    void add_row(int32_t token, int depth, int node);
+    void copy_mtp_inputs();
+    void lay_out(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks);
+
+    const TargetModel& model_;
+    LlamaContext& context_;
+    Executor& executor_;
+    MemoryParts memory_;
+    int prompt_rows_;
+    size_t scratch_bytes_ = 0;
+    Memory logits_, features_, mtp_inputs_;
+    std::optional<Pass> pass_;
+
+    // Of the last pass. The drafts' rows come first, and then the chunks'.
+    std::vector<Pass::Lane> lanes_;
+    std::vector<DraftRows> rows_;
+    std::vector<Features::MtpInput> inputs_;  // of each row of an MTP layer
+    int row_count_ = 0, draft_rows_ = 0;
+    std::span<const Key> best_;
+    int best_count_ = 0;
+};
+
+}  // namespace pydflash

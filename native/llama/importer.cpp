@@ -1,0 +1,344 @@
+#include "llama/importer.h"
+
+#include <llama-model.h>
+
+#include <cfloat>
+#include <numeric>
+
+#include "core/test_hooks.h"
+#include "llama/importer_helpers.h"
+#include "llama/rope.h"
+
+namespace pydflash {
+
+using namespace tracing;
+
+namespace {
+
+using Input = TokenGraph::Input;
+
+Function function_of(Tensor t) {
+    switch (ggml_get_unary_op(t)) {
+        case GGML_UNARY_OP_SILU: return Function::kSilu;
+        case GGML_UNARY_OP_SIGMOID: return Function::kSigmoid;
+        case GGML_UNARY_OP_TANH: return Function::kTanh;
+        case GGML_UNARY_OP_RELU: return Function::kRelu;
+        case GGML_UNARY_OP_GELU: return Function::kGelu;
+        case GGML_UNARY_OP_GELU_ERF: return Function::kGeluErf;
+        case GGML_UNARY_OP_GELU_QUICK: return Function::kGeluQuick;
+        case GGML_UNARY_OP_SOFTPLUS: return Function::kSoftplus;
+        case GGML_UNARY_OP_EXP: return Function::kExp;
+        default: refuse(t);
+    }
+}
+
+// For some models, llama.cpp divides the input of the experts' last product by a power of two, and multiplies
+// the result by it, so that float16 does not overflow. Our products scale their inputs themselves.
+bool is_overflow_guard(Tensor t) {
+    for (std::string_view op : {"EXP", "SCALE", "CLAMP", "CEIL", "SCALE", "LOG", "SCALE", "POOL_1D", "ABS"}) {
+        if (ggml_op_desc(t) != op) return false;
+        t = t->src[0];
+    }
+    return true;
+}
+
+// Whether M-RoPE turns a pair by the fourth position, which is 0 for text.
+bool stands_still(int pair, const int32_t* sections, bool interleaved) {
+    const int three = sections[0] + sections[1] + sections[2], place = pair % (three + sections[3]);
+    return interleaved ? place >= 3 * sections[place % 3] : place >= three;
+}
+
+}  // namespace
+
+Tracer::Tracer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph)
+    : model_(model), source_(source), memory_(memory), graph_(graph) {
+    for (int i = 0; i < ggml_graph_n_nodes(source.graph()); i++) {
+        const Tensor node = ggml_graph_node(source.graph(), i);
+        if (node->op == GGML_OP_SET_ROWS && !cache_writes_.emplace(node->view_src, node).second)
+            throw Unsupported("it writes to one cache twice");
+    }
+}
+
+Value Tracer::value(Tensor t) {
+    if (!t) return {};
+    if (const auto known = values_.find(t); known != values_.end()) return known->second;
+    const char* skipped = test_hooks().skipped_op;
+    if (skipped && std::string_view(skipped) == ggml_op_desc(t)) return values_[t] = value(t->src[0]);
+    return values_[t] = translate(t);
+}
+
+Value Tracer::translate(Tensor t) {
+    expect_plain(t->type == GGML_TYPE_F32 || (t->type == GGML_TYPE_I32 && viewed(t)->op == GGML_OP_ARGSORT),
+                 t);
+    expect_plain(!ggml_is_empty(t), t);
+    if (is_view(t)) return view(t);
+    const auto apply = [&](Step step) { return graph_.apply(step, value(t->src[0])); };
+    switch (t->op) {
+        case GGML_OP_NONE: return leaf(t);
+        case GGML_OP_CONT:
+        case GGML_OP_DUP: return graph_.contiguous(value(t->src[0])).in_vectors_of(t->ne[0]);
+        case GGML_OP_GET_ROWS: return rows(t);
+        case GGML_OP_CONCAT: return concatenation(t);
+        case GGML_OP_REPEAT: return repeated(t->src[0], t);
+        case GGML_OP_FILL:
+            return graph_.constant(std::vector<float>(ggml_nelements(t), parameter(t, 0)))
+                .in_vectors_of(t->ne[0]);
+        case GGML_OP_SET_ROWS: return chosen_groups(t);
+        case GGML_OP_DSV4_HC_PRE: {  // a weighted sum of residual streams
+            expect_plain(parameter(t, 0) == 1, t);
+            const Value streams = value(t->src[0]);
+            return graph_.source({Op::kSumVectors, 0, streams.count}, streams.width, 1, streams,
+                                 value(t->src[1]));
+        }
+        case GGML_OP_SUM_ROWS: return graph_.sums(value(t->src[0]));
+        case GGML_OP_MEAN: return graph_.apply(affine(1.f / t->src[0]->ne[0]), graph_.sums(value(t->src[0])));
+        case GGML_OP_SUB: {
+            const Value negated = graph_.apply(affine(-1), broadcast(t->src[1], t));
+            return graph_.apply({Op::kAdd}, value(t->src[0]), negated);
+        }
+        case GGML_OP_ADD:
+            if (const Value sum = sum_of_experts(t)) return sum;
+            return binary(Op::kAdd, t);
+        case GGML_OP_MUL: return binary(Op::kMultiply, t);
+        case GGML_OP_DIV:
+            if (const Value shares = normalized(t)) return shares;
+            return binary(Op::kDivide, t);
+        case GGML_OP_ADD_ID: {
+            const Value v = value(t->src[0]), biases = value(t->src[1]);
+            return graph_.apply({Op::kAddExpertBias, 0, biases.count, v.width}, v, biases, value(t->src[2]));
+        }
+        case GGML_OP_SCALE: return apply(affine(parameter(t, 0), parameter(t, 1)));
+        case GGML_OP_CLAMP: return apply(clamp_to(parameter(t, 0), parameter(t, 1)));
+        case GGML_OP_UNARY:
+            return ggml_get_unary_op(t) == GGML_UNARY_OP_XIELU ? xielu(t) : apply(activation(function_of(t)));
+        case GGML_OP_SQR: return apply(activation(Function::kSquare));
+        case GGML_OP_SQRT: return apply(activation(Function::kSqrt));
+        case GGML_OP_GLU: return gate(t);
+        case GGML_OP_RMS_NORM: return apply({.op = Op::kRmsNorm, .a = parameter(t, 0)});
+        case GGML_OP_NORM: return apply({.op = Op::kLayerNorm, .a = parameter(t, 0)});
+        case GGML_OP_L2_NORM: {
+            const Value norms =
+                graph_.apply(activation(Function::kSqrt), graph_.sums(apply(activation(Function::kSquare))));
+            return graph_.apply({Op::kDivide}, value(t->src[0]),
+                                graph_.apply(clamp_to(parameter(t, 0), INFINITY), norms));
+        }
+        case GGML_OP_SOFT_MAX:
+            expect_plain(!t->src[1] && !t->src[2] && parameter(t, 0) == 1, t);
+            return apply({Op::kSoftmax});
+        case GGML_OP_ARGSORT:
+            expect_plain(ggml_get_op_params_i32(t, 0) == GGML_SORT_ORDER_DESC && t->ne[0] <= 1024, t);
+            return apply({Op::kArgsort});
+        case GGML_OP_ROPE: return rope(t);
+        case GGML_OP_MUL_MAT:
+        case GGML_OP_MUL_MAT_ID: return product(t);
+        case GGML_OP_FLASH_ATTN_EXT: return attention(t);
+        case GGML_OP_GATED_DELTA_NET: return t->src[3]->ne[0] == 1 ? delta_rule(t) : channel_delta_rule(t);
+        case GGML_OP_SSM_CONV: return convolution(t);
+        case GGML_OP_SSM_SCAN: return selective_scan(t);
+        default: refuse(t);
+    }
+}
+
+Value Tracer::leaf(Tensor t) {
+    if (source_.input(t) == Input::kEmbeddingScale) return graph_.constant({source_.embedding_scale()});
+    if (source_.input(t) == Input::kMtpState) return mtp_state;
+    if (source_.input(t) == Input::kAttentionTemperature) return attention_temperature();
+    const Matrix weights = matrix(t);
+    return Value::of(static_cast<const float*>(weights.data), weights.cols, weights.rows);
+}
+
+// It depends on the position alone, so it is looked up in a table.
+Value Tracer::attention_temperature() {
+    const std::vector<float> table =
+        source_.attention_temperatures(model_.trial() ? 1 : graph_.max_positions);
+    const Matrix rows{graph_.constant(table).weights, GGML_TYPE_F32, graph_.max_positions, 1, sizeof(float)};
+    return graph_.lookup(rows, /*on_host=*/false, /*by_position=*/true);
+}
+
+Matrix Tracer::matrix(Tensor t, bool may_be_on_host) const {
+    const Tensor owner = viewed(t);
+    require<Unsupported>(
+        owner->op == GGML_OP_NONE && owner->buffer && ggml_is_contiguous(t) &&
+            ggml_backend_buffer_get_usage(owner->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS,
+        "it has an input or a state that pydflash's kernels lack");
+    Matrix found{t->data, t->type, static_cast<int>(ggml_nrows(t)), static_cast<int>(t->ne[0]), t->nb[1]};
+    const bool on_host = ggml_backend_buffer_is_host(owner->buffer);
+    if (model_.holds(owner) || (may_be_on_host && on_host)) return found;
+
+    // llama.cpp leaves weights on the host where its GPU backend has no kernel for them. Ours may have one.
+    require<Unsupported>(on_host && model_.get()->devices.size() == 1 && model_.wholly_on_gpus(),
+                         "its layers are not all on one device");
+    if (!model_.trial()) found.data = graph_.on_device(t->data, ggml_nbytes(t));
+    return found;
+}
+
+Value Tracer::binary(Op op, Tensor t) {
+    const Value v = value(t->src[0]);
+    if (op != Op::kAdd && is_overflow_guard(t->src[1])) return v;
+    return graph_.apply({op}, v, broadcast(t->src[1], t));
+}
+
+// llama.cpp adds up the experts' results view by view, after it has weighted them.
+Value Tracer::sum_of_experts(Tensor t) {
+    const Tensor all = viewed(t->src[1]);
+    const int used = all->ne[1];
+    if (used < 2 || all->ne[0] != t->ne[0] || ggml_nrows(all) != used || ggml_nrows(t) != 1) return {};
+    Tensor rest = t;
+    for (int i = used - 1; i >= 0; rest = rest->src[0], i--) {
+        const Tensor term = i == 0 ? rest : rest->op == GGML_OP_ADD ? rest->src[1] : nullptr;
+        if (!term || !is_view(term) || viewed(term) != all || offset_in_viewed(term) != i * all->ne[0])
+            return {};
+    }
+    const bool weighted = all->op == GGML_OP_MUL && all->src[1]->ne[0] == 1 && all->src[1]->ne[1] == used;
+    const Value terms = value(weighted ? all->src[0] : all);
+    return graph_.source({Op::kSumVectors, 0, used}, terms.width, 1, terms,
+                         weighted ? value(all->src[1]) : Value{});
+}
+
+// The router's weights over their sum, which is kept from zero by a floor or an epsilon.
+Value Tracer::normalized(Tensor t) {
+    Tensor sum = t->src[1];
+    Step step{.op = Op::kNormalize, .b = -INFINITY};
+    if (sum->op == GGML_OP_CLAMP && parameter(sum, 1) == INFINITY) {
+        step.b = parameter(sum, 0), sum = sum->src[0];
+    } else if (sum->op == GGML_OP_SCALE && parameter(sum, 0) == 1) {
+        step.a = parameter(sum, 1), sum = sum->src[0];
+    }
+    return sum->op == GGML_OP_SUM_ROWS && sum->src[0] == t->src[0] ? graph_.apply(step, value(t->src[0]))
+                                                                   : Value{};
+}
+
+// A router keeps the scores of its best groups of experts, and gives the others minus infinity.
+Value Tracer::chosen_groups(Tensor t) {
+    const Tensor kept = t->src[0], chosen = t->src[1], blank = t->src[2];
+    expect_plain(blank->op == GGML_OP_FILL && parameter(blank, 0) == -INFINITY &&
+                     kept->op == GGML_OP_GET_ROWS && kept->src[1] == chosen &&
+                     viewed(chosen)->op == GGML_OP_ARGSORT && !offset_in_viewed(chosen),
+                 t);
+    // Sorting the groups' order once more gives each group's rank.
+    const Value ranks = graph_.apply({Op::kArgsort}, graph_.apply(affine(-1), value(viewed(chosen))));
+    const Value left_out = graph_.apply(clamp_to(0, 1), graph_.apply(affine(1, 1 - chosen->ne[0]), ranks));
+    const Value penalties = graph_.apply(affine(-FLT_MAX), left_out);
+    return graph_.apply({Op::kAdd}, value(kept->src[0]), penalties.in_vectors_of(1));
+}
+
+// beta * x, plus a * x^2 for a positive x, and else b * (exp(min(x, epsilon)) - 1 - x).
+Value Tracer::xielu(Tensor t) {
+    const float b = parameter(t, 1), a = parameter(t, 2), beta = parameter(t, 3), epsilon = parameter(t, 4);
+    const Value x = value(t->src[0]);
+    const auto of_x = [&](std::initializer_list<Step> steps) {
+        Value v = x;
+        for (const Step& step : steps) v = graph_.apply(step, v);
+        return v;
+    };
+    Value sum = of_x({affine(beta)});
+    for (const Value& term :
+         {of_x({activation(Function::kRelu), activation(Function::kSquare), affine(a)}),
+          of_x({clamp_to(-INFINITY, std::min(epsilon, 0.f)), activation(Function::kExp), affine(b, -b)}),
+          of_x({clamp_to(-INFINITY, 0), affine(-b)})})
+        sum = graph_.apply({Op::kAdd}, sum, term);
+    expect_plain(std::abs(epsilon) < 1e-4f,
+                 t);  // since the second term does not quite vanish for a positive x
+    return sum;
+}
+
+Value Tracer::gate(Tensor t) {
+    Value gate = value(t->src[0]), up = value(t->src[1]);
+    if (!up) {
+        const int width = t->ne[0], swapped = ggml_get_op_params_i32(t, 1);
+        up = gate.part(swapped ? 0 : width, width, gate.count, gate.stride);
+        gate = gate.part(swapped ? width : 0, width, gate.count, gate.stride);
+    }
+    const auto apply = [&](Function function, Gating gating = Gating::kPlain) {
+        return graph_.apply(
+            {Op::kGate, static_cast<int>(function), static_cast<int>(gating), 0, 0, parameter(t, 3)}, gate,
+            up);
+    };
+    switch (ggml_get_glu_op(t)) {
+        case GGML_GLU_OP_SWIGLU: return apply(Function::kSilu);
+        case GGML_GLU_OP_GEGLU: return apply(Function::kGelu);
+        case GGML_GLU_OP_REGLU: return apply(Function::kRelu);
+        case GGML_GLU_OP_GEGLU_ERF: return apply(Function::kGeluErf);
+        case GGML_GLU_OP_GEGLU_QUICK: return apply(Function::kGeluQuick);
+        case GGML_GLU_OP_SWIGLU_CLAMP: return apply(Function::kSilu, Gating::kClamped);
+        case GGML_GLU_OP_SWIGLU_OAI:
+            expect_plain(parameter(t, 2) == 1.702f, t);
+            return apply(Function::kGeluQuick, Gating::kClampedPlusOne);
+        default: refuse(t);
+    }
+}
+
+Value Tracer::rows(Tensor t) {
+    const Tensor table = t->src[0];
+    const Input input = source_.input(viewed(t->src[1]));
+    if (input == Input::kOutputRows) return graph_.contiguous(value(table));  // every row is an output
+    // Gemma's per-layer embeddings have a copy of the token, in a class of input that llama.cpp keeps
+    // private.
+    const llama_model& model = *model_.get();
+    const bool per_layer = table == model.per_layer_tok_embd &&
+                           (model.arch == LLM_ARCH_GEMMA3N || model.arch == LLM_ARCH_GEMMA4);
+    if (input == Input::kToken || input == Input::kPosition || per_layer) {
+        const Matrix rows = matrix(table, /*may_be_on_host=*/true);
+        return graph_.lookup(rows, !model_.holds(viewed(table)), input == Input::kPosition);
+    }
+    // A value for each of the chosen experts, of all or within each group.
+    const Value values = value(table);
+    Value ids = value(t->src[1]);
+    expect_plain(values.width == 1 && values.contiguous() && values.count == table->ne[1] * ids.count, t);
+    if (ids.count > 1) {
+        std::vector<float> firsts;
+        for (int group = 0; group < ids.count; group++) firsts.push_back(group * table->ne[1]);
+        ids = graph_.apply({Op::kAdd}, ids, graph_.constant(firsts).in_vectors_of(1));
+    }
+    return graph_.source({Op::kGather, 0, values.count}, 1, ids.size(), values, ids);
+}
+
+Value Tracer::product(Tensor t) {
+    const Value x = value(t->src[1]);
+    if (t->op == GGML_OP_MUL_MAT_ID)
+        return graph_.expert_product(matrix(t->src[0]), t->src[0]->ne[2], x, value(t->src[2]));
+    if (ggml_get_op_params_i32(t, 1) == GGML_HINT_SRC0_IS_HADAMARD) return graph_.apply({Op::kHadamard}, x);
+    expect_plain(!ggml_get_op_params_i32(t, 1), t);
+    if (viewed(t->src[0])->op != GGML_OP_NONE) return product_of_results(t);
+    const int matrices = ggml_nrows(t->src[0]) / t->src[0]->ne[1];
+    if (matrices == 1 && x.count == 1) return graph_.product(matrix(t->src[0]), x);
+
+    // Each vector takes its own matrix, or else the only one, as if it had chosen that expert.
+    graph_.require_host("a matmul for each head or stream");
+    expect_plain(matrices == 1 || (x.count == matrices && t->src[1]->ne[1] == 1), t);
+    std::vector<float> ids(x.count);
+    if (matrices > 1) std::iota(ids.begin(), ids.end(), 0);
+    return graph_.expert_product(matrix(t->src[0]), matrices, x, graph_.constant(ids));
+}
+
+Value Tracer::rope(Tensor t) {
+    const int32_t* integers = t->op_params;
+    const int dims = integers[1], mode = integers[2];
+    const bool known_mode = mode == GGML_ROPE_TYPE_NORMAL || mode == GGML_ROPE_TYPE_NEOX ||
+                            mode == GGML_ROPE_TYPE_MROPE || mode == GGML_ROPE_TYPE_IMROPE;
+    expect_plain(source_.input(t->src[1]) == Input::kPosition && known_mode && !integers[0], t);
+    const Rope rope{parameter(t, 5), parameter(t, 6),  parameter(t, 7), parameter(t, 8),
+                    parameter(t, 9), parameter(t, 10), integers[4],     ggml_rope_get_truncate(t)};
+    std::vector<float> divisors;
+    if (t->src[2] && t->src[2]->data) {
+        divisors.resize(dims / 2);
+        ggml_backend_tensor_get(t->src[2], divisors.data(), 0, divisors.size() * sizeof(float));
+    }
+    std::vector<float> frequencies = rope.frequencies(dims, divisors);
+    for (int pair = 0; pair < dims / 2 && mode & GGML_ROPE_TYPE_MROPE; pair++) {
+        if (stands_still(pair, integers + 11, mode == GGML_ROPE_TYPE_IMROPE)) frequencies[pair] = 0;
+    }
+    const Value v = value(t->src[0]);
+    if (!dims) return graph_.contiguous(v);
+    const int skipped = integers[15];  // values at the start of each head
+    const Value turned = graph_.apply({Op::kRope, mode == GGML_ROPE_TYPE_NORMAL, dims / 2},
+                                      v.part(skipped, v.width - skipped, v.count, v.stride),
+                                      graph_.angles(frequencies, rope.magnitude()));
+    if (!skipped) return turned;
+    std::vector<float> indices;
+    for (int i = 0; i < v.size(); i++)
+        indices.push_back(i % v.width < skipped ? i : v.size() + i - (i / v.width + 1) * skipped);
+    return graph_.gathered(v, turned, indices, v.width);
+}
+
+}  // namespace pydflash

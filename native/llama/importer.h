@@ -1,0 +1,64 @@
+// Translates llama.cpp's graph of one token into a RowGraph. So every architecture that is made of ops we
+// know runs on our kernels, and none is described twice.
+#pragma once
+
+#include <map>
+
+#include "llama/kv_cache.h"
+#include "llama/model.h"
+#include "llama/token_graph.h"
+
+namespace pydflash {
+
+// Works backwards from the values that are asked for, and throws Unsupported at the first op that it lacks.
+class Tracer {
+public:
+    Tracer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph);
+
+    Value mtp_state;  // the input of an MTP layer
+
+    Value value(const ggml_tensor* tensor);
+
+private:
+    using Tensor = const ggml_tensor*;
+
+    Value translate(Tensor t);
+    Value leaf(Tensor t);
+    Value binary(Op op, Tensor t);
+    Value sum_of_experts(Tensor t);
+    Value normalized(Tensor t);
+    Value gate(Tensor t);
+    Value rows(Tensor t);
+    Value product(Tensor t);
+    Value rope(Tensor t);
+    Value xielu(Tensor t);
+    Value chosen_groups(Tensor t);
+    Value attention_temperature();
+
+    // These are in trace_layout.cpp.
+    Value view(Tensor t);
+    Value repeated(Tensor t, Tensor shape);
+    Value broadcast(Tensor t, Tensor shape);
+    Value concatenation(Tensor t);
+    Value product_of_results(Tensor t);
+
+    // These are in trace_state.cpp.
+    Value attention(Tensor t);
+    Value stored(Tensor cache_tensor, int cache);
+    Value delta_rule(Tensor t);
+    Value channel_delta_rule(Tensor t);
+    Value convolution(Tensor t);
+    Value selective_scan(Tensor t);
+    RecurrenceLaunch recurrence_on(Tensor t, RecurrenceLaunch::Kind kind) const;
+
+    Matrix matrix(Tensor weights, bool may_be_on_host = false) const;
+
+    const TargetModel& model_;
+    const TokenGraph& source_;
+    const MemoryParts& memory_;
+    RowGraph& graph_;
+    std::map<Tensor, Value> values_;
+    std::map<Tensor, Tensor> cache_writes_;  // by the cache's tensor
+};
+
+}  // namespace pydflash

@@ -1,0 +1,57 @@
+// How the tracer's files read ggml's tensors.
+#pragma once
+
+#include <ggml-impl.h>
+
+#include "core/checks.h"
+#include "graph/row_graph.h"
+
+namespace pydflash::tracing {
+
+using Tensor = const ggml_tensor*;
+
+[[noreturn]] inline void refuse(Tensor t, const char* how = "") {
+    throw Unsupported(concat("pydflash has no kernel for its op ", ggml_op_desc(t), how));
+}
+
+inline void expect_plain(bool plain, Tensor t) {
+    if (!plain) refuse(t, " in this form");
+}
+
+inline bool is_view(Tensor t) {
+    return t->op == GGML_OP_VIEW || t->op == GGML_OP_RESHAPE || t->op == GGML_OP_PERMUTE ||
+           t->op == GGML_OP_TRANSPOSE;
+}
+
+// The tensor that a chain of views looks into, and where in it the last view starts, in floats.
+inline Tensor viewed(Tensor t) {
+    return is_view(t) ? viewed(t->src[0]) : t;
+}
+
+inline int offset_in_viewed(Tensor t) {
+    return (t->view_offs - viewed(t)->view_offs) / sizeof(float);
+}
+
+// The first input of `t`, which must be this op behind any views.
+inline Tensor input_of(Tensor t, ggml_op op) {
+    expect_plain(viewed(t)->op == op, viewed(t));
+    return viewed(t)->src[0];
+}
+
+inline float parameter(Tensor t, int i) {
+    return ggml_get_op_params_f32(t, i);
+}
+
+inline Step activation(Function function) {
+    return {Op::kActivate, static_cast<int>(function)};
+}
+
+inline Step affine(float factor, float addend = 0) {
+    return {.op = Op::kAffine, .a = factor, .b = addend};
+}
+
+inline Step clamp_to(float low, float high) {
+    return {.op = Op::kClamp, .a = low, .b = high};
+}
+
+}  // namespace pydflash::tracing

@@ -1,0 +1,65 @@
+// A context of llama.cpp's: its cache, and passes on ggml's kernels.
+#pragma once
+
+#include <llama.h>
+
+#include "llama/model.h"
+#include "llama/verifier.h"
+
+struct llama_cparams;
+
+namespace pydflash {
+
+class LlamaContext {
+public:
+    // Which verifier the cache is for. For both, each lane has a stream of cells, and sliding windows have no
+    // more than they need. llama.cpp's own pass also keeps a recurrent state for each drafted token.
+    enum Layout { kFused, kStock };
+
+    struct Row {
+        int32_t token;
+        int position;
+        int slot;
+        int node = -1;
+    };
+
+    LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
+                 Layout layout);
+
+    llama_context* get() const { return context_.get(); }
+    llama_memory_i* memory() const { return memory_.get(); }
+    const llama_cparams& settings() const { return *settings_; }  // `params`, as llama.cpp has resolved them
+    const Features& wanted_features() const { return features_; }
+
+    llama_context_params params = llama_context_default_params();
+    int n_ctx;      // of a lane
+    int max_rows;   // in one pass
+    int max_depth;  // of a draft
+
+    // Runs rows, and waits.
+    void decode(std::span<const Row> rows, bool with_logits);
+    const float* logits(int row) const;
+    FeatureRows features(std::span<const int> rows);
+
+    void prefill(const PromptChunk& chunk, const Verifier::Observe& observe);
+
+    // With the layout kFused, llama.cpp runs no pass. Its context is a small one that only describes the
+    // graph, and the cache is made apart from it. This frees that context and its compute buffers.
+    void keep_only_cache() { context_.reset(); }
+
+private:
+    void make_cache();
+    void enable_features();
+
+    const TargetModel& model_;
+    const Features features_;
+    const bool wants_final_hidden_, wants_mtp_state_;
+    bool has_final_hidden_ = false;
+    int max_outputs_;
+    std::shared_ptr<llama_context> context_;
+    std::shared_ptr<llama_memory_i> memory_;
+    std::shared_ptr<llama_cparams> settings_;
+    std::vector<float> gathered_;
+};
+
+}  // namespace pydflash

@@ -1,0 +1,216 @@
+#include "llama/model.h"
+
+#include <llama-model.h>
+
+#include <algorithm>
+#include <cmath>
+#include <mutex>
+
+#include "core/checks.h"
+#include "core/ggml_log.h"
+#include "core/gguf_file.h"
+#include "core/threads.h"
+#include "llama/load_params.h"
+#include "runtime/backends.h"
+#include "runtime/pass.h"
+
+namespace pydflash {
+namespace {
+
+bool has_trunk(const llama_model& model) {
+    return std::ranges::any_of(model.tensors_by_name,
+                               [](const auto& named) { return named.first.starts_with("blk.0."); });
+}
+
+// A RoPE scale stretches the length that the model had before any scaling that its file states.
+int stretched(const llama_hparams& model, const RopeOptions& rope) {
+    const double trained = model.n_ctx_train, scale = rope.rope_freq_scale.value_or(0);
+    if (!(scale > 0) || rope.rope_scaling == "none") return std::min<double>(trained, INT32_MAX);
+    double original =
+        model.n_ctx_orig_yarn < trained ? model.n_ctx_orig_yarn : trained * model.rope_freq_scale_train;
+    if (rope.yarn_orig_ctx > 0) original = *rope.yarn_orig_ctx;
+    return std::min<double>(std::max(trained, std::round(original / scale)), INT32_MAX);
+}
+
+}  // namespace
+
+TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial,
+                         const std::string& stock_reason, Role role)
+    : path_(path),
+      role_(role),
+      trial_(trial),
+      n_threads_(thread_count(options.n_threads)),
+      stock_reason_(stock_reason) {
+    LoadParams load(options);
+    on_cpu_ = load.on_cpu();
+    static std::once_flag started;
+    std::call_once(started, [] { llama_log_set(capture_log, nullptr), llama_backend_init(); });
+
+    if (!options.lora.empty()) stock_reason_ = "it has a LoRA adapter";
+    llama_model_params& params = load.params;
+    params.use_extra_bufts = !on_cpu_ || !kernels_enabled() || !stock_reason_.empty();
+    params.no_alloc = trial;
+    params.load_mtp = role == kTargetWithMtp || role == kMtp;
+    if (trial) params.load_mode = LLAMA_LOAD_MODE_NONE;
+
+    take_logged_errors();
+    llama_model* model = llama_model_load_from_file(path.c_str(), params);
+    if (!model) {
+        const std::string reason = take_logged_errors();
+        require<OutOfMemory>(reason.find("alloc") == std::string::npos || trial, "there is no memory for ",
+                             path, ": ", reason);
+        throw ModelError(concat(path, ": llama.cpp cannot load it: ", reason));
+    }
+    model_.reset(model, llama_model_free);
+    vocab_ = llama_model_get_vocab(model);
+    stretched_context_ = stretched(model->hparams, options.rope);
+    require<ModelError>(model->tok_embd && llama_model_has_decoder(model) &&
+                            !llama_model_has_encoder(model) && !llama_model_is_diffusion(model) &&
+                            model->hparams.causal_attn,
+                        path, " is not a model that writes text a token at a time");
+    // Its graph masks the image tokens in a pass's first row alone, and aborts in a pass without logits.
+    require<ModelError>(
+        model->arch != LLM_ARCH_CHAMELEON, path,
+        ": the architecture chameleon is not supported, since llama.cpp gives the right logits "
+        "for only one token of a pass");
+    require<ModelError>(llama_vocab_type(vocab_) != LLAMA_VOCAB_TYPE_NONE && vocab_size() > 0, path,
+                        " has no tokenizer");
+    const bool names_mtp = llama_model_n_layer_nextn(model) > 0;
+    require<ModelError>(!params.load_mtp || (names_mtp && model->layers[layers()].nextn.eh_proj), path,
+                        " has no MTP layer that llama.cpp reads");
+    require<ModelError>(role == kMtp || !names_mtp || has_trunk(*model), path,
+                        ": this is only an MTP layer; name it with -md or draft=, beside its target");
+    for (const auto& [file, scale] : options.lora) {
+        in_range("a LoRA adapter's scale", scale, -1e3, 1e3);
+        if (trial) continue;
+        llama_adapter_lora* adapter = llama_adapter_lora_init(model, file.c_str());  // which the model owns
+        if (!adapter)
+            throw ModelError(
+                concat(file, ": llama.cpp cannot apply this LoRA adapter: ", take_logged_errors()));
+        require<ModelError>(!llama_adapter_get_alora_n_invocation_tokens(adapter), file,
+                            " is an activated LoRA adapter, which is not supported");
+        adapters_.push_back(adapter);
+    }
+    try {
+        executor_ = make_executor(output_device(), n_threads_);
+        require<Unsupported>(on_cpu_ == output_device().is_cpu(), "its layers are not all on one device");
+    } catch (const Unsupported& reason) {
+        stock_reason_ = reason.what();
+    }
+}
+
+TargetModel::TargetModel(const TargetModel& whole, Role role)
+    : path_(whole.path_),
+      role_(role),
+      on_cpu_(whole.on_cpu_),
+      trial_(whole.trial_),
+      n_threads_(whole.n_threads_),
+      stock_reason_(whole.stock_reason_),
+      executor_(whole.executor_),
+      model_(whole.model_),
+      vocab_(whole.vocab_) {}
+
+int TargetModel::vocab_size() const {
+    return llama_vocab_n_tokens(vocab_);
+}
+
+int TargetModel::hidden_size() const {
+    return llama_model_n_embd(get());
+}
+
+int TargetModel::layers() const {
+    return model_->hparams.n_layer();
+}
+
+size_t TargetModel::weight_bytes() const {
+    return llama_model_size(get());
+}
+
+int TargetModel::trained_context() const {
+    return llama_model_n_ctx_train(get());
+}
+
+int TargetModel::longest_context() const {
+    return model_->pos_embd ? model_->pos_embd->ne[1] : INT32_MAX;
+}
+
+int TargetModel::window() const {
+    return llama_model_n_swa(get());
+}
+
+bool TargetModel::holds(const ggml_tensor* tensor) const {
+    if (!tensor->buffer) return false;
+    if (on_cpu_) return ggml_backend_buffer_is_host(tensor->buffer);
+    return ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(output_device().ggml);
+}
+
+bool TargetModel::wholly_on_gpus() const {
+    return !on_cpu_ && !model_->has_tensor_overrides() && static_cast<int>(model_->n_gpu_layers()) > layers();
+}
+
+// They spin between rounds. Where layers run on the CPU, they are the threads that do so anyway.
+int TargetModel::lane_threads() const {
+    return wholly_on_gpus() ? std::min(n_threads_, 8) : n_threads_;
+}
+
+bool TargetModel::all_float32() const {
+    return std::ranges::all_of(model_->tensors_by_name,
+                               [](const auto& named) { return named.second->type == GGML_TYPE_F32; });
+}
+
+bool TargetModel::recurrent() const {
+    return !is_mtp() && (llama_model_is_recurrent(get()) || llama_model_is_hybrid(get()));
+}
+
+bool TargetModel::rolls_back() const {
+    return !recurrent() || llm_arch_supports_rs_rollback(model_->arch);
+}
+
+bool TargetModel::ends_generation(int32_t token) const {
+    return llama_vocab_is_eog(vocab_, token);
+}
+
+const Device& TargetModel::output_device() const {
+    if (on_cpu_) return find_device("cpu");
+    const auto found = std::ranges::find(devices(), model_->dev_output(), &Device::ggml);
+    return found == devices().end() ? find_device("cpu") : *found;
+}
+
+Array TargetModel::embedding() const {
+    const ggml_tensor* table = model_->tok_embd;
+    require<ModelError>(ggml_backend_buffer_is_host(table->buffer),
+                        "the target's token embeddings are not on the host");
+    Array array(table->data, table->type, {table->ne[1], table->ne[0]});
+    array.owner = model_;
+    return array;
+}
+
+Array TargetModel::lm_head() const {
+    ggml_tensor* head = model_->output ? model_->output : model_->tok_embd;  // BitNet has no other
+    const Device& device = output_device();
+    const bool plain = device.is_cpu() ? ggml_backend_buffer_is_host(head->buffer)
+                                       : ggml_backend_buffer_get_type(head->buffer) ==
+                                             ggml_backend_dev_buffer_type(device.ggml);
+    if (!plain) return map_lm_head(path_).weights;  // repacked for the CPU, or split among GPUs
+    Array array(head->data, head->type, {head->ne[1], head->ne[0]}, device.cuda);
+    array.owner = model_;
+    array.tensor = head;
+    return array;
+}
+
+// No key states it. Gemma scales its embeddings, and the drafters for Gemma are trained on the scaled rows.
+float TargetModel::embedding_scale() const {
+    return model_->arch_name().starts_with("gemma") ? std::sqrt(static_cast<float>(hidden_size())) : 1;
+}
+
+float TargetModel::lm_head_scale() const {
+    float scale = 1;
+    if (const ggml_tensor* tensor = model_->output_s) {
+        require<ModelError>(tensor->type == GGML_TYPE_F32 && ggml_nelements(tensor) == 1,
+                            "lm_head's scale is not one float32");
+        ggml_backend_tensor_get(tensor, &scale, 0, sizeof(scale));
+    }
+    return scale;
+}
+
+}  // namespace pydflash

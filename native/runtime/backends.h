@@ -1,0 +1,17 @@
+// The libraries that are loaded at run time from the folder of this one.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace pydflash {
+
+// A function of the CPU backend that was picked for this machine.
+void* cpu_symbol(const char* name);
+
+// False if PYDFLASH_KERNELS is "off", which leaves all work to stock ggml. It is read whenever a model loads.
+bool kernels_enabled();
+
+// Only for a Device whose `cuda` is set.
+const CudaLibrary& cuda_library();
+
+}  // namespace pydflash

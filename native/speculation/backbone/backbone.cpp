@@ -1,0 +1,102 @@
+#include "speculation/backbone/backbone.h"
+
+#include "core/checks.h"
+#include "runtime/backends.h"
+#include "runtime/pass.h"
+
+namespace pydflash {
+namespace {
+
+Embeddings embeddings_for(const BackboneModel& model, const Array& of_target, const Device& device) {
+    Embeddings result{model.embedding ? model.embedding : of_target, model.embedding_scale,
+                      std::vector<float>(model.hidden)};
+    expect(result.table, "embedding", Elements::kWeights, {kAny, model.hidden});
+    if (const int gpu = result.table.gpu; gpu != Array::kHost) {
+        require(gpu == device.cuda, "embedding is on cuda:", gpu, ", but the backbone is on ", device.name);
+        result.copier = cuda_library().kernels(gpu);
+    }
+    if (const Array& own = model.mask_embedding) {
+        Embeddings{{own.data, own.type, {1, model.hidden}}, result.scale}.read(0, result.mask_row.data());
+    } else {
+        in_range<ModelError>("the drafter's mask token", model.mask_token, 0, result.table.shape[0] - 1);
+        result.read(model.mask_token, result.mask_row.data());
+    }
+    return result;
+}
+
+}  // namespace
+
+Backbone::Backbone(const BackboneModel& model, const Array& embedding, const Device& device,
+                   const Options& options)
+    : n_ctx_(in_range("n_ctx", options.n_ctx, 1, 1 << 24)),
+      embeddings_(embeddings_for(model, embedding, device)),
+      network_(model, device, n_ctx_, in_range("the number of lanes", options.lanes, 1, 256),
+               options.checkpoints, options.rewindable),
+      lengths_(options.lanes) {
+    BackboneRunner::Parts parts{network_, embeddings_, lengths_, options.executor};
+    try {
+        if (!parts.executor) parts.executor = make_executor(device, options.n_threads);
+        runner_ = fused_runner(parts, device, n_ctx_);
+    } catch (const Unsupported&) {
+        runner_ = stock_runner(parts, device, options.n_threads);  // which kernels() reports
+    }
+}
+
+size_t Backbone::cache_bytes() const {
+    size_t total = 0;
+    for (const DraftCache& cache : network_.caches) total += cache.bytes();
+    return total;
+}
+
+int Backbone::length(int lane) const {
+    return lengths_[in_range("lane", lane, 0, std::ssize(lengths_) - 1)];
+}
+
+void Backbone::append(int lane, const FeatureRows& features) {
+    require(length(lane) + std::ssize(features.rows) <= n_ctx_, "the drafter's context (n_ctx) of ", n_ctx_,
+            " tokens is full");
+    runner_->append(lane, features);
+}
+
+Backbone::Block Backbone::run(std::span<const Anchor> anchors) {
+    for (const auto& [lane, token] : anchors) {
+        in_range("lane", lane, 0, std::ssize(lengths_) - 1);
+        in_range("the anchor", token, 0, embeddings_.table.shape[0] - 1);
+    }
+    return runner_->run(anchors);
+}
+
+int Backbone::reusable(int lane, int wanted, int length) {
+    if (wanted > lengths_[lane] - runner_->waiting_rows(lane)) runner_->flush(lane);
+    for (const DraftCache& cache : network_.caches) wanted = cache.reusable(lane, wanted, length);
+    return wanted;
+}
+
+void Backbone::rewind(int lane, int kept, int length) {
+    in_range("lane", lane, 0, std::ssize(lengths_) - 1);
+    runner_->discard(lane);
+    runner_->wait();
+    for (DraftCache& cache : network_.caches) cache.rewind(lane, kept, length);
+    lengths_[lane] = kept;
+}
+
+void Backbone::checkpoint(int lane) {
+    runner_->flush(lane);
+    runner_->wait();
+    for (DraftCache& cache : network_.caches) cache.checkpoint(lane);
+}
+
+std::vector<std::vector<uint8_t>> Backbone::save(int lane) {
+    runner_->flush(lane);
+    runner_->wait();
+    std::vector<std::vector<uint8_t>> saved;
+    for (const DraftCache& cache : network_.caches) saved.push_back(cache.save(lane));
+    return saved;
+}
+
+void Backbone::restore(int lane, const std::vector<std::vector<uint8_t>>& saved) {
+    rewind(lane, 0, 0);
+    for (size_t i = 0; i < saved.size(); i++) lengths_[lane] = network_.caches[i].restore(lane, saved[i]);
+}
+
+}  // namespace pydflash

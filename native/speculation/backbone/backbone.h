@@ -1,0 +1,56 @@
+// The DFlash backbone: a target's features in, a block of hidden states out.
+#pragma once
+
+#include "speculation/backbone/runner.h"
+
+namespace pydflash {
+
+class Backbone {
+public:
+    struct Options {
+        int n_ctx = 4096;
+        int lanes = 1;
+        int n_threads = 1;
+        bool checkpoints = false;
+        std::shared_ptr<Executor> executor;  // the target's, whose features then stay on the device
+        int rewindable = 0;                  // the positions that a sliding cache holds before its window
+    };
+
+    using Block = BackboneRunner::Block;
+
+    // `embedding` is the target's table, on the host or on `device`.
+    Backbone(const BackboneModel& model, const Array& embedding, const Device& device,
+             const Options& options);
+    Backbone(const Backbone&) = delete;
+
+    const BackboneModel& model() const { return network_.model; }
+    const char* kernels() const { return runner_->kernels(); }
+    size_t weight_bytes() const { return network_.weight_bytes(); }
+    size_t cache_bytes() const;
+
+    // The committed tokens.
+    int length(int lane) const;
+    void append(int lane, const FeatureRows& features);
+
+    // The block after each anchor. Anchors come in the order of their lanes.
+    Block run(std::span<const Anchor> anchors);
+    std::vector<float> read_last_block() const { return runner_->read_last_block(); }
+    void wait() const { runner_->wait(); }
+
+    int reusable(int lane, int wanted, int length);
+    void rewind(int lane, int kept, int length);
+    void checkpoint(int lane);
+
+    // The lane's part of each cache, in host memory.
+    std::vector<std::vector<uint8_t>> save(int lane);
+    void restore(int lane, const std::vector<std::vector<uint8_t>>& saved);
+
+private:
+    const int n_ctx_;
+    Embeddings embeddings_;
+    Network network_;
+    std::vector<int> lengths_;
+    std::unique_ptr<BackboneRunner> runner_;
+};
+
+}  // namespace pydflash

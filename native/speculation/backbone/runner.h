@@ -1,0 +1,69 @@
+// What runs the backbone: our kernels, or else ggml's.
+#pragma once
+
+#include "kernels/executor.h"
+#include "runtime/feature_rows.h"
+#include "speculation/backbone/anchor.h"
+#include "speculation/backbone/network.h"
+
+namespace pydflash {
+
+class BackboneRunner {
+public:
+    struct Parts {
+        Network& network;
+        const Embeddings& embeddings;
+        std::vector<int>& lengths;           // of each lane, with the rows that wait
+        std::shared_ptr<Executor> executor;  // null if we have no kernels for the device
+    };
+
+    // Hidden states [blocks, block, H], which last until the next call.
+    struct Block {
+        Array hidden;
+        std::vector<int> places;  // each anchor's among the blocks
+        Stream stream;            // on which they can be read
+    };
+
+    explicit BackboneRunner(const Parts& parts)
+        : network_(parts.network),
+          embeddings_(parts.embeddings),
+          lengths_(parts.lengths),
+          executor_(parts.executor) {}
+    virtual ~BackboneRunner() = default;
+
+    virtual const char* kernels() const = 0;
+
+    // Features wait until a block needs them, or enough have gathered. Then they become keys and values.
+    virtual void append(int lane, const FeatureRows& features) = 0;
+    virtual int waiting_rows(int lane) const = 0;
+    virtual void flush(int lane) = 0;
+    virtual void discard(int lane) = 0;
+
+    // Anchors come in the order of their lanes.
+    virtual Block run(std::span<const Anchor> anchors) = 0;
+    virtual std::vector<float> read_last_block() = 0;
+    virtual void wait() = 0;
+
+protected:
+    static constexpr int kMostWaiting = 512;  // more would cost memory, and be no faster
+
+    // The rows of one flush must not meet in a cache's ring.
+    int most_waiting() const {
+        int rows = executor_ ? std::min(kMostWaiting, executor_->prompt_rows()) : 128;
+        for (const DraftCache& cache : network_.caches) rows = std::min(rows, cache.ring());
+        return rows;
+    }
+
+    Network& network_;
+    const Embeddings& embeddings_;
+    std::vector<int>& lengths_;
+    const std::shared_ptr<Executor> executor_;
+};
+
+// Throws Unsupported if the file has a type or a shape that our kernels lack.
+std::unique_ptr<BackboneRunner> fused_runner(const BackboneRunner::Parts& parts, const Device& device,
+                                             int n_ctx);
+std::unique_ptr<BackboneRunner> stock_runner(const BackboneRunner::Parts& parts, const Device& device,
+                                             int n_threads);
+
+}  // namespace pydflash

@@ -1,0 +1,86 @@
+// The one interface that all drafters stand behind.
+#pragma once
+
+#include <any>
+
+#include "llama/context.h"
+#include "speculation/backbone/anchor.h"
+
+namespace pydflash {
+
+struct DraftRequest {
+    int lane;
+    std::span<const int32_t> tokens;  // the anchor last
+    TreeOptions tree;
+    bool branching;
+    float temperature;
+    uint64_t seed;
+
+    // For `auto`, and else 0: the tokens that a row of the target's pass costs, and that a second brings.
+    float row_price = 0;
+    double tokens_per_second = 0;
+};
+
+struct Drafted {
+    Tree tree;
+    bool finite = true;  // false if the drafter's numbers broke down
+    std::exception_ptr error;
+};
+
+// What a drafter knows of a lane, in host memory.
+struct SavedDrafter {
+    std::any state;
+    size_t bytes = 0;
+};
+
+class Drafter {
+public:
+    virtual ~Drafter() = default;
+
+    virtual Features features() const = 0;
+    virtual void describe(GeneratorInfo& info) const = 0;
+
+    // Comes once, before any other work.
+    virtual void start(int /*n_ctx*/, int /*lanes*/) {}
+
+    // The features of a lane's next committed tokens.
+    virtual void observe(int /*lane*/, const FeatureRows&) {}
+
+    // Comes after each piece of a prompt, and after each round. The target has read all tokens but the last.
+    virtual void advance(int /*lane*/, std::span<const int32_t> /*tokens*/, bool /*will_draft*/) {}
+
+    // How many of a lane's first `wanted` tokens need not be observed again for a prompt of `length`.
+    virtual int reusable(int /*lane*/, int wanted, int /*length*/) { return wanted; }
+    virtual void rewind(int /*lane*/, int /*kept*/, int /*length*/) {}
+
+    // Comes after that rewind, with the lengths at which the target will take checkpoints.
+    virtual void begin_prompt(int /*lane*/, std::span<const int32_t> /*prompt*/,
+                              std::span<const int> /*checkpoints*/) {}
+    virtual void end_prompt(int /*lane*/) {}
+
+    // A lane's cache in host memory, for any lane to take later. By default the lane starts from nothing.
+    virtual SavedDrafter save(int /*lane*/) { return {}; }
+    virtual void restore(int lane, const SavedDrafter& /*saved*/) { rewind(lane, 0, 0); }
+
+    // These lanes will probably be the next to draft, so a GPU may start on them while the host works on.
+    virtual void begin_draft(std::span<const Anchor>) {}
+
+    // Requests come in the order of their lanes.
+    virtual std::vector<Drafted> draft(std::span<const DraftRequest> requests) = 0;
+};
+
+// A target that is named as its own drafter drafts with its MTP layer, if it has one.
+TargetModel::Role role_of(const std::string& target, const std::string& draft);
+
+// How many MTP layers a target's file holds.
+int mtp_layers(const std::string& target);
+
+// If `draft` names no drafter, makes the target's own MTP layer the drafter, provided that it can run and
+// fits in memory. Says why a layer was passed over.
+std::string choose_own_mtp(const std::string& target, DraftOptions& draft, TargetOptions options);
+
+// Null if the options name none.
+std::unique_ptr<Drafter> make_drafter(const TargetModel& target, const DraftOptions& draft,
+                                      const TargetOptions& options);
+
+}  // namespace pydflash

@@ -1,0 +1,32 @@
+// An ordinary language model as the drafter, which llama.cpp calls draft-simple.
+#include "speculation/drafters/kind.h"
+#include "speculation/drafters/step_drafter.h"
+
+namespace pydflash {
+namespace {
+
+class SimpleDrafter final : public StepDrafter {
+public:
+    SimpleDrafter(const TargetModel& target, const std::string& path, const TargetOptions& options)
+        : StepDrafter(load(target, path, options, TargetModel::kDrafter), target, options) {}
+
+    void describe(GeneratorInfo& info) const override {
+        StepDrafter::describe(info);
+        info.draft_kind = "simple";
+    }
+
+    // Between drafts it may lag behind by any number of tokens.
+    void advance(int lane, std::span<const int32_t> tokens, bool will_draft) override {
+        will_draft ? catch_up(lane, tokens) : settle(lane, tokens);
+    }
+};
+
+}  // namespace
+
+extern const DrafterKind kSimple{
+    .name = "simple",
+    .spec_type = "simple",
+    .make = make_kind<SimpleDrafter>,
+};
+
+}  // namespace pydflash
