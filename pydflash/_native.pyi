@@ -920,7 +920,7 @@ def dry_run(target: object, draft: object, options: TargetOptions) -> DryRun: ..
 
 class FeatureReader:
     def __init__(
-        self, target: object, options: TargetOptions, layers: Sequence[int], trial: bool = False
+        self, target: object, options: TargetOptions, layers: Sequence[int], dry_run: bool = False
     ) -> None: ...
     @property
     def layers(self) -> int: ...

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.llama_source import LLAMA_SOURCE
+
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pydflash"
 
@@ -49,19 +51,49 @@ def test_a_part_of_the_package_imports_only_lower_ones(part):
     assert {(name, other) for name, other in used if LEVEL[other] >= LEVEL[part]} == set()
 
 
-def included(file, seen):
-    """The project's own headers that a file includes, directly or not."""
-    for name in re.findall(r'^#include "(.*)"', file.read_text(), re.MULTILINE):
-        for header in ROOT / "native" / name, ROOT / "native" / "include" / name:
-            if name not in seen and header.exists():
-                seen.add(name)
-                included(header, seen)
-    return seen
+NATIVE = ROOT / "native"
+NATIVE_LAYERS = [
+    "include",
+    "core",
+    "text",
+    "kernels",
+    "runtime",
+    "graph",
+    "compile",
+    "llama",
+    "sampling",
+    "tree",
+    "heads",
+    "speculation",
+    "engine",
+    "bindings",
+]
+NATIVE_FOLDERS = sorted(folder.name for folder in NATIVE.iterdir() if folder.is_dir())
 
 
-def test_the_native_core_knows_no_head_and_nothing_above():
-    headers = set()
-    for file in (ROOT / "native" / "core").iterdir():
-        included(file, headers)
-    assert {name.partition("/")[0] for name in headers} == {"core", "kernels", "pydflash"}
-    assert headers.isdisjoint({"pydflash/head.h", "pydflash/generator.h"})
+def includes(folder):
+    """Each file of a native folder, with each header that it names."""
+    files = [file for file in (NATIVE / folder).rglob("*") if file.suffix in (".h", ".cpp", ".cu", ".cuh")]
+    pattern = re.compile(r'^#\s*include ["<](.*?)[">]', re.MULTILINE)
+    return [(file.name, header) for file in files for header in pattern.findall(file.read_text())]
+
+
+@pytest.mark.parametrize("folder", NATIVE_FOLDERS)
+def test_a_native_folder_includes_only_lower_ones(folder):
+    higher = NATIVE_LAYERS[NATIVE_LAYERS.index(folder) + 1 :]
+    if folder in ("tree", "heads"):  # They are a library of their own, which runs no model.
+        higher += ["graph", "compile", "llama", "sampling"]
+    assert [(file, header) for file, header in includes(folder) if header.partition("/")[0] in higher] == []
+
+
+def test_only_one_folder_sees_llama_cpps_private_headers():
+    if not LLAMA_SOURCE.is_dir():
+        pytest.skip("needs the pinned llama.cpp source")
+
+    def is_private(header):
+        # ggml-common.h lays out the quantised blocks, which the file format fixes.
+        places = (LLAMA_SOURCE / part / header for part in ("src", "common", "ggml/src"))
+        return header != "ggml-common.h" and any(place.is_file() for place in places)
+
+    users = {folder for folder in NATIVE_FOLDERS for _, header in includes(folder) if is_private(header)}
+    assert users == {"llama"}

@@ -9,12 +9,12 @@ void bind_features(nb::module_& m) {
         .def(
             "__init__",
             [](F* self, nb::handle target, const TargetOptions& options, const std::vector<int>& layers,
-               bool trial) {
+               bool dry_run) {
                 const std::string path = from_path(target);
                 const GilReleased released;
-                new (self) F(path, options, layers, trial);
+                new (self) F(path, options, layers, dry_run);
             },
-            "target"_a, "options"_a, "layers"_a, "trial"_a = false)
+            "target"_a, "options"_a, "layers"_a, "dry_run"_a = false)
         .def_prop_ro("layers", [](const F& self) { return self.model().layers(); })
         .def_prop_ro("hidden_size", [](const F& self) { return self.model().hidden_size(); })
         .def_prop_ro("vocab_size", [](const F& self) { return self.model().vocab_size(); })

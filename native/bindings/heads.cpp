@@ -147,10 +147,10 @@ void bind_backbone(nb::module_& m) {
     using B = ArrayBackbone;
     nb::class_<B>(m, "Backbone")
         .def("__init__",
-             [](B* self, nb::handle path, A embedding, const std::string& device, int n_ctx, int lanes) {
+             [](B* self, nb::handle path, A embedding, const std::string& device, int n_ctx, int slots) {
                  const DraftFile file(from_path(path));
                  require<ModelError>(file.backbone.has_value(), file.path, " has no backbone");
-                 new (self) B(*file.backbone, file.path, embedding, find_device(device), n_ctx, lanes);
+                 new (self) B(*file.backbone, file.path, embedding, find_device(device), n_ctx, slots);
              })
         .def_prop_ro("device", [](const B& self) { return self.device().name; })
         .def_prop_ro("cache_bytes", &B::cache_bytes)

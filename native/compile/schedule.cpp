@@ -1,5 +1,5 @@
-// Every node gets the earliest level that its inputs allow. Even levels hold pipelines, which share a launch.
-// Odd levels hold products, attention and recurrences.
+// Every node gets the earliest level that its inputs allow. Even levels hold fused kernels, which share a
+// launch. Odd levels hold matmuls, attention and recurrences.
 #include "compile/schedule.h"
 
 #include <algorithm>
@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kForever = INT32_MAX;
 
-// Fewer rows fill a GPU only if their attention is split into spans, as a round's is.
+// Fewer rows fill a GPU only if their attention is split into partitions, as a round's is.
 constexpr int kShortPromptRows = 64;
 
 // Hands out ranges of one allocation, and reuses those whose last reader has run.
@@ -43,21 +43,21 @@ private:
     std::map<size_t, Range> taken_;
 };
 
-// The piece that a step needs one thread block to hold, or 0 if any multiple of kChunk will do.
-int piece_for(const Step& step) {
-    if (step.op == Op::kStoreOperand) return step.count > 1 && step.width % kChunk ? step.width : 0;
+// The tile that a step needs one thread block to hold, or 0 if any multiple of kChunk will do.
+int tile_for(const Step& step) {
+    if (step.op == Op::kStoreActivations) return step.count > 1 && step.width % kChunk ? step.width : 0;
     if (step.op < Op::kRmsNorm || step.op >= Op::kStore) return 0;
     return step.width >= 8 && step.width <= kChunk && std::has_single_bit<unsigned>(step.width) ? 0
                                                                                                 : step.width;
 }
 
-// Whether a step can run in a pipeline of `size` values that is cut into such pieces.
-bool runs_in(const Step& step, int piece, int size) {
-    if (const int own = piece_for(step)) return own == piece;
-    if (piece == 0 || piece == size || piece % kChunk == 0) return true;
-    if (step.op == Op::kStoreCache) return piece % std::max<int>(8, ggml_blck_size(step.table.type)) == 0;
-    if (step.op == Op::kStoreOperand) return step.width == piece;
-    return step.op < Op::kRmsNorm || step.op == Op::kStore || piece % step.width == 0;
+// Whether a step can run in a fused kernel of `size` values that is cut into such tiles.
+bool runs_in(const Step& step, int tile, int size) {
+    if (const int own = tile_for(step)) return own == tile;
+    if (tile == 0 || tile == size || tile % kChunk == 0) return true;
+    if (step.op == Op::kStoreCache) return tile % std::max<int>(8, ggml_blck_size(step.table.type)) == 0;
+    if (step.op == Op::kStoreActivations) return step.width == tile;
+    return step.op < Op::kRmsNorm || step.op == Op::kStore || tile % step.width == 0;
 }
 
 class Scheduler {
@@ -69,7 +69,7 @@ public:
                                   ? std::clamp(kShortPromptRows, round_rows, max_rows)
                                   : max_rows;
         program_.masks = graph.masks;
-        program_.lookups = graph.lookups;
+        program_.embeddings = graph.embeddings;
         result_.max_positions = graph.max_positions;
     }
 
@@ -95,13 +95,13 @@ public:
 
 private:
     using Node = RowGraph::Node;
-    using ProductNode = RowGraph::ProductNode;
+    using MatmulNode = RowGraph::MatmulNode;
 
-    // The nodes of one pipeline, or of one launch of another kind.
+    // The nodes of one fused kernel, or of one launch of another kind.
     struct Group {
         int level;
         std::vector<int> nodes;
-        int piece = 0, split = 1;
+        int tile = 0, split = 1;
     };
 
     struct Placed {
@@ -112,7 +112,7 @@ private:
         size_t offset = 0;
         size_t prompt_offset = 0;  // of what attention or a recurrence writes only for prompts
         size_t kept_offset = 0;    // of a recurrence's kept inputs
-        std::vector<size_t> sink_offsets;
+        std::vector<size_t> store_offsets;
     };
 
     template <class Work>
@@ -134,8 +134,8 @@ private:
         groups_[group].nodes.push_back(node);
     }
 
-    void start_group(int node, int level, int piece = 0) {
-        groups_.push_back({level, {}, piece});
+    void start_group(int node, int level, int tile = 0) {
+        groups_.push_back({level, {}, tile});
         join(node, groups_.size() - 1);
     }
 
@@ -143,7 +143,7 @@ private:
         placed_.emplace_back();
         if (as<Step>(node)) return place_step(node);
         const int own_level = after_inputs(node, 1);
-        for (int group = groups_.size() - 1; group >= 0 && as<ProductNode>(node); group--) {
+        for (int group = groups_.size() - 1; group >= 0 && as<MatmulNode>(node); group--) {
             if (groups_[group].level == own_level && shares_launch(node, groups_[group]))
                 return join(node, group);
         }
@@ -151,7 +151,7 @@ private:
     }
 
     int format(int node) {
-        return graph_.executor.operand_format(as<ProductNode>(node)->matrix, as<ProductNode>(node)->experts);
+        return graph_.executor.activation_format(as<MatmulNode>(node)->matrix, as<MatmulNode>(node)->experts);
     }
 
     bool shares_launch(int node, const Group& group) {
@@ -159,25 +159,25 @@ private:
         const auto same = [](const Value& a, const Value& b) {
             return a.node == b.node && a.size() == b.size();
         };
-        return as<ProductNode>(other) && group.nodes.size() < kMaxSegments &&
+        return as<MatmulNode>(other) && group.nodes.size() < kMaxSegments &&
                std::ranges::equal(nodes_[node].inputs, nodes_[other].inputs, same) &&
-               (format(node) == kFloatOperand) == (format(other) == kFloatOperand) &&
-               nodes_[node].sinks.empty() && nodes_[other].sinks.empty();
+               (format(node) == kFloatActivations) == (format(other) == kFloatActivations) &&
+               nodes_[node].stores.empty() && nodes_[other].stores.empty();
     }
 
-    // The piece with which these nodes and their sinks make one pipeline, if there is one.
-    std::optional<int> common_piece(const std::vector<int>& members) {
+    // The tile with which these nodes and their stores make one fused kernel, if there is one.
+    std::optional<int> common_tile(const std::vector<int>& members) {
         std::vector<const Step*> steps;
-        int piece = 0;
+        int tile = 0;
         for (int node : members) {
             steps.push_back(as<Step>(node));
-            for (const Step& sink : nodes_[node].sinks) steps.push_back(&sink);
+            for (const Step& store : nodes_[node].stores) steps.push_back(&store);
         }
-        for (const Step* step : steps) piece = std::max(piece, piece_for(*step));
-        const auto fits = [&](const Step* step) { return runs_in(*step, piece, size(members[0])); };
+        for (const Step* step : steps) tile = std::max(tile, tile_for(*step));
+        const auto fits = [&](const Step* step) { return runs_in(*step, tile, size(members[0])); };
         // A load may come first, and a store after each node.
         if (steps.size() + members.size() + 1 > kMaxSteps || !std::ranges::all_of(steps, fits)) return {};
-        return piece;
+        return tile;
     }
 
     void place_step(int node) {
@@ -193,47 +193,46 @@ private:
             std::vector<int> members = groups_[group].nodes;
             const bool at_end = members.back() == in[0].node;
             members.push_back(node);
-            if (const std::optional<int> piece = common_piece(members); at_end && piece) {
-                groups_[group].piece = *piece;
+            if (const std::optional<int> tile = common_tile(members); at_end && tile) {
+                groups_[group].tile = *tile;
                 placed_[node].continues = true;
                 return join(node, group);
             }
         }
-        const std::optional<int> piece = common_piece({node});
-        if (!piece) throw Unsupported("it stores heads of an unusual width straight after a norm");
-        start_group(node, after_inputs(node, 0), *piece);
+        const std::optional<int> tile = common_tile({node});
+        if (!tile) throw Unsupported("it stores heads of an unusual width straight after a norm");
+        start_group(node, after_inputs(node, 0), *tile);
     }
 
-    ProductLaunch product_shape(const Group& group) {
+    MatmulLaunch matmul_shape(const Group& group) {
         const int first = group.nodes[0];
-        ProductLaunch product{
-            .split = group.split, .experts = as<ProductNode>(first)->experts, .used = nodes_[first].count};
-        product.input_per_expert = nodes_[first].inputs[0].count > 1;
-        for (int node : group.nodes)
-            product.segments.push_back({as<ProductNode>(node)->matrix, format(node)});
-        return product;
+        MatmulLaunch matmul{
+            .split = group.split, .experts = as<MatmulNode>(first)->experts, .used = nodes_[first].count};
+        matmul.input_per_expert = nodes_[first].inputs[0].count > 1;
+        for (int node : group.nodes) matmul.segments.push_back({as<MatmulNode>(node)->matrix, format(node)});
+        return matmul;
     }
 
     void split_k(Group& group) {
-        if (!as<ProductNode>(group.nodes[0]) || !nodes_[group.nodes[0]].sinks.empty()) return;
-        group.split = graph_.executor.split_k(product_shape(group));
+        if (!as<MatmulNode>(group.nodes[0]) || !nodes_[group.nodes[0]].stores.empty()) return;
+        group.split = graph_.executor.split_k(matmul_shape(group));
         for (int node : group.nodes) placed_[node].parts = group.split;
     }
 
     bool reads_from_memory(int node, int input) {
         if (as<Step>(node)) return input > 0 || !placed_[node].continues;
-        if (as<ProductNode>(node)) return input > 0 || format(node) == kFloatOperand;
+        if (as<MatmulNode>(node)) return input > 0 || format(node) == kFloatActivations;
         // Attention finds its keys and values in the cache.
         return !as<AttentionLaunch>(node) || input == 0 || input == 3;
     }
 
     void allocate() {
-        std::vector<int> last_product(nodes_.size());
+        std::vector<int> last_matmul(nodes_.size());
         for (size_t node = 0; node < nodes_.size(); node++) {
             for (size_t i = 0; i < nodes_[node].inputs.size(); i++) {
                 const int input = nodes_[node].inputs[i].node, reader = placed_[node].level;
                 if (input < 0) continue;
-                if (as<ProductNode>(node)) last_product[input] = std::max(last_product[input], reader);
+                if (as<MatmulNode>(node)) last_matmul[input] = std::max(last_matmul[input], reader);
                 if (!reads_from_memory(node, i)) continue;
                 int& last_read = placed_[input].last_read;
                 last_read = std::max(last_read, reader);
@@ -252,7 +251,7 @@ private:
                     own.offset = take(program_.split_rows, row_stride(node), own.last_read);
                     if (program_.split_rows < rows(node))
                         own.prompt_offset = take(rows(node), width, own.last_read);
-                } else if (own.last_read >= 0 || (!as<Step>(node) && nodes_[node].sinks.empty())) {
+                } else if (own.last_read >= 0 || (!as<Step>(node) && nodes_[node].stores.empty())) {
                     own.offset = take(std::max(rows(node), own.parts * part_rows(node)), row_stride(node),
                                       own.last_read);
                 }
@@ -267,13 +266,13 @@ private:
                     own.kept_offset = take(program_.round_rows, width, kForever);
                     result_.replay_bytes += sizeof(float) * program_.round_rows * width;
                 }
-                for (const Step& sink : nodes_[node].sinks) {
-                    const bool operand = sink.op == Op::kStoreOperand;
-                    own.sink_offsets.push_back(
-                        operand ? scratch.take(graph_.executor.operand_bytes(sink.kind, sink.width,
-                                                                             rows(node) * sink.count),
-                                               own.level, last_product[node])
-                                : 0);
+                for (const Step& store : nodes_[node].stores) {
+                    const bool activations = store.op == Op::kStoreActivations;
+                    own.store_offsets.push_back(
+                        activations ? scratch.take(graph_.executor.activation_bytes(store.kind, store.width,
+                                                                                    rows(node) * store.count),
+                                                   own.level, last_matmul[node])
+                                    : 0);
                 }
             }
         }
@@ -294,14 +293,14 @@ private:
                 width};
     }
 
-    int64_t row_stride(int node) { return as<ProductNode>(node) ? size(node) : GGML_PAD(size(node), 4); }
+    int64_t row_stride(int node) { return as<MatmulNode>(node) ? size(node) : GGML_PAD(size(node), 4); }
 
     View view(const Value& v) {
         if (!v) return {};
         const int stride = v.count > 1 ? v.stride : 0;
         if (v.node < 0) return {const_cast<float*>(v.weights) + v.offset, v.row_stride, v.width, stride};
-        const bool in_output = as<ProductNode>(v.node) && !nodes_[v.node].sinks.empty();
-        float* data = in_output ? nodes_[v.node].sinks[0].x.data : floats_at(placed_[v.node].offset);
+        const bool in_output = as<MatmulNode>(v.node) && !nodes_[v.node].stores.empty();
+        float* data = in_output ? nodes_[v.node].stores[0].x.data : floats_at(placed_[v.node].offset);
         return {data + v.offset,
                 row_stride(v.node),
                 v.width,
@@ -330,7 +329,7 @@ private:
             step.op >= Op::kAdd && step.op < Op::kRmsNorm && step.op != Op::kAddExpertBias;
         step.x = elementwise ? broadcast(in[1], node) : view(in[1]);
         step.y = view(in[2]);
-        if (step.op == Op::kMergeSpans) {
+        if (step.op == Op::kMergePartitions) {
             const View whole = merged(in[1].node);
             step.x.part_stride = in[1].count * in[1].stride;
             step.table = {.data = whole.data, .stride = sizeof(float) * whole.row_stride};
@@ -338,28 +337,28 @@ private:
         steps.push_back(step);
 
         if (placed_[node].last_read >= 0) steps.push_back({.op = Op::kStore, .x = result(node)});
-        for (size_t i = 0; i < nodes_[node].sinks.size(); i++) {
-            Step& sink = steps.emplace_back(nodes_[node].sinks[i]);
-            if (sink.op == Op::kStoreOperand) sink.table.data = base_ + placed_[node].sink_offsets[i];
+        for (size_t i = 0; i < nodes_[node].stores.size(); i++) {
+            Step& store = steps.emplace_back(nodes_[node].stores[i]);
+            if (store.op == Op::kStoreActivations) store.table.data = base_ + placed_[node].store_offsets[i];
         }
     }
 
-    ProductLaunch product_launch(const Group& group) {
-        ProductLaunch product = product_shape(group);
+    MatmulLaunch matmul_launch(const Group& group) {
+        MatmulLaunch matmul = matmul_shape(group);
         const std::vector<Value>& in = nodes_[group.nodes[0]].inputs;
-        if (product.experts) product.ids = view(in[1]);
+        if (matmul.experts) matmul.ids = view(in[1]);
         for (size_t i = 0; i < group.nodes.size(); i++) {
-            Segment& segment = product.segments[i];
+            Segment& segment = matmul.segments[i];
             segment.out = result(group.nodes[i]);
-            if (segment.format == kFloatOperand) segment.x = view(in[0]);
-            const std::vector<Step>& sinks = nodes_[in[0].node].sinks;
-            for (size_t s = 0; s < sinks.size(); s++) {
-                if (sinks[s].op == Op::kStoreOperand && sinks[s].kind == segment.format &&
-                    sinks[s].width == in[0].width)
-                    segment.operand = base_ + placed_[in[0].node].sink_offsets[s];
+            if (segment.format == kFloatActivations) segment.x = view(in[0]);
+            const std::vector<Step>& stores = nodes_[in[0].node].stores;
+            for (size_t s = 0; s < stores.size(); s++) {
+                if (stores[s].op == Op::kStoreActivations && stores[s].kind == segment.format &&
+                    stores[s].width == in[0].width)
+                    segment.activations = base_ + placed_[in[0].node].store_offsets[s];
             }
         }
-        return product;
+        return matmul;
     }
 
     void emit(const Group& group) {
@@ -367,12 +366,13 @@ private:
         const int first = group.nodes[0];
         const std::vector<Value>& in = nodes_[first].inputs;
         if (as<Step>(first)) {
-            if (std::exchange(row_level_, group.level) != group.level) launches.emplace_back(RowLaunch{});
-            Pipeline& pipeline =
-                std::get<RowLaunch>(launches.back()).pipelines.emplace_back(size(first), group.piece);
-            for (int node : group.nodes) add_steps(node, pipeline.steps);
-        } else if (as<ProductNode>(first)) {
-            launches.emplace_back(product_launch(group));
+            if (std::exchange(row_level_, group.level) != group.level)
+                launches.emplace_back(ElementwiseLaunch{});
+            FusedKernel& fused =
+                std::get<ElementwiseLaunch>(launches.back()).kernels.emplace_back(size(first), group.tile);
+            for (int node : group.nodes) add_steps(node, fused.steps);
+        } else if (as<MatmulNode>(first)) {
+            launches.emplace_back(matmul_launch(group));
         } else if (AttentionLaunch* attention = as<AttentionLaunch>(first)) {
             attention->q = view(in[0]), attention->out = result(first);
             attention->out.part_stride = in[0].count * nodes_[first].width;
@@ -404,7 +404,7 @@ private:
     std::vector<Placed> placed_;
     std::vector<Group> groups_;
     uint8_t* base_ = nullptr;
-    int row_level_ = -1;  // of the last launch of pipelines
+    int row_level_ = -1;  // of the last launch of fused kernels
     Scheduled result_;
     Program& program_ = result_.program;
 };

@@ -1,4 +1,4 @@
-// From a row's graph to launches: fuses steps into pipelines, gathers products, and lays out the scratch.
+// From a row's graph to launches: fuses steps into fused kernels, gathers matmuls, and lays out the scratch.
 #pragma once
 
 #include "graph/row_graph.h"

@@ -9,7 +9,7 @@ namespace pydflash {
 struct TestHooks {
     double (*clock)() = nullptr;  // seconds, in place of the steady clock
     bool fixed_shapes = false;    // a generator that loads now pads the ggml fallback's passes as on a GPU
-    int tiles = -1;               // 1: it prices passes and begins drafts as on a GPU; 0: as on a CPU
+    int tiles = -1;  // 1: it estimates passes' costs and begins drafts as on a GPU; 0: as on a CPU
 
     // Is given each verified node's text, from the prompt's first token to the node's own, and its logits.
     void (*on_logits)(const int32_t* text, int length, const float* logits, int vocab) = nullptr;
@@ -17,7 +17,7 @@ struct TestHooks {
     // Is given the length of each chunk of a prompt that the target or a small drafter has read.
     void (*on_prompt_chunk)(int tokens) = nullptr;
 
-    // Both name one of ggml's ops. The tracer passes that op's input on unchanged, or finds a new parameter
+    // Both name one of ggml's ops. The importer passes that op's input on unchanged, or finds a new parameter
     // in it.
     const char* skipped_op = nullptr;
     const char* extended_op = nullptr;

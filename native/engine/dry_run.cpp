@@ -9,7 +9,7 @@ namespace pydflash {
 
 DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options,
                bool screen) {
-    const TargetModel model(target, options, /*trial=*/true, "", role_of(target, draft));
+    const TargetModel model(target, options, /*dry_run=*/true, "", role_of(target, draft));
     DryRun result;
     std::optional<DraftFile> file;
     Features features = lookup_features(options);
@@ -51,7 +51,7 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
     if (!context) blaming(target, [&] { context.emplace(model, options, features); });
     result.target_cache_bytes = context->cache_bytes();
     result.scratch_bytes += context->scratch_bytes();
-    result.inexact_reason = context->stock_reason();
+    result.inexact_reason = context->fallback_reason();
     result.kernels = result.inexact_reason.empty() ? model.executor()->name() : "ggml";
 
     if (file && file->backbone) {

@@ -7,9 +7,9 @@
 namespace pydflash {
 
 FeatureReader::FeatureReader(const std::string& path, const TargetOptions& options,
-                             const std::vector<int>& layers, bool trial)
+                             const std::vector<int>& layers, bool dry_run)
     : files_({path}),
-      model_(path, options, trial),
+      model_(path, options, dry_run),
       slots_(options.n_parallel),
       width_(layers.size() * model_.hidden_size()) {
     for (int layer : layers) in_range("a feature layer", layer, 0, model_.layers());
@@ -17,7 +17,7 @@ FeatureReader::FeatureReader(const std::string& path, const TargetOptions& optio
 }
 
 void FeatureReader::check(const std::vector<int32_t>& text) const {
-    require(!model_.trial(), "a trial has no weights to read with");
+    require(!model_.dry_run(), "a dry run has no weights to read with");
     in_range("the length of a text", text.size(), 1, n_ctx());
     for (int32_t token : text) in_range("a token", token, 0, model_.vocab_size() - 1);
 }
@@ -82,7 +82,7 @@ std::vector<float> FeatureReader::logits_after(int32_t token) {
     std::vector<float> logits;
     files_.read([&] {
         context_->rewind(0, 0);
-        std::vector<LaneDraft> drafts{{.lane = 0, .length = 0, .tree = Tree(token), .width = 1}};
+        std::vector<SlotDraft> drafts{{.slot = 0, .length = 0, .tree = Tree(token), .width = 1}};
         Verifier& verifier = context_->verifier();
         verifier.plan(drafts);
         verifier.verify(drafts, /*best=*/0);

@@ -9,9 +9,9 @@ namespace pydflash {
 // One thread may use it at a time.
 class FeatureReader {
 public:
-    // `layers` are as in Features. A trial reads no weights and allocates nothing, so it only gives sizes.
+    // `layers` are as in Features. A dry run reads no weights and allocates nothing, so it only gives sizes.
     FeatureReader(const std::string& path, const TargetOptions& options, const std::vector<int>& layers,
-                  bool trial);
+                  bool dry_run);
 
     const TargetModel& model() const { return model_; }
     int n_ctx() const { return context_->n_ctx(); }
@@ -20,7 +20,7 @@ public:
     size_t device_bytes() const { return context_->device_bytes()[model_.output_device().name]; }
 
     // Whether read() writes to host memory, and not to the model's GPU. ggml's kernels always do.
-    bool on_host() const { return !context_->stock_reason().empty() || model_.executor()->on_host(); }
+    bool on_host() const { return !context_->fallback_reason().empty() || model_.executor()->on_host(); }
 
     // Fills float32 `out` [all tokens, layers * hidden] with a row for each token, a text after another, and
     // waits for that. No text sees another. The caller's own work on `out` must have ended.

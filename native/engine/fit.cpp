@@ -12,7 +12,7 @@ namespace pydflash {
 namespace {
 
 constexpr int64_t kMiB = 1 << 20;
-constexpr int kMaxCells = 1 << 24;  // of all lanes
+constexpr int kMaxCells = 1 << 24;  // of all slots
 constexpr int kFitSlots = -1;       // as n_parallel
 
 // A dry run allocates llama.cpp's records of the cells. They must fit too, and no model's cache is this

@@ -1,4 +1,4 @@
-// The queue, the lanes and their prompts.
+// The queue, the slots and their prompts.
 #include <algorithm>
 #include <deque>
 
@@ -15,8 +15,8 @@ namespace pydflash {
 class Generator::Engine {
 public:
     Engine(const std::string& path, const DraftOptions& draft, const TargetOptions& options,
-           const std::string& stock_reason)
-        : model(path, options, /*trial=*/false, stock_reason, role_of(path, draft.path)),
+           const std::string& fallback_reason)
+        : model(path, options, /*dry_run=*/false, fallback_reason, role_of(path, draft.path)),
           sources_(model, draft, options),
           target_(model, options, sources_.features()),
           jobs_(options.n_parallel),
@@ -96,7 +96,7 @@ public:
 
 private:
     void describe_pass() {
-        info.inexact_reason = target_.stock_reason();
+        info.inexact_reason = target_.fallback_reason();
         info.exact = info.inexact_reason.empty();
         info.kernels = info.exact ? model.executor()->name() : "ggml";
         info.recurrent_bytes = target_.recurrent_bytes();
@@ -111,11 +111,11 @@ private:
 
     // If `work` fails, so do the jobs in these slots. The step's end empties their caches.
     template <class Work>
-    void guarded(const std::vector<int>& lanes, Work work) {
+    void guarded(const std::vector<int>& slots, Work work) {
         try {
             work();
         } catch (const std::exception&) {
-            for (int slot : lanes) {
+            for (int slot : slots) {
                 if (jobs_[slot]) {
                     jobs_[slot]->fail(std::current_exception());
                 } else {
@@ -127,25 +127,25 @@ private:
 
     void admit() {
         std::vector<int> free;
-        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
-            if (!jobs_[lane]) free.push_back(lane);
+        for (int slot = 0; slot < std::ssize(jobs_); slot++) {
+            if (!jobs_[slot]) free.push_back(slot);
         }
         const Job& job = *waiting.front();
-        const int lane = cache_.choose_lane(free, job.request);
-        jobs_[lane] = std::move(waiting.front());
+        const int slot = cache_.choose_slot(free, job.request);
+        jobs_[slot] = std::move(waiting.front());
         waiting.pop_front();
-        guarded({lane}, [&] {
+        guarded({slot}, [&] {
             const Stopwatch rewinding;
-            jobs_[lane]->stats.cached_tokens = cache_.prepare(lane, free, job.request);
-            jobs_[lane]->stats.prompt_seconds = rewinding.seconds();
+            jobs_[slot]->stats.cached_tokens = cache_.prepare(slot, free, job.request);
+            jobs_[slot]->stats.prompt_seconds = rewinding.seconds();
         });
     }
 
     // What is left after a shift is read like a new prompt, so any target and drafter can shift.
     void shift_contexts() {
-        for (int lane = 0; lane < std::ssize(jobs_); lane++) {
-            if (jobs_[lane] && jobs_[lane]->shift_context())
-                guarded({lane}, [&] { cache_.rewind_for(lane, jobs_[lane]->tokens); });
+        for (int slot = 0; slot < std::ssize(jobs_); slot++) {
+            if (jobs_[slot] && jobs_[slot]->shift_context())
+                guarded({slot}, [&] { cache_.rewind_for(slot, jobs_[slot]->tokens); });
         }
     }
 
@@ -237,10 +237,10 @@ Generator::Generator(const std::string& target, const DraftOptions& asked, const
         mtp_refusal = choose_own_mtp(target, draft, given);
         const TargetOptions options = fitted(target, draft, given);
         engine_ = std::make_unique<Engine>(target, draft, options, "");
-        // Only tracing shows that our kernels lack an op. ggml's want the CPU's weights repacked, so load
-        // again.
+        // Only importing the graph shows that our kernels lack an op. ggml's want the CPU's weights repacked,
+        // so load again.
         const std::string reason = engine_->info.inexact_reason;
-        if (!engine_->model.on_cpu() || reason == engine_->model.stock_reason()) return;
+        if (!engine_->model.on_cpu() || reason == engine_->model.fallback_reason()) return;
         engine_.reset();
         engine_ = std::make_unique<Engine>(target, draft, options, reason);
     });

@@ -15,10 +15,10 @@ void Monitor::start_round() {
     draft_seconds_ = 0;
 }
 
-void Monitor::time_drafter(int drafter, int lanes, const std::function<void()>& work) {
+void Monitor::time_drafter(int drafter, int slots, const std::function<void()>& work) {
     const Stopwatch drafting;
     work();
-    policy_.record_draft(drafter, lanes, drafting.seconds());
+    policy_.record_draft(drafter, slots, drafting.seconds());
 }
 
 void Monitor::watch(Job& job, const Drafted& drafted) {
@@ -28,22 +28,22 @@ void Monitor::watch(Job& job, const Drafted& drafted) {
     if (judges(job)) job.watch(drafted.tree);
 }
 
-void Monitor::time_pass(std::span<const LaneDraft> drafts, const std::function<void()>& pass) {
+void Monitor::time_pass(std::span<const SlotDraft> drafts, const std::function<void()>& pass) {
     const Stopwatch verifying;
     pass();
     const double seconds = verifying.seconds();
-    for (const LaneDraft& draft : drafts) {
-        if (Job& job = *jobs_[draft.lane]; job.started()) job.stats.verify_seconds += seconds;
+    for (const SlotDraft& draft : drafts) {
+        if (Job& job = *jobs_[draft.slot]; job.started()) job.stats.verify_seconds += seconds;
     }
 }
 
-void Monitor::end_round(std::span<const LaneDraft> drafts, bool typical) {
+void Monitor::end_round(std::span<const SlotDraft> drafts, bool typical) {
     const double seconds = round_.seconds();
     int rows = 0;
-    for (const LaneDraft& draft : drafts) rows += draft.width;
+    for (const SlotDraft& draft : drafts) rows += draft.width;
     if (rows) policy_.record_round(rows, typical ? std::optional(seconds - draft_seconds_) : std::nullopt);
-    for (const LaneDraft& draft : drafts) {
-        Job& job = *jobs_[draft.lane];
+    for (const SlotDraft& draft : drafts) {
+        Job& job = *jobs_[draft.slot];
         (job.stats.rounds ? job.stats.decode_seconds : job.stats.prompt_seconds) += seconds;
         if (job.stats.rounds && job.budget()) job.stats.draft_seconds += draft_seconds_;
         for (const std::vector<int>& followed : job.take_outcomes()) judge(job, followed);

@@ -15,13 +15,13 @@ public:
         : policy_(policy), jobs_(jobs), trained_(trained) {}
 
     void start_round();
-    void time_drafter(int drafter, int lanes, const std::function<void()>& work);
+    void time_drafter(int drafter, int slots, const std::function<void()>& work);
     void watch(Job& job, const Drafted& drafted);
     void end_drafting() { draft_seconds_ = round_.seconds(); }
-    void time_pass(std::span<const LaneDraft> drafts, const std::function<void()>& pass);
+    void time_pass(std::span<const SlotDraft> drafts, const std::function<void()>& pass);
 
     // A round that has also read prompts is not `typical`, and the policy learns nothing from its time.
-    void end_round(std::span<const LaneDraft> drafts, bool typical);
+    void end_round(std::span<const SlotDraft> drafts, bool typical);
 
     // Whether this job's drafts still count towards the verdict on a trained drafter.
     bool judges(const Job& job) const;

@@ -30,16 +30,16 @@ PromptCache::PromptCache(TargetContext& target, Sources& sources, const TargetOp
       max_bytes_(in_range("cache_ram", options.cache_ram, -1, INT32_MAX) < 0
                      ? SIZE_MAX
                      : static_cast<size_t>(options.cache_ram) << 20),
-      lanes_(options.n_parallel) {}
+      slots_(options.n_parallel) {}
 
-int PromptCache::shared_with(int lane, const Request& request) const {
-    const bool allowed = request.cache_prompt && request.cache_salt == lanes_[lane].salt;
-    return allowed ? shared_prefix(request.prompt, target_.tokens(lane)) : 0;
+int PromptCache::shared_with(int slot, const Request& request) const {
+    const bool allowed = request.cache_prompt && request.cache_salt == slots_[slot].salt;
+    return allowed ? shared_prefix(request.prompt, target_.tokens(slot)) : 0;
 }
 
 // Whether keeping only `shared` of a slot's tokens would lose turns of a chat that is likely to go on.
 bool PromptCache::ends_chat(int slot, int shared) const {
-    const int settled = std::min<int>(lanes_[slot].settled, target_.tokens(slot).size());
+    const int settled = std::min<int>(slots_[slot].settled, target_.tokens(slot).size());
     return shared < settled && shared < target_.last_border(std::span(target_.tokens(slot)).first(settled));
 }
 
@@ -64,8 +64,8 @@ std::optional<int> PromptCache::best_slot(std::span<const int> free, const Reque
 
 // That slot, or else the one that has rested longest. A chat that host memory cannot take keeps its slot
 // while another is empty, and prepare() copies the prefix.
-int PromptCache::choose_lane(std::span<const int> free, const Request& request) const {
-    const int idlest = std::ranges::min(free, {}, [&](int slot) { return lanes_[slot].last_used; });
+int PromptCache::choose_slot(std::span<const int> free, const Request& request) const {
+    const int idlest = std::ranges::min(free, {}, [&](int slot) { return slots_[slot].last_used; });
     const std::optional<int> best = best_slot(free, request);
     if (!best || better_than(*best, request)) return idlest;
     const bool spared =
@@ -73,9 +73,9 @@ int PromptCache::choose_lane(std::span<const int> free, const Request& request) 
     return spared ? idlest : *best;
 }
 
-// The saved conversation that has the most for the request, if that is worth copying into the lane.
-std::shared_ptr<const PromptCache::Saved> PromptCache::better_than(int lane, const Request& request) const {
-    const int kept = target_.reusable(lane, shared_with(lane, request));
+// The saved conversation that has the most for the request, if that is worth copying into the slot.
+std::shared_ptr<const PromptCache::Saved> PromptCache::better_than(int slot, const Request& request) const {
+    const int kept = target_.reusable(slot, shared_with(slot, request));
     std::shared_ptr<const Saved> best;
     int most = kept;
     for (const std::shared_ptr<const Saved>& saved : saved_) {
@@ -100,16 +100,16 @@ int PromptCache::prepare(int index, std::span<const int> free, const Request& re
         found = std::make_shared<const Saved>(copy_of(other));
     }
     const int length = target_.tokens(index).size(), shared = shared_with(index, request);
-    if (max_bytes_ && shared < std::min(lanes_[index].settled, length - length / kCopiesPerRead)) save(index);
+    if (max_bytes_ && shared < std::min(slots_[index].settled, length - length / kCopiesPerRead)) save(index);
     if (found) {
         target_.restore(index, found->target);
         sources_.restore(index, found->drafters);
     } else if (!shared) {
         clear(index);
     }
-    lanes_[index].salt = request.cache_salt;
+    slots_[index].salt = request.cache_salt;
     const int kept = rewind_for(index, request.prompt);
-    if (!request.cache_prompt) lanes_[index].settled = 0;
+    if (!request.cache_prompt) slots_[index].settled = 0;
     return kept;
 }
 
@@ -121,18 +121,18 @@ int PromptCache::rewind_for(int index, std::span<const int32_t> prompt) {
     rewind(index, kept, prompt.size());
     target_.plan_checkpoints(index, prompt);
     sources_.begin_prompt(index, prompt, target_.planned_checkpoints(index));
-    lanes_[index].last_used = ++prompts_;
-    lanes_[index].settled = target_.settled_length(prompt);
+    slots_[index].last_used = ++prompts_;
+    slots_[index].settled = target_.settled_length(prompt);
     return kept;
 }
 
 PromptCache::Saved PromptCache::copy_of(int slot) {
-    return {target_.save(slot), sources_.save(slot), lanes_[slot].settled, lanes_[slot].salt};
+    return {target_.save(slot), sources_.save(slot), slots_[slot].settled, slots_[slot].salt};
 }
 
-void PromptCache::save(int lane) {
-    if (target_.state_bytes(lane) > max_bytes_) return;
-    Saved saved = copy_of(lane);
+void PromptCache::save(int slot) {
+    if (target_.state_bytes(slot) > max_bytes_) return;
+    Saved saved = copy_of(slot);
     std::vector<SlotState>& checkpoints = saved.target.checkpoints;
     while (saved.bytes() > max_bytes_ && !checkpoints.empty()) checkpoints.erase(checkpoints.begin());
     if (saved.bytes() > max_bytes_) return;
@@ -142,14 +142,14 @@ void PromptCache::save(int lane) {
     saved_.remove_if([&](const auto& entry) { return (total += entry->bytes()) > max_bytes_; });
 }
 
-void PromptCache::clear(int lane) {
-    lanes_[lane].settled = 0;
-    rewind(lane, 0, 0);
+void PromptCache::clear(int slot) {
+    slots_[slot].settled = 0;
+    rewind(slot, 0, 0);
 }
 
-void PromptCache::rewind(int lane, int kept, int length) {
-    target_.rewind(lane, kept);
-    sources_.rewind(lane, kept, length);
+void PromptCache::rewind(int slot, int kept, int length) {
+    target_.rewind(slot, kept);
+    sources_.rewind(slot, kept, length);
 }
 
 }  // namespace pydflash

@@ -209,7 +209,7 @@ void PromptReader::read(std::span<const PromptChunk> chunks, bool round_waits) {
         advance_drafters(chunks);
     };
     const Stopwatch stopwatch;
-    if (target_.stock_reason().empty()) {
+    if (target_.fallback_reason().empty()) {
         reading.seconds = model_.executor()->timed(work);
     } else {
         work();

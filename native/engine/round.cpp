@@ -11,7 +11,8 @@ namespace {
 // In a chain, the lookup's tokens go only as far as the path is this probable.
 constexpr float kChainThreshold = 0.1;
 
-// Where a stock pass on a GPU leaves whole rows on the host, a rejected node after these is not worth a scan.
+// Where a pass of the fallback on a GPU leaves whole rows on the host, a rejected node after these is not
+// worth a scan.
 constexpr int kScannedNodes = 8;
 
 // Whether a drafter runs for a job. In `auto`, that is the policy's choice.
@@ -23,9 +24,9 @@ bool takes_draft(const Job& job, bool auto_wants) {
 
 Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources, PromptReader& prompts,
                const std::vector<std::unique_ptr<Job>>& jobs)
-    : policy(target.verifier().pricing(), jobs.size(), sources.drafters()),
+    : policy(target.verifier().cost_model(), jobs.size(), sources.drafters()),
       vocab_(model.vocab_size()),
-      lane_threads_(model.lane_threads()),
+      slot_threads_(model.slot_threads()),
       target_(target),
       verifier_(target.verifier()),
       sources_(sources),
@@ -34,17 +35,17 @@ Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources
       monitor_(policy, jobs, target.has_features()),
       drafts_(jobs.size()) {}
 
-void Rounds::run(std::vector<int> lanes, bool riders) {
+void Rounds::run(std::vector<int> slots, bool riders) {
     riders_.clear();
     monitor_.start_round();
-    std::vector<LaneDraft> drafts = draft(std::move(lanes));
+    std::vector<SlotDraft> drafts = draft(std::move(slots));
     monitor_.end_drafting();
     const std::vector<int> passes = verifier_.plan(drafts);
     for (int first = 0; int count : passes) {
         const auto some = std::span(drafts).subspan(first, count);
         first += count;
         int rows = 0;
-        for (const LaneDraft& draft : some) rows += draft.width;
+        for (const SlotDraft& draft : some) rows += draft.width;
         if (riders && first == std::ssize(drafts))
             riders_ = prompts_.plan_riders(rows, policy.verifying.seconds(rows));
         const Stopwatch pass;
@@ -54,72 +55,72 @@ void Rounds::run(std::vector<int> lanes, bool riders) {
     monitor_.end_round(drafts, /*typical=*/riders_.empty());
 }
 
-// Each lane's draft is a tree whose root, the anchor, is its newest token.
-std::vector<LaneDraft> Rounds::draft(std::vector<int> lanes) {
+// Each slot's draft is a tree whose root, the anchor, is its newest token.
+std::vector<SlotDraft> Rounds::draft(std::vector<int> slots) {
     int most_rows = 0;
-    for (int lane : lanes) {
-        if (sources_.follow(lane, *jobs_[lane])) policy.start_request(lane);
-        most_rows += 1 + jobs_[lane]->budget();
-        drafts_[lane] = {Tree(jobs_[lane]->tokens.back())};
+    for (int slot : slots) {
+        if (sources_.follow(slot, *jobs_[slot])) policy.start_request(slot);
+        most_rows += 1 + jobs_[slot]->budget();
+        drafts_[slot] = {Tree(jobs_[slot]->tokens.back())};
     }
-    policy.start_round(lanes, most_rows);
+    policy.start_round(slots, most_rows);
 
-    std::vector<int> to_price;
+    std::vector<int> to_measure;
     for (int drafter = 0; drafter < sources_.drafters(); drafter++) {
-        if (ask_drafter(drafter, lanes)) to_price.push_back(drafter);
+        if (ask_drafter(drafter, slots)) to_measure.push_back(drafter);
     }
-    std::erase_if(lanes, [&](int lane) { return jobs_[lane]->finished(); });
-    if (lanes.empty()) return {};
+    std::erase_if(slots, [&](int slot) { return jobs_[slot]->finished(); });
+    if (slots.empty()) return {};
 
-    // A drafter's payoff is what the trees would lose without it. The trees to verify are merged last.
+    // A drafter's gain is what the trees would lose without it. The trees to verify are merged last.
     std::vector<double> values_without;
-    for (int drafter : to_price)
-        values_without.push_back(policy.allocate(bids(lanes, merge(lanes, drafter))).value);
-    std::vector<Draft> merged = merge(lanes);
-    const auto [chosen, width] = policy.choose(bids(lanes, merged));
-    std::vector<int> priced = lanes;
-    std::erase_if(priced, [&](int lane) { return !jobs_[lane]->automatic() || !jobs_[lane]->depth(); });
-    for (size_t i = 0; i < to_price.size(); i++) {
-        for (int lane : priced)
-            sources_.payoff(lane, to_price[i]).record((chosen.value - values_without[i]) / priced.size());
+    for (int drafter : to_measure)
+        values_without.push_back(policy.allocate(proposals(slots, merge(slots, drafter))).value);
+    std::vector<Draft> merged = merge(slots);
+    const auto [chosen, width] = policy.choose(proposals(slots, merged));
+    std::vector<int> measured = slots;
+    std::erase_if(measured, [&](int slot) { return !jobs_[slot]->automatic() || !jobs_[slot]->depth(); });
+    for (size_t i = 0; i < to_measure.size(); i++) {
+        for (int slot : measured)
+            sources_.gain(slot, to_measure[i]).record((chosen.value - values_without[i]) / measured.size());
     }
 
-    std::vector<LaneDraft> drafts;
-    for (size_t i = 0; i < lanes.size(); i++) {
-        const Job& job = *jobs_[lanes[i]];
-        Draft& own = drafts_[lanes[i]] = std::move(merged[i]);
+    std::vector<SlotDraft> drafts;
+    for (size_t i = 0; i < slots.size(); i++) {
+        const Job& job = *jobs_[slots[i]];
+        Draft& own = drafts_[slots[i]] = std::move(merged[i]);
         own.truncate(chosen.sizes[i]);
-        drafts.push_back({lanes[i], static_cast<int>(job.tokens.size()) - 1, own.tree,
+        drafts.push_back({slots[i], static_cast<int>(job.tokens.size()) - 1, own.tree,
                           std::min(1 + job.budget(), job.automatic() ? width : INT32_MAX)});
-        drafts.back().run_up = prompts_.run_up(lanes[i]);
+        drafts.back().run_up = prompts_.run_up(slots[i]);
     }
     return drafts;
 }
 
-// Hands a drafter's trees to the lanes' mergers. Says whether its payoff is to be worked out in this round.
-bool Rounds::ask_drafter(int drafter, const std::vector<int>& lanes) {
-    std::vector<Payoff*> payoffs;
-    bool on_trial = false;  // a drafter that rested too soon would never earn the warning that it is useless
-    for (int lane : lanes) {
-        if (!jobs_[lane]->automatic() || !jobs_[lane]->depth()) continue;
-        payoffs.push_back(&sources_.payoff(lane, drafter));
-        on_trial |= monitor_.judges(*jobs_[lane]);
+// Hands a drafter's trees to the slots' mergers. Says whether its gain is to be worked out in this round.
+bool Rounds::ask_drafter(int drafter, const std::vector<int>& slots) {
+    std::vector<DrafterGain*> gains;
+    bool monitored = false;  // a drafter that rested too soon would never earn the warning that it is useless
+    for (int slot : slots) {
+        if (!jobs_[slot]->automatic() || !jobs_[slot]->depth()) continue;
+        gains.push_back(&sources_.gain(slot, drafter));
+        monitored |= monitor_.judges(*jobs_[slot]);
     }
-    // The policy is asked first, so that the drafts of a trial use up its probes.
-    const bool wanted = !payoffs.empty() && (policy.wants(drafter, payoffs) || on_trial);
+    // The policy is asked first, so that monitored drafts use up its probes.
+    const bool wanted = !gains.empty() && (policy.wants(drafter, gains) || monitored);
 
     std::vector<DraftRequest> requests;
-    for (int lane : lanes) {
-        const Job& job = *jobs_[lane];
+    for (int slot : slots) {
+        const Job& job = *jobs_[slot];
         if (!takes_draft(job, wanted)) continue;
         // Other sources may raise a node's probability, so the drafter's threshold is lower than the round's.
         const TreeOptions tree{job.branching() ? job.budget() : job.depth(), !job.branching(),
                                job.automatic() ? policy.threshold() / 4 : 0, job.request.draft_p_min,
                                job.depth()};
-        requests.push_back({lane, job.tokens, tree, job.branching() || sources_.merger(lane),
+        requests.push_back({slot, job.tokens, tree, job.branching() || sources_.merger(slot),
                             job.request.temperature, job.seed()});
         if (!job.automatic()) continue;
-        requests.back().row_price = policy.threshold();
+        requests.back().row_cost = policy.threshold();
         requests.back().tokens_per_second = policy.tokens_per_second();
     }
     if (requests.empty()) return false;
@@ -128,27 +129,27 @@ bool Rounds::ask_drafter(int drafter, const std::vector<int>& lanes) {
     monitor_.time_drafter(drafter, requests.size(),
                           [&] { guesses = sources_.drafter(drafter).draft(requests); });
     for (size_t i = 0; i < guesses.size(); i++) {
-        const int lane = requests[i].lane;
+        const int slot = requests[i].slot;
         Tree& tree = guesses[i].tree;
-        if (!jobs_[lane]->branching()) tree = tree.trunk(INT32_MAX);
-        monitor_.watch(*jobs_[lane], guesses[i]);
-        if (Merger* merger = sources_.merger(lane)) {
+        if (!jobs_[slot]->branching()) tree = tree.trunk(INT32_MAX);
+        monitor_.watch(*jobs_[slot], guesses[i]);
+        if (Merger* merger = sources_.merger(slot)) {
             merger->offer(drafter, std::move(tree));
         } else {
-            drafts_[lane].tree = std::move(tree);
-            drafts_[lane].sources.resize(drafts_[lane].tree.size(), 1 << drafter);
+            drafts_[slot].tree = std::move(tree);
+            drafts_[slot].sources.resize(drafts_[slot].tree.size(), 1 << drafter);
         }
     }
     return wanted &&
-           (policy.wants_payoff(drafter) || std::ranges::min(payoffs, {}, &Payoff::samples)->samples < 4);
+           (policy.wants_gain(drafter) || std::ranges::min(gains, {}, &DrafterGain::samples)->samples < 4);
 }
 
-std::vector<Draft> Rounds::merge(const std::vector<int>& lanes, int without) {
-    std::vector<Draft> drafts(lanes.size());
-    parallel_for(lanes.size(), lane_threads_, [&](int i) {
-        const int lane = lanes[i];
-        const Job& job = *jobs_[lane];
-        Merger* merger = sources_.merger(lane);
+std::vector<Draft> Rounds::merge(const std::vector<int>& slots, int without) {
+    std::vector<Draft> drafts(slots.size());
+    parallel_for(slots.size(), slot_threads_, [&](int i) {
+        const int slot = slots[i];
+        const Job& job = *jobs_[slot];
+        Merger* merger = sources_.merger(slot);
         const MergeOptions options{
             .budget = job.started() ? job.budget() : 0,
             .branching = job.branching(),
@@ -157,60 +158,61 @@ std::vector<Draft> Rounds::merge(const std::vector<int>& lanes, int without) {
             .lookup_threshold = job.automatic() || job.branching() ? 0 : kChainThreshold,
             .p_min = job.request.draft_p_min,
             .without = job.automatic() ? without : -1};
-        drafts[i] = merger ? merger->merge(options) : drafts_[lane];
+        drafts[i] = merger ? merger->merge(options) : drafts_[slot];
     });
     return drafts;
 }
 
-std::vector<Policy::Bid> Rounds::bids(const std::vector<int>& lanes, const std::vector<Draft>& drafts) const {
-    std::vector<Policy::Bid> all;
-    for (size_t i = 0; i < lanes.size(); i++) {
-        const Job& job = *jobs_[lanes[i]];
-        all.push_back({lanes[i], drafts[i].tree.logprobs, 1 + job.budget(), !job.automatic()});
+std::vector<Policy::Proposal> Rounds::proposals(const std::vector<int>& slots,
+                                                const std::vector<Draft>& drafts) const {
+    std::vector<Policy::Proposal> all;
+    for (size_t i = 0; i < slots.size(); i++) {
+        const Job& job = *jobs_[slots[i]];
+        all.push_back({slots[i], drafts[i].tree.logprobs, 1 + job.budget(), !job.automatic()});
     }
     return all;
 }
 
 // One pass of the target. Each request then follows its draft for as long as the draft holds the target's
 // picks.
-void Rounds::verify(std::span<const LaneDraft> drafts, bool only_pass) {
+void Rounds::verify(std::span<const SlotDraft> drafts, bool only_pass) {
     int candidates = 0;
-    for (const LaneDraft& draft : drafts) {
-        const Job& job = *jobs_[draft.lane];
+    for (const SlotDraft& draft : drafts) {
+        const Job& job = *jobs_[draft.slot];
         candidates = std::max({candidates, job.candidates(), job.looks_up() ? Recycler::kTokens : 0});
     }
     monitor_.time_pass(drafts, [&] { verifier_.verify(drafts, candidates, riders_); });
 
     std::vector<std::vector<int>> paths;
     for (int i = 0; i < std::ssize(drafts); i++) {
-        const int lane = drafts[i].lane;
+        const int slot = drafts[i].slot;
         paths.push_back(
-            jobs_[lane]->walk(drafts_[lane], [&](int node) { return verifier_.logits(i, node); }));
-        if (target_.has_features()) sources_.observe(lane, verifier_.features(i, paths.back()));
+            jobs_[slot]->walk(drafts_[slot], [&](int node) { return verifier_.logits(i, node); }));
+        if (target_.has_features()) sources_.observe(slot, verifier_.features(i, paths.back()));
     }
-    if (only_pass && verifier_.pricing() == Pricing::kByTile) begin_drafts(drafts);
+    if (only_pass && verifier_.cost_model() == CostModel::kByTile) begin_drafts(drafts);
     for (int i = 0; i < std::ssize(drafts); i++) learn(i, drafts[i], paths[i]);
     target_.commit(drafts, paths);
-    for (const LaneDraft& draft : drafts) sources_.advance(draft.lane, jobs_[draft.lane]->tokens, false);
+    for (const SlotDraft& draft : drafts) sources_.advance(draft.slot, jobs_[draft.slot]->tokens, false);
 }
 
 // In a batch, the host has much to do between two passes. A GPU spends that time on the next round's drafts.
-void Rounds::begin_drafts(std::span<const LaneDraft> verified) {
+void Rounds::begin_drafts(std::span<const SlotDraft> verified) {
     for (int drafter = 0; drafter < sources_.drafters(); drafter++) {
         std::vector<Anchor> anchors;
-        for (const LaneDraft& draft : verified) {
-            const Job& job = *jobs_[draft.lane];
+        for (const SlotDraft& draft : verified) {
+            const Job& job = *jobs_[draft.slot];
             if (!job.finished() && takes_draft(job, policy.paid(drafter)))
-                anchors.push_back({draft.lane, job.tokens.back()});
+                anchors.push_back({draft.slot, job.tokens.back()});
         }
         if (anchors.size() > 1) sources_.drafter(drafter).begin_draft(anchors);
     }
 }
 
 // The merger learns from the new tokens, and the lookup from every row's best logits.
-void Rounds::learn(int draft, const LaneDraft& verified, const std::vector<int>& path) {
-    const Job& job = *jobs_[verified.lane];
-    Merger* merger = sources_.merger(verified.lane);
+void Rounds::learn(int draft, const SlotDraft& verified, const std::vector<int>& path) {
+    const Job& job = *jobs_[verified.slot];
+    Merger* merger = sources_.merger(verified.slot);
     if (!merger) return;
     merger->accept(std::span(job.tokens).subspan(verified.length + 1));
     // Unless it was left to chance, a pick says more about the next time than the logits do.
@@ -219,7 +221,7 @@ void Rounds::learn(int draft, const LaneDraft& verified, const std::vector<int>&
     for (int node = 0; job.looks_up() && node < verified.tree.size(); node++) {
         const size_t next = verified.length + 1 + verified.tree.depths[node];
         const bool in_text = std::ranges::binary_search(path, node) && next < job.tokens.size();
-        if (!in_text && node >= kScannedNodes && verifier_.pricing() == Pricing::kFixedShapes) continue;
+        if (!in_text && node >= kScannedNodes && verifier_.cost_model() == CostModel::kFixedShapes) continue;
         const Logits row = verifier_.logits(draft, node);
         const std::vector<Key> scanned =
             row.best.empty() ? best_keys(row.all(), vocab_, Recycler::kTokens) : std::vector<Key>();

@@ -8,12 +8,12 @@ namespace pydflash {
 
 class Rounds {
 public:
-    // `jobs` holds each lane's job, or null.
+    // `jobs` holds each slot's job, or null.
     Rounds(const TargetModel& model, TargetContext& target, Sources& sources, PromptReader& prompts,
            const std::vector<std::unique_ptr<Job>>& jobs);
 
     // With `riders`, the round's last pass may also read chunks of the other slots' prompts.
-    void run(std::vector<int> lanes, bool riders);
+    void run(std::vector<int> slots, bool riders);
 
     // The chunks that the last round took along, even if it failed.
     const std::vector<PromptChunk>& riders() const { return riders_; }
@@ -21,22 +21,23 @@ public:
     Policy policy;
 
 private:
-    bool ask_drafter(int drafter, const std::vector<int>& lanes);
-    std::vector<Draft> merge(const std::vector<int>& lanes, int without = -1);
-    std::vector<Policy::Bid> bids(const std::vector<int>& lanes, const std::vector<Draft>& drafts) const;
-    std::vector<LaneDraft> draft(std::vector<int> lanes);
-    void verify(std::span<const LaneDraft> drafts, bool only_pass);
-    void begin_drafts(std::span<const LaneDraft> verified);
-    void learn(int draft, const LaneDraft& verified, const std::vector<int>& path);
+    bool ask_drafter(int drafter, const std::vector<int>& slots);
+    std::vector<Draft> merge(const std::vector<int>& slots, int without = -1);
+    std::vector<Policy::Proposal> proposals(const std::vector<int>& slots,
+                                            const std::vector<Draft>& drafts) const;
+    std::vector<SlotDraft> draft(std::vector<int> slots);
+    void verify(std::span<const SlotDraft> drafts, bool only_pass);
+    void begin_drafts(std::span<const SlotDraft> verified);
+    void learn(int draft, const SlotDraft& verified, const std::vector<int>& path);
 
-    const int vocab_, lane_threads_;
+    const int vocab_, slot_threads_;
     TargetContext& target_;
     Verifier& verifier_;
     Sources& sources_;
     PromptReader& prompts_;
     const std::vector<std::unique_ptr<Job>>& jobs_;
     Monitor monitor_;
-    std::vector<Draft> drafts_;  // of each lane, in this round
+    std::vector<Draft> drafts_;  // of each slot, in this round
     std::vector<PromptChunk> riders_;
 };
 

@@ -22,7 +22,7 @@ void Scorer::run(std::vector<int> slots, std::optional<double> round_seconds) {
     const Stopwatch stopwatch;
     // Prompts with little left go first, so that a long one holds nobody up.
     std::ranges::stable_sort(slots, {}, [&](int slot) { return jobs_[slot]->unscored().size(); });
-    std::vector<LaneDraft> all = chains(slots, affordable_rows(round_seconds));
+    std::vector<SlotDraft> all = chains(slots, affordable_rows(round_seconds));
     for (int first = 0; int count : target_.verifier().plan(all)) {
         score(std::span(all).subspan(first, count));
         first += count;
@@ -30,9 +30,9 @@ void Scorer::run(std::vector<int> slots, std::optional<double> round_seconds) {
 
     const double seconds = stopwatch.seconds();
     int rows = 0;
-    for (const LaneDraft& chain : all) {
+    for (const SlotDraft& chain : all) {
         rows += chain.width;
-        jobs_[chain.lane]->stats.prompt_seconds += seconds;
+        jobs_[chain.slot]->stats.prompt_seconds += seconds;
     }
     if (rows >= kLeastScoringRows) row_seconds_ = std::max(seconds, 1e-9) / rows;
 }
@@ -46,9 +46,9 @@ int Scorer::affordable_rows(std::optional<double> round_seconds) const {
 }
 
 // The row of a chain's last token scores the token after it, which is the next chain's anchor.
-std::vector<LaneDraft> Scorer::chains(std::span<const int> slots, int rows) const {
+std::vector<SlotDraft> Scorer::chains(std::span<const int> slots, int rows) const {
     const int longest = 1 + std::max(info_.max_tree_budget, info_.draft_max);  // as in a round
-    std::vector<LaneDraft> all;
+    std::vector<SlotDraft> all;
     for (int slot : slots) {
         const Job& job = *jobs_[slot];
         std::vector<int32_t> run_up = prompts_.run_up(slot);
@@ -58,7 +58,7 @@ std::vector<LaneDraft> Scorer::chains(std::span<const int> slots, int rows) cons
         rows -= run_up.size() + size;
         Tree chain(job.tokens.back());
         for (int32_t token : job.unscored().first(size - 1)) chain.add(chain.size() - 1, token);
-        all.push_back({.lane = slot,
+        all.push_back({.slot = slot,
                        .length = static_cast<int>(job.tokens.size()) - 1,
                        .tree = std::move(chain),
                        .width = size,
@@ -70,21 +70,21 @@ std::vector<LaneDraft> Scorer::chains(std::span<const int> slots, int rows) cons
 }
 
 // One pass of the target. The drafters follow the text, since the request may go on to generate.
-void Scorer::score(std::span<const LaneDraft> chains) {
+void Scorer::score(std::span<const SlotDraft> chains) {
     Verifier& verifier = target_.verifier();
     verifier.verify(chains, /*best=*/0);
     std::vector<std::vector<int>> paths;
     for (int i = 0; i < std::ssize(chains); i++) {
-        const int slot = chains[i].lane;
+        const int slot = chains[i].slot;
         std::vector<int>& path = paths.emplace_back(chains[i].tree.size());
         std::iota(path.begin(), path.end(), 0);
         for (int node : path) jobs_[slot]->score_next(verifier.logits(i, node));
         if (target_.has_features()) sources_.observe(slot, verifier.features(i, path));
     }
     target_.commit(chains, paths);
-    for (const LaneDraft& chain : chains) {
-        const Job& job = *jobs_[chain.lane];
-        sources_.advance(chain.lane, job.tokens, job.budget() > 0);
+    for (const SlotDraft& chain : chains) {
+        const Job& job = *jobs_[chain.slot];
+        sources_.advance(chain.slot, job.tokens, job.budget() > 0);
     }
 }
 

@@ -21,8 +21,8 @@ public:
 
 private:
     int affordable_rows(std::optional<double> round_seconds) const;
-    std::vector<LaneDraft> chains(std::span<const int> slots, int rows) const;
-    void score(std::span<const LaneDraft> chains);
+    std::vector<SlotDraft> chains(std::span<const int> slots, int rows) const;
+    void score(std::span<const SlotDraft> chains);
 
     TargetContext& target_;
     Sources& sources_;

@@ -35,7 +35,7 @@ Features Sources::features() const {
 }
 
 void Sources::start(const TargetContext& target, GeneratorInfo& info) {
-    lanes_.resize(info.n_parallel);
+    slots_.resize(info.n_parallel);
     for (const auto& drafter : drafters_) {
         drafter->start(target.n_ctx(), info.n_parallel);
         drafter->describe(info);
@@ -48,41 +48,41 @@ void Sources::start(const TargetContext& target, GeneratorInfo& info) {
     info.draft_sources.push_back("lookup");
 }
 
-void Sources::observe(int lane, const FeatureRows& features) {
+void Sources::observe(int slot, const FeatureRows& features) {
     for (const auto& drafter : drafters_) {
-        if (drafters_.size() == 1 || !drafter->features().layers.empty()) drafter->observe(lane, features);
+        if (drafters_.size() == 1 || !drafter->features().layers.empty()) drafter->observe(slot, features);
     }
 }
 
-void Sources::advance(int lane, std::span<const int32_t> tokens, bool will_draft) {
-    for (const auto& drafter : drafters_) drafter->advance(lane, tokens, will_draft);
+void Sources::advance(int slot, std::span<const int32_t> tokens, bool will_draft) {
+    for (const auto& drafter : drafters_) drafter->advance(slot, tokens, will_draft);
 }
 
-int Sources::reusable(int lane, int wanted, int length) {
-    for (const auto& drafter : drafters_) wanted = drafter->reusable(lane, wanted, length);
+int Sources::reusable(int slot, int wanted, int length) {
+    for (const auto& drafter : drafters_) wanted = drafter->reusable(slot, wanted, length);
     return wanted;
 }
 
-void Sources::rewind(int lane, int kept, int length) {
-    for (const auto& drafter : drafters_) drafter->rewind(lane, kept, length);
+void Sources::rewind(int slot, int kept, int length) {
+    for (const auto& drafter : drafters_) drafter->rewind(slot, kept, length);
 }
 
-void Sources::begin_prompt(int lane, std::span<const int32_t> prompt, std::span<const int> checkpoints) {
-    for (const auto& drafter : drafters_) drafter->begin_prompt(lane, prompt, checkpoints);
+void Sources::begin_prompt(int slot, std::span<const int32_t> prompt, std::span<const int> checkpoints) {
+    for (const auto& drafter : drafters_) drafter->begin_prompt(slot, prompt, checkpoints);
 }
 
-void Sources::end_prompt(int lane) {
-    for (const auto& drafter : drafters_) drafter->end_prompt(lane);
+void Sources::end_prompt(int slot) {
+    for (const auto& drafter : drafters_) drafter->end_prompt(slot);
 }
 
-std::vector<SavedDrafter> Sources::save(int lane) {
+std::vector<SavedDrafter> Sources::save(int slot) {
     std::vector<SavedDrafter> saved;
-    for (const auto& drafter : drafters_) saved.push_back(drafter->save(lane));
+    for (const auto& drafter : drafters_) saved.push_back(drafter->save(slot));
     return saved;
 }
 
-void Sources::restore(int lane, const std::vector<SavedDrafter>& saved) {
-    for (int index = 0; index < drafters(); index++) drafters_[index]->restore(lane, saved[index]);
+void Sources::restore(int slot, const std::vector<SavedDrafter>& saved) {
+    for (int index = 0; index < drafters(); index++) drafters_[index]->restore(slot, saved[index]);
 }
 
 std::shared_ptr<Sources::Client> Sources::find_client(const std::string& salt) {
@@ -97,24 +97,24 @@ std::shared_ptr<Sources::Client> Sources::find_client(const std::string& salt) {
 }
 
 bool Sources::follow(int index, const Job& job) {
-    Lane& lane = lanes_[index];
-    if (lane.job == job.id && (!lane.merger || lane.merger->length() == std::ssize(job.tokens))) return false;
-    lane = {job.id};
+    Slot& slot = slots_[index];
+    if (slot.job == job.id && (!slot.merger || slot.merger->length() == std::ssize(job.tokens))) return false;
+    slot = {job.id};
     if (!job.budget() || (!job.automatic() && !job.looks_up() && drafters_.size() == 1)) return true;
-    lane.client = find_client(job.request.cache_salt);
-    std::optional<Recycler>& recycler = lane.client->recycler;
+    slot.client = find_client(job.request.cache_salt);
+    std::optional<Recycler>& recycler = slot.client->recycler;
     if (job.looks_up() && !recycler) recycler.emplace();
-    lane.merger = std::make_unique<Merger>(lane.client->calibration, job.looks_up() ? &*recycler : nullptr,
+    slot.merger = std::make_unique<Merger>(slot.client->calibration, job.looks_up() ? &*recycler : nullptr,
                                            job.tokens, job.limit(), job.request.temperature, job.seed());
     return true;
 }
 
 // A drafter is worth less while the lookup is copying, and while it keeps missing.
-Payoff& Sources::payoff(int lane, int drafter) const {
-    const Merger& merger = *lanes_[lane].merger;
+DrafterGain& Sources::gain(int slot, int drafter) const {
+    const Merger& merger = *slots_[slot].merger;
     const Streak streak = merger.streak(drafter);
     const int state = merger.longest_match() >= 16 ? 0 : streak < -3 ? 1 : streak < 4 ? 2 : 3;
-    return lanes_[lane].client->payoffs[drafter][state];
+    return slots_[slot].client->gains[drafter][state];
 }
 
 }  // namespace pydflash

@@ -25,26 +25,26 @@ public:
     Drafter& drafter(int index) const { return *drafters_[index]; }
 
     // These go to the drafters; see Drafter.
-    void observe(int lane, const FeatureRows& features);
-    void advance(int lane, std::span<const int32_t> tokens, bool will_draft);
-    int reusable(int lane, int wanted, int length);
-    void rewind(int lane, int kept, int length);
-    void begin_prompt(int lane, std::span<const int32_t> prompt, std::span<const int> checkpoints);
-    void end_prompt(int lane);
-    std::vector<SavedDrafter> save(int lane);
-    void restore(int lane, const std::vector<SavedDrafter>& saved);
+    void observe(int slot, const FeatureRows& features);
+    void advance(int slot, std::span<const int32_t> tokens, bool will_draft);
+    int reusable(int slot, int wanted, int length);
+    void rewind(int slot, int kept, int length);
+    void begin_prompt(int slot, std::span<const int32_t> prompt, std::span<const int> checkpoints);
+    void end_prompt(int slot);
+    std::vector<SavedDrafter> save(int slot);
+    void restore(int slot, const std::vector<SavedDrafter>& saved);
 
-    // Comes before each round of a lane. True if the text is a new one, whose merger was made just now.
-    bool follow(int lane, const Job& job);
+    // Comes before each round of a slot. True if the text is a new one, whose merger was made just now.
+    bool follow(int slot, const Job& job);
 
     // Comes when a slot's request has ended, so that an idle slot keeps nothing of an old cache_salt alive.
-    void release(int slot) { lanes_[slot] = {}; }
+    void release(int slot) { slots_[slot] = {}; }
 
-    // Null if the lane's request verifies one drafter's trees as they come, or none.
-    Merger* merger(int lane) const { return lanes_[lane].merger.get(); }
+    // Null if the slot's request verifies one drafter's trees as they come, or none.
+    Merger* merger(int slot) const { return slots_[slot].merger.get(); }
 
-    // What a drafter has brought this lane's client at times like the present.
-    Payoff& payoff(int lane, int drafter) const;
+    // What a drafter has brought this slot's client at times like the present.
+    DrafterGain& gain(int slot, int drafter) const;
 
 private:
     // All that is learned from texts. Only requests with the same cache_salt share one.
@@ -52,10 +52,10 @@ private:
         std::string salt;
         Calibration calibration;
         std::optional<Recycler> recycler;
-        Payoff payoffs[kMaxDrafters][4];
+        DrafterGain gains[kMaxDrafters][4];
     };
 
-    struct Lane {
+    struct Slot {
         uint64_t job = 0;
         std::shared_ptr<Client> client;
         std::unique_ptr<Merger> merger;
@@ -66,7 +66,7 @@ private:
     std::vector<std::unique_ptr<Drafter>> drafters_;
     std::optional<Features> lookup_;
     std::list<std::shared_ptr<Client>> clients_;  // the last one seen comes first
-    std::vector<Lane> lanes_;
+    std::vector<Slot> slots_;
 };
 
 }  // namespace pydflash

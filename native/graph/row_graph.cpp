@@ -107,20 +107,20 @@ Value RowGraph::sums(Value v) {
     return rest.in_vectors_of(1);
 }
 
-// The value as the whole result of a step, which can be given sinks.
+// The value as the whole result of a step, which can be given stores.
 Value RowGraph::computed(Value v) {
     if (is_whole(v) && std::holds_alternative<Step>(nodes[v.node].work)) return v;
     return source({Op::kLoad}, v.width, v.count, v);
 }
 
-Value RowGraph::lookup(const Matrix& table, bool on_host, bool by_position) {
+Value RowGraph::embedding(const Matrix& table, bool on_host, bool by_position) {
     require<Unsupported>(executor.reads_weights(table.type), "it has a table of type ",
                          type_name(table.type));
-    Step step{.op = Op::kLookup, .kind = by_position, .table = table};
+    Step step{.op = Op::kEmbedding, .kind = by_position, .table = table};
     if (on_host && !executor.on_host()) {
-        require<Unsupported>(lookups.size() < kMaxLookups, "it has too many tables on the host");
-        lookups.push_back({table, by_position});
-        step.count = lookups.size();
+        require<Unsupported>(embeddings.size() < kMaxEmbeddings, "it has too many tables on the host");
+        embeddings.push_back({table, by_position});
+        step.count = embeddings.size();
     }
     return source(step, table.cols, 1);
 }
@@ -152,38 +152,39 @@ Value RowGraph::angles(const std::vector<float>& frequencies, float gain) {
 }
 
 // Kernels that read floats take neither partial sums nor weights. The others take what a step has stored.
-Value RowGraph::operand(const Matrix& matrix, int experts, Value x) {
+Value RowGraph::activations(const Matrix& matrix, int experts, Value x) {
     require<Unsupported>(executor.reads_weights(matrix.type), "it has weights of type ",
                          type_name(matrix.type));
     require<Unsupported>(x.count == 1 || x.width % kChunk == 0 || x.width <= kMaxVectorWidth,
                          "its experts have ", x.width, " columns");
     x = computed(x);
-    const int format = executor.operand_format(matrix, experts);
-    std::vector<Step>& sinks = nodes[x.node].sinks;
-    const bool stored = std::ranges::any_of(sinks, [&](const Step& sink) {
-        return sink.op == Op::kStoreOperand && sink.kind == format && sink.width == x.width;
+    const int format = executor.activation_format(matrix, experts);
+    std::vector<Step>& stores = nodes[x.node].stores;
+    const bool stored = std::ranges::any_of(stores, [&](const Step& store) {
+        return store.op == Op::kStoreActivations && store.kind == format && store.width == x.width;
     });
-    if (format != kFloatOperand && !stored) sinks.push_back({Op::kStoreOperand, format, x.count, x.width});
+    if (format != kFloatActivations && !stored)
+        stores.push_back({Op::kStoreActivations, format, x.count, x.width});
     return x;
 }
 
-Value RowGraph::product(const Matrix& matrix, Value x) {
-    return add({ProductNode{matrix}, matrix.rows, 1, {operand(matrix, 0, x)}});
+Value RowGraph::matmul(const Matrix& matrix, Value x) {
+    return add({MatmulNode{matrix}, matrix.rows, 1, {activations(matrix, 0, x)}});
 }
 
-Value RowGraph::expert_product(const Matrix& matrices, int experts, Value x, Value ids) {
+Value RowGraph::expert_matmul(const Matrix& matrices, int experts, Value x, Value ids) {
     require<Unsupported>(ids.count == 1 && (x.count == 1 || x.count == ids.width),
                          "it shares inputs among experts in an unusual way");
-    return add({ProductNode{matrices, experts},
+    return add({MatmulNode{matrices, experts},
                 matrices.rows / experts,
                 ids.width,
-                {operand(matrices, experts, x), ids}});
+                {activations(matrices, experts, x), ids}});
 }
 
 Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache, bool keep_nan) {
     require<Unsupported>(executor.keeps_cache(cells.type), "its cache is of type ", type_name(cells.type));
     v = computed(v);
-    nodes[v.node].sinks.push_back({.op = Op::kStoreCache, .kind = cache, .count = keep_nan, .table = cells});
+    nodes[v.node].stores.push_back({.op = Op::kStoreCache, .kind = cache, .count = keep_nan, .table = cells});
     nodes[v.node].needed_by_prefill = true;
     return v;
 }
@@ -199,10 +200,10 @@ Value RowGraph::attention(AttentionLaunch attention, const Mask& mask, Value q, 
     attention.cache = mask.cache, attention.group = mask.group;
 
     const int width = attention.values.cols, entry = width + AttentionLaunch::kExtra;
-    const int spans = span_of(max_positions - 1) + 1;
-    const Value partial = add({attention, entry, spans * q.count, {computed(q), keys, values, sinks}});
-    return source({Op::kMergeSpans, attention.mask}, width, q.count, partial.part(0, width, q.count, entry),
-                  sinks);
+    const int partitions = partition_of(max_positions - 1) + 1;
+    const Value partial = add({attention, entry, partitions * q.count, {computed(q), keys, values, sinks}});
+    return source({Op::kMergePartitions, attention.mask}, width, q.count,
+                  partial.part(0, width, q.count, entry), sinks);
 }
 
 Value RowGraph::delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta) {
@@ -227,12 +228,12 @@ Value RowGraph::recurrence(const RecurrenceLaunch& layer, std::vector<Value> inp
     return add({layer, layer.head_rows, layer.heads, std::move(inputs), {}, true});
 }
 
-// A product can write there itself, unless it has several readers.
+// A matmul can write there itself, unless it has several readers.
 void RowGraph::output(Value v, float* to, int row_stride, bool needed_by_prefill) {
     const bool direct = is_whole(v) && v.node + 1 == std::ssize(nodes) && row_stride == v.size() &&
-                        std::holds_alternative<ProductNode>(nodes[v.node].work);
+                        std::holds_alternative<MatmulNode>(nodes[v.node].work);
     Node& node = nodes[direct ? v.node : computed(v).node];
-    node.sinks.push_back({.op = Op::kStore, .x = {to, row_stride, v.size(), v.size()}});
+    node.stores.push_back({.op = Op::kStore, .x = {to, row_stride, v.size(), v.size()}});
     node.needed_by_prefill |= needed_by_prefill;
 }
 

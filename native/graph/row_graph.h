@@ -32,16 +32,16 @@ struct Value {
 
 class RowGraph {
 public:
-    struct ProductNode {
+    struct MatmulNode {
         Matrix matrix;
         int experts = 0;
     };
 
     struct Node {
-        std::variant<Step, ProductNode, AttentionLaunch, DeltaLaunch, RecurrenceLaunch> work;
+        std::variant<Step, MatmulNode, AttentionLaunch, DeltaLaunch, RecurrenceLaunch> work;
         int width, count;  // of the result
         std::vector<Value> inputs;
-        std::vector<Step> sinks;
+        std::vector<Step> stores;
         bool needed_by_prefill = false;
     };
 
@@ -59,13 +59,13 @@ public:
     Value gathered(Value v, const std::vector<float>& indices, int width);
     Value gathered(Value first, Value second, const std::vector<float>& indices, int width);
 
-    Value lookup(const Matrix& table, bool on_host, bool by_position);
+    Value embedding(const Matrix& table, bool on_host, bool by_position);
     Value angles(const std::vector<float>& frequencies, float gain);
     Value input(const float* rows, int width) const { return {-1, rows, 0, width, 1, width, width}; }
     const void* on_device(const void* data, size_t bytes);  // a copy that lasts as long as the program
     Value constant(const std::vector<float>& values);
-    Value product(const Matrix& matrix, Value x);
-    Value expert_product(const Matrix& matrices, int experts, Value x, Value ids);
+    Value matmul(const Matrix& matrix, Value x);
+    Value expert_matmul(const Matrix& matrices, int experts, Value x, Value ids);
 
     // Gives the value to pass to attention(), which then comes after the store. A GPU's float16 cache holds
     // only finite numbers, unless `keep_nan`. That is safe for keys, whose scores a mask replaces.
@@ -85,7 +85,7 @@ public:
     const int max_positions;
     std::vector<Node> nodes;
     std::vector<Mask> masks;
-    std::vector<Lookup> lookups;
+    std::vector<HostEmbedding> embeddings;
     std::vector<Memory> constants;
 
     bool recurrent() const;
@@ -94,7 +94,7 @@ public:
 private:
     Value add(Node node);
     Value computed(Value v);
-    Value operand(const Matrix& matrix, int experts, Value x);
+    Value activations(const Matrix& matrix, int experts, Value x);
 
     std::vector<std::pair<std::vector<float>, Value>> angles_;
     std::map<std::vector<float>, Value> shared_constants_;

@@ -7,7 +7,7 @@
 namespace pydflash {
 namespace {
 
-constexpr int kBatch = 224;  // the most lanes in one pass over the weights
+constexpr int kBatch = 224;  // the most sequences in one pass over the weights
 
 }  // namespace
 
@@ -156,7 +156,7 @@ void ArcticSpeculator::propose(const Array& hidden, const Array& last_tokens, co
     Call call(*runtime_, stream);
     call.check_range("last_tokens", last_tokens, 0, vocab_size() - 1);
     call.in_batches(batch, kBatch, [&](int64_t first, int count) {
-        // walk() writes [steps, lanes, 1], so it gets a transposed view of `tokens`.
+        // walk() writes [steps, sequences, 1], so it gets a transposed view of `tokens`.
         Array by_step = call.out("out", tokens.slice(0, first, count));
         const int64_t item = ggml_type_size(by_step.type);
         by_step.shape = {n, count, 1};
@@ -169,11 +169,12 @@ void ArcticSpeculator::propose(const Array& hidden, const Array& last_tokens, co
 // Only the best token of a step feeds the next step. So in a tree, all nodes of one depth get the same
 // children.
 std::vector<TreeScores> ArcticSpeculator::draft(const DraftBatch& batch) {
-    const int lanes = batch.anchors.size(), n = batch.positions, k = std::min(kDraftCandidates, vocab_size());
+    const int sequences = batch.anchors.size(), n = batch.positions,
+              k = std::min(kDraftCandidates, vocab_size());
     const std::vector<int64_t> positions = drafted_positions(batch);
-    const HostCandidates by_step(n, lanes, k, false);
+    const HostCandidates by_step(n, sequences, k, false);
     Call call(*runtime_, batch.stream);
-    call.in_batches(lanes, kBatch, [&](int64_t first, int count) {
+    call.in_batches(sequences, kBatch, [&](int64_t first, int count) {
         const auto batch_of = [&](const Array& array) { return array.slice(0, first, count); };
         Sampling sampling;
         if (batch.sampled()) {
@@ -181,17 +182,18 @@ std::vector<TreeScores> ArcticSpeculator::draft(const DraftBatch& batch) {
                 call.in("temperatures", batch_of(array_of(batch.temperatures))).as<float>();
             sampling.seeds = ints_of(call.in("seeds", batch_of(array_of(batch.seeds))));
             sampling.positions =
-                ints_of(call.in("positions", batch_of(Array::of(positions.data(), {lanes, n}))));
+                ints_of(call.in("positions", batch_of(Array::of(positions.data(), {sequences, n}))));
         }
         walk(call, batch_of(batch.hidden).at(1, 0), batch_of(array_of(batch.anchors)),
-             lanes <= kQuantizedBatch, sampling, call.out("ids", by_step.id_array().slice(1, first, count)),
+             sequences <= kQuantizedBatch, sampling,
+             call.out("ids", by_step.id_array().slice(1, first, count)),
              call.out("logits", by_step.logit_array().slice(1, first, count)));
     });
 
-    HostCandidates found(lanes, n, k, false);
-    for (int row = 0; row < lanes * n; row++) {
-        const int lane = row / n, step = row % n;
-        const int from = step * lanes + lane;
+    HostCandidates found(sequences, n, k, false);
+    for (int row = 0; row < sequences * n; row++) {
+        const int sequence = row / n, step = row % n;
+        const int from = step * sequences + sequence;
         std::copy_n(&by_step.ids[from * k], k, &found.ids[row * k]);
         std::copy_n(&by_step.logits[from * k], k, &found.logits[row * k]);
     }

@@ -1,4 +1,4 @@
-// From a head's results for a whole batch to each lane's TreeScores.
+// From a head's results for a whole batch to each sequence's TreeScores.
 #pragma once
 
 #include "pydflash/head.h"
@@ -7,36 +7,37 @@ namespace pydflash {
 
 constexpr int kDraftCandidates = 16;  // at each position, for heads that bring no K of their own
 
-// The top K of each lane and position, copied to the host: ids, logits, and the scores of pairs of them.
+// The top K of each sequence and position, copied to the host: ids, logits, and the scores of pairs of them.
 struct HostCandidates {
-    int lanes, positions, k;
+    int sequences, positions, k;
     std::vector<int32_t> ids;
     std::vector<float> logits, pairs;
 
-    HostCandidates(int lanes, int positions, int k, bool with_pairs)
-        : lanes(lanes),
+    HostCandidates(int sequences, int positions, int k, bool with_pairs)
+        : sequences(sequences),
           positions(positions),
           k(k),
-          ids(lanes * positions * k),
+          ids(sequences * positions * k),
           logits(ids.size()),
           pairs(with_pairs ? ids.size() * k : 0) {}
 
-    Array id_array() const { return Array::of(ids.data(), {lanes, positions, k}); }
-    Array logit_array() const { return Array::of(logits.data(), {lanes, positions, k}); }
-    Array pair_array() const { return Array::of(pairs.data(), {lanes, positions, k, k}); }
+    Array id_array() const { return Array::of(ids.data(), {sequences, positions, k}); }
+    Array logit_array() const { return Array::of(logits.data(), {sequences, positions, k}); }
+    Array pair_array() const { return Array::of(pairs.data(), {sequences, positions, k, k}); }
 
     template <class Token>
     std::vector<TreeScores> scores(const std::vector<Token>& anchors) const {
         std::vector<TreeScores> all;
-        for (int lane = 0; lane < lanes; lane++)
-            all.emplace_back(anchors[lane], k, part(ids, lane), part(logits, lane), part(pairs, lane));
+        for (int sequence = 0; sequence < sequences; sequence++)
+            all.emplace_back(anchors[sequence], k, part(ids, sequence), part(logits, sequence),
+                             part(pairs, sequence));
         return all;
     }
 
 private:
     template <class T>
-    std::span<const T> part(const std::vector<T>& values, int lane) const {
-        return std::span(values).subspan(lane * (values.size() / lanes), values.size() / lanes);
+    std::span<const T> part(const std::vector<T>& values, int sequence) const {
+        return std::span(values).subspan(sequence * (values.size() / sequences), values.size() / sequences);
     }
 };
 
@@ -47,7 +48,7 @@ inline std::vector<TreeScores> with_noise(std::vector<TreeScores> all, const Dra
     return all;
 }
 
-// The position in the text of each drafted token, [lanes, positions].
+// The position in the text of each drafted token, [sequences, positions].
 inline std::vector<int64_t> drafted_positions(const DraftBatch& batch) {
     std::vector<int64_t> positions;
     for (int64_t anchor : batch.anchor_positions) {

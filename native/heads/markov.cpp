@@ -144,17 +144,17 @@ std::vector<TreeScores> MarkovChain::score_candidates(const Inputs& inputs, cons
 // gets the hidden state's term of the confidence's logit.
 std::vector<TreeScores> MarkovChain::score(Call& call, const Inputs& inputs, const Array& confidence) {
     const std::vector<int64_t> anchors = call.peek("prev", inputs.prev).value();
-    const int lanes = anchors.size();
+    const int sequences = anchors.size();
     const int steps = (inputs.base_logits ? inputs.base_logits : inputs.hidden).shape[1];
     const bool chain = inputs.top_k == 0;
     const int k = chain ? 1 : inputs.top_k;
     const int batch = (chain ? kMaxBlock : kMaxRows) / steps;  // a chain holds whole rows of base logits
 
-    HostCandidates found(lanes, steps, k, true);
-    std::vector<float> first_logits(lanes);
-    call.in_batches(lanes, batch, [&](int64_t first, int count) {
+    HostCandidates found(sequences, steps, k, true);
+    std::vector<float> first_logits(sequences);
+    call.in_batches(sequences, batch, [&](int64_t first, int count) {
         const auto batch_of = [&](const Array& array) { return array.slice(0, first, count); };
-        const Array tokens = chain ? Array::of(found.ids.data(), {lanes, steps}) : Array();
+        const Array tokens = chain ? Array::of(found.ids.data(), {sequences, steps}) : Array();
         Walk walk(*this, call, inputs, first, count, {tokens});
         if (chain) {
             walk.over_all_tokens(batch_of(array_of(first_logits)));
@@ -169,21 +169,22 @@ std::vector<TreeScores> MarkovChain::score(Call& call, const Inputs& inputs, con
     });
     if (chain) {
         // A chain needs no scores, but its first logit shows the caller whether the numbers are finite.
-        for (int lane = 0; lane < lanes; lane++) found.logits[lane * steps] = first_logits[lane];
+        for (int sequence = 0; sequence < sequences; sequence++)
+            found.logits[sequence * steps] = first_logits[sequence];
         return found.scores(anchors);
     }
 
-    // Where the walk wrote a lane's step. A gated or rnn head writes each batch as [steps, lanes].
-    const auto source_row = [&](int lane, int step) {
-        if (!mix_) return lane * steps + step;
-        const int first = lane / batch * batch;
-        const int count = std::min(batch, lanes - first);
-        return first * steps + step * count + (lane - first);
+    // Where the walk wrote a sequence's step. A gated or rnn head writes each batch as [steps, sequences].
+    const auto source_row = [&](int sequence, int step) {
+        if (!mix_) return sequence * steps + step;
+        const int first = sequence / batch * batch;
+        const int count = std::min(batch, sequences - first);
+        return first * steps + step * count + (sequence - first);
     };
     // The soft cap applies to a base logit and its pair's score together, so `pairs` gets the whole score.
-    HostCandidates scored(lanes, steps, k, true);
+    HostCandidates scored(sequences, steps, k, true);
     const Transform transform = w2_->transform();
-    for (int row = 0; row < lanes * steps; row++) {
+    for (int row = 0; row < sequences * steps; row++) {
         const int from = source_row(row / steps, row % steps);
         for (int candidate = 0; candidate < k; candidate++) {
             scored.ids[row * k + candidate] = w2_->token_of(found.ids[from * k + candidate]);
@@ -200,18 +201,19 @@ std::vector<TreeScores> MarkovChain::score(Call& call, const Inputs& inputs, con
 
 std::vector<TreeScores> MarkovChain::draft(const DraftBatch& batch) {
     require(lm_head_ != nullptr, "drafting from hidden states needs lm_head");
-    const int lanes = batch.anchors.size(), n = batch.positions;
+    const int sequences = batch.anchors.size(), n = batch.positions;
     const std::vector<int64_t> positions = drafted_positions(batch);
     Inputs inputs{.prev = array_of(batch.anchors), .hidden = batch.hidden};
     inputs.top_k = batch.branching ? std::min(kDraftCandidates, w2_->rows()) : 0;
     if (batch.sampled()) {
-        inputs.sample_pos = Array::of(positions.data(), {lanes, n});
+        inputs.sample_pos = Array::of(positions.data(), {sequences, n});
         inputs.seeds = array_of(batch.seeds);
         inputs.temperatures = array_of(batch.temperatures);
     }
 
-    std::vector<float> hidden_terms(confidence_of_hidden_ ? lanes * n : 0);
-    const Array confidence = hidden_terms.empty() ? Array() : Array::of(hidden_terms.data(), {lanes, n, 1});
+    std::vector<float> hidden_terms(confidence_of_hidden_ ? sequences * n : 0);
+    const Array confidence =
+        hidden_terms.empty() ? Array() : Array::of(hidden_terms.data(), {sequences, n, 1});
     Call call(*runtime_, batch.stream);
     std::vector<TreeScores> all = score(call, inputs, confidence);
     for (size_t row = 0; row < hidden_terms.size(); row++) {

@@ -14,7 +14,7 @@ PlainHead::PlainHead(const Array& lm_head, const Vocabulary::Options& options, c
 std::vector<TreeScores> PlainHead::draft(const DraftBatch& batch) {
     const HostCandidates found(batch.anchors.size(), batch.positions, k_, false);
     Call call(*runtime_, batch.stream);
-    call.in_batches(found.lanes, kMaxRows / batch.positions, [&](int64_t first, int count) {
+    call.in_batches(found.sequences, kMaxRows / batch.positions, [&](int64_t first, int count) {
         TopK best;
         best.x = rows_of(call.in("hidden", batch.hidden.slice(0, first, count)));
         best.k = k_;

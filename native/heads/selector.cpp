@@ -7,7 +7,7 @@
 namespace pydflash {
 namespace {
 
-Selector::Inputs lanes_of(const Selector::Inputs& all, int64_t first, int count) {
+Selector::Inputs sequences_of(const Selector::Inputs& all, int64_t first, int count) {
     const auto part = [&](const Array& array) { return array.slice(0, first, count); };
     return {part(all.hidden),       part(all.last_tokens), part(all.logits),
             part(all.temperatures), part(all.seeds),       part(all.positions)};
@@ -64,17 +64,17 @@ std::optional<ggml_type> Selector::head_type() const {
 Selector::Inputs Selector::checked(const Inputs& given) const {
     Inputs inputs = given;
     expect(inputs.hidden, "hidden", Elements::kFloats, {kAny, kAny, hidden_size()});
-    const int64_t lanes = inputs.hidden.shape[0];
+    const int64_t sequences = inputs.hidden.shape[0];
     const int64_t n = in_range("the number of rows in a block", inputs.hidden.shape[1], 2, kMaxBlock) - 1;
     inputs.hidden = inputs.hidden.slice(1, 1, n);
-    expect(inputs.last_tokens, "last_tokens", Elements::kIntegers, {lanes});
-    check_sampling(inputs.temperatures, inputs.seeds, inputs.positions, lanes);
-    if (inputs.positions) expect(inputs.positions, "positions", Elements::kIntegers, {lanes});
+    expect(inputs.last_tokens, "last_tokens", Elements::kIntegers, {sequences});
+    check_sampling(inputs.temperatures, inputs.seeds, inputs.positions, sequences);
+    if (inputs.positions) expect(inputs.positions, "positions", Elements::kIntegers, {sequences});
 
     require(inputs.logits || vocabulary_->matrix(), "this selector has no lm_head, so it needs logits");
     if (inputs.logits) {
         const bool with_anchor = inputs.logits.shape.size() == 3 && inputs.logits.shape[1] == n + 1;
-        expect(inputs.logits, "logits", Elements::kFloats, {lanes, n + with_anchor, kAny});
+        expect(inputs.logits, "logits", Elements::kFloats, {sequences, n + with_anchor, kAny});
         vocabulary_->check_width("logits", inputs.logits);
         inputs.logits = inputs.logits.slice(1, with_anchor, n);
     }
@@ -83,8 +83,8 @@ Selector::Inputs Selector::checked(const Inputs& given) const {
 
 Lattice Selector::find_candidates(Call& call, const Inputs& inputs, float temperature,
                                   const Candidates& out) {
-    const int lanes = inputs.hidden.shape[0], n = inputs.hidden.shape[1];
-    const Array ids = call.out_or_temporary("ids", out.ids, GGML_TYPE_I32, {lanes, n, k_});
+    const int sequences = inputs.hidden.shape[0], n = inputs.hidden.shape[1];
+    const Array ids = call.out_or_temporary("ids", out.ids, GGML_TYPE_I32, {sequences, n, k_});
 
     TopK best;
     best.x = rows_of(call.in("hidden", inputs.hidden));
@@ -92,7 +92,8 @@ Lattice Selector::find_candidates(Call& call, const Inputs& inputs, float temper
     best.k = k_;
     best.transform = vocabulary_->transform();
     best.projection = *projection_;
-    best.projected = call.out_or_temporary("hproj", out.hproj, GGML_TYPE_F32, {lanes, n, rank()}).as<float>();
+    best.projected =
+        call.out_or_temporary("hproj", out.hproj, GGML_TYPE_F32, {sequences, n, rank()}).as<float>();
     best.ids = ints_of(ids);
     best.values = call.out_or_temporary("logits", out.logits, GGML_TYPE_F32, ids.shape).as<float>();
     best.log_sums = call.out("log_sums", out.log_sums).as<float>();
@@ -103,26 +104,27 @@ Lattice Selector::find_candidates(Call& call, const Inputs& inputs, float temper
         vocabulary_->top_k(call, best);
     }
 
-    Lattice lattice{lanes, n, k_, *predecessor_, *successor_, best.projected};
+    Lattice lattice{sequences, n, k_, *predecessor_, *successor_, best.projected};
     lattice.anchors = ints_of(call.in("last_tokens", inputs.last_tokens));
     lattice.ids = ids.as<int32_t>();
     lattice.values = best.values;
-    lattice.pairs = call.out_or_temporary("pairs", out.pairs, GGML_TYPE_F32, {lanes, n, k_, k_}).as<float>();
+    lattice.pairs =
+        call.out_or_temporary("pairs", out.pairs, GGML_TYPE_F32, {sequences, n, k_, k_}).as<float>();
     return lattice;
 }
 
 void Selector::select_chains(const Inputs& given, const Chains& out, const Stream& stream) {
     const Inputs all = checked(given);
-    const int64_t lanes = all.hidden.shape[0], n = all.hidden.shape[1];
-    expect_contiguous(out.tokens, "out", Elements::kIntegers, {lanes, n + 1});
-    if (out.ids) expect_contiguous(out.ids, "out.ids", Elements::kInt32, {lanes, n, k_});
+    const int64_t sequences = all.hidden.shape[0], n = all.hidden.shape[1];
+    expect_contiguous(out.tokens, "out", Elements::kIntegers, {sequences, n + 1});
+    if (out.ids) expect_contiguous(out.ids, "out.ids", Elements::kInt32, {sequences, n, k_});
     if (out.probabilities)
-        expect_contiguous(out.probabilities, "out.probabilities", Elements::kFloat32, {lanes, n, k_});
+        expect_contiguous(out.probabilities, "out.probabilities", Elements::kFloat32, {sequences, n, k_});
 
     Call call(*runtime_, stream);
     call.check_range("last_tokens", all.last_tokens, 0, vocab_size() - 1);
-    call.in_batches(lanes, kMaxRows / n, [&](int64_t first, int count) {
-        const Inputs inputs = lanes_of(all, first, count);
+    call.in_batches(sequences, kMaxRows / n, [&](int64_t first, int count) {
+        const Inputs inputs = sequences_of(all, first, count);
         Sampling sampling;
         sampling.temperatures = call.in("temperatures", inputs.temperatures).as<float>();
         sampling.seeds = ints_of(call.in("seeds", inputs.seeds));
@@ -143,14 +145,14 @@ void Selector::select_chains(const Inputs& given, const Chains& out, const Strea
 void Selector::score_candidates(const Inputs& given, float temperature, const Candidates& out,
                                 const Stream& stream) {
     const Inputs all = checked(given);
-    const int64_t lanes = all.hidden.shape[0], n = all.hidden.shape[1];
+    const int64_t sequences = all.hidden.shape[0], n = all.hidden.shape[1];
     require(temperature > 0 && std::isfinite(temperature) && std::isfinite(1 / temperature),
             "temperature must be a finite number above 0, not ", temperature);
-    expect_contiguous(out.ids, "out.ids", Elements::kInt32, {lanes, n, k_});
-    expect_contiguous(out.logits, "out.logits", Elements::kFloat32, {lanes, n, k_});
-    expect_contiguous(out.pairs, "out.pairs", Elements::kFloat32, {lanes, n, k_, k_});
-    if (out.log_sums) expect_contiguous(out.log_sums, "out.log_sums", Elements::kFloat32, {lanes, n});
-    if (out.hproj) expect_contiguous(out.hproj, "out.hproj", Elements::kFloat32, {lanes, n, rank()});
+    expect_contiguous(out.ids, "out.ids", Elements::kInt32, {sequences, n, k_});
+    expect_contiguous(out.logits, "out.logits", Elements::kFloat32, {sequences, n, k_});
+    expect_contiguous(out.pairs, "out.pairs", Elements::kFloat32, {sequences, n, k_, k_});
+    if (out.log_sums) expect_contiguous(out.log_sums, "out.log_sums", Elements::kFloat32, {sequences, n});
+    if (out.hproj) expect_contiguous(out.hproj, "out.hproj", Elements::kFloat32, {sequences, n, rank()});
     score(all, temperature, out, stream);
 }
 
@@ -161,7 +163,7 @@ void Selector::score(const Inputs& all, float temperature, const Candidates& out
         const auto part = [&](const Array& array) { return array.slice(0, first, count); };
         const Candidates parts{part(out.ids), part(out.logits), part(out.pairs), part(out.log_sums),
                                part(out.hproj)};
-        call->lattice(find_candidates(call, lanes_of(all, first, count), temperature, parts));
+        call->lattice(find_candidates(call, sequences_of(all, first, count), temperature, parts));
     });
 }
 

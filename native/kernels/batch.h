@@ -11,33 +11,33 @@ constexpr int kKeyTile = 16;
 
 struct BatchRow {
     int token, position;
-    int depth;  // in its lane's tree
+    int depth;  // in its slot's tree
     int cells[kMaxCaches];
 
     struct Visible {
         int begin, end;  // positions
-        int first_span, end_span;
+        int first_partition, end_partition;
     } visible[kMaxMasks];
 };
 
-// Attention of some queries that see the same keys, over the positions begin..end. They lie in one span,
+// Attention of some queries that see the same keys, over the positions begin..end. They lie in one partition,
 // except in a prompt task.
 struct AttentionTask {
-    int span, begin, end;
+    int partition, begin, end;
     int first_query, queries;  // query i is head i % group of row i / group
-    int lane, length;          // positions from `length` on are rows of this pass:
+    int slot, length;          // positions from `length` on are rows of this pass:
     int path;                  // the entry of Batch::paths for the first of them
 };
 
-// The recurrence visits a lane's tree one root-to-leaf path after another.
+// The recurrence visits a slot's tree one root-to-leaf path after another.
 struct Visit {
     int row, depth;
     bool first;  // the visit that writes the row's output
 };
 
 struct Walk {
-    int state;   // the lane's index in the recurrent states
-    bool empty;  // the lane has no tokens, so its state counts as zeros
+    int state;   // the slot's index in the recurrent states
+    bool empty;  // the slot has no tokens, so its state counts as zeros
     int first_visit, visits;
 };
 
@@ -57,7 +57,7 @@ struct alignas(16) Batch {
     List<AttentionTask> tasks[kMaxMasks], prompt_tasks[kMaxMasks];
     List<Walk> walks, prompt_walks;
     List<Visit> visits;
-    List<uint8_t> looked_up[kMaxLookups];
+    List<uint8_t> embedding_rows[kMaxEmbeddings];
     int bytes = 0;
 
     template <class T>
@@ -69,13 +69,13 @@ struct alignas(16) Batch {
 
     PYDFLASH_INLINE int cell(const AttentionLaunch& attention, const AttentionTask& task,
                              int position) const {
-        if (position < task.length) return attention.cells(task.lane, position);
+        if (position < task.length) return attention.cells(task.slot, position);
         return row((*this)[paths][task.path + position - task.length]).cells[attention.cache];
     }
 
-    // The table's row that a kLookup reads.
-    PYDFLASH_INLINE const uint8_t* lookup(const Step& step, int i) const {
-        if (step.count) return (*this)[looked_up[step.count - 1]] + i * step.table.stride;
+    // The table's row that a kEmbedding reads.
+    PYDFLASH_INLINE const uint8_t* embedding(const Step& step, int i) const {
+        if (step.count) return (*this)[embedding_rows[step.count - 1]] + i * step.table.stride;
         return step.table.row(step.kind ? row(i).position : row(i).token);
     }
 };

@@ -46,11 +46,11 @@ public:
     virtual bool on_host() const = 0;
     virtual bool reads_weights(ggml_type type) const = 0;
     virtual bool keeps_cache(ggml_type type) const = 0;
-    virtual int operand_format(const Matrix& matrix, int experts) const = 0;
-    virtual size_t operand_bytes(int format, int cols, int vectors) const = 0;
-    virtual int split_k(const ProductLaunch& product) const = 0;
+    virtual int activation_format(const Matrix& matrix, int experts) const = 0;
+    virtual size_t activation_bytes(int format, int cols, int vectors) const = 0;
+    virtual int split_k(const MatmulLaunch& matmul) const = 0;
     virtual int queries_per_task() const = 0;
-    virtual int queries_per_prompt_task() const = 0;  // 0 if prompts are split into spans too
+    virtual int queries_per_prompt_task() const = 0;  // 0 if prompts are split into partitions too
     virtual int prompt_rows() const = 0;              // in a pass that is wide enough for full speed
 
     virtual std::unique_ptr<Executable> load(const Program& program, size_t max_batch_bytes) = 0;

@@ -96,7 +96,7 @@ PYDFLASH_INLINE float rope_angle(const Step& step, int position, int i) {
     return step.a * (i < step.count ? cosf(angle) : sinf(angle));
 }
 
-// A channel of the convolution's input, `back` tokens before a visit: a row of its path, or the lane's state.
+// A channel of the convolution's input, `back` tokens before a visit: a row of its path, or the slot's state.
 PYDFLASH_INLINE float conv_input(const DeltaLaunch& layer, const Walk& walk, const Visit* visit, int back,
                                  int channel) {
     if (back <= visit->depth) return layer.mixed.data[visit[-back].row * layer.mixed.row_stride + channel];

@@ -88,31 +88,32 @@ struct TopK {
 //   pair(i, p, c) = sum over r of predecessor[token(i - 1, p), r] * query[i, r] * successor[ids[i, c], r]
 // A predecessor table without data, or a missing query, counts as ones. At position 0, every p is the anchor.
 struct Lattice {
-    int lanes = 0;
+    int sequences = 0;
     int positions = 0;
     int k = 0;
     Matrix predecessor;
     Matrix successor;
-    const float* query = nullptr;   // [lanes, positions, rank]
-    Ints anchors;                   // [lanes]; a lane whose anchor is outside the table gets tokens of -1
-    const int32_t* ids = nullptr;   // [lanes, positions, k]
-    const float* values = nullptr;  // [lanes, positions, k]
+    const float* query = nullptr;  // [sequences, positions, rank]
+    Ints anchors;  // [sequences]; a sequence whose anchor is outside the table gets tokens of -1
+    const int32_t* ids = nullptr;   // [sequences, positions, k]
+    const float* values = nullptr;  // [sequences, positions, k]
     Transform transform;
     IdMap id_map;
-    Sampling sampling;  // a row is a lane's position
+    Sampling sampling;  // a row is a sequence's position
 
-    float* pairs = nullptr;  // [lanes, positions, k, k]; with tokens, only the rows walked are sure to be set
-    Ints tokens;             // [lanes, with_anchor + positions], if wanted
+    float* pairs =
+        nullptr;  // [sequences, positions, k, k]; with tokens, only the rows walked are sure to be set
+    Ints tokens;  // [sequences, with_anchor + positions], if wanted
     bool with_anchor = false;
-    float* probabilities = nullptr;  // [lanes, positions, k], if wanted: what each pick was drawn from
+    float* probabilities = nullptr;  // [sequences, positions, k], if wanted: what each pick was drawn from
 
     PYDFLASH_INLINE float score(float value, float pair) const {
         return transform.capped(value + transform.multiplier * pair);
     }
     PYDFLASH_INLINE float score(int row, int c, float pair) const { return score(values[row * k + c], pair); }
 
-    PYDFLASH_INLINE int anchor_of(int lane) const {
-        const int64_t anchor = anchors[lane];
+    PYDFLASH_INLINE int anchor_of(int sequence) const {
+        const int64_t anchor = anchors[sequence];
         return anchor >= 0 && anchor < predecessor.rows ? static_cast<int>(anchor) : -1;
     }
 
@@ -123,8 +124,8 @@ struct Lattice {
 
     // Writes all that is wanted of the pick at `row`, which followed candidate p and was candidate `picked`.
     PYDFLASH_INLINE void write_pick(int row, int p, int picked) const {
-        const int lane = row / positions, id = ids[row * k + picked], anchor = anchor_of(lane);
-        const int place = row + (with_anchor ? lane + 1 : 0);
+        const int sequence = row / positions, id = ids[row * k + picked], anchor = anchor_of(sequence);
+        const int place = row + (with_anchor ? sequence + 1 : 0);
         tokens.set(place, anchor < 0 ? -1 : id_map(id));
         if (with_anchor && row % positions == 0) tokens.set(place - 1, anchor);
         if (!probabilities) return;

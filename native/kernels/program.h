@@ -12,14 +12,14 @@
 
 namespace pydflash {
 
-constexpr int kMaxPassRows = 256;      // of a round. Only prompts make a pass wider
-constexpr int kChunk = 256;            // columns that share a scale in an operand, and the unit of split-K
+constexpr int kMaxPassRows = 256;  // of a round. Only prompts make a pass wider
+constexpr int kChunk = 256;  // columns that share a scale in a matmul's activations, and the unit of split-K
 constexpr int kMaxVectorWidth = 8192;  // of a norm, which one thread block holds in its registers
-constexpr int kMaxSegments = 4;        // matrices in one product
-constexpr int kMaxSteps = 24;          // in one pipeline
+constexpr int kMaxSegments = 4;        // matrices in one matmul
+constexpr int kMaxSteps = 24;          // in one fused kernel
 constexpr int kMaxCaches = 2;          // full attention, and a sliding window
 constexpr int kMaxMasks = 4;
-constexpr int kMaxLookups = 4;
+constexpr int kMaxEmbeddings = 4;
 constexpr int kMaxConvTaps = 4;
 constexpr int kMaxGpuHeadWidth = 512, kMaxHostHeadWidth = 640;  // latent attention has keys of 576
 constexpr int kMaxRecurrenceWidth = 256;
@@ -32,7 +32,7 @@ struct View {
     int width = 1;
     int stride = 0;  // between vectors; 0 repeats one
     int step = 1;    // inside a vector; 0 repeats one value
-    int parts = 1;   // a product with split-K leaves partial sums, which its readers add up in order
+    int parts = 1;   // a matmul with split-K leaves partial sums, which its readers add up in order
     int64_t part_stride = 0;
 
     PYDFLASH_INLINE float* at(int row, int element) const {
@@ -41,18 +41,20 @@ struct View {
     }
 };
 
-// What a step does to the values `v` that pass through a pipeline. Letters name the fields of Step.
+// What a step does to the values `v` that pass through a fused kernel. Letters name the fields of Step.
 enum class Op : uint8_t {
-    // Sources, with which a pipeline starts.
+    // Sources, with which a fused kernel starts.
     kLoad,        // x
-    kLookup,      // the table's row for the token, or with `kind` 1 for the position. `count`: see Lookup
+    kEmbedding,   // the table's row for the token, or with `kind` 1 for the position. `count`: see
+                  // HostEmbedding
     kAngles,      // RoPE's a * cos(position * x) and then a * sin(position * x), for `count` frequencies x
     kGather,      // x[y], for indices below `count`
     kSumVectors,  // the sum of the `count` vectors of x, each times its y if there is one
     kBlockConv,   // DFlash2's convolution of x along a block's rows: `count` taps of y + table, with
                   // a value of y for `kind` channels
-    kMergeSpans,  // Attention's partial results x under mask `kind`, with the heads' sinks y if there are
-                  // any. Rows from Batch::split_rows on are merged already, in `table`
+    kMergePartitions,  // Attention's partial results x under mask `kind`, with the heads' sinks y if there
+                       // are
+                       // any. Rows from Batch::split_rows on are merged already, in `table`
 
     // Element by element.
     kAdd,            // v + x
@@ -74,10 +76,10 @@ enum class Op : uint8_t {
                  // neighbours
     kHadamard,
 
-    // Sinks, which leave v as it is.
-    kStore,         // to x
-    kStoreCache,    // to the row's cell of `table`, in cache `kind`; with `count` 1, a NaN stays one
-    kStoreOperand,  // to `table.data`, in the operand format `kind`: `count` vectors of `width` a row
+    // Stores, which leave v as it is.
+    kStore,             // to x
+    kStoreCache,        // to the row's cell of `table`, in cache `kind`; with `count` 1, a NaN stays one
+    kStoreActivations,  // to `table.data`, in the format `kind`: `count` vectors of `width` a row
 };
 
 enum class Function {
@@ -104,30 +106,30 @@ struct Step {
 };
 
 // Steps that run on a row's `size` values without leaving registers. The values are cut into independent
-// pieces: of `piece` values each, or where that is 0, of any multiple of kChunk.
-struct Pipeline {
-    int size = 0, piece = 0;
+// tiles: of `tile` values each, or where that is 0, of any multiple of kChunk.
+struct FusedKernel {
+    int size = 0, tile = 0;
     std::vector<Step> steps;
 };
 
-// Pipelines that do not depend on each other.
-struct RowLaunch {
-    std::vector<Pipeline> pipelines;
+// Fused kernels that do not depend on each other.
+struct ElementwiseLaunch {
+    std::vector<FusedKernel> kernels;
 };
 
-// The format of a product's input that needs no kStoreOperand. All others are a device's own.
-constexpr int kFloatOperand = 0;
+// The format of a matmul's input that needs no kStoreActivations. All others are a device's own.
+constexpr int kFloatActivations = 0;
 
 struct Segment {
     Matrix matrix;  // the experts' matrices follow each other
-    int format = kFloatOperand;
-    const void* operand = nullptr;
-    View x;    // in place of the operand, for kFloatOperand
+    int format = kFloatActivations;
+    const void* activations = nullptr;
+    View x;    // in place of the activations, for kFloatActivations
     View out;  // its vectors follow each other, from row to row too
 };
 
 // Matrices that multiply the same input.
-struct ProductLaunch {
+struct MatmulLaunch {
     std::vector<Segment> segments;
 
     // K is cut into this many parts, whose sums are added in order. A pass of up to kMaxPassRows rows leaves
@@ -140,15 +142,15 @@ struct ProductLaunch {
     bool input_per_expert = false;
 };
 
-// Where a cache keeps a lane's committed positions: in the cells that a table names, or else in a ring.
+// Where a cache keeps a slot's committed positions: in the cells that a table names, or else in a ring.
 struct CellMap {
     const int32_t* table = nullptr;
-    int lane_stride = 0;  // in the table, or without one in cells
+    int slot_stride = 0;  // in the table, or without one in cells
     int ring_start = 0, ring_size = 1;
 
-    PYDFLASH_INLINE int operator()(int lane, int position) const {
-        return table ? table[static_cast<int64_t>(lane) * lane_stride + position]
-                     : lane * lane_stride + ring_start + position % ring_size;
+    PYDFLASH_INLINE int operator()(int slot, int position) const {
+        return table ? table[static_cast<int64_t>(slot) * slot_stride + position]
+                     : slot * slot_stride + ring_start + position % ring_size;
     }
 };
 
@@ -163,9 +165,10 @@ struct Mask {
     bool operator==(const Mask&) const = default;
 };
 
-// Attention over each span of positions by itself; kMergeSpans makes one result of them. For each row, span
-// and head, `out` holds the weighted sum of values, then the largest score (in log2 units) and the sum of
-// weights. CUDA stores the weighted mean in place of the sum, as float16, which halves what the merge reads.
+// Attention over each partition of positions by itself; kMergePartitions makes one result of them. For each
+// row, partition and head, `out` holds the weighted sum of values, then the largest score (in log2 units) and
+// the sum of weights. CUDA stores the weighted mean in place of the sum, as float16, which halves what the
+// merge reads.
 struct AttentionLaunch {
     static constexpr int kExtra = 4;  // floats after each sum, two of which only keep the alignment
 
@@ -188,8 +191,8 @@ struct DeltaLaunch {
     float* kept = nullptr;                // [a round's rows, input_width()]
     float* prepared = nullptr;            // [rows, input_width()]: scratch for a prompt's convolution
     const float* conv_weights = nullptr;  // [channels, taps]
-    float* conv_states = nullptr;         // [lanes' states, channels, taps - 1]
-    float* states = nullptr;              // [lanes' states, heads, width, width], values by keys
+    float* conv_states = nullptr;         // [slots' states, channels, taps - 1]
+    float* states = nullptr;              // [slots' states, heads, width, width], values by keys
     int taps = 0, width = 0, key_heads = 0, heads = 0;
     bool neighbours_share =
         false;  // a key head serves heads that follow each other, and not every key_heads-th
@@ -248,11 +251,11 @@ struct RecurrenceLaunch {
     int rows() const { return heads * head_rows; }
 };
 
-using Launch = std::variant<RowLaunch, ProductLaunch, AttentionLaunch, DeltaLaunch, RecurrenceLaunch>;
+using Launch = std::variant<ElementwiseLaunch, MatmulLaunch, AttentionLaunch, DeltaLaunch, RecurrenceLaunch>;
 
-// A table that a GPU cannot read. The rows that a pass needs of it travel with the batch, and a kLookup names
-// it by `count`, from 1.
-struct Lookup {
+// A table that a GPU cannot read. The rows that a pass needs of it travel with the batch, and a kEmbedding
+// names it by `count`, from 1.
+struct HostEmbedding {
     Matrix table;
     bool by_position = false;
 };
@@ -262,9 +265,9 @@ struct Program {
     int prefill_launches = 0;  // the rest lead only to the logits, and run only for a round's rows
     int max_rows = 0;
     int round_rows = 0;  // the most that a round has
-    int split_rows = 0;  // the most whose attention is split into spans
+    int split_rows = 0;  // the most whose attention is split into partitions
     std::vector<Mask> masks;
-    std::vector<Lookup> lookups;
+    std::vector<HostEmbedding> embeddings;
     bool recurrent = false;
 };
 

@@ -29,7 +29,8 @@ struct Matrix {
     }
 };
 
-// Rows of float32, float16 or bfloat16. They come in groups, so that every lane can skip its anchor's row.
+// Rows of float32, float16 or bfloat16. They come in groups, so that every sequence can skip its anchor's
+// row.
 struct Rows {
     void* data = nullptr;
     ggml_type type = GGML_TYPE_F32;

@@ -52,29 +52,29 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
     : model_(model),
       max_checkpoints_(in_range("ctx_checkpoints", options.ctx_checkpoints, 0, INT32_MAX)),
       checkpoint_step_(in_range("checkpoint_min_step", options.checkpoint_min_step, 0, INT32_MAX)),
-      stock_reason_(model.stock_reason()) {
-    if (stock_reason_.empty()) {
+      fallback_reason_(model.fallback_reason()) {
+    if (fallback_reason_.empty()) {
         try {
             // This comes before the cache takes its memory. A drafter's faults cannot change the text.
-            if (!model.trial() && !model.drafts()) check_against_llama(model, options.check_folder);
+            if (!model.dry_run() && !model.drafts()) check_against_llama(model, options.check_folder);
             context_.emplace(model, options, features, LlamaContext::kFused);
             auto fused = std::make_unique<FusedVerifier>(model, *context_, options);
             replay_bytes_ = fused->replay_bytes();
             scratch_bytes_ = fused->scratch_bytes();
             verifier_ = std::move(fused);
         } catch (const Unsupported& reason) {
-            stock_reason_ = reason.what();
+            fallback_reason_ = reason.what();
         }
     }
     if (!verifier_) {
-        context_.emplace(model, options, features, LlamaContext::kStock);
+        context_.emplace(model, options, features, LlamaContext::kFallback);
         // Where the CPU runs some layers or experts, each row costs more than a change of shape does.
-        verifier_ = std::make_unique<StockVerifier>(model, *context_,
-                                                    model.wholly_on_gpus() || test_hooks().fixed_shapes);
+        verifier_ = std::make_unique<FallbackVerifier>(model, *context_,
+                                                       model.wholly_on_gpus() || test_hooks().fixed_shapes);
         for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown())
             scratch_bytes_ += parts.compute;
     }
-    lanes_.resize(options.n_parallel);
+    slots_.resize(options.n_parallel);
 }
 
 size_t TargetContext::cache_bytes() const {
@@ -94,7 +94,7 @@ std::map<std::string, size_t> TargetContext::device_bytes() const {
             if (gpu != devices().end() && gpu->ggml && !gpu->is_cpu()) all[gpu->name] += bytes;
         }
     };
-    if (stock_reason_.empty()) {
+    if (fallback_reason_.empty()) {
         for (const auto& [buffer_type, bytes] : model_.get()->memory_breakdown()) add(buffer_type, bytes);
         all[model_.output_device().name] += cache_bytes() + scratch_bytes_;
     } else {
@@ -125,22 +125,22 @@ bool TargetContext::can_rewind(int oldest, int length, int kept) const {
 
 int TargetContext::reusable(int slot, int wanted) const {
     const bool freely = can_rewind(verifier_->oldest(slot), tokens(slot).size(), wanted);
-    return freely ? wanted : last_checkpoint(lanes_[slot].checkpoints, wanted);
+    return freely ? wanted : last_checkpoint(slots_[slot].checkpoints, wanted);
 }
 
-int TargetContext::reusable(const SavedLane& saved, int wanted) const {
+int TargetContext::reusable(const SavedSlot& saved, int wanted) const {
     const bool freely = can_rewind(saved.state.oldest, saved.state.length, wanted);
     return freely ? wanted : last_checkpoint(saved.checkpoints, wanted);
 }
 
 void TargetContext::rewind(int slot, int kept) {
-    Lane& lane = lanes_[slot];
-    const int length = lane.tokens.size();
-    std::erase_if(lane.checkpoints, [&](const SlotState& checkpoint) { return checkpoint.length > kept; });
-    lane.tokens.resize(kept);
-    lane.planned.clear();
+    Slot& own = slots_[slot];
+    const int length = own.tokens.size();
+    std::erase_if(own.checkpoints, [&](const SlotState& checkpoint) { return checkpoint.length > kept; });
+    own.tokens.resize(kept);
+    own.planned.clear();
     if (!can_rewind(verifier_->oldest(slot), length, kept)) {
-        verifier_->restore(slot, lane.checkpoints.back());
+        verifier_->restore(slot, own.checkpoints.back());
     } else if (kept == 0 || kept < length) {
         verifier_->rewind(slot, kept);
     }
@@ -161,8 +161,8 @@ int TargetContext::settled_length(std::span<const int32_t> prompt) const {
 
 // Each checkpoint serves a way in which the next prompt may differ from this one.
 void TargetContext::plan_checkpoints(int slot, std::span<const int32_t> prompt) {
-    Lane& lane = lanes_[slot];
-    lane.planned.clear();
+    Slot& own = slots_[slot];
+    own.planned.clear();
     if (!max_checkpoints_ || (!model_.recurrent() && !model_.window())) return;
     const int length = prompt.size(), settled = settled_length(prompt);
 
@@ -175,25 +175,25 @@ void TargetContext::plan_checkpoints(int slot, std::span<const int32_t> prompt) 
     // The reply is written anew, or the last few tokens change.
     std::set<int> lengths(borders.begin(), borders.end());
     lengths.insert({settled, length - kCheckpointMargin});
-    const int cached = lane.tokens.size();
+    const int cached = own.tokens.size();
     lengths.erase(lengths.begin(), lengths.upper_bound(cached));
-    lengths.insert(last_checkpoint(lane.checkpoints, cached));
+    lengths.insert(last_checkpoint(own.checkpoints, cached));
 
     // The last message is replaced, or only its end is, such as a question after a document.
     const int last_message = last_border(prompt.first(std::max(0, settled - 1)));
     for (int at : {last_message, length - n_ubatch() - kEarlyCheckpointMargin}) {
         if (at > cached && at - *std::prev(lengths.upper_bound(at)) >= kLongestOpening) lengths.insert(at);
     }
-    lane.planned.assign(lengths.upper_bound(cached), lengths.end());
+    own.planned.assign(lengths.upper_bound(cached), lengths.end());
 }
 
 // A recurrent state can be saved only between two passes. A window's keys stay for the length of a chunk.
 PromptChunk TargetContext::next_chunk(int slot, std::span<const int32_t> prompt, int rows) const {
-    const Lane& lane = lanes_[slot];
-    const int begin = lane.tokens.size();
+    const Slot& own = slots_[slot];
+    const int begin = own.tokens.size();
     int end = std::min<int>(begin + std::min(rows, verifier_->chunk_rows()), prompt.size() - 1);
     if (checkpoint_due(slot) && (model_.recurrent() || !verifier_->mixes_prompts()))
-        end = std::min(end, lane.planned.front());
+        end = std::min(end, own.planned.front());
     return {slot, begin, prompt.subspan(begin, end - begin)};
 }
 
@@ -209,17 +209,17 @@ void TargetContext::commit_chunks(std::span<const PromptChunk> chunks, const Ver
 
 void TargetContext::append(const PromptChunk& chunk) {
     if (test_hooks().on_prompt_chunk) test_hooks().on_prompt_chunk(chunk.tokens.size());
-    Lane& lane = lanes_[chunk.slot];
-    lane.tokens.insert(lane.tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
-    while (checkpoint_due(chunk.slot) && lane.planned.front() <= std::ssize(lane.tokens)) {
-        save_checkpoint(chunk.slot, lane.planned.front());
-        lane.planned.erase(lane.planned.begin());
+    Slot& own = slots_[chunk.slot];
+    own.tokens.insert(own.tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
+    while (checkpoint_due(chunk.slot) && own.planned.front() <= std::ssize(own.tokens)) {
+        save_checkpoint(chunk.slot, own.planned.front());
+        own.planned.erase(own.planned.begin());
     }
 }
 
 // When there are too many, the one whose neighbours are closest goes, so that the rest stay spread out.
 void TargetContext::save_checkpoint(int slot, int length) {
-    std::vector<SlotState>& all = lanes_[slot].checkpoints;
+    std::vector<SlotState>& all = slots_[slot].checkpoints;
     all.push_back(verifier_->save(slot, length, SlotState::kCheckpoint));
     if (std::ssize(all) <= max_checkpoints_) return;
     const auto gap = [&](size_t i) { return all[i + 1].length - (i ? all[i - 1].length : 0); };
@@ -230,33 +230,33 @@ void TargetContext::save_checkpoint(int slot, int length) {
     all.erase(all.begin() + closest);
 }
 
-size_t TargetContext::SavedLane::bytes() const {
+size_t TargetContext::SavedSlot::bytes() const {
     size_t total = state.bytes + tokens.size() * sizeof(int32_t);
     for (const SlotState& checkpoint : checkpoints) total += checkpoint.bytes;
     return total;
 }
 
-TargetContext::SavedLane TargetContext::save(int slot) {
-    return {tokens(slot), lanes_[slot].checkpoints,
+TargetContext::SavedSlot TargetContext::save(int slot) {
+    return {tokens(slot), slots_[slot].checkpoints,
             verifier_->save(slot, tokens(slot).size(), SlotState::kWhole)};
 }
 
-void TargetContext::restore(int slot, const SavedLane& saved) {
+void TargetContext::restore(int slot, const SavedSlot& saved) {
     rewind(slot, 0);
     verifier_->restore(slot, saved.state);
-    lanes_[slot] = {saved.tokens, saved.checkpoints};
+    slots_[slot] = {saved.tokens, saved.checkpoints};
 }
 
-void TargetContext::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
-    for (const LaneDraft& draft : drafts) {
-        std::vector<int32_t>& tokens = lanes_[draft.lane].tokens;
+void TargetContext::commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) {
+    for (const SlotDraft& draft : drafts) {
+        std::vector<int32_t>& tokens = slots_[draft.slot].tokens;
         tokens.insert(tokens.end(), draft.run_up.begin(), draft.run_up.end());
     }
     for (size_t i = 0; i < drafts.size() && test_hooks().on_logits && !model_.drafts(); i++)
-        show_logits(*verifier_, i, drafts[i].tree, tokens(drafts[i].lane), model_.vocab_size());
+        show_logits(*verifier_, i, drafts[i].tree, tokens(drafts[i].slot), model_.vocab_size());
     verifier_->commit(drafts, paths);
     for (size_t i = 0; i < drafts.size(); i++) {
-        for (int node : paths[i]) lanes_[drafts[i].lane].tokens.push_back(drafts[i].tree.tokens[node]);
+        for (int node : paths[i]) slots_[drafts[i].slot].tokens.push_back(drafts[i].tree.tokens[node]);
     }
 }
 
@@ -269,7 +269,7 @@ void check_target(const std::string& path, const std::vector<int>& feature_layer
         // The check at load builds llama.cpp's own graphs even for a model that runs on our kernels.
         for (bool flash_attn : {true, false}) {
             options.flash_attn = flash_attn;
-            if (context.stock_reason().empty()) LlamaContext(model, options, {}, LlamaContext::kStock);
+            if (context.fallback_reason().empty()) LlamaContext(model, options, {}, LlamaContext::kFallback);
         }
         model.detokenize(model.tokenize("Any text,\n 12 \xc3\xa9\xe4\xb8\xad\xf0\x9f\x99\x82", true, true),
                          true);

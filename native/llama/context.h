@@ -1,4 +1,4 @@
-// The target at work: a lane of its cache for each request, and the passes that fill it.
+// The target at work: a slot of its cache for each request, and the passes that fill it.
 #pragma once
 
 #include "llama/llama_context.h"
@@ -8,7 +8,7 @@ namespace pydflash {
 class TargetContext {
 public:
     // A slot in host memory.
-    struct SavedLane {
+    struct SavedSlot {
         std::vector<int32_t> tokens;
         std::vector<SlotState> checkpoints;  // in the order of their lengths
         SlotState state;
@@ -20,7 +20,7 @@ public:
     TargetContext(const TargetModel& model, const TargetOptions& options, const Features& features);
 
     // Why the target runs on ggml's kernels, whose rounding depends on the pass. Empty: it runs on ours.
-    const std::string& stock_reason() const { return stock_reason_; }
+    const std::string& fallback_reason() const { return fallback_reason_; }
 
     int n_ctx() const { return context_->n_ctx; }
     int max_rows() const { return context_->max_rows; }  // in one verify()
@@ -29,7 +29,7 @@ public:
     bool has_features() const { return !context_->wanted_features().layers.empty(); }
     Verifier& verifier() const { return *verifier_; }
 
-    // Keys, values and recurrent states. A trial model's context has them unallocated.
+    // Keys, values and recurrent states. In a dry run, the context has them unallocated.
     size_t cache_bytes() const;
     size_t recurrent_bytes() const;  // the states, and what is kept to roll them back or forward
 
@@ -40,12 +40,12 @@ public:
     // Weights, cache and the passes' scratch on each GPU by its name, or else on the CPU.
     std::map<std::string, size_t> device_bytes() const;
 
-    const std::vector<int32_t>& tokens(int lane) const { return lanes_[lane].tokens; }
+    const std::vector<int32_t>& tokens(int slot) const { return slots_[slot].tokens; }
 
-    // How many of a lane's first `wanted` tokens can stay in its cache; rewind() takes such a number.
-    int reusable(int lane, int wanted) const;
-    int reusable(const SavedLane& saved, int wanted) const;
-    void rewind(int lane, int kept);
+    // How many of a slot's first `wanted` tokens can stay in its cache; rewind() takes such a number.
+    int reusable(int slot, int wanted) const;
+    int reusable(const SavedSlot& saved, int wanted) const;
+    void rewind(int slot, int kept);
 
     // How much of a prompt the next one of its chat will share: all but the opening of the reply.
     int settled_length(std::span<const int32_t> prompt) const;
@@ -55,12 +55,12 @@ public:
 
     // Decides where checkpoints will be taken while the rest of a prompt is read.
     void plan_checkpoints(int slot, std::span<const int32_t> prompt);
-    const std::vector<int>& planned_checkpoints(int slot) const { return lanes_[slot].planned; }
-    bool checkpoint_due(int slot) const { return !lanes_[slot].planned.empty(); }
+    const std::vector<int>& planned_checkpoints(int slot) const { return slots_[slot].planned; }
+    bool checkpoint_due(int slot) const { return !slots_[slot].planned.empty(); }
 
     size_t state_bytes(int slot) { return verifier_->state_bytes(slot); }  // that save() would copy
-    SavedLane save(int slot);
-    void restore(int slot, const SavedLane& saved);
+    SavedSlot save(int slot);
+    void restore(int slot, const SavedSlot& saved);
 
     // At most `rows` tokens that go on from the slot's cache. A prompt's last token is left for the first
     // round.
@@ -73,10 +73,10 @@ public:
     void commit_chunks(std::span<const PromptChunk> chunks, const Verifier::Observe& observe);
 
     // Ends a pass of the verifier's.
-    void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths);
+    void commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths);
 
 private:
-    struct Lane {
+    struct Slot {
         std::vector<int32_t> tokens;
         std::vector<SlotState> checkpoints;
         std::vector<int> planned;  // the lengths of those to come, in order
@@ -90,9 +90,9 @@ private:
     const int max_checkpoints_, checkpoint_step_;
     std::optional<LlamaContext> context_;
     std::unique_ptr<Verifier> verifier_;
-    std::string stock_reason_;
+    std::string fallback_reason_;
     size_t replay_bytes_ = 0, scratch_bytes_ = 0;
-    std::vector<Lane> lanes_;
+    std::vector<Slot> slots_;
 };
 
 }  // namespace pydflash

@@ -23,28 +23,28 @@ llama_state_seq_flags flags_of(SlotState::Extent extent) {
 }  // namespace
 
 // Padding is always rejected, which costs a model that cannot roll back a second pass.
-StockVerifier::StockVerifier(const TargetModel& model, LlamaContext& context, bool fixed_shapes)
+FallbackVerifier::FallbackVerifier(const TargetModel& model, LlamaContext& context, bool fixed_shapes)
     : model_(model), context_(context), fixed_shapes_(fixed_shapes && model.rolls_back()) {}
 
 // Padding hangs below a draft's last node, and must not run off a model's table of positions.
-int StockVerifier::widest(const LaneDraft& draft, int wanted) const {
+int FallbackVerifier::widest(const SlotDraft& draft, int wanted) const {
     const int64_t room = int64_t{model_.longest_context()} - 1 - draft.length - draft.tree.depths.back();
     return std::min<int64_t>(wanted, draft.tree.size() + room);
 }
 
 // The drafts of a pass have one width. Otherwise llama.cpp would cut the wider ones across micro-batches,
 // and neither a recurrent state nor a sliding window can be rolled back over such a cut.
-std::vector<int> StockVerifier::plan(std::vector<LaneDraft>& drafts) {
+std::vector<int> FallbackVerifier::plan(std::vector<SlotDraft>& drafts) {
     int nodes = 0, most = 0;
-    for (const LaneDraft& draft : drafts) {
+    for (const SlotDraft& draft : drafts) {
         nodes += draft.tree.size();
         most = std::max(most, draft.tree.size());
     }
     // Reading the weights only once is worth as many rows again.
     const bool evened = model_.rolls_back() && most * std::ssize(drafts) <= 2 * nodes;
-    for (LaneDraft& draft : drafts)
+    for (SlotDraft& draft : drafts)
         draft.width = widest(draft, fixed_shapes_ ? draft.width : evened ? most : draft.tree.size());
-    std::ranges::sort(drafts, {}, [](const LaneDraft& draft) { return std::pair(draft.width, draft.lane); });
+    std::ranges::sort(drafts, {}, [](const SlotDraft& draft) { return std::pair(draft.width, draft.slot); });
 
     // llama.cpp stores a wrong state for these two if a micro-batch has several tokens of several sequences.
     const llm_arch arch = model_.get()->arch;
@@ -60,63 +60,63 @@ std::vector<int> StockVerifier::plan(std::vector<LaneDraft>& drafts) {
     return passes;
 }
 
-void StockVerifier::verify(std::span<const LaneDraft> drafts, int, std::span<const PromptChunk>) {
+void FallbackVerifier::verify(std::span<const SlotDraft> drafts, int, std::span<const PromptChunk>) {
     ran_.clear();
     std::vector<LlamaContext::Row> rows;
-    for (const LaneDraft& draft : drafts) {
+    for (const SlotDraft& draft : drafts) {
         const Tree& chain = draft.tree;
         require<std::logic_error>(chain.is_chain(), "llama.cpp's pass was given a tree");
-        Ran& ran = ran_.emplace_back(draft.lane, rows.size(), draft.width);
+        Ran& ran = ran_.emplace_back(draft.slot, rows.size(), draft.width);
         if (!model_.rolls_back() && draft.width > 1)
-            ran.checkpoint = save(draft.lane, draft.length, SlotState::kCheckpoint);
+            ran.checkpoint = save(draft.slot, draft.length, SlotState::kCheckpoint);
         for (int node = 0; node < draft.width; node++)
             rows.push_back(
-                {node < chain.size() ? chain.tokens[node] : 0, draft.length + node, draft.lane, node});
+                {node < chain.size() ? chain.tokens[node] : 0, draft.length + node, draft.slot, node});
     }
     context_.decode(rows, /*with_logits=*/true);
 }
 
-Logits StockVerifier::logits(int draft, int node) {
+Logits FallbackVerifier::logits(int draft, int node) {
     const float* row = context_.logits(ran_[draft].first_row + node);
     if (std::isnan(row[0])) poisoned_.insert(ran_[draft].slot);
     return {{}, [row] { return row; }};
 }
 
-FeatureRows StockVerifier::features(int draft, std::span<const int> nodes) {
+FeatureRows FallbackVerifier::features(int draft, std::span<const int> nodes) {
     std::vector<int> rows;
     for (int node : nodes) rows.push_back(ran_[draft].first_row + node);
     return context_.features(rows);
 }
 
 // A state that cannot roll back returns to its checkpoint, and reads the accepted tokens again.
-void StockVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
+void FallbackVerifier::commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) {
     std::vector<LlamaContext::Row> replayed;
     for (size_t i = 0; i < drafts.size(); i++) {
-        const LaneDraft& draft = drafts[i];
+        const SlotDraft& draft = drafts[i];
         const int accepted = paths[i].size();
         if (accepted == ran_[i].rows) continue;
         if (ran_[i].checkpoint) {
-            restore(draft.lane, *ran_[i].checkpoint);
+            restore(draft.slot, *ran_[i].checkpoint);
             for (int node : paths[i])
-                replayed.push_back({draft.tree.tokens[node], draft.length + node, draft.lane});
+                replayed.push_back({draft.tree.tokens[node], draft.length + node, draft.slot});
         } else {
-            rewind(draft.lane, draft.length + accepted);
+            rewind(draft.slot, draft.length + accepted);
         }
     }
     if (!replayed.empty()) context_.decode(replayed, /*with_logits=*/false);
 }
 
-int StockVerifier::prompt_rows() const {
+int FallbackVerifier::prompt_rows() const {
     return std::min<int>(context_.params.n_batch, model_.on_cpu() ? kHostPromptRows : INT32_MAX);
 }
 
-void StockVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& observe) {
+void FallbackVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& observe) {
     for (const PromptChunk& chunk : chunks) context_.prefill(chunk, observe);
 }
 
 // ggml's attention multiplies even masked cells, so a NaN in a free cell would spoil every later text.
 // llama.cpp can only zero its whole cache, so the other slots are set aside meanwhile.
-void StockVerifier::zero_cache_of(int slot) {
+void FallbackVerifier::zero_cache_of(int slot) {
     std::map<int, SlotState> others;
     for (int other = 0; other < static_cast<int>(context_.params.n_seq_max); other++) {
         const int length = llama_memory_seq_pos_max(context_.memory(), other) + 1;
@@ -126,14 +126,14 @@ void StockVerifier::zero_cache_of(int slot) {
     for (const auto& [other, state] : others) restore(other, state);
 }
 
-void StockVerifier::rewind(int slot, int kept) {
+void FallbackVerifier::rewind(int slot, int kept) {
     if (kept == 0 && poisoned_.erase(slot)) zero_cache_of(slot);
     if (!llama_memory_seq_rm(context_.memory(), slot, kept, -1))
         throw std::runtime_error("llama.cpp could not rewind its cache: " + take_logged_errors());
 }
 
 // llama.cpp leaves out what a sliding window no longer sees, so such a copy cannot be rewound at all.
-SlotState StockVerifier::save(int slot, int length, SlotState::Extent extent) {
+SlotState FallbackVerifier::save(int slot, int length, SlotState::Extent extent) {
     const size_t bytes = llama_state_seq_get_size_ext(context_.get(), slot, flags_of(extent));
     const std::shared_ptr<uint8_t[]> data = std::make_unique_for_overwrite<uint8_t[]>(bytes);
     if (!llama_state_seq_get_data_ext(context_.get(), data.get(), bytes, slot, flags_of(extent)))
@@ -141,7 +141,7 @@ SlotState StockVerifier::save(int slot, int length, SlotState::Extent extent) {
     return {extent, length, model_.window() ? length : 0, bytes, data};
 }
 
-void StockVerifier::restore(int slot, const SlotState& state) {
+void FallbackVerifier::restore(int slot, const SlotState& state) {
     const bool done =
         llama_state_seq_set_data_ext(context_.get(), static_cast<const uint8_t*>(state.data.get()),
                                      state.bytes, slot, flags_of(state.extent)) &&

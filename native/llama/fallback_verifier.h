@@ -7,18 +7,20 @@
 
 namespace pydflash {
 
-class StockVerifier final : public Verifier {
+class FallbackVerifier final : public Verifier {
 public:
     // With `fixed_shapes`, passes are padded to a few shapes, so that ggml's CUDA graph of each replays.
-    StockVerifier(const TargetModel& model, LlamaContext& context, bool fixed_shapes);
+    FallbackVerifier(const TargetModel& model, LlamaContext& context, bool fixed_shapes);
 
-    std::vector<int> plan(std::vector<LaneDraft>& drafts) override;
-    Pricing pricing() const override { return fixed_shapes_ ? Pricing::kFixedShapes : Pricing::kByRow; }
+    std::vector<int> plan(std::vector<SlotDraft>& drafts) override;
+    CostModel cost_model() const override {
+        return fixed_shapes_ ? CostModel::kFixedShapes : CostModel::kByRow;
+    }
 
-    void verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk>) override;
+    void verify(std::span<const SlotDraft> drafts, int best, std::span<const PromptChunk>) override;
     Logits logits(int draft, int node) override;
     FeatureRows features(int draft, std::span<const int> nodes) override;
-    void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) override;
+    void commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) override;
 
     int prompt_rows() const override;
     void prefill(std::span<const PromptChunk> chunks, const Observe& observe) override;
@@ -37,7 +39,7 @@ private:
         std::optional<SlotState> checkpoint;  // from before the pass, if the model cannot roll back
     };
 
-    int widest(const LaneDraft& draft, int wanted) const;
+    int widest(const SlotDraft& draft, int wanted) const;
     void zero_cache_of(int slot);
 
     const TargetModel& model_;

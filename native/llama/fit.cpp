@@ -13,9 +13,9 @@ namespace pydflash {
 void fit_layers(const std::string& path, TargetOptions& options, int max_depth,
                 const std::function<size_t(const Device&)>& spare) {
     // A split target runs on llama.cpp's pass, so the cache has that layout.
-    const TargetModel model(path, options, /*trial=*/true);
+    const TargetModel model(path, options, /*dry_run=*/true);
     llama_context_params context =
-        LlamaContext(model, options, {.max_depth = max_depth}, LlamaContext::kStock).params;
+        LlamaContext(model, options, {.max_depth = max_depth}, LlamaContext::kFallback).params;
 
     LoadParams load(options);
     std::vector<size_t> margins(llama_max_devices());

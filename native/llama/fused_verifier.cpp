@@ -28,7 +28,7 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     : model_(model),
       context_(context),
       executor_(*model.executor()),
-      memory_(context.memory(), executor_, options.n_parallel, model.trial() ? 1 : context.n_ctx,
+      memory_(context.memory(), executor_, options.n_parallel, model.dry_run() ? 1 : context.n_ctx,
               model.window()),
       prompt_rows_(std::min({options.n_batch, executor_.prompt_rows(), context.n_ctx})) {
     prompt_rows_ = std::min<int64_t>(prompt_rows_, int64_t{memory_.room()} * options.n_parallel);
@@ -38,21 +38,21 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
               vocab = model.vocab_size();
     const auto floats = [&](size_t count, size_t width) {
         scratch_bytes_ += sizeof(float) * count * width;
-        return executor_.allocate(model.trial() ? 0 : sizeof(float) * count * width);
+        return executor_.allocate(model.dry_run() ? 0 : sizeof(float) * count * width);
     };
 
     const TokenGraph source(context);
     context.keep_only_cache();
     RowGraph graph(executor_, context.n_ctx);
-    Tracer tracer(model, source, memory_, graph);
+    Importer importer(model, source, memory_, graph);
     if (model.is_mtp()) {
         mtp_inputs_ = floats(rows, hidden);
-        tracer.mtp_state = graph.input(static_cast<float*>(mtp_inputs_.get()), hidden);
+        importer.mtp_state = graph.input(static_cast<float*>(mtp_inputs_.get()), hidden);
     }
-    // Going layer by layer keeps the tracer's recursion shallow.
+    // Going layer by layer keeps the importer's recursion shallow.
     for (int layer = 0; layer <= model.layers() && !model.is_mtp(); layer++)
-        tracer.value(source.feature(layer));
-    const Value logits = tracer.value(source.logits());
+        importer.value(source.feature(layer));
+    const Value logits = importer.value(source.logits());
     require<Unsupported>(logits.size() == vocab, "its head has ", logits.size(), " rows for ", vocab,
                          " tokens");
     require<Unsupported>(graph.recurrent() == model.recurrent(), "its recurrent layers are of another kind");
@@ -63,13 +63,13 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     features_ = floats(rows, feature_width);
     graph.output(logits, static_cast<float*>(logits_.get()), vocab, /*needed_by_prefill=*/false);
     for (size_t i = 0; i < layers.size(); i++) {
-        graph.output(tracer.value(source.feature(layers[i])),
+        graph.output(importer.value(source.feature(layers[i])),
                      static_cast<float*>(features_.get()) + i * hidden, feature_width,
                      !context.wanted_features().newest_only);
     }
     const bool checkpoints = options.ctx_checkpoints && (model.recurrent() || model.window());
     if (checkpoints || options.cache_ram) scratch_bytes_ += memory_.staging_bytes();
-    if (model.trial()) {
+    if (model.dry_run()) {
         scratch_bytes_ += scratch_bytes_of(std::move(graph), context.max_rows, rows);
         return;
     }
@@ -78,15 +78,15 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     if (checkpoints || options.cache_ram) memory_.expect_snapshots(options.cache_ram ? context.n_ctx : 0);
 }
 
-Pricing FusedVerifier::pricing() const {
+CostModel FusedVerifier::cost_model() const {
     const bool tiles = test_hooks().tiles < 0 ? !executor_.on_host() : test_hooks().tiles;
-    return tiles ? Pricing::kByTile : Pricing::kByRow;
+    return tiles ? CostModel::kByTile : CostModel::kByRow;
 }
 
-std::vector<int> FusedVerifier::plan(std::vector<LaneDraft>& drafts) {
+std::vector<int> FusedVerifier::plan(std::vector<SlotDraft>& drafts) {
     std::vector<int> passes;
     int rows = 0;
-    for (LaneDraft& draft : drafts) {
+    for (SlotDraft& draft : drafts) {
         const int size = draft.width = draft.run_up.size() + draft.tree.size() - draft.known;
         if (passes.empty() || rows + size > context_.max_rows) passes.push_back(rows = 0);
         rows += size, passes.back()++;
@@ -94,49 +94,50 @@ std::vector<int> FusedVerifier::plan(std::vector<LaneDraft>& drafts) {
     return passes;
 }
 
-// Adds a row to the last lane. `node` is -1 for a token of the prompt.
+// Adds a row to the last sequence. `node` is -1 for a token of the prompt.
 void FusedVerifier::add_row(int32_t token, int depth, int node) {
-    Pass::Lane& lane = lanes_.back();
-    lane.tokens.push_back(token);
-    lane.depths.push_back(depth);
+    Pass::Sequence& sequence = sequences_.back();
+    sequence.tokens.push_back(token);
+    sequence.depths.push_back(depth);
     row_count_++;
     if (!model_.is_mtp()) return;
-    const int position = lane.length + lane.ancestors.size() + depth;
-    inputs_.push_back(context_.wanted_features().mtp_input(lane.lane, position, node));
+    const int position = sequence.length + sequence.ancestors.size() + depth;
+    inputs_.push_back(context_.wanted_features().mtp_input(sequence.slot, position, node));
 }
 
 // `nodes` are a subtree in depth-first order. The run-up takes the slot's first free cells, and node i has
 // the i-th after those, whichever pass runs it.
-void FusedVerifier::add_subtree(const LaneDraft& draft, std::span<const int> nodes) {
+void FusedVerifier::add_subtree(const SlotDraft& draft, std::span<const int> nodes) {
     const Tree& tree = draft.tree;
     const int run_up = draft.run_up.size(), top = tree.depths[nodes[0]];
-    Pass::Lane& lane = lanes_.emplace_back(Pass::Lane{draft.lane, draft.length - run_up, draft.lane});
-    lane.ancestors.resize(top);
+    Pass::Sequence& sequence =
+        sequences_.emplace_back(Pass::Sequence{draft.slot, draft.length - run_up, draft.slot});
+    sequence.ancestors.resize(top);
     for (int i = 0; i < run_up; i++) add_row(draft.run_up[i], i, -1);
     for (int node : nodes) {
         rows_.back().nodes[node] = row_count_;
         add_row(tree.tokens[node], run_up + tree.depths[node] - top, node);
     }
     for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
-        const std::vector<int32_t> cells = memory_.tables[cache].reserve(draft.lane, run_up + tree.size());
-        lane.cells[cache].assign(cells.begin(), cells.begin() + run_up);
-        for (int node : nodes) lane.cells[cache].push_back(cells[run_up + node]);
+        const std::vector<int32_t> cells = memory_.tables[cache].reserve(draft.slot, run_up + tree.size());
+        sequence.cells[cache].assign(cells.begin(), cells.begin() + run_up);
+        for (int node : nodes) sequence.cells[cache].push_back(cells[run_up + node]);
         for (int node = tree.parents[nodes[0]]; node >= 0; node = tree.parents[node])
-            lane.ancestors[tree.depths[node]][cache] = cells[node];
-        lane.oldest[cache] = memory_.tables[cache].oldest(draft.lane);
+            sequence.ancestors[tree.depths[node]][cache] = cells[node];
+        sequence.oldest[cache] = memory_.tables[cache].oldest(draft.slot);
     }
 }
 
 // No row of a chunk is ever rejected, so its cells are committed at once.
 void FusedVerifier::add_chunk(const PromptChunk& chunk) {
-    Pass::Lane& lane = lanes_.emplace_back(Pass::Lane{chunk.slot, chunk.length, chunk.slot});
-    lane.prompt = true;
+    Pass::Sequence& sequence = sequences_.emplace_back(Pass::Sequence{chunk.slot, chunk.length, chunk.slot});
+    sequence.prompt = true;
     for (int i = 0; i < std::ssize(chunk.tokens); i++) add_row(chunk.tokens[i], i, -1);
     for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
         CellTable& table = memory_.tables[cache];
-        lane.cells[cache] = table.reserve(chunk.slot, chunk.tokens.size());
-        lane.oldest[cache] = table.oldest(chunk.slot);
-        table.commit(chunk.slot, lane.depths);
+        sequence.cells[cache] = table.reserve(chunk.slot, chunk.tokens.size());
+        sequence.oldest[cache] = table.oldest(chunk.slot);
+        table.commit(chunk.slot, sequence.depths);
     }
 }
 
@@ -160,12 +161,12 @@ void FusedVerifier::copy_mtp_inputs() {
     }
 }
 
-void FusedVerifier::lay_out(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks) {
-    lanes_.clear();
+void FusedVerifier::lay_out(std::span<const SlotDraft> drafts, std::span<const PromptChunk> chunks) {
+    sequences_.clear();
     rows_.clear();
     inputs_.clear();
     row_count_ = 0;
-    for (const LaneDraft& draft : drafts) {
+    for (const SlotDraft& draft : drafts) {
         rows_.push_back(
             {row_count_, static_cast<int>(draft.run_up.size()), std::vector<int>(draft.tree.size())});
         if (!draft.known) add_subtree(draft, depth_first(draft.tree));
@@ -177,9 +178,9 @@ void FusedVerifier::lay_out(std::span<const LaneDraft> drafts, std::span<const P
     copy_mtp_inputs();
 }
 
-void FusedVerifier::verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk> chunks) {
+void FusedVerifier::verify(std::span<const SlotDraft> drafts, int best, std::span<const PromptChunk> chunks) {
     lay_out(drafts, chunks);
-    pass_->run(lanes_);
+    pass_->run(sequences_);
     best_ = executor_.best(static_cast<float*>(logits_.get()), draft_rows_, model_.vocab_size(),
                            std::min(best, model_.vocab_size()));
     best_count_ = best_.size() / draft_rows_;
@@ -202,7 +203,7 @@ FeatureRows FusedVerifier::features(int draft, std::span<const int> nodes) {
     return result;
 }
 
-void FusedVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) {
+void FusedVerifier::commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) {
     std::vector<std::vector<int>> replayed;
     for (size_t i = 0; i < drafts.size(); i++) {
         const int run_up = drafts[i].run_up.size();
@@ -213,20 +214,20 @@ void FusedVerifier::commit(std::span<const LaneDraft> drafts, const std::vector<
             for (int node : paths[i]) rows.push_back(rows_[i].nodes[node] - rows_[i].first);
         }
         for (int node : paths[i]) cells.push_back(run_up + node);
-        for (CellTable& table : memory_.tables) table.commit(drafts[i].lane, cells);
+        for (CellTable& table : memory_.tables) table.commit(drafts[i].slot, cells);
     }
-    if (model_.recurrent()) pass_->replay(std::span(lanes_).first(drafts.size()), replayed);
+    if (model_.recurrent()) pass_->replay(std::span(sequences_).first(drafts.size()), replayed);
 }
 
 void FusedVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& observe) {
     lay_out({}, chunks);
-    pass_->run(lanes_);
+    pass_->run(sequences_);
     observe_chunks(chunks, observe);
 }
 
 void FusedVerifier::begin_prefill(std::span<const PromptChunk> chunks) {
     lay_out({}, chunks);
-    pass_->begin(lanes_);
+    pass_->begin(sequences_);
 }
 
 void FusedVerifier::observe_chunks(std::span<const PromptChunk> chunks, const Observe& observe) {

@@ -11,16 +11,16 @@ public:
     // Throws Unsupported if the target has an op, a type or a placement that our kernels lack.
     FusedVerifier(const TargetModel& model, LlamaContext& context, const TargetOptions& options);
 
-    std::vector<int> plan(std::vector<LaneDraft>& drafts) override;
-    Pricing pricing() const override;
+    std::vector<int> plan(std::vector<SlotDraft>& drafts) override;
+    CostModel cost_model() const override;
 
     bool resumes() const override { return !model_.recurrent(); }
-    void discard(std::span<const LaneDraft>) override {}
+    void discard(std::span<const SlotDraft>) override {}
 
-    void verify(std::span<const LaneDraft> drafts, int best, std::span<const PromptChunk> chunks) override;
+    void verify(std::span<const SlotDraft> drafts, int best, std::span<const PromptChunk> chunks) override;
     Logits logits(int draft, int node) override;
     FeatureRows features(int draft, std::span<const int> nodes) override;
-    void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) override;
+    void commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) override;
 
     bool mixes_prompts() const override { return true; }
     int prompt_rows() const override { return prompt_rows_; }
@@ -41,7 +41,7 @@ public:
     // What is kept of a pass so that the recurrent states can follow its accepted paths.
     size_t replay_bytes() const { return pass_ ? pass_->scheduled().replay_bytes : 0; }
 
-    // All that it takes on the device besides weights and the cache. A trial model's is not allocated.
+    // All that it takes on the device besides weights and the cache. In a dry run it is not allocated.
     size_t scratch_bytes() const { return scratch_bytes_; }
 
 private:
@@ -52,11 +52,11 @@ private:
         std::vector<int> nodes;
     };
 
-    void add_subtree(const LaneDraft& draft, std::span<const int> nodes);
+    void add_subtree(const SlotDraft& draft, std::span<const int> nodes);
     void add_chunk(const PromptChunk& chunk);
     void add_row(int32_t token, int depth, int node);
     void copy_mtp_inputs();
-    void lay_out(std::span<const LaneDraft> drafts, std::span<const PromptChunk> chunks);
+    void lay_out(std::span<const SlotDraft> drafts, std::span<const PromptChunk> chunks);
 
     const TargetModel& model_;
     LlamaContext& context_;
@@ -68,7 +68,7 @@ private:
     std::optional<Pass> pass_;
 
     // Of the last pass. The drafts' rows come first, and then the chunks'.
-    std::vector<Pass::Lane> lanes_;
+    std::vector<Pass::Sequence> sequences_;
     std::vector<DraftRows> rows_;
     std::vector<Features::MtpInput> inputs_;  // of each row of an MTP layer
     int row_count_ = 0, draft_rows_ = 0;

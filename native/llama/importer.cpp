@@ -11,7 +11,7 @@
 
 namespace pydflash {
 
-using namespace tracing;
+using namespace importing;
 
 namespace {
 
@@ -32,8 +32,8 @@ Function function_of(Tensor t) {
     }
 }
 
-// For some models, llama.cpp divides the input of the experts' last product by a power of two, and multiplies
-// the result by it, so that float16 does not overflow. Our products scale their inputs themselves.
+// For some models, llama.cpp divides the input of the experts' last matmul by a power of two, and multiplies
+// the result by it, so that float16 does not overflow. Our matmuls scale their inputs themselves.
 bool is_overflow_guard(Tensor t) {
     for (std::string_view op : {"EXP", "SCALE", "CLAMP", "CEIL", "SCALE", "LOG", "SCALE", "POOL_1D", "ABS"}) {
         if (ggml_op_desc(t) != op) return false;
@@ -50,7 +50,8 @@ bool stands_still(int pair, const int32_t* sections, bool interleaved) {
 
 }  // namespace
 
-Tracer::Tracer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph)
+Importer::Importer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory,
+                   RowGraph& graph)
     : model_(model), source_(source), memory_(memory), graph_(graph) {
     for (int i = 0; i < ggml_graph_n_nodes(source.graph()); i++) {
         const Tensor node = ggml_graph_node(source.graph(), i);
@@ -59,7 +60,7 @@ Tracer::Tracer(const TargetModel& model, const TokenGraph& source, const MemoryP
     }
 }
 
-Value Tracer::value(Tensor t) {
+Value Importer::value(Tensor t) {
     if (!t) return {};
     if (const auto known = values_.find(t); known != values_.end()) return known->second;
     const char* skipped = test_hooks().skipped_op;
@@ -67,7 +68,7 @@ Value Tracer::value(Tensor t) {
     return values_[t] = translate(t);
 }
 
-Value Tracer::translate(Tensor t) {
+Value Importer::translate(Tensor t) {
     expect_plain(t->type == GGML_TYPE_F32 || (t->type == GGML_TYPE_I32 && viewed(t)->op == GGML_OP_ARGSORT),
                  t);
     expect_plain(!ggml_is_empty(t), t);
@@ -130,7 +131,7 @@ Value Tracer::translate(Tensor t) {
             return apply({Op::kArgsort});
         case GGML_OP_ROPE: return rope(t);
         case GGML_OP_MUL_MAT:
-        case GGML_OP_MUL_MAT_ID: return product(t);
+        case GGML_OP_MUL_MAT_ID: return matmul(t);
         case GGML_OP_FLASH_ATTN_EXT: return attention(t);
         case GGML_OP_GATED_DELTA_NET: return t->src[3]->ne[0] == 1 ? delta_rule(t) : channel_delta_rule(t);
         case GGML_OP_SSM_CONV: return convolution(t);
@@ -139,7 +140,7 @@ Value Tracer::translate(Tensor t) {
     }
 }
 
-Value Tracer::leaf(Tensor t) {
+Value Importer::leaf(Tensor t) {
     if (source_.input(t) == Input::kEmbeddingScale) return graph_.constant({source_.embedding_scale()});
     if (source_.input(t) == Input::kMtpState) return mtp_state;
     if (source_.input(t) == Input::kAttentionTemperature) return attention_temperature();
@@ -148,14 +149,14 @@ Value Tracer::leaf(Tensor t) {
 }
 
 // It depends on the position alone, so it is looked up in a table.
-Value Tracer::attention_temperature() {
+Value Importer::attention_temperature() {
     const std::vector<float> table =
-        source_.attention_temperatures(model_.trial() ? 1 : graph_.max_positions);
+        source_.attention_temperatures(model_.dry_run() ? 1 : graph_.max_positions);
     const Matrix rows{graph_.constant(table).weights, GGML_TYPE_F32, graph_.max_positions, 1, sizeof(float)};
-    return graph_.lookup(rows, /*on_host=*/false, /*by_position=*/true);
+    return graph_.embedding(rows, /*on_host=*/false, /*by_position=*/true);
 }
 
-Matrix Tracer::matrix(Tensor t, bool may_be_on_host) const {
+Matrix Importer::matrix(Tensor t, bool may_be_on_host) const {
     const Tensor owner = viewed(t);
     require<Unsupported>(
         owner->op == GGML_OP_NONE && owner->buffer && ggml_is_contiguous(t) &&
@@ -168,18 +169,18 @@ Matrix Tracer::matrix(Tensor t, bool may_be_on_host) const {
     // llama.cpp leaves weights on the host where its GPU backend has no kernel for them. Ours may have one.
     require<Unsupported>(on_host && model_.get()->devices.size() == 1 && model_.wholly_on_gpus(),
                          "its layers are not all on one device");
-    if (!model_.trial()) found.data = graph_.on_device(t->data, ggml_nbytes(t));
+    if (!model_.dry_run()) found.data = graph_.on_device(t->data, ggml_nbytes(t));
     return found;
 }
 
-Value Tracer::binary(Op op, Tensor t) {
+Value Importer::binary(Op op, Tensor t) {
     const Value v = value(t->src[0]);
     if (op != Op::kAdd && is_overflow_guard(t->src[1])) return v;
     return graph_.apply({op}, v, broadcast(t->src[1], t));
 }
 
 // llama.cpp adds up the experts' results view by view, after it has weighted them.
-Value Tracer::sum_of_experts(Tensor t) {
+Value Importer::sum_of_experts(Tensor t) {
     const Tensor all = viewed(t->src[1]);
     const int used = all->ne[1];
     if (used < 2 || all->ne[0] != t->ne[0] || ggml_nrows(all) != used || ggml_nrows(t) != 1) return {};
@@ -196,7 +197,7 @@ Value Tracer::sum_of_experts(Tensor t) {
 }
 
 // The router's weights over their sum, which is kept from zero by a floor or an epsilon.
-Value Tracer::normalized(Tensor t) {
+Value Importer::normalized(Tensor t) {
     Tensor sum = t->src[1];
     Step step{.op = Op::kNormalize, .b = -INFINITY};
     if (sum->op == GGML_OP_CLAMP && parameter(sum, 1) == INFINITY) {
@@ -209,7 +210,7 @@ Value Tracer::normalized(Tensor t) {
 }
 
 // A router keeps the scores of its best groups of experts, and gives the others minus infinity.
-Value Tracer::chosen_groups(Tensor t) {
+Value Importer::chosen_groups(Tensor t) {
     const Tensor kept = t->src[0], chosen = t->src[1], blank = t->src[2];
     expect_plain(blank->op == GGML_OP_FILL && parameter(blank, 0) == -INFINITY &&
                      kept->op == GGML_OP_GET_ROWS && kept->src[1] == chosen &&
@@ -223,7 +224,7 @@ Value Tracer::chosen_groups(Tensor t) {
 }
 
 // beta * x, plus a * x^2 for a positive x, and else b * (exp(min(x, epsilon)) - 1 - x).
-Value Tracer::xielu(Tensor t) {
+Value Importer::xielu(Tensor t) {
     const float b = parameter(t, 1), a = parameter(t, 2), beta = parameter(t, 3), epsilon = parameter(t, 4);
     const Value x = value(t->src[0]);
     const auto of_x = [&](std::initializer_list<Step> steps) {
@@ -242,7 +243,7 @@ Value Tracer::xielu(Tensor t) {
     return sum;
 }
 
-Value Tracer::gate(Tensor t) {
+Value Importer::gate(Tensor t) {
     Value gate = value(t->src[0]), up = value(t->src[1]);
     if (!up) {
         const int width = t->ne[0], swapped = ggml_get_op_params_i32(t, 1);
@@ -268,7 +269,7 @@ Value Tracer::gate(Tensor t) {
     }
 }
 
-Value Tracer::rows(Tensor t) {
+Value Importer::rows(Tensor t) {
     const Tensor table = t->src[0];
     const Input input = source_.input(viewed(t->src[1]));
     if (input == Input::kOutputRows) return graph_.contiguous(value(table));  // every row is an output
@@ -279,7 +280,7 @@ Value Tracer::rows(Tensor t) {
                            (model.arch == LLM_ARCH_GEMMA3N || model.arch == LLM_ARCH_GEMMA4);
     if (input == Input::kToken || input == Input::kPosition || per_layer) {
         const Matrix rows = matrix(table, /*may_be_on_host=*/true);
-        return graph_.lookup(rows, !model_.holds(viewed(table)), input == Input::kPosition);
+        return graph_.embedding(rows, !model_.holds(viewed(table)), input == Input::kPosition);
     }
     // A value for each of the chosen experts, of all or within each group.
     const Value values = value(table);
@@ -293,25 +294,25 @@ Value Tracer::rows(Tensor t) {
     return graph_.source({Op::kGather, 0, values.count}, 1, ids.size(), values, ids);
 }
 
-Value Tracer::product(Tensor t) {
+Value Importer::matmul(Tensor t) {
     const Value x = value(t->src[1]);
     if (t->op == GGML_OP_MUL_MAT_ID)
-        return graph_.expert_product(matrix(t->src[0]), t->src[0]->ne[2], x, value(t->src[2]));
+        return graph_.expert_matmul(matrix(t->src[0]), t->src[0]->ne[2], x, value(t->src[2]));
     if (ggml_get_op_params_i32(t, 1) == GGML_HINT_SRC0_IS_HADAMARD) return graph_.apply({Op::kHadamard}, x);
     expect_plain(!ggml_get_op_params_i32(t, 1), t);
-    if (viewed(t->src[0])->op != GGML_OP_NONE) return product_of_results(t);
+    if (viewed(t->src[0])->op != GGML_OP_NONE) return matmul_of_results(t);
     const int matrices = ggml_nrows(t->src[0]) / t->src[0]->ne[1];
-    if (matrices == 1 && x.count == 1) return graph_.product(matrix(t->src[0]), x);
+    if (matrices == 1 && x.count == 1) return graph_.matmul(matrix(t->src[0]), x);
 
     // Each vector takes its own matrix, or else the only one, as if it had chosen that expert.
     graph_.require_host("a matmul for each head or stream");
     expect_plain(matrices == 1 || (x.count == matrices && t->src[1]->ne[1] == 1), t);
     std::vector<float> ids(x.count);
     if (matrices > 1) std::iota(ids.begin(), ids.end(), 0);
-    return graph_.expert_product(matrix(t->src[0]), matrices, x, graph_.constant(ids));
+    return graph_.expert_matmul(matrix(t->src[0]), matrices, x, graph_.constant(ids));
 }
 
-Value Tracer::rope(Tensor t) {
+Value Importer::rope(Tensor t) {
     const int32_t* integers = t->op_params;
     const int dims = integers[1], mode = integers[2];
     const bool known_mode = mode == GGML_ROPE_TYPE_NORMAL || mode == GGML_ROPE_TYPE_NEOX ||

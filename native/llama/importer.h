@@ -11,9 +11,9 @@
 namespace pydflash {
 
 // Works backwards from the values that are asked for, and throws Unsupported at the first op that it lacks.
-class Tracer {
+class Importer {
 public:
-    Tracer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph);
+    Importer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph);
 
     Value mtp_state;  // the input of an MTP layer
 
@@ -29,7 +29,7 @@ private:
     Value normalized(Tensor t);
     Value gate(Tensor t);
     Value rows(Tensor t);
-    Value product(Tensor t);
+    Value matmul(Tensor t);
     Value rope(Tensor t);
     Value xielu(Tensor t);
     Value chosen_groups(Tensor t);
@@ -40,7 +40,7 @@ private:
     Value repeated(Tensor t, Tensor shape);
     Value broadcast(Tensor t, Tensor shape);
     Value concatenation(Tensor t);
-    Value product_of_results(Tensor t);
+    Value matmul_of_results(Tensor t);
 
     // These are in trace_state.cpp.
     Value attention(Tensor t);

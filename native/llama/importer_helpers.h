@@ -1,4 +1,4 @@
-// How the tracer's files read ggml's tensors.
+// How the importer's files read ggml's tensors.
 #pragma once
 
 #include <ggml-impl.h>
@@ -6,7 +6,7 @@
 #include "core/checks.h"
 #include "graph/row_graph.h"
 
-namespace pydflash::tracing {
+namespace pydflash::importing {
 
 using Tensor = const ggml_tensor*;
 
@@ -54,4 +54,4 @@ inline Step clamp_to(float low, float high) {
     return {.op = Op::kClamp, .a = low, .b = high};
 }
 
-}  // namespace pydflash::tracing
+}  // namespace pydflash::importing

@@ -5,7 +5,7 @@
 
 namespace pydflash {
 
-using namespace tracing;
+using namespace importing;
 
 namespace {
 
@@ -35,7 +35,7 @@ int64_t index_in(Tensor t, const Place& place) {
 }  // namespace
 
 // Results are laid out as ggml's are, so a view keeps its offset and strides if its outer axes make one.
-Value Tracer::view(Tensor t) {
+Value Importer::view(Tensor t) {
     const Value whole = graph_.contiguous(value(viewed(t)));
     const int offset = offset_in_viewed(t);
     expect_plain(
@@ -57,7 +57,7 @@ Value Tracer::view(Tensor t) {
     return graph_.gathered(whole, for_each_place(t, index), t->ne[0]);
 }
 
-Value Tracer::repeated(Tensor t, Tensor shape) {
+Value Importer::repeated(Tensor t, Tensor shape) {
     const Value v = value(t);
     if (ggml_are_same_shape(t, shape)) return v;
     const auto index = [&](const Place& place) { return index_in(t, place); };
@@ -65,13 +65,13 @@ Value Tracer::repeated(Tensor t, Tensor shape) {
 }
 
 // The second input of an elementwise op. Steps themselves repeat one vector, or one value for each vector.
-Value Tracer::broadcast(Tensor t, Tensor shape) {
+Value Importer::broadcast(Tensor t, Tensor shape) {
     const bool whole_vectors = t->ne[0] == 1 || t->ne[0] == shape->ne[0];
     const bool all_or_one = ggml_nrows(t) == 1 || ggml_nrows(t) == ggml_nrows(shape);
     return whole_vectors && all_or_one ? value(t) : repeated(t, shape);
 }
 
-Value Tracer::concatenation(Tensor t) {
+Value Importer::concatenation(Tensor t) {
     for (int side : {0, 1}) {
         if (ggml_is_empty(t->src[side])) return graph_.contiguous(value(t->src[1 - side]));
     }
@@ -87,7 +87,7 @@ Value Tracer::concatenation(Tensor t) {
 }
 
 // A matmul of two small results, such as the mixing of several residual streams.
-Value Tracer::product_of_results(Tensor t) {
+Value Importer::matmul_of_results(Tensor t) {
     const Tensor a = t->src[0], b = t->src[1];
     expect_plain(a->ne[2] == b->ne[2] && a->ne[3] == b->ne[3] && a->ne[0] * ggml_nelements(t) <= kMaxGathered,
                  t);

@@ -8,7 +8,7 @@
 
 namespace pydflash {
 
-using namespace tracing;
+using namespace importing;
 
 namespace {
 
@@ -24,7 +24,7 @@ std::vector<float> alibi_slopes(int heads, float max_bias) {
 }  // namespace
 
 // Layers may share a cache, which only the first of them writes.
-Value Tracer::stored(Tensor cache_tensor, int cache) {
+Value Importer::stored(Tensor cache_tensor, int cache) {
     if (const auto known = values_.find(cache_tensor); known != values_.end()) return known->second;
     const auto write = cache_writes_.find(cache_tensor);
     require<Unsupported>(write != cache_writes_.end(), "it reads a cache that it does not write");
@@ -36,7 +36,7 @@ Value Tracer::stored(Tensor cache_tensor, int cache) {
     return values_[cache_tensor] = result;
 }
 
-Value Tracer::attention(Tensor t) {
+Value Importer::attention(Tensor t) {
     // An F32 cache is cast for ggml's kernel, but ours read it as it is.
     const auto uncast = [](Tensor side) { return side->op == GGML_OP_CPY ? side->src[0] : side; };
     const Tensor q = t->src[0], k = uncast(t->src[1]), v = uncast(t->src[2]), mask = t->src[3];
@@ -73,7 +73,7 @@ Value Tracer::attention(Tensor t) {
 
 // The layer as Qwen3.5 and Qwen3-Next have it: q, k and v are the three parts of silu(conv(mixed)), and q and
 // k go through scale(rms_norm()), which is an L2 norm.
-Value Tracer::delta_rule(Tensor t) {
+Value Importer::delta_rule(Tensor t) {
     const Tensor v = t->src[2], log_decay = t->src[3], silu = viewed(v);
     const bool repeated = viewed(t->src[0])->op == GGML_OP_REPEAT;
     const auto scaled = [&](Tensor side) { return viewed(repeated ? input_of(side, GGML_OP_REPEAT) : side); };
@@ -113,7 +113,7 @@ Value Tracer::delta_rule(Tensor t) {
 }
 
 // Where the slots keep a recurrent state of which `t` is llama.cpp's copy.
-RecurrenceLaunch Tracer::recurrence_on(Tensor t, RecurrenceLaunch::Kind kind) const {
+RecurrenceLaunch Importer::recurrence_on(Tensor t, RecurrenceLaunch::Kind kind) const {
     const bool copied = viewed(t)->op == GGML_OP_GET_ROWS;
     const Tensor states = viewed(copied ? viewed(t)->src[0] : t);
     expect_plain(states->op == GGML_OP_NONE && states->type == GGML_TYPE_F32, viewed(t));
@@ -125,7 +125,7 @@ RecurrenceLaunch Tracer::recurrence_on(Tensor t, RecurrenceLaunch::Kind kind) co
 }
 
 // llama.cpp convolves the kept inputs of earlier tokens, joined to this one's.
-Value Tracer::convolution(Tensor t) {
+Value Importer::convolution(Tensor t) {
     const Tensor window = viewed(t->src[0]), weights = t->src[1];
     expect_plain(window->op == GGML_OP_CONCAT && window->src[0]->ne[0] == weights->ne[0] - 1 &&
                      weights->ne[0] > 1 && weights->type == GGML_TYPE_F32,
@@ -136,7 +136,7 @@ Value Tracer::convolution(Tensor t) {
     return graph_.recurrence(layer, {value(window->src[1])}).in_vectors_of(t->ne[0]);
 }
 
-Value Tracer::selective_scan(Tensor t) {
+Value Importer::selective_scan(Tensor t) {
     const Tensor x = t->src[1], rates = t->src[3];
     expect_plain(rates->type == GGML_TYPE_F32, t);
     RecurrenceLaunch layer = recurrence_on(t->src[0], RecurrenceLaunch::kSelectiveScan);
@@ -151,7 +151,7 @@ Value Tracer::selective_scan(Tensor t) {
 
 // The delta rule with a decay for each channel, as Kimi's models have it. Its convolutions are ops of their
 // own.
-Value Tracer::channel_delta_rule(Tensor t) {
+Value Importer::channel_delta_rule(Tensor t) {
     const Tensor q = t->src[0], k = t->src[1], v = t->src[2];
     expect_plain(ggml_are_same_shape(q, v) && ggml_are_same_shape(k, v) && ggml_are_same_shape(t->src[3], v),
                  t);

@@ -142,8 +142,8 @@ void MemoryParts::find_tensors(const RowGraph& graph) {
         } else if (const auto* layer = std::get_if<RecurrenceLaunch>(&node.work)) {
             states_.push_back({layer->states, layer->slot_stride, int64_t{layer->rows()} * layer->width});
         }
-        for (const Step& sink : node.sinks) {
-            if (sink.op == Op::kStoreCache) tables[sink.kind].tensors.push_back(sink.table);
+        for (const Step& store : node.stores) {
+            if (store.op == Op::kStoreCache) tables[store.kind].tensors.push_back(store.table);
         }
     }
 }

@@ -69,28 +69,28 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
       wants_final_hidden_(std::ranges::count(features.layers, model.layers())),
       wants_mtp_state_(std::ranges::count(features.layers, Features::kMtpState)) {
     n_ctx = std::min(n_ctx, model.longest_context());
-    const int lanes = in_range("n_parallel", options.n_parallel, 1, kMaxLanes);
+    const int slots = in_range("n_parallel", options.n_parallel, 1, kMaxSlots);
     const int width = 1 + std::max(features.max_depth,
                                    in_range("max_tree_budget", options.max_tree_budget, 0, kMaxTreeBudget));
-    const int64_t cells = int64_t{GGML_PAD(n_ctx + width, 256)} * lanes;
+    const int64_t cells = int64_t{GGML_PAD(n_ctx + width, 256)} * slots;
     require(cells <= kMaxContext * 2, "n_ctx times n_parallel must be below ", 2 * kMaxContext);
 
     params.n_ctx = cells;
     params.n_batch = std::min<int64_t>(in_range("n_batch", options.n_batch, 1, 1 << 20), cells);
-    require(options.n_batch >= lanes, "n_batch (", options.n_batch, ") must be at least n_parallel (", lanes,
+    require(options.n_batch >= slots, "n_batch (", options.n_batch, ") must be at least n_parallel (", slots,
             ")");
     params.n_ubatch = std::min<int>(in_range("n_ubatch", options.n_ubatch, 1, 1 << 20), params.n_batch);
-    params.n_seq_max = lanes;
+    params.n_seq_max = slots;
     // llama.cpp aborts when it reserves these two architectures' graphs for several streams.
     const llm_arch arch = model.get()->arch;
-    params.kv_unified = layout == kStock && (arch == LLM_ARCH_KIMI_LINEAR || arch == LLM_ARCH_MINIMAX_01);
+    params.kv_unified = layout == kFallback && (arch == LLM_ARCH_KIMI_LINEAR || arch == LLM_ARCH_MINIMAX_01);
     params.swa_full = model.is_mtp();  // which goes back to any token
     if (model.is_mtp()) params.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
 
     // A sliding window has room for one micro-batch more. llama.cpp rolls recurrent layers back only within
     // one.
-    const bool rolled_back = layout == kStock && model.recurrent();
-    max_rows = std::min<int>(rolled_back || model.window() ? params.n_ubatch : params.n_batch, lanes * width);
+    const bool rolled_back = layout == kFallback && model.recurrent();
+    max_rows = std::min<int>(rolled_back || model.window() ? params.n_ubatch : params.n_batch, slots * width);
     if (layout == kFused) max_rows = std::min(max_rows, kMaxPassRows);
     max_depth = max_rows - 1;
     if (rolled_back && model.rolls_back()) {
@@ -99,14 +99,14 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
         params.n_rs_seq = max_depth = std::clamp<int>(params.n_ubatch - 2, 0, asked);
     }
     max_outputs_ = params.n_outputs_max =
-        std::min<int>(params.n_batch, std::max({max_rows, lanes, wants_final_hidden_ ? 128 : 1}));
+        std::min<int>(params.n_batch, std::max({max_rows, slots, wants_final_hidden_ ? 128 : 1}));
 
     // An F32 target on the CPU keeps float32 throughout, which ggml's flash attention would not.
     const bool float32 = model.on_cpu() && model.all_float32();
     params.n_threads = params.n_threads_batch = model.n_threads();
     params.type_k = cache_type("cache_type_k", options.cache_type_k, float32);
     params.type_v = cache_type("cache_type_v", options.cache_type_v, float32);
-    if (layout == kStock && float32 && !ggml_is_quantized(params.type_v))
+    if (layout == kFallback && float32 && !ggml_is_quantized(params.type_v))
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     if (layout == kFused)
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;  // even where ggml has no kernel
@@ -124,7 +124,7 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     if (!context) {
         const std::string reason = take_logged_errors();
         require<OutOfMemory>(reason.find("alloc") == std::string::npos, "there is no memory for n_ctx ",
-                             n_ctx, " x n_parallel ", lanes, ": ", reason);
+                             n_ctx, " x n_parallel ", slots, ": ", reason);
         throw std::invalid_argument(
             concat("llama.cpp cannot run ", model.path(), " with these options: ", reason));
     }
@@ -157,7 +157,7 @@ void LlamaContext::make_cache() {
                                      .type_v = params.type_v,
                                      .swa_full = params.swa_full,
                                      .ctx_type = params.ctx_type,
-                                     .no_alloc = model_.trial()};
+                                     .no_alloc = model_.dry_run()};
     try {
         memory_.reset(model_.get()->create_memory(layout, *settings_));
     } catch (const std::exception& error) {

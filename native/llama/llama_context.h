@@ -12,9 +12,9 @@ namespace pydflash {
 
 class LlamaContext {
 public:
-    // Which verifier the cache is for. For both, each lane has a stream of cells, and sliding windows have no
+    // Which verifier the cache is for. For both, each slot has a stream of cells, and sliding windows have no
     // more than they need. llama.cpp's own pass also keeps a recurrent state for each drafted token.
-    enum Layout { kFused, kStock };
+    enum Layout { kFused, kFallback };
 
     struct Row {
         int32_t token;
@@ -32,7 +32,7 @@ public:
     const Features& wanted_features() const { return features_; }
 
     llama_context_params params = llama_context_default_params();
-    int n_ctx;      // of a lane
+    int n_ctx;      // of a slot
     int max_rows;   // in one pass
     int max_depth;  // of a draft
 

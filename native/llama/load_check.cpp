@@ -53,9 +53,9 @@ LogitRows logits_of(const TargetModel& model, const Tree& text, LlamaContext::La
     if (layout == LlamaContext::kFused) {
         verifier = std::make_unique<FusedVerifier>(model, context, options);
     } else {
-        verifier = std::make_unique<StockVerifier>(model, context, /*fixed_shapes=*/false);
+        verifier = std::make_unique<FallbackVerifier>(model, context, /*fixed_shapes=*/false);
     }
-    const LaneDraft draft{.lane = 0, .length = 0, .tree = text, .width = text.size()};
+    const SlotDraft draft{.slot = 0, .length = 0, .tree = text, .width = text.size()};
     verifier->verify({&draft, 1}, /*best=*/1);
     LogitRows rows;
     for (int node = 0; node < text.size(); node++) {
@@ -92,10 +92,10 @@ bool agrees_with_llama(const TargetModel& model) {
     for (int number = 0; number < kCheckedTexts; number++) {
         const Tree text = checked_text(model, number);
         const LogitRows ours = logits_of(model, text, LlamaContext::kFused);
-        const LogitRows theirs = logits_of(model, text, LlamaContext::kStock, /*flash_attn=*/true);
+        const LogitRows theirs = logits_of(model, text, LlamaContext::kFallback, /*flash_attn=*/true);
         const double distance = logit_distance(ours, theirs);
         if (distance <= (quantised ? kCloseQuantisedDistance : kCloseDistance)) return true;
-        const LogitRows unfused = logits_of(model, text, LlamaContext::kStock, /*flash_attn=*/false);
+        const LogitRows unfused = logits_of(model, text, LlamaContext::kFallback, /*flash_attn=*/false);
         if (distance <= kNoiseFactor * logit_distance(unfused, theirs)) return true;
     }
     return false;

@@ -1,5 +1,5 @@
 // The check at load: a few tokens go through our kernels and through llama.cpp, and the logits are compared.
-// It catches an op that the tracer has misread.
+// It catches an op that the importer has misread.
 #pragma once
 
 #include "llama/model.h"

@@ -34,30 +34,30 @@ int stretched(const llama_hparams& model, const RopeOptions& rope) {
 
 }  // namespace
 
-TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool trial,
-                         const std::string& stock_reason, Role role)
+TargetModel::TargetModel(const std::string& path, const TargetOptions& options, bool dry_run,
+                         const std::string& fallback_reason, Role role)
     : path_(path),
       role_(role),
-      trial_(trial),
+      dry_run_(dry_run),
       n_threads_(thread_count(options.n_threads)),
-      stock_reason_(stock_reason) {
+      fallback_reason_(fallback_reason) {
     LoadParams load(options);
     on_cpu_ = load.on_cpu();
     static std::once_flag started;
     std::call_once(started, [] { llama_log_set(capture_log, nullptr), llama_backend_init(); });
 
-    if (!options.lora.empty()) stock_reason_ = "it has a LoRA adapter";
+    if (!options.lora.empty()) fallback_reason_ = "it has a LoRA adapter";
     llama_model_params& params = load.params;
-    params.use_extra_bufts = !on_cpu_ || !kernels_enabled() || !stock_reason_.empty();
-    params.no_alloc = trial;
+    params.use_extra_bufts = !on_cpu_ || !kernels_enabled() || !fallback_reason_.empty();
+    params.no_alloc = dry_run;
     params.load_mtp = role == kTargetWithMtp || role == kMtp;
-    if (trial) params.load_mode = LLAMA_LOAD_MODE_NONE;
+    if (dry_run) params.load_mode = LLAMA_LOAD_MODE_NONE;
 
     take_logged_errors();
     llama_model* model = llama_model_load_from_file(path.c_str(), params);
     if (!model) {
         const std::string reason = take_logged_errors();
-        require<OutOfMemory>(reason.find("alloc") == std::string::npos || trial, "there is no memory for ",
+        require<OutOfMemory>(reason.find("alloc") == std::string::npos || dry_run, "there is no memory for ",
                              path, ": ", reason);
         throw ModelError(concat(path, ": llama.cpp cannot load it: ", reason));
     }
@@ -82,7 +82,7 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
                         ": this is only an MTP layer; name it with -md or draft=, beside its target");
     for (const auto& [file, scale] : options.lora) {
         in_range("a LoRA adapter's scale", scale, -1e3, 1e3);
-        if (trial) continue;
+        if (dry_run) continue;
         llama_adapter_lora* adapter = llama_adapter_lora_init(model, file.c_str());  // which the model owns
         if (!adapter)
             throw ModelError(
@@ -95,7 +95,7 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
         executor_ = make_executor(output_device(), n_threads_);
         require<Unsupported>(on_cpu_ == output_device().is_cpu(), "its layers are not all on one device");
     } catch (const Unsupported& reason) {
-        stock_reason_ = reason.what();
+        fallback_reason_ = reason.what();
     }
 }
 
@@ -103,9 +103,9 @@ TargetModel::TargetModel(const TargetModel& whole, Role role)
     : path_(whole.path_),
       role_(role),
       on_cpu_(whole.on_cpu_),
-      trial_(whole.trial_),
+      dry_run_(whole.dry_run_),
       n_threads_(whole.n_threads_),
-      stock_reason_(whole.stock_reason_),
+      fallback_reason_(whole.fallback_reason_),
       executor_(whole.executor_),
       model_(whole.model_),
       vocab_(whole.vocab_) {}
@@ -149,7 +149,7 @@ bool TargetModel::wholly_on_gpus() const {
 }
 
 // They spin between rounds. Where layers run on the CPU, they are the threads that do so anyway.
-int TargetModel::lane_threads() const {
+int TargetModel::slot_threads() const {
     return wholly_on_gpus() ? std::min(n_threads_, 8) : n_threads_;
 }
 

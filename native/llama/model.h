@@ -17,9 +17,10 @@ public:
     // A model may also draft for another, whole or with its layer for multi-token prediction (MTP) alone.
     enum Role { kTarget, kTargetWithMtp, kDrafter, kMtp };
 
-    // A trial reads no weights. With a `stock_reason`, weights on the CPU are repacked for ggml's kernels.
-    TargetModel(const std::string& path, const TargetOptions& options, bool trial = false,
-                const std::string& stock_reason = "", Role role = kTarget);
+    // A dry run reads no weights. With a `fallback_reason`, weights on the CPU are repacked for ggml's
+    // kernels.
+    TargetModel(const std::string& path, const TargetOptions& options, bool dry_run = false,
+                const std::string& fallback_reason = "", Role role = kTarget);
 
     // The MTP layer of a kTargetWithMtp, on the same weights.
     TargetModel(const TargetModel& whole, Role role);
@@ -27,7 +28,7 @@ public:
     llama_model* get() const { return model_.get(); }
     const llama_vocab* vocab() const { return vocab_; }
     const std::string& path() const { return path_; }
-    const std::vector<llama_adapter_lora*>& adapters() const { return adapters_; }  // none in a trial
+    const std::vector<llama_adapter_lora*>& adapters() const { return adapters_; }  // none in a dry run
 
     bool drafts() const { return role_ >= kDrafter; }
     bool is_mtp() const { return role_ == kMtp; }
@@ -49,19 +50,19 @@ public:
     // Where lm_head lies, and so where the drafter goes.
     const Device& output_device() const;
     bool on_cpu() const { return on_cpu_; }
-    bool trial() const { return trial_; }
+    bool dry_run() const { return dry_run_; }
 
     int n_threads() const { return n_threads_; }
 
-    // The threads that build the lanes' trees side by side.
-    int lane_threads() const;
+    // The threads that build the slots' trees side by side.
+    int slot_threads() const;
 
     // Our kernels on the output device, for the drafter too. Null if there are none.
     const std::shared_ptr<Executor>& executor() const { return executor_; }
     bool holds(const ggml_tensor* tensor) const;  // whether they can read it in place
 
-    // Why they cannot run the target, as far as that is known before it is traced.
-    const std::string& stock_reason() const { return stock_reason_; }
+    // Why they cannot run the target, as far as that is known before it is imported.
+    const std::string& fallback_reason() const { return fallback_reason_; }
 
     // Both are views of the model's own memory.
     Array embedding() const;
@@ -83,10 +84,10 @@ public:
 private:
     std::string path_;
     Role role_;
-    bool on_cpu_, trial_;
+    bool on_cpu_, dry_run_;
     int n_threads_;
     int stretched_context_ = 0;
-    std::string stock_reason_;
+    std::string fallback_reason_;
     std::shared_ptr<Executor> executor_;
     std::shared_ptr<llama_model> model_;
     const llama_vocab* vocab_;

@@ -9,7 +9,7 @@
 namespace pydflash {
 namespace {
 
-// How many of an op's inputs and of its 32-bit parameters the tracer reads, or knows to be harmless.
+// How many of an op's inputs and of its 32-bit parameters the importer reads, or knows to be harmless.
 struct KnownParts {
     int inputs, parameters;
 };

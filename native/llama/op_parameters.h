@@ -4,7 +4,7 @@
 
 namespace pydflash {
 
-// Throws Unsupported if one of the ops has a parameter or an input that the tracer does not know, as it may
+// Throws Unsupported if one of the ops has a parameter or an input that the importer does not know, as it may
 // after the pin of llama.cpp has moved. Views have none that their shapes do not show.
 void require_known_parameters(ggml_cgraph* graph);
 

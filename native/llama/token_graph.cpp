@@ -24,7 +24,7 @@ TokenGraph::TokenGraph(const LlamaContext& context)
       result_(std::make_unique<llm_graph_result>(context.get()->graph_max_nodes())) {
     const llama_model& model = context.get()->get_model();
 
-    // The graph's views of the cache come from a token that the first lane takes in, and then gives back.
+    // The graph's views of the cache come from a token that the first slot takes in, and then gives back.
     llama_batch_ext batch(context.get());
     batch.tokens.push_back({.id = 0, .output = true, .seq_ids = {0}});
     llama_batch_allocr splitter(model.hparams.n_pos_per_embd());

@@ -26,15 +26,15 @@ struct Features {
 
     // Only for a model that is an MTP layer: the hidden state that it reads with a token. `node` is -1 in a
     // prefill.
-    std::function<MtpInput(int lane, int position, int node)> mtp_input;
+    std::function<MtpInput(int slot, int position, int node)> mtp_input;
 };
 
-// One lane's part in a pass.
-struct LaneDraft {
-    int lane;
+// One slot's part in a pass.
+struct SlotDraft {
+    int slot;
     int length;  // of its committed text, after which the anchor stands
     Tree tree;
-    int width;      // the most nodes that its drafts have for now, which a stock pass may be padded to
+    int width;  // the most nodes that its drafts have for now, which a pass of the fallback may be padded to
     int known = 0;  // its first nodes, which have run already; see Verifier::resumes()
 
     // The last tokens of a prompt before the anchor, which the pass reads too. They count towards `length`.
@@ -65,26 +65,26 @@ public:
     virtual ~Verifier() = default;
 
     // Cuts a round into passes, and may reorder and pad it. Gives the number of drafts in each.
-    virtual std::vector<int> plan(std::vector<LaneDraft>& drafts) = 0;
+    virtual std::vector<int> plan(std::vector<SlotDraft>& drafts) = 0;
 
-    virtual Pricing pricing() const = 0;
+    virtual CostModel cost_model() const = 0;
 
     // Whether a tree may stay uncommitted, and grow by children of its `known` nodes, which alone then run.
-    // commit() can come at any later time, for any of the lanes.
+    // commit() can come at any later time, for any of the slots.
     virtual bool resumes() const { return false; }
 
     // Forgets the last pass, in place of commit(). Recurrent layers on ggml's kernels cannot.
-    virtual void discard(std::span<const LaneDraft> drafts) {
+    virtual void discard(std::span<const SlotDraft> drafts) {
         commit(drafts, std::vector<std::vector<int>>(drafts.size()));
     }
 
     // Runs all nodes, and finds each one's `best` logits where that saves copying them. commit() then keeps a
     // path from each anchor, and no other node. The pass also reads `chunks` of other slots' prompts.
-    virtual void verify(std::span<const LaneDraft> drafts, int best,
+    virtual void verify(std::span<const SlotDraft> drafts, int best,
                         std::span<const PromptChunk> chunks = {}) = 0;
     virtual Logits logits(int draft, int node) = 0;
     virtual FeatureRows features(int draft, std::span<const int> nodes) = 0;  // after those of its run-up
-    virtual void commit(std::span<const LaneDraft> drafts, const std::vector<std::vector<int>>& paths) = 0;
+    virtual void commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) = 0;
 
     // Whether verify() takes chunks and run-ups. If so, a window's checkpoint may also lie inside a chunk.
     virtual bool mixes_prompts() const { return false; }

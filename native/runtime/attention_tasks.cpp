@@ -12,8 +12,8 @@ AttentionTasks::AttentionTasks(const Executor& executor, const Program& program,
       per_prompt_task_(executor.queries_per_prompt_task()) {}
 
 size_t AttentionTasks::capacity(int max_positions) const {
-    const size_t spans = span_of(max_positions - 1) + 1;
-    return program_.split_rows * spans * (group_ / per_split_task_ + 1) +
+    const size_t partitions = partition_of(max_positions - 1) + 1;
+    return program_.split_rows * partitions * (group_ / per_split_task_ + 1) +
            (per_prompt_task_ ? program_.max_rows * (group_ / per_prompt_task_ + 1) : 0);
 }
 
@@ -22,22 +22,25 @@ void AttentionTasks::clear() {
     prompt.clear();
 }
 
-// The longest spans come first, so that a GPU's warps end together.
-void AttentionTasks::add_split(std::span<const BatchRow> rows, const Queries& queries, int first_span,
-                               int end_span) {
+// The longest partitions come first, so that a GPU's warps end together.
+void AttentionTasks::add_split(std::span<const BatchRow> rows, const Queries& queries, int first_partition,
+                               int end_partition) {
     int begin = INT32_MAX, end = 0;
     for (int row = queries.first_row; row < queries.end_row; row++) {
         begin = std::min(begin, rows[row].visible[mask_].begin);
         end = std::max(end, rows[row].visible[mask_].end);
     }
     const int end_query = queries.end_row * group_;
-    first_span = std::max(first_span, span_of(begin));
-    for (int span = std::min(end_span - 1, span_of(end - 1)); span >= first_span; span--) {
-        const int from = std::max(begin, span_starts()[span]), to = std::min(end, span_starts()[span + 1]);
+    first_partition = std::max(first_partition, partition_of(begin));
+    for (int partition = std::min(end_partition - 1, partition_of(end - 1)); partition >= first_partition;
+         partition--) {
+        const int from = std::max(begin, partition_starts()[partition]),
+                  to = std::min(end, partition_starts()[partition + 1]);
         int query = queries.first_row * group_;
-        while (rows[query / group_].visible[mask_].end <= from) query += group_;  // they end before the span
+        while (rows[query / group_].visible[mask_].end <= from)
+            query += group_;  // they end before the partition
         for (; query < end_query; query += per_split_task_) {
-            split.push_back({span, from, to, query, std::min(per_split_task_, end_query - query),
+            split.push_back({partition, from, to, query, std::min(per_split_task_, end_query - query),
                              queries.slot, queries.length, queries.path});
         }
     }
@@ -49,8 +52,9 @@ void AttentionTasks::add_prompt(std::span<const BatchRow> rows, const Queries& q
     for (int end = queries.end_row * group_; end > first_query; end -= per_prompt_task_) {
         const int first = std::max(first_query, end - per_prompt_task_);
         const BatchRow::Visible& earliest = rows[first / group_].visible[mask_];
-        prompt.push_back({earliest.first_span, earliest.begin, rows[(end - 1) / group_].visible[mask_].end,
-                          first, end - first, queries.slot, queries.length, queries.path});
+        prompt.push_back({earliest.first_partition, earliest.begin,
+                          rows[(end - 1) / group_].visible[mask_].end, first, end - first, queries.slot,
+                          queries.length, queries.path});
     }
 }
 

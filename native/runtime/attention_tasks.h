@@ -21,10 +21,11 @@ public:
 
     void clear();
 
-    // Adds to `split` the tasks for the spans first_span..end_span.
-    void add_split(std::span<const BatchRow> rows, const Queries& queries, int first_span, int end_span);
+    // Adds to `split` the tasks for the partitions first_partition..end_partition.
+    void add_split(std::span<const BatchRow> rows, const Queries& queries, int first_partition,
+                   int end_partition);
 
-    // Adds to `prompt` the tasks for a chain of rows, each over all of its spans.
+    // Adds to `prompt` the tasks for a chain of rows, each over all of its partitions.
     void add_prompt(std::span<const BatchRow> rows, const Queries& queries);
 
     std::vector<AttentionTask> split, prompt;

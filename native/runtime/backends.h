@@ -8,7 +8,8 @@ namespace pydflash {
 // A function of the CPU backend that was picked for this machine.
 void* cpu_symbol(const char* name);
 
-// False if PYDFLASH_KERNELS is "off", which leaves all work to stock ggml. It is read whenever a model loads.
+// False if PYDFLASH_KERNELS is "off", which leaves all work to ggml's own kernels. It is read whenever a
+// model loads.
 bool kernels_enabled();
 
 // Only for a Device whose `cuda` is set.

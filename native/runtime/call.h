@@ -30,7 +30,8 @@ public:
     std::optional<std::vector<int64_t>> peek(std::string_view name, const Array& integers);
     void check_range(std::string_view name, const Array& integers, int64_t low, int64_t high);
 
-    // Calls `work(first, count)` for batches of up to `size` of `total` lanes, which share their temporaries.
+    // Calls `work(first, count)` for batches of up to `size` of `total` sequences, which share their
+    // temporaries.
     template <class Work>
     void in_batches(int64_t total, int size, Work work) {
         for (int64_t first = 0; first < total; first += size) {

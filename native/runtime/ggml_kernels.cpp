@@ -26,10 +26,10 @@ float largest_magnitude(std::span<const float> values) {
 }
 
 // matrix * x. ggml may round x to float16, so each row comes scaled by a power of two, which `scales` undoes.
-struct Product : Graph {
+struct Matmul : Graph {
     ggml_tensor *x, *scales, *products;
 
-    Product(ggml_backend_t backend, const Matrix& matrix, int rows)
+    Matmul(ggml_backend_t backend, const Matrix& matrix, int rows)
         : Graph(backend, 64),
           x(input(GGML_TYPE_F32, matrix.cols, rows)),
           scales(input(GGML_TYPE_F32, 1, rows)) {
@@ -68,8 +68,8 @@ private:
     std::vector<float> values_, scales_;
 };
 
-struct AllProducts : Product {
-    AllProducts(ggml_backend_t backend, const Matrix& matrix, int rows) : Product(backend, matrix, rows) {
+struct AllProducts : Matmul {
+    AllProducts(ggml_backend_t backend, const Matrix& matrix, int rows) : Matmul(backend, matrix, rows) {
         output(products);
         allocate();
     }
@@ -77,10 +77,10 @@ struct AllProducts : Product {
 
 // The top k + 1 logits, in any order. The extra one reveals a tie for the last place, which ggml would not
 // break by the lower id.
-struct BestProducts : Product {
+struct BestProducts : Matmul {
     ggml_tensor *ids, *values, *probabilities = nullptr, *projected = nullptr, *inverse_temperature = nullptr;
 
-    BestProducts(ggml_backend_t backend, const TopK& args) : Product(backend, args.head, args.x.count) {
+    BestProducts(ggml_backend_t backend, const TopK& args) : Matmul(backend, args.head, args.x.count) {
         ggml_context* g = *this;
         const int rows = args.x.count;
         ggml_tensor* logits =
@@ -117,7 +117,7 @@ struct PairScores : Graph {
 
     PairScores(ggml_backend_t backend, const Lattice& args) : Graph(backend, 32) {
         ggml_context* g = *this;
-        const int rows = args.lanes * args.positions, rank = args.successor.cols;
+        const int rows = args.sequences * args.positions, rank = args.successor.cols;
         const auto read = [&](const Matrix& table, ggml_tensor*& ids) {
             ids = input(GGML_TYPE_I32, rows * args.k);
             return ggml_reshape_3d(g, ggml_get_rows(g, table.tensor, ids), rank, args.k, rows);
@@ -135,9 +135,9 @@ struct PairScores : Graph {
     }
 };
 
-class StockKernels final : public CpuKernels {
+class GgmlKernels final : public CpuKernels {
 public:
-    StockKernels(const Device& device, int n_threads, Traits traits)
+    GgmlKernels(const Device& device, int n_threads, Traits traits)
         : CpuKernels(n_threads, traits), backend_(start_backend(device, n_threads)) {}
 
     size_t scratch_bytes() const override {
@@ -186,7 +186,7 @@ public:
     }
 
     void lattice(const Lattice& args) override {
-        const int rows = args.lanes * args.positions;
+        const int rows = args.sequences * args.positions;
         std::vector<int32_t> predecessor_ids(rows * args.k);
         for (int i = 0; i < rows * args.k; i++)
             predecessor_ids[i] = std::max(0, args.previous_token(i / args.k, i % args.k));
@@ -199,7 +199,8 @@ public:
         graph.run();
         graph.get(graph.pairs, args.pairs);
         graph.wait();
-        for (int lane = 0; lane < args.lanes && args.tokens; lane++) walk(args, lane, [](int, int) {});
+        for (int sequence = 0; sequence < args.sequences && args.tokens; sequence++)
+            walk(args, sequence, [](int, int) {});
     }
 
 private:
@@ -253,8 +254,8 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Kernels> stock_kernels(const Device& device, int n_threads, CpuKernels::Traits traits) {
-    return std::make_unique<StockKernels>(device, n_threads, traits);
+std::unique_ptr<Kernels> ggml_kernels(const Device& device, int n_threads, CpuKernels::Traits traits) {
+    return std::make_unique<GgmlKernels>(device, n_threads, traits);
 }
 
 }  // namespace pydflash

@@ -1,4 +1,4 @@
-// The kernels as graphs of stock ggml ops, for any backend and weight type. Their arrays lie on the host.
+// The kernels as graphs of ggml's own ops, for any backend and weight type. Their arrays lie on the host.
 #pragma once
 
 #include "kernels/cpu/kernels.h"
@@ -6,6 +6,6 @@
 
 namespace pydflash {
 
-std::unique_ptr<Kernels> stock_kernels(const Device& device, int n_threads, CpuKernels::Traits traits);
+std::unique_ptr<Kernels> ggml_kernels(const Device& device, int n_threads, CpuKernels::Traits traits);
 
 }  // namespace pydflash

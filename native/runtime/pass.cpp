@@ -9,12 +9,12 @@
 namespace pydflash {
 namespace {
 
-// The positions that a row sees. `end` is the position after its lane's deepest row.
+// The positions that a row sees. `end` is the position after its sequence's deepest row.
 BatchRow::Visible visible_from(int position, const Mask& mask, int oldest, int end) {
     const int reach = mask.chunked ? position % mask.window : mask.window - 1;
     const int first = std::max(oldest, position - reach);
     const int last = mask.causal ? position : position + std::min(reach, end - 1 - position);
-    return {first, last + 1, span_of(first), span_of(last) + 1};
+    return {first, last + 1, partition_of(first), partition_of(last) + 1};
 }
 
 }  // namespace
@@ -43,7 +43,8 @@ size_t Pass::max_batch_bytes() const {
     bytes += round_rows * kMaxAncestors * (sizeof(BatchRow) + sizeof(int));
     for (const AttentionTasks& tasks : tasks_)
         bytes += tasks.capacity(scheduled_.max_positions) * sizeof(AttentionTask);
-    for (const Lookup& lookup : scheduled_.program.lookups) bytes += rows * lookup.table.stride;
+    for (const HostEmbedding& embedding : scheduled_.program.embeddings)
+        bytes += rows * embedding.table.stride;
     return bytes;
 }
 
@@ -53,8 +54,8 @@ void Pass::clear() {
     round_rows_ = split_rows_ = 0;
 }
 
-void Pass::run(std::span<const Lane> lanes) {
-    begin(lanes);
+void Pass::run(std::span<const Sequence> sequences) {
+    begin(sequences);
     executable_->run(*static_cast<const Batch*>(packed_.get()));
 }
 
@@ -62,9 +63,9 @@ bool Pass::resume(const std::function<bool()>& pause) {
     return executable_->resume(*static_cast<const Batch*>(packed_.get()), next_launch_, pause);
 }
 
-void Pass::begin(std::span<const Lane> lanes) {
+void Pass::begin(std::span<const Sequence> sequences) {
     clear();
-    for (const Lane& lane : lanes) add_lane(lane);
+    for (const Sequence& sequence : sequences) add_sequence(sequence);
     in_range<std::logic_error>("the number of rows in a pass", rows_.size(), 1, max_rows());
     in_range<std::logic_error>("the number of rows in a round", round_rows_, 0,
                                scheduled_.program.round_rows);
@@ -72,40 +73,41 @@ void Pass::begin(std::span<const Lane> lanes) {
     next_launch_ = 0;
 }
 
-void Pass::add_lane(const Lane& lane) {
+void Pass::add_sequence(const Sequence& sequence) {
     const std::vector<Mask>& masks = scheduled_.program.masks;
-    const int first_row = rows_.size(), count = lane.tokens.size(), first_visit = visits_.size();
+    const int first_row = rows_.size(), count = sequence.tokens.size(), first_visit = visits_.size();
     const int above =
-        in_range<std::logic_error>("a row's ancestors", lane.ancestors.size(), 0, kMaxAncestors);
-    const int end = lane.length + above + std::ranges::max(lane.depths) + 1;
+        in_range<std::logic_error>("a row's ancestors", sequence.ancestors.size(), 0, kMaxAncestors);
+    const int end = sequence.length + above + std::ranges::max(sequence.depths) + 1;
     for (int i = 0; i < count; i++) {
-        BatchRow& row =
-            rows_.emplace_back(lane.tokens[i], lane.length + above + lane.depths[i], lane.depths[i]);
-        for (int c = 0; c < kMaxCaches; c++) row.cells[c] = lane.cells[c].empty() ? 0 : lane.cells[c][i];
+        BatchRow& row = rows_.emplace_back(sequence.tokens[i], sequence.length + above + sequence.depths[i],
+                                           sequence.depths[i]);
+        for (int c = 0; c < kMaxCaches; c++)
+            row.cells[c] = sequence.cells[c].empty() ? 0 : sequence.cells[c][i];
         for (size_t m = 0; m < masks.size(); m++)
-            row.visible[m] = visible_from(row.position, masks[m], lane.oldest[masks[m].cache], end);
+            row.visible[m] = visible_from(row.position, masks[m], sequence.oldest[masks[m].cache], end);
     }
 
-    if (!lane.prompt) round_rows_ = rows_.size();
+    if (!sequence.prompt) round_rows_ = rows_.size();
     const bool split = std::ssize(rows_) <= scheduled_.program.split_rows;
     if (split) split_rows_ = rows_.size();
 
     // Spans that end with the anchor or before it hold the same keys for all rows. The later ones differ
     // from branch to branch, and the rows of a branch share the path to its leaf.
-    const int shared_spans = span_of(lane.length + 1), anchor_path = paths_.size();
+    const int shared_partitions = partition_of(sequence.length + 1), anchor_path = paths_.size();
     std::vector<int> path;
-    for (const auto& cells : lane.ancestors) {
+    for (const auto& cells : sequence.ancestors) {
         std::ranges::copy(cells, ancestors_.emplace_back().cells);
         path.push_back(-std::ssize(ancestors_));
     }
     for (int i = 0, branch = 0; i < count; i++) {
-        path.resize(above + lane.depths[i]);
+        path.resize(above + sequence.depths[i]);
         path.push_back(first_row + i);
-        if (i + 1 < count && lane.depths[i + 1] > lane.depths[i]) continue;
-        const AttentionTasks::Queries queries{lane.lane, lane.length, first_row + branch, first_row + i + 1,
-                                              static_cast<int>(paths_.size())};
+        if (i + 1 < count && sequence.depths[i + 1] > sequence.depths[i]) continue;
+        const AttentionTasks::Queries queries{sequence.slot, sequence.length, first_row + branch,
+                                              first_row + i + 1, static_cast<int>(paths_.size())};
         for (AttentionTasks& tasks : tasks_)
-            split ? tasks.add_split(rows_, queries, shared_spans, INT32_MAX)
+            split ? tasks.add_split(rows_, queries, shared_partitions, INT32_MAX)
                   : tasks.add_prompt(rows_, queries);
         paths_.insert(paths_.end(), path.begin(), path.end());
         for (int depth = 0; depth < std::ssize(path) && scheduled_.program.recurrent; depth++)
@@ -113,19 +115,21 @@ void Pass::add_lane(const Lane& lane) {
         branch = i + 1;
     }
     for (size_t m = 0; m < masks.size() && split; m++)
-        tasks_[m].add_split(rows_, {lane.lane, lane.length, first_row, first_row + count, anchor_path}, 0,
-                            shared_spans);
-    (lane.prompt ? prompt_walks_ : walks_)
-        .push_back(
-            {lane.state, lane.length == 0, first_visit, static_cast<int>(visits_.size()) - first_visit});
+        tasks_[m].add_split(rows_,
+                            {sequence.slot, sequence.length, first_row, first_row + count, anchor_path}, 0,
+                            shared_partitions);
+    (sequence.prompt ? prompt_walks_ : walks_)
+        .push_back({sequence.state, sequence.length == 0, first_visit,
+                    static_cast<int>(visits_.size()) - first_visit});
 }
 
-void Pass::replay(std::span<const Lane> lanes, const std::vector<std::vector<int>>& paths) {
+void Pass::replay(std::span<const Sequence> sequences, const std::vector<std::vector<int>>& paths) {
     if (!scheduled_.program.recurrent) return;
     clear();
-    for (int i = 0, first_row = 0; i < std::ssize(paths); first_row += lanes[i++].tokens.size()) {
+    for (int i = 0, first_row = 0; i < std::ssize(paths); first_row += sequences[i++].tokens.size()) {
         const int visits = paths[i].size();
-        walks_.push_back({lanes[i].state, lanes[i].length == 0, static_cast<int>(visits_.size()), visits});
+        walks_.push_back(
+            {sequences[i].state, sequences[i].length == 0, static_cast<int>(visits_.size()), visits});
         for (int depth = 0; depth < visits; depth++)
             visits_.push_back({first_row + paths[i][depth], depth, false});
     }
@@ -152,9 +156,9 @@ const Batch& Pass::pack() {
         add(batch.tasks[m], tasks_[m].split);
         add(batch.prompt_tasks[m], tasks_[m].prompt);
     }
-    for (size_t i = 0; i < scheduled_.program.lookups.size(); i++) {
-        const auto& [table, by_position] = scheduled_.program.lookups[i];
-        uint8_t* to = reserve(batch.looked_up[i], rows_.size() * table.stride);
+    for (size_t i = 0; i < scheduled_.program.embeddings.size(); i++) {
+        const auto& [table, by_position] = scheduled_.program.embeddings[i];
+        uint8_t* to = reserve(batch.embedding_rows[i], rows_.size() * table.stride);
         for (const BatchRow& row : rows_)
             to = std::copy_n(table.row(by_position ? row.position : row.token), table.stride, to);
     }

@@ -24,9 +24,9 @@ struct Scheduled {
 
 class Pass {
 public:
-    // One lane's rows. They come in depth-first order, so the rows of a branch follow each other.
-    struct Lane {
-        int lane = 0;
+    // One sequence's rows. They come in depth-first order, so the rows of a branch follow each other.
+    struct Sequence {
+        int slot = 0;
         int length = 0;  // of its committed text
         int state = 0;   // its index in the recurrent states
         std::vector<int32_t> tokens, depths;
@@ -46,20 +46,20 @@ public:
     const Scheduled& scheduled() const { return scheduled_; }
     int max_rows() const { return scheduled_.program.max_rows; }
 
-    // The lanes' rows follow each other, and prompts come last.
-    void run(std::span<const Lane> lanes);
+    // The sequences' rows follow each other, and prompts come last.
+    void run(std::span<const Sequence> sequences);
 
     // The same in parts, for prompts alone; see Executable::resume. Another run in between drops the rest.
-    void begin(std::span<const Lane> lanes);
+    void begin(std::span<const Sequence> sequences);
     bool resume(const std::function<bool()>& pause);
 
-    // Takes a path of each of the last run's first lanes into its recurrent state. Paths name rows of their
-    // lane.
-    void replay(std::span<const Lane> lanes, const std::vector<std::vector<int>>& paths);
+    // Takes a path of each of the last run's first sequences into its recurrent state. Paths name rows of
+    // their sequence.
+    void replay(std::span<const Sequence> sequences, const std::vector<std::vector<int>>& paths);
 
 private:
     void clear();
-    void add_lane(const Lane& lane);
+    void add_sequence(const Sequence& sequence);
     const Batch& pack();
     size_t max_batch_bytes() const;
 

@@ -60,7 +60,7 @@ Runtime::Workspace Runtime::start() const {
     if (fused && device.cuda >= 0) return {cuda_library().kernels(device.cuda)};
     const auto traits = reinterpret_cast<CpuKernels::Traits>(cpu_symbol("ggml_get_type_traits_cpu"));
     if (fused) return {std::make_unique<CpuKernels>(n_threads, traits)};
-    return {stock_kernels(device, n_threads, traits),
+    return {ggml_kernels(device, n_threads, traits),
             device.cuda >= 0 ? cuda_library().kernels(device.cuda) : nullptr};
 }
 

@@ -74,7 +74,7 @@ private:
         Kernels& gpu() const { return copier ? *copier : *kernels; }
     };
 
-    // Where the kernels' arrays lie. The stock path's are on the host, whatever its device.
+    // Where the kernels' arrays lie. The ggml path's are on the host, whatever its device.
     int kernel_gpu() const { return fused ? device.cuda : Array::kHost; }
     Workspace start() const;
     void reserve(Workspace& workspace) const;

@@ -40,7 +40,7 @@ Best best_logits(const float* logits, int vocab, int k, bool with_sum) {
             continue;
         float tile[kTile];
         std::copy_n(logits + first, count, tile);
-        best.fold(best_tiles(), args, 0, tile, first, count);
+        best.reduce(best_tiles(), args, 0, tile, first, count);
     }
     return best;
 }

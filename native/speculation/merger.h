@@ -37,7 +37,7 @@ public:
     void offer(int drafter, Tree tree);
 
     // Takes the most probable remaining path until the budget is spent, so a smaller budget gives a prefix.
-    // It only reads the calibration and the recycler, so several lanes may merge at once.
+    // It only reads the calibration and the recycler, so several slots may merge at once.
     Draft merge(const MergeOptions& options);
 
     // Recycles the target's row for a node of the last tree that was merged, or for the anchor. A `pick`

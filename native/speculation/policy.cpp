@@ -9,46 +9,47 @@ namespace pydflash {
 namespace {
 
 constexpr float kLeastProbability = 0.003;
-constexpr double kPaceFade = 0.9;     // a round
-constexpr double kProbeShare = 0.01;  // of the time, for a drafter that does not pay
-constexpr double kSavedProbes = 5;    // so that a short run of bad luck does not stop a good drafter
+constexpr double kThroughputFade = 0.9;  // a round
+constexpr double kProbeShare = 0.01;     // of the time, for a drafter that does not pay
+constexpr double kSavedProbes = 5;       // so that a short run of bad luck does not stop a good drafter
 constexpr double kFirstProbes = 2;
 constexpr double kSteadyMargin = 1.08;  // by which another fixed shape must be better
 
 }  // namespace
 
-void Payoff::record(double sample) {
+void DrafterGain::record(double sample) {
     samples = std::min(samples + 1, 12);
     tokens += (sample - tokens) / samples;
 }
 
-Policy::Policy(Pricing pricing, int lanes, int drafters)
-    : verifying(pricing != Pricing::kByRow),
-      fixed_shapes_(pricing == Pricing::kFixedShapes),
-      paces_(lanes),
+Policy::Policy(CostModel cost_model, int slots, int drafters)
+    : verifying(cost_model != CostModel::kByRow),
+      fixed_shapes_(cost_model == CostModel::kFixedShapes),
+      throughputs_(slots),
       drafters_(drafters, {verifying, kFirstProbes}) {}
 
-void Policy::start_round(std::span<const int> lanes, int most_rows) {
-    lanes_ = lanes.size(), draft_seconds_ = 0;
-    plain_seconds_ = std::max(verifying.seconds(lanes_), 1e-9);
+void Policy::start_round(std::span<const int> slots, int most_rows) {
+    slots_ = slots.size(), draft_seconds_ = 0;
+    plain_seconds_ = std::max(verifying.seconds(slots_), 1e-9);
     tokens_per_second_ = 0;
-    for (int lane : lanes)
-        tokens_per_second_ += std::max(1.0, paces_[lane].tokens / paces_[lane].passes) / plain_seconds_;
+    for (int slot : slots)
+        tokens_per_second_ +=
+            std::max(1.0, throughputs_[slot].tokens / throughputs_[slot].passes) / plain_seconds_;
 
     // A row costs no less than it does on average in the step where that is least.
     double row_seconds = fixed_shapes_ ? 0 : INFINITY;  // padding takes the rows that a tree leaves
-    for (int rows = lanes_; rows < most_rows;) {
+    for (int rows = slots_; rows < most_rows;) {
         rows = verifying.next_step(rows);
-        row_seconds = std::min(row_seconds, (verifying.seconds(rows) - plain_seconds_) / (rows - lanes_));
+        row_seconds = std::min(row_seconds, (verifying.seconds(rows) - plain_seconds_) / (rows - slots_));
     }
     threshold_ = std::clamp<float>(0.5 * row_seconds * tokens_per_second_, kLeastProbability, 0.5);
 }
 
-bool Policy::wants(int drafter, std::span<Payoff* const> payoffs) {
+bool Policy::wants(int drafter, std::span<DrafterGain* const> gains) {
     DrafterCosts& own = drafters_[drafter];
-    const double seconds = own.costs.seconds(payoffs.size());
+    const double seconds = own.costs.seconds(gains.size());
     double tokens = 0;
-    for (const Payoff* payoff : payoffs) tokens += payoff->samples ? payoff->tokens : INFINITY;
+    for (const DrafterGain* gain : gains) tokens += gain->samples ? gain->tokens : INFINITY;
     own.pays = tokens > seconds * tokens_per_second_;
     const double earned = own.pays ? 0.2 : kProbeShare * plain_seconds_ / std::max(seconds, 1e-9);
     own.probes = std::min(own.probes + earned, kSavedProbes);
@@ -57,15 +58,16 @@ bool Policy::wants(int drafter, std::span<Payoff* const> payoffs) {
     return own.pays || own.probing;
 }
 
-Policy::Allocation Policy::allocate(std::span<const Bid> bids) const {
-    // The lanes share a pass, so their nodes compete for its rows.
+Policy::Allocation Policy::allocate(std::span<const Proposal> proposals) const {
+    // The slots share a pass, so their nodes compete for its rows.
     Allocation best;
     std::vector<std::pair<float, int>> nodes;
-    for (int bid = 0; bid < std::ssize(bids); bid++) {
-        best.sizes.push_back(bids[bid].fixed ? bids[bid].logprobs.size() : 1);
-        for (float logprob : bids[bid].logprobs.subspan(best.sizes.back())) nodes.emplace_back(logprob, bid);
+    for (int proposal = 0; proposal < std::ssize(proposals); proposal++) {
+        best.sizes.push_back(proposals[proposal].fixed ? proposals[proposal].logprobs.size() : 1);
+        for (float logprob : proposals[proposal].logprobs.subspan(best.sizes.back()))
+            nodes.emplace_back(logprob, proposal);
     }
-    if (bids.size() > 1) std::ranges::sort(nodes, std::greater<>());
+    if (proposals.size() > 1) std::ranges::sort(nodes, std::greater<>());
 
     const int least = std::accumulate(best.sizes.begin(), best.sizes.end(), 0);
     best.value = -tokens_per_second_ * verifying.seconds(least);
@@ -82,17 +84,17 @@ Policy::Allocation Policy::allocate(std::span<const Bid> bids) const {
 }
 
 // A change of shape costs several slow rounds, so the width goes by the trees of late, and not by this one.
-int Policy::steady_width(std::span<const Bid> bids) {
-    const int lanes = std::ranges::count(bids, false, &Bid::fixed);
-    if (!lanes) return width_;
+int Policy::steady_width(std::span<const Proposal> proposals) {
+    const int slots = std::ranges::count(proposals, false, &Proposal::fixed);
+    if (!slots) return width_;
     int widest = 1;
-    for (double& gain : mean_gains_) gain *= kPaceFade;
-    for (const Bid& bid : bids) {
-        if (bid.fixed) continue;
-        widest = std::max(widest, bid.widest);
+    for (double& gain : mean_gains_) gain *= kThroughputFade;
+    for (const Proposal& proposal : proposals) {
+        if (proposal.fixed) continue;
+        widest = std::max(widest, proposal.widest);
         mean_gains_.resize(std::max<size_t>(mean_gains_.size(), widest));
-        for (size_t node = 1; node < bid.logprobs.size(); node++)
-            mean_gains_[node] += (1 - kPaceFade) * std::exp(bid.logprobs[node]) / lanes;
+        for (size_t node = 1; node < proposal.logprobs.size(); node++)
+            mean_gains_[node] += (1 - kThroughputFade) * std::exp(proposal.logprobs[node]) / slots;
     }
     // One node more than a power of two is not worth a shape of its own.
     if (widest > 16 && std::has_single_bit<unsigned>(widest - 1)) widest--;
@@ -102,39 +104,40 @@ int Policy::steady_width(std::span<const Bid> bids) {
         const int width = std::min(step, widest);
         const double tokens = std::accumulate(mean_gains_.begin(), mean_gains_.begin() + width, 1.0);
         const double rate = tokens * (width == width_ ? kSteadyMargin : 1) /
-                            (draft_seconds_ + verifying.seconds(lanes_ * width));
+                            (draft_seconds_ + verifying.seconds(slots_ * width));
         if (rate > best_rate) best = width, best_rate = rate;
     }
     return width_ = best;
 }
 
-std::pair<Policy::Allocation, int> Policy::choose(std::span<const Bid> bids) {
-    Allocation chosen = allocate(bids);
-    int width = fixed_shapes_ ? steady_width(bids) : 1;
-    for (size_t i = 0; i < bids.size(); i++) {
-        if (bids[i].fixed) continue;
-        if (fixed_shapes_) chosen.sizes[i] = std::min<int>(width, bids[i].logprobs.size());
+std::pair<Policy::Allocation, int> Policy::choose(std::span<const Proposal> proposals) {
+    Allocation chosen = allocate(proposals);
+    int width = fixed_shapes_ ? steady_width(proposals) : 1;
+    for (size_t i = 0; i < proposals.size(); i++) {
+        if (proposals[i].fixed) continue;
+        if (fixed_shapes_) chosen.sizes[i] = std::min<int>(width, proposals[i].logprobs.size());
         width = std::max(width, chosen.sizes[i]);
     }
 
     const int rows =
-        fixed_shapes_ ? lanes_ * width : std::accumulate(chosen.sizes.begin(), chosen.sizes.end(), 0);
+        fixed_shapes_ ? slots_ * width : std::accumulate(chosen.sizes.begin(), chosen.sizes.end(), 0);
     const double passes = std::max(1.0, (draft_seconds_ + verifying.seconds(rows)) / plain_seconds_);
-    for (size_t i = 0; i < bids.size(); i++) {
-        Pace& pace = paces_[bids[i].lane];
-        pace = {pace.tokens * kPaceFade, pace.passes * kPaceFade + passes};
-        for (float logprob : bids[i].logprobs.first(chosen.sizes[i])) pace.tokens += std::exp(logprob);
+    for (size_t i = 0; i < proposals.size(); i++) {
+        Throughput& throughput = throughputs_[proposals[i].slot];
+        throughput = {throughput.tokens * kThroughputFade, throughput.passes * kThroughputFade + passes};
+        for (float logprob : proposals[i].logprobs.first(chosen.sizes[i]))
+            throughput.tokens += std::exp(logprob);
     }
     return {chosen, width};
 }
 
-void Policy::record_draft(int drafter, int lanes, double seconds) {
+void Policy::record_draft(int drafter, int slots, double seconds) {
     DrafterCosts& own = drafters_[drafter];
     // After a rest, a drafter first catches up with the text, which a steady one need not.
-    const double usual = own.costs.seconds(lanes);
-    if (own.last_round == round_ - 1 || usual == 0 || seconds < usual) own.costs.record(lanes, seconds);
+    const double usual = own.costs.seconds(slots);
+    if (own.last_round == round_ - 1 || usual == 0 || seconds < usual) own.costs.record(slots, seconds);
     own.last_round = round_;
-    draft_seconds_ += own.costs.seconds(lanes);
+    draft_seconds_ += own.costs.seconds(slots);
 }
 
 // ggml captures a CUDA graph on a shape's second run, so only the third is at full speed.

@@ -1,4 +1,5 @@
-// What `auto` drafts and verifies: whatever brings more tokens than its time would bring at the present pace.
+// What `auto` drafts and verifies: whatever brings more tokens than its time would bring at the present
+// throughput.
 #pragma once
 
 #include <optional>
@@ -11,7 +12,7 @@
 namespace pydflash {
 
 // The tokens a round that a drafter adds to what the other sources bring, net of the rows that they take.
-struct Payoff {
+struct DrafterGain {
     double tokens = 0;
     int samples = 0;
 
@@ -20,48 +21,48 @@ struct Payoff {
 
 class Policy {
 public:
-    // One lane's tree.
-    struct Bid {
-        int lane;
+    // One slot's tree.
+    struct Proposal {
+        int slot;
         std::span<const float> logprobs;  // of its nodes, the anchor's first; they fall unless it is fixed
-        int widest;                       // the most nodes that the lane may have
+        int widest;                       // the most nodes that the slot may have
         bool fixed;                       // the request chose its own mode, so the tree is verified whole
     };
 
     struct Allocation {
-        std::vector<int> sizes;  // nodes of each bid to verify
+        std::vector<int> sizes;  // nodes of each proposal to verify
         double value;            // the tokens that they promise, less those that their time is worth
     };
 
-    Policy(Pricing pricing, int lanes, int drafters);
+    Policy(CostModel cost_model, int slots, int drafters);
 
-    void start_request(int lane) { paces_[lane] = {}; }
-    void start_round(std::span<const int> lanes, int most_rows);
+    void start_request(int slot) { throughputs_[slot] = {}; }
+    void start_round(std::span<const int> slots, int most_rows);
 
     // A node less probable than this cannot pay for its row.
     float threshold() const { return threshold_; }
 
     double tokens_per_second() const { return tokens_per_second_; }
 
-    // Whether a drafter should run for the lanes that have these payoffs. One that does not pay gets a small
+    // Whether a drafter should run for the slots that have these gains. One that does not pay gets a small
     // share of the time, which shows when it would again.
-    bool wants(int drafter, std::span<Payoff* const> payoffs);
+    bool wants(int drafter, std::span<DrafterGain* const> gains);
     bool paid(int drafter) const { return drafters_[drafter].pays; }  // when `wants` was last asked
-    bool wants_payoff(int drafter) const { return drafters_[drafter].probing || round_ % 4 == 0; }
+    bool wants_gain(int drafter) const { return drafters_[drafter].probing || round_ % 4 == 0; }
 
-    Allocation allocate(std::span<const Bid> bids) const;
+    Allocation allocate(std::span<const Proposal> proposals) const;
 
-    // The same, as the round's choice. Also gives the width that a stock pass pads these lanes to.
-    std::pair<Allocation, int> choose(std::span<const Bid> bids);
+    // The same, as the round's choice. Also gives the width that a pass of the fallback pads these slots to.
+    std::pair<Allocation, int> choose(std::span<const Proposal> proposals);
 
-    void record_draft(int drafter, int lanes, double seconds);
+    void record_draft(int drafter, int slots, double seconds);
     void record_round(int rows, std::optional<double> seconds);  // none if they say nothing about its rows
 
     Costs verifying;
 
 private:
     // A request's recent tokens, and their time in plain passes.
-    struct Pace {
+    struct Throughput {
         double tokens = 1, passes = 1;
     };
 
@@ -72,15 +73,15 @@ private:
         int64_t last_round = -2;
     };
 
-    int steady_width(std::span<const Bid> bids);
+    int steady_width(std::span<const Proposal> proposals);
 
     const bool fixed_shapes_;
-    std::vector<Pace> paces_;
+    std::vector<Throughput> throughputs_;
     std::vector<DrafterCosts> drafters_;
     int64_t round_ = 0;
 
     // Of this round.
-    int lanes_ = 1;
+    int slots_ = 1;
     double plain_seconds_ = 0, draft_seconds_ = 0, tokens_per_second_ = 0;
     float threshold_ = 0;
 

@@ -18,7 +18,7 @@ from pydflash.heads.head import Path
 SHAPES = {"llama3.1-8b": (4096, 4096, 128256, 3), "smollm2-135m": (576, 128, 49152, 3)}
 LEGEND = {
     "ours": "the fused path",
-    "ggml": "the path made of stock ggml ops",
+    "ggml": "the path made of ggml's own ops",
     "torch": "PyTorch on the same weights, in bfloat16 on a GPU and float32 on the CPU",
 }
 

@@ -193,7 +193,7 @@ def race(decoders: Mapping[str, Decoder], prompts: Prompts, repeats: int, warm_u
 
 
 def _with_speed_ups(rows: list[Figures]) -> list[Figures]:
-    """A mode is compared with "off", and its batch, such as "tree, 8 lanes", with "off, 8 lanes"."""
+    """A mode is compared with "off", and its batch, such as "tree, 8 slots", with "off, 8 slots"."""
     by_mode, compared = {row.mode: row for row in rows}, []
     for row in rows:
         _, comma, batch = row.mode.partition(",")

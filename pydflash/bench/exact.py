@@ -108,9 +108,9 @@ def run(args: argparse.Namespace) -> Summary:
         # Each run is a name, the modes that its requests take in turn, and whether they run together.
         runs = [(mode, [mode], False) for mode in modes]
         if info.n_parallel > 1:
-            runs.append((f"all, {info.n_parallel} lanes", [*modes, "off"], True))
+            runs.append((f"all, {info.n_parallel} slots", [*modes, "off"], True))
         if not runs:
-            raise ValueError(f"there is nothing to compare in one lane, since {info.chain_refusal}")
+            raise ValueError(f"there is nothing to compare in one slot, since {info.chain_refusal}")
 
         for sampling in args.sampling:
             own = options | ({"temperature": 0.0} if sampling == "greedy" else {})

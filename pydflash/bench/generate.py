@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> Summary:
             decoders[mode] = decoding.ours(generator, options | decoding.mode_options(mode), label=mode)
         if info.n_parallel > 1:
             for mode in list(decoders):
-                label, own = f"{mode}, {info.n_parallel} lanes", options | decoding.mode_options(mode)
+                label, own = f"{mode}, {info.n_parallel} slots", options | decoding.mode_options(mode)
                 decoders[label] = decoding.ours(generator, own, batched=True, label=label)
         rows = decoding.race(decoders, prompts, args.repeats, warm_up=max(2, info.n_parallel))
     return Summary(f"{info.device} ({info.device_description})", len(prompts), options, rows)

@@ -19,7 +19,7 @@ SHAPES = {"qwen3-4b": (151936, 256, 7), "smollm2-135m": (49152, 64, 7)}
 LEGEND = {
     "ours": "the fused path",
     "top-k": "the fused path with top_k=16",
-    "ggml": "the path made of stock ggml ops",
+    "ggml": "the path made of ggml's own ops",
     "torch": "PyTorch on the same weights, in bfloat16 on a GPU and float32 on the CPU",
     "sglang": "SGLang's markov_greedy_step_triton on the same weights in bfloat16, on a GPU",
     "numpy": "NumPy on the same weights in float32, on the CPU",

@@ -26,7 +26,7 @@ SHAPES = {
 LEGEND = {
     "ours": "the fused path",
     "screened": "the fused path with screen=True",
-    "ggml": "the path made of stock ggml ops",
+    "ggml": "the path made of ggml's own ops",
     "torch": "PyTorch on the same weights, in bfloat16 on a GPU and float32 on the CPU",
     "torch-head": "PyTorch's head product alone",
     "numpy": "NumPy on the same weights in float32, on the CPU",

@@ -40,7 +40,7 @@ class Chat:
         self._repeats = 0
 
     def run(self, first: str | None, single_turn: bool) -> None:
-        # A trial request reports a bad option now, not after the user has typed a question.
+        # A dry run of a request reports a bad option now, not after the user has typed a question.
         self._answerer.generator.submit(self._messages([], "?"), **self._answerer.options).cancel()
         read_turn = turn_reader()
         if at_terminal():

@@ -87,7 +87,7 @@ def _size(header: Header, name: str, default: int = 0) -> int:
 
 
 def _check_computable(target: Header) -> None:
-    """Refuses settings that pass a trial load, but make ggml abort or hang once it computes."""
+    """Refuses settings that pass a probe load, but make ggml abort or hang once it computes."""
     prefix, config = f"{target.architecture}.", Config(target.keys)
     for name, tensor in target.tensors.items():
         if tensor.type != "F32" and _FLOAT32_ONLY.search(name):
@@ -107,7 +107,7 @@ def _check_computable(target: Header) -> None:
             raise ModelError(f"{key} must be even, not {target.keys[key]}")
     sections = target.keys.get(key := f"{prefix}rope.dimension_sections")
     if not isinstance(sections, list) or not any(sections):
-        return  # llama.cpp saves zeros for every model. The trial load refuses them where they would be used.
+        return  # llama.cpp saves zeros for every model. The probe load refuses them where they would be used.
     if not any(sections[:3]) or min(sections) < 0 or sum(sections) > head:
         raise ModelError(f"{key} = {reprlib.repr(sections)} does not divide up a head of {head}")
 

@@ -80,7 +80,7 @@ def fit(
 def resolve_pair(
     target: StrPath | None, draft: StrPath | Literal[False] | None, kinds: Sequence[str]
 ) -> tuple[Path, Path | None]:
-    """The GGUF files of a target and of its drafter, which have passed their trial loads.
+    """The GGUF files of a target and of its drafter, which have passed their probe loads.
 
     A `draft` of None is the one of `kinds` that comes with the target, and False is none.
     """

@@ -12,7 +12,7 @@ from pydflash.formats import adapter, converter, hub, repository
 from pydflash.formats.cache import cached, check_once
 from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header, leaves_layers_open, target_depth
 from pydflash.formats.files import is_public, parts
-from pydflash.formats.trial import trial_load
+from pydflash.formats.probe import probe_load
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TYPE = "q8_0"
@@ -124,10 +124,10 @@ def needs_converting(path: Path, role: Role) -> bool:
 
 
 def try_drafter(target: Path, draft: Path) -> None:
-    """A drafter that llama.cpp loads gets a trial load too, beside its target. Both are GGUF files."""
+    """A drafter that llama.cpp loads gets a probe load too, beside its target. Both are GGUF files."""
 
     def check() -> None:
-        if problem := trial_load(target, extension, draft):
+        if problem := probe_load(target, extension, draft):
             raise ModelError(f"{draft}: {problem}")
 
     extension = Path(_native.__file__)
@@ -265,7 +265,7 @@ def _is_checkpoint_file(path: Path) -> bool:
 def _try_target(path: Path) -> None:
     def check() -> None:
         checked_header(path, "target")
-        if problem := trial_load(path, extension):
+        if problem := probe_load(path, extension):
             raise ModelError(f"{path}: {problem}")
 
     extension = Path(_native.__file__)

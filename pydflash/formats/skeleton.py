@@ -9,6 +9,7 @@ from pydflash import _native
 from pydflash.errors import ModelError
 from pydflash.formats import converter, hub
 from pydflash.formats.check import Role
+from pydflash.formats.probe import probe_load
 from pydflash.formats.resolve import (
     DEFAULT_TARGET,
     DEFAULT_TYPE,
@@ -19,7 +20,6 @@ from pydflash.formats.resolve import (
     on_hub,
     resolve_target,
 )
-from pydflash.formats.trial import trial_load
 
 
 def without_weights(model: StrPath, role: Role, choices: Sequence[str] = ()) -> Path:
@@ -39,7 +39,7 @@ def without_weights(model: StrPath, role: Role, choices: Sequence[str] = ()) -> 
 def native_file(path: Path, role: Role, target: Path | None = None) -> Iterator[Path]:
     """A GGUF file with the model's keys and shapes: its own, or a temporary sparse one without weights.
 
-    A target's file has passed its trial load.
+    A target's file has passed its probe load.
     """
     if not needs_converting(path, role):
         yield resolve_target(path) if role == "target" else path
@@ -52,7 +52,7 @@ def native_file(path: Path, role: Role, target: Path | None = None) -> Iterator[
             writer.write_skeleton(contents, skeleton)
         else:
             skeleton = converter.skeleton(path)
-        if role == "target" and (problem := trial_load(skeleton, Path(_native.__file__))):
+        if role == "target" and (problem := probe_load(skeleton, Path(_native.__file__))):
             raise ModelError(f"{path}: {problem}")
         try:
             yield skeleton

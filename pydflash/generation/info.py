@@ -23,7 +23,7 @@ class GeneratorInfo:
     draft_kind: str | None
     """One of dflash, dflash2, dspark, arctic, simple, mtp and function; None if there is no drafter."""
     draft_path: str | None
-    """Whether the drafter's head runs "fused", or on stock "ggml" ops."""
+    """Whether the drafter's head runs "fused", or on "ggml"'s own ops."""
     draft_max: int
     sample_from_anchor: bool
     """The block's layout: whether its first row drafts too."""
@@ -35,14 +35,14 @@ class GeneratorInfo:
     tree_refusal: str | None
     """Why no tree can be verified."""
     kernels: str
-    """What runs the target's pass: ours for "cuda" or for a CPU's instruction set, or stock "ggml"."""
+    """What runs the target's pass: ours for "cuda" or for a CPU's instruction set, or the "ggml" fallback."""
     draft_kernels: str | None
     """The same for the drafter's layers, if it has any."""
     exact: bool
     """Whether a token's logits are the same bits in every mode and batch."""
     inexact_reason: str | None
     recurrent_bytes: int
-    """All lanes' recurrent states, and what is kept to update them."""
+    """All slots' recurrent states, and what is kept to update them."""
     draft_sources: tuple[str, ...]
     """The drafter's kind, and "lookup" if drafts also come from the text itself."""
     lookup_max: int

@@ -54,7 +54,7 @@ class LoadOptions(TypedDict, total=False):
     ctx_checkpoints: int | None
     checkpoint_min_step: int | None
     cache_ram: int | None
-    """MiB of host memory for the caches of conversations that have lost their lane."""
+    """MiB of host memory for the caches of conversations that have lost their slot."""
 
 
 def target_options(

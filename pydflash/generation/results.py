@@ -203,7 +203,7 @@ class Request:
         )
 
     def cancel(self) -> None:
-        """Frees its lane at the next step. Any thread may call it."""
+        """Frees its slot at the next step. Any thread may call it."""
         if not self.done:
             self.done = True
             self._cancel()

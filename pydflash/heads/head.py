@@ -72,7 +72,7 @@ class Head(Generic[Native]):
 
     @property
     def path(self) -> Literal["fused", "ggml"]:
-        """Whether it runs on our own kernels, or on a graph of stock ggml ops."""
+        """Whether it runs on our own kernels, or on a graph of ggml's own ops."""
         return "fused" if self._head.fused() else "ggml"
 
     @property

@@ -18,11 +18,11 @@ from pydflash.heads.tree import TreeScores
 
 class SampledChains(NamedTuple):
     tokens: Array
-    """int32 [lanes, q_len], each lane's last token first."""
+    """int32 [sequences, q_len], each sequence's last token first."""
     ids: Array
-    """int32 [lanes, q_len - 1, K]: the candidates."""
+    """int32 [sequences, q_len - 1, K]: the candidates."""
     probabilities: Array
-    """float32 [lanes, q_len - 1, K]: the distribution over them that each token was drawn from."""
+    """float32 [sequences, q_len - 1, K]: the distribution over them that each token was drawn from."""
 
 
 def _chain_layouts(hidden: Array, **_: Any) -> Layouts:
@@ -30,9 +30,9 @@ def _chain_layouts(hidden: Array, **_: Any) -> Layouts:
 
 
 def _sampled_layouts(self: "Selector", hidden: Array, **_: Any) -> Layouts:
-    lanes, rows = hidden.shape[:2]
-    candidates = (lanes, max(rows - 1, 0), self.top_k)
-    return [((lanes, rows), "int32"), (candidates, "int32"), (candidates, "float32")]
+    sequences, rows = hidden.shape[:2]
+    candidates = (sequences, max(rows - 1, 0), self.top_k)
+    return [((sequences, rows), "int32"), (candidates, "int32"), (candidates, "float32")]
 
 
 class Selector(Head[_native.Selector]):
@@ -141,16 +141,16 @@ class Selector(Head[_native.Selector]):
 
     @graph_operator(_chain_layouts)
     def select_chains(self, hidden: Array, last_tokens: Array, *, out: Array = None) -> Array:
-        """The same for [lanes, q_len, H], with one pass over the head for all lanes."""
+        """The same for [sequences, q_len, H], with one pass over the head for all sequences."""
         return self._select(_blocks(hidden), last_tokens, None, out, single=False)
 
     @graph_operator(_chain_layouts)
     def select_from_logits(
         self, logits: Array, hidden: Array, last_tokens: Array, *, out: Array = None
     ) -> Array:
-        """Chains from the head's products [lanes, q_len or q_len - 1, V], before multiplier and cap.
+        """Chains from the head's products [sequences, q_len or q_len - 1, V], before multiplier and cap.
 
-        For one lane, `logits` and `hidden` may leave the first axis out.
+        For one sequence, `logits` and `hidden` may leave the first axis out.
         """
         logits, hidden = as_array(logits, "logits"), as_array(hidden, "hidden")
         if hidden.ndim == 2:
@@ -168,9 +168,9 @@ class Selector(Head[_native.Selector]):
         *,
         out: SampledChains | None = None,
     ) -> SampledChains:
-        """Sampled chains. Each lane has a temperature (0 is greedy), a seed, and its last token's position.
+        """Sampled chains. Each has a temperature (0 is greedy), a seed, and its last token's position.
 
-        Token i takes the noise of that position plus i, so it depends on neither the lane nor the device.
+        Token i takes the noise of that position plus i, so it depends on neither the sequence nor the device.
         One number may stand for all temperatures.
         """
         hidden = _blocks(hidden)
@@ -200,7 +200,7 @@ class Selector(Head[_native.Selector]):
     def score_candidates(self, hidden: Array, last_token: int | Array, temperature: float = 1.0) -> Any:
         """All that a tree needs of one block [q_len, H]. `temperature` divides the logits alone.
 
-        Blocks [lanes, q_len, H] and their tokens [lanes] give a list of them, in one pass over the head.
+        Blocks [sequences, q_len, H] and their tokens [sequences] give a list, in one pass over the head.
         """
         hidden = as_array(hidden, "hidden")
         if hidden.ndim == 3:
@@ -208,18 +208,19 @@ class Selector(Head[_native.Selector]):
         return self._score(_one_block(hidden), _one_token(last_token), float(temperature))[0]
 
     def _score(self, hidden: Array, last_tokens: Array, temperature: float) -> list["SelectorScores"]:
-        call, lanes, n, k = Call(hidden), len(hidden), max(hidden.shape[1] - 1, 0), self.top_k
-        ids = call.framework.empty((lanes, n, k), "int32")
+        call, sequences, n, k = Call(hidden), len(hidden), max(hidden.shape[1] - 1, 0), self.top_k
+        ids = call.framework.empty((sequences, n, k), "int32")
         logits, pairs, log_sums, hproj = (
-            call.framework.empty((lanes, n, *shape), "float32") for shape in ((k,), (k, k), (), (self.rank,))
+            call.framework.empty((sequences, n, *shape), "float32")
+            for shape in ((k,), (k, k), (), (self.rank,))
         )
         views = [call.output(array, "out") for array in (ids, logits, pairs, log_sums, hproj)]
         inputs = _inputs(call, hidden, last_tokens, None)
         self._head.score_candidates(inputs, temperature, _native.Selector.Candidates(*views), call.stream)
         with np.errstate(all="ignore"):
             logprobs = logits / temperature - log_sums[..., None]
-        by_lane = zip(last_tokens.tolist(), ids, logprobs, pairs, hproj, strict=True)
-        return [SelectorScores(self, *lane) for lane in by_lane]
+        by_sequence = zip(last_tokens.tolist(), ids, logprobs, pairs, hproj, strict=True)
+        return [SelectorScores(self, *sequence) for sequence in by_sequence]
 
     def _select(self, hidden: Array, last_tokens: Array, logits: Array, out: Array, *, single: bool) -> Array:
         call, shape = Call(hidden, out), tuple(hidden.shape[:2])
@@ -271,7 +272,7 @@ def _inputs(call: Call, hidden: Array, last_tokens: Array, logits: Array) -> _na
 
 
 def _blocks(hidden: Array) -> Array:
-    return with_axes(hidden, "hidden", "lanes", "q_len", "H")
+    return with_axes(hidden, "hidden", "sequences", "q_len", "H")
 
 
 def _one_block(hidden: Array) -> Array:

@@ -25,7 +25,7 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
     flag(checkpoints, "ctx_checkpoints", values.integer, "N", "for a hybrid or sliding target (default: 32)")
     step = "-cms --checkpoint-min-step"
     flag(step, "checkpoint_min_step", values.integer, "N", "tokens between them in a prompt (default: 8192)")
-    ram = "for chats that lose their lane (default: 8192 for serve; -1 is any)"
+    ram = "for chats that lose their slot (default: 8192 for serve; -1 is any)"
     flag("-cram --cache-ram", "cache_ram", values.integer, "MIB", ram)
 
 

@@ -27,7 +27,7 @@ def read_shape(path: Path, target: Target) -> Shape:
     """Of a drafter's GGUF file. It refuses one that does not fit the target, or that `Drafter` cannot run."""
     if problems := _native.dry_run(target.path, path, target.options(64, 1)).problems:
         raise ModelError(f"{path} does not fit the target: {b'; '.join(problems).decode(errors='replace')}")
-    header, sizes = read_header(path), target.reader([], 64, trial=True)
+    header, sizes = read_header(path), target.reader([], 64, dry_run=True)
     with naming(path):
         if header.architecture != "dflash" or "markov_w1.weight" in header.tensors:
             raise ModelError("training can only go on from a DFlash or DFlash2 drafter")

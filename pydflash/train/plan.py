@@ -46,7 +46,7 @@ class Plan:
 
 def context_length(target: Target, settings: Settings) -> int:
     """Users' chats get more room than the target's own."""
-    trained = target.reader([], 64, trial=True).trained_context
+    trained = target.reader([], 64, dry_run=True).trained_context
     if settings.n_ctx and settings.n_ctx > trained:
         raise BadValueError(f"n_ctx (-c) is {settings.n_ctx}, but the target's context is {trained}")
     usual = (1024 if target.on_gpu else 512) * (4 if settings.has_user_text else 1)
@@ -55,12 +55,12 @@ def context_length(target: Target, settings: Settings) -> int:
 
 def make_plan(target: Target, settings: Settings, n_ctx: int, processes: int, given: Shape | None) -> Plan:
     """It reads no weights. `given` is the shape of a drafter to go on from."""
-    sizes = target.reader([], n_ctx, trial=True)
+    sizes = target.reader([], n_ctx, dry_run=True)
     if given:
         _check_given(given, settings)
     shape = given or new_shape(sizes, target.mask_token(), target.on_gpu, settings, n_ctx, processes)
     try:
-        target_bytes = target.reader([*shape.feature_layers, sizes.layers], n_ctx, trial=True).device_bytes
+        target_bytes = target.reader([*shape.feature_layers, sizes.layers], n_ctx, dry_run=True).device_bytes
     except ModelError as error:
         raise ModelError(f"no drafter can be trained for this target: {error}") from None
 
@@ -184,7 +184,7 @@ def _check_given(shape: Shape, settings: Settings) -> None:
 def _slots(target: Target, n_ctx: int, free: int) -> int:
     """As many as the engine takes, or as fit. A CPU gains little from more than 16."""
     for slots in (128, 96, 64, 48, 32, 24, 16, 8, 4, 2) if target.on_gpu else (16, 8, 4, 2):
-        engine = _native.FeatureReader(target.path, target.options(n_ctx, slots), [], trial=True)
+        engine = _native.FeatureReader(target.path, target.options(n_ctx, slots), [], dry_run=True)
         if engine.device_bytes + _RESERVE <= free:
             return slots
     return 1

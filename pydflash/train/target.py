@@ -63,10 +63,10 @@ class Target:
         generator.defaults = {}
         return generator
 
-    def reader(self, layers: list[int], n_ctx: int, *, trial: bool = False) -> _native.FeatureReader:
+    def reader(self, layers: list[int], n_ctx: int, *, dry_run: bool = False) -> _native.FeatureReader:
         # A pass has no more rows than a slot's context.
         n_ctx = max(n_ctx, _GPU_PASS_ROWS) if self.on_gpu else n_ctx
-        return _native.FeatureReader(self.path, self.options(n_ctx, _SLOTS), layers, trial)
+        return _native.FeatureReader(self.path, self.options(n_ctx, _SLOTS), layers, dry_run)
 
     def mask_token(self) -> int:
         """The file's own, or else its last token that has an embedding of a usual size."""

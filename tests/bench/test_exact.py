@@ -21,7 +21,7 @@ def alone(tmp_path):
 def test_a_pair_is_checked_in_every_mode_and_in_a_batch(pair, capsys):
     assert main(["exact", *pair, "-n", "4", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    modes = ["chain", "tree", "auto", "all, 8 lanes"]
+    modes = ["chain", "tree", "auto", "all, 8 slots"]
     assert [(row["sampling"], row["mode"]) for row in result["rows"]] == [
         (sampling, mode) for sampling in ("greedy", "seeded") for mode in modes
     ]

@@ -30,9 +30,9 @@ def test_a_prompt_file_is_sampled_alone_and_in_batches(pair, tmp_path, capsys):
     result = summary(
         capsys, *pair, "-f", str(file), "-n", "6", "--temp", "0.9", "-np", "2", "--modes", "tree:70"
     )
-    assert list(result["rows"]) == ["off", "tree:70", "off, 2 lanes", "tree:70, 2 lanes"]
+    assert list(result["rows"]) == ["off", "tree:70", "off, 2 slots", "tree:70, 2 slots"]
     assert [row["same_texts"] for row in result["rows"].values()] == [3] * 4
-    off, tree = (result["rows"][f"{mode}, 2 lanes"] for mode in ("off", "tree:70"))
+    off, tree = (result["rows"][f"{mode}, 2 slots"] for mode in ("off", "tree:70"))
     assert tree["speed_up"] == tree["overall_tokens_per_second"] / off["overall_tokens_per_second"]
 
 

@@ -57,7 +57,7 @@ def test_a_target_named_alone_has_no_drafter(target_file):
 @pytest.mark.parametrize(
     ("options", "error"),
     [({"n_ctx": -1}, ValueError), ({"n_parallel": 1.5}, TypeError)],
-    ids=["n_ctx", "lanes"],
+    ids=["n_ctx", "slots"],
 )
 def test_bad_capacities(options, error, target_file):
     with pytest.raises(error, match=next(iter(options))):
@@ -110,7 +110,7 @@ def test_the_target_cache_is_what_llama_cpp_reports(architecture, tmp_path, monk
         "import pydflash, sys; pydflash.Generator(*sys.argv[1:], device='cpu', n_ctx=1000, n_parallel=3)"
     )
     log = subprocess.run([sys.executable, "-c", program, *paths], capture_output=True, check=True).stderr
-    # The log begins with the small context that serves only the trace, and is then freed.
+    # The log begins with the small context that serves only the graph's import, and is then freed.
     sizes = re.findall(rb"(?:KV|RS) buffer size = +([\d.]+) MiB", log.partition(b"reserve took")[2])
     assert sum(map(float, sizes)) == pytest.approx(expected / 2**20, abs=0.01)
 

@@ -42,7 +42,7 @@ class Machine:
         return self.row if self._passing else 1
 
     def run(self, generator, prompts=(PROMPT,), **options):
-        """The first request's rounds, and the speed of all over that of plain decoding in one lane."""
+        """The first request's rounds, and the speed of all over that of plain decoding in one slot."""
         requests, start = [generator.submit(prompt, **options) for prompt in prompts], self.now
         with hooks(clock=lambda: self.now, on_logits=self._verify_row):
             while generator.step():
@@ -65,7 +65,7 @@ class TiledMachine(Machine):
 
 @pytest.fixture
 def load(rig):
-    """A generator that prices rows as the machine charges them."""
+    """A generator that costs rows as the machine charges them."""
 
     def load(draft, name="llama", tiles=False, **options):
         with hooks(tiles=tiles):
@@ -143,7 +143,7 @@ def test_a_drafter_rests_while_the_lookup_is_copying(load):
     assert chunks[-1].stats.tokens_per_round > 30
 
 
-def test_a_pass_gives_its_rows_to_the_lane_that_can_use_them(load):
+def test_a_pass_gives_its_rows_to_the_slot_that_can_use_them(load):
     machine, other = Machine(), random_prompt(20, seed=1)
     right, wrong = scripted.Chain(TEXT), scripted.AlwaysWrong(other + [7] * 4000)
     generator = load(lambda *arguments: right(*arguments) or wrong(*arguments), n_parallel=2)

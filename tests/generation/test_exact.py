@@ -202,7 +202,7 @@ def test_a_window_whose_cells_are_used_again(kind, loader):
 @pytest.mark.parametrize(
     ("kind", "type"), [("dense", "q4_K"), ("sinks", "q8_0"), ("capped", "f16"), ("hybrid", "q4_0")]
 )
-def test_lanes_that_join_and_leave(kind, type, n_batch, loader):
+def test_slots_that_join_and_leave(kind, type, n_batch, loader):
     """With the small batch a round takes several passes. With the large one, a pass has hundreds of rows."""
     trial = Trial(loader(model(kind, type), n_parallel=6, n_batch=n_batch))
     lengths = [1, 33, 300, 7, 60, 16, 2, 45, 31, 90]
@@ -266,12 +266,12 @@ def errors(load, target, first=8, count=48):
 
 def check_rounding(load, target, most):
     """Medians, since rounding can send a row to another expert."""
-    ours, stock = errors(load, target)
+    ours, theirs = errors(load, target)
     told = f"ours: median {np.median(ours):.3g}, most {ours.max():.3g}; "
-    told += f"ggml's: median {np.median(stock):.3g}, most {stock.max():.3g}"
+    told += f"ggml's: median {np.median(theirs):.3g}, most {theirs.max():.3g}"
     assert np.isfinite(ours).all(), told
     assert np.quantile(ours, 0.8) < most, told
-    assert np.median(ours) < 1.3 * np.median(stock), told
+    assert np.median(ours) < 1.3 * np.median(theirs), told
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -313,8 +313,8 @@ def test_a_product_is_no_further_from_float64_than_ggmls(matrix, type, gain, loa
     ] *= gain
     target = target.quantized(type, only=f"{matrix}.weight")
     scale = gain if matrix == "output" else 1
-    ours, stock = (np.median(own) / scale for own in errors(loader(target), target))
-    assert ours < min(0.03, max(1.1 * stock, 1e-5)), f"ours {ours:.3g}, ggml's {stock:.3g}"
+    ours, theirs = (np.median(own) / scale for own in errors(loader(target), target))
+    assert ours < min(0.03, max(1.1 * theirs, 1e-5)), f"ours {ours:.3g}, ggml's {theirs:.3g}"
 
 
 @pytest.mark.parametrize(
@@ -330,8 +330,8 @@ def test_exact_is_false_where_ggml_runs_the_pass(shape, options, reason, loader)
     info = load().info
     assert info.kernels == "ggml"
     assert reason in info.inexact_reason
-    ours, stock = (logits_along(partial(load, ours=ours), tokens(24), 8) for ours in (True, False))
-    np.testing.assert_array_equal(ours, stock)
+    ours, theirs = (logits_along(partial(load, ours=ours), tokens(24), 8) for ours in (True, False))
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def test_the_switch_turns_every_kernel_off(rig, monkeypatch):

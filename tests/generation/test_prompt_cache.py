@@ -91,7 +91,7 @@ def test_a_prompt_that_was_cancelled_halfway(name, rig):
 
 
 @pytest.mark.parametrize("name", ["llama", "hybrid"])
-def test_a_request_goes_to_the_lane_that_knows_its_prefix(name, rig):
+def test_a_request_goes_to_the_slot_that_knows_its_prefix(name, rig):
     generator, plain = rig.load(name, n_parallel=3), rig.plain(name)
     prompts = [random_prompt(30, seed) for seed in range(3)]
     texts = [prompt + plain.compare(generator, prompt, max_tokens=3).tokens for prompt in prompts]
@@ -127,7 +127,7 @@ def kernels(request, monkeypatch):
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(("name", "draft"), PAIRS[2:])
-def test_two_chats_share_a_lane_through_host_memory(name, draft, rig):
+def test_two_chats_share_a_slot_through_host_memory(name, draft, rig):
     """A template writes an answer anew, so each prompt parts from the last where the answer began."""
     system = turn(70, seed=0)
     with Turns(rig, name, draft, cache_ram=64) as turns:

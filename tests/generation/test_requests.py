@@ -1,4 +1,4 @@
-"""Requests that share a generator: batches, lanes, streams, threads, failures and interrupts."""
+"""Requests that share a generator: batches, slots, streams, threads, failures and interrupts."""
 
 import copy
 import itertools
@@ -36,7 +36,7 @@ def modes_of(generator):
         ("narrow hybrid", "last layer"),
     ],
 )
-def test_lanes_join_and_leave_with_the_text_and_drafts_of_a_lone_request(name, draft, rig):
+def test_slots_join_and_leave_with_the_text_and_drafts_of_a_lone_request(name, draft, rig):
     generator, alone = rig.load(name, draft, n_parallel=3, n_batch=32), rig.load(name, draft)
     asked = []
     for i, (prompt, mode) in enumerate(zip(PROMPTS * 2, itertools.cycle(modes_of(generator)))):
@@ -65,7 +65,7 @@ def test_lanes_join_and_leave_with_the_text_and_drafts_of_a_lone_request(name, d
 
 @pytest.mark.parametrize("draft", ["dflash2", "window"])
 def test_drafts_that_begin_ahead_are_those_of_a_lone_request(draft, rig):
-    """On a GPU, a batch's next drafts begin as a round ends. Lanes then join, shift and are cancelled."""
+    """On a GPU, a batch's next drafts begin as a round ends. Slots then join, shift and are cancelled."""
     load = partial(rig.load, "narrow llama", draft, n_ctx=48)
     options = DEFAULTS | DRAFTER_ALONE | {"speculation": "tree", "tree_budget": 6, "max_tokens": 30}
     options |= {"context_shift": True, "cache_prompt": False}
@@ -102,7 +102,7 @@ def test_a_batch_in_every_mode(name, sampling, rig):
         generator.generate_batch("one prompt")
 
 
-def test_the_most_lanes(rig):
+def test_the_most_slots(rig):
     generator = rig.load("narrow llama", "dflash2", n_parallel=128, n_ctx=16, max_tree_budget=0)
     prompts = [[token % 3 + 5, 9] for token in range(128)]
     outputs = generator.generate_batch(prompts, temperature=0, max_tokens=3, speculation="chain")
@@ -110,7 +110,7 @@ def test_the_most_lanes(rig):
         rig.plain("narrow llama").check(output, prompt, max_tokens=3)
 
 
-def test_lanes_advance_together_and_the_others_wait_in_order(rig):
+def test_slots_advance_together_and_the_others_wait_in_order(rig):
     generator = rig.load(n_parallel=2)
     requests = [generator.submit(prompt, max_tokens=3, temperature=0) for prompt in PROMPTS[:3]]
     with pytest.raises(RuntimeError, match="not finished"):
@@ -134,7 +134,7 @@ def test_a_long_prompt_does_not_stall_a_running_request(rig):
 
 
 @pytest.mark.parametrize("name", ["narrow llama", "narrow hybrid"])
-def test_cancelling_frees_a_lane_and_spares_the_others(name, rig):
+def test_cancelling_frees_a_slot_and_spares_the_others(name, rig):
     generator, options = rig.load(name, "dflash2", n_parallel=2), {"speculation": "chain", "max_tokens": 10}
     requests = [generator.submit(prompt, **DEFAULTS | options) for prompt in PROMPTS[:4]]
     generator.step(), generator.step()
@@ -151,7 +151,7 @@ def test_cancelling_frees_a_lane_and_spares_the_others(name, rig):
 
 @pytest.mark.parametrize("taken", [0, 2])
 @pytest.mark.parametrize("ending", ["close", "drop"])
-def test_an_abandoned_stream_frees_its_lane(taken, ending, rig):
+def test_an_abandoned_stream_frees_its_slot(taken, ending, rig):
     generator = rig.load()
     stream = generator.stream(PROMPT, ignore_eos=True)
     assert len(list(itertools.islice(stream, taken))) == taken

@@ -172,7 +172,7 @@ def test_a_chat_returns_from_host_memory_with_its_drafts(name, pair):
 
 
 @pytest.mark.parametrize("name", ["dense", "sliding", "hybrid", "mtp", "mtp full"])
-def test_lanes_in_every_mode_beside_the_lookup(name, pair, rig):
+def test_slots_in_every_mode_beside_the_lookup(name, pair, rig):
     pair, asked = pair(name), []
     generator = rig.load(*pair.files, n_parallel=3, spec_type="draft-mtp,lookup" if "mtp" in name else None)
     assert generator.info.draft_sources == (generator.info.draft_kind, "lookup")

@@ -48,10 +48,12 @@ class Case:
             *self.weights, exact.top_k, exact.output_multiplier, exact.soft_cap, **options
         )
 
-    def inputs(self, lanes, q_len=8, seed=1):
-        """Hidden states [lanes, q_len, H] and anchors [lanes]."""
+    def inputs(self, sequences, q_len=8, seed=1):
+        """Hidden states [sequences, q_len, H] and anchors [sequences]."""
         random, (vocab, width) = RandomWeights(seed), self.exact.lm_head.shape
-        return random.normal(lanes, q_len, width), random.rng.integers(vocab, size=lanes, dtype=np.int32)
+        return random.normal(sequences, q_len, width), random.rng.integers(
+            vocab, size=sequences, dtype=np.int32
+        )
 
     def logits(self, hidden):
         raw = hidden[..., 1:, :].astype(np.float64) @ self.exact.lm_head.T
@@ -73,9 +75,9 @@ class Case:
         """CUDA's kernels decode quantised codebooks to float16."""
         return 2e-3 * (selector.device != "cpu" and isinstance(self.weights[2], pydflash.Quantized))
 
-    def check(self, selector, lanes=2, q_len=8):
+    def check(self, selector, sequences=2, q_len=8):
         """Every call. The barest goes first, so that a failure names the earliest stage that is wrong."""
-        hidden, anchors = self.inputs(lanes, q_len)
+        hidden, anchors = self.inputs(sequences, q_len)
         self.check_candidates(selector, hidden[0], int(anchors[0]))
         self.check_sampled(selector, hidden, anchors)
         self.check_chains(selector, selector.select_chains(hidden, anchors), hidden, anchors)
@@ -119,13 +121,13 @@ class Case:
             assert_best(places, expected, pair_slack, f"the order of topk at depth {depth}")
 
     def check_sampled(self, selector, hidden, anchors):
-        """Lanes take turns at temperatures 1, 0 and 0.7."""
-        lanes = np.arange(len(hidden))
-        temperatures = np.resize(np.float32([1, 0, 0.7]), len(lanes))
-        seeds, positions = (lanes - 2) * (2**40 + 7), 100 + 3 * lanes
+        """Sequences take turns at temperatures 1, 0 and 0.7."""
+        sequences = np.arange(len(hidden))
+        temperatures = np.resize(np.float32([1, 0, 0.7]), len(sequences))
+        seeds, positions = (sequences - 2) * (2**40 + 7), 100 + 3 * sequences
         tokens, ids, probabilities = selector.sample_chains(hidden, anchors, temperatures, seeds, positions)
 
-        assert_best(ids, self.logits(hidden), self.slack(selector), "candidates [lane, position, place]")
+        assert_best(ids, self.logits(hidden), self.slack(selector), "candidates [sequence, position, place]")
         assert_close(tokens[:, 0], anchors, 0, "the anchors")
         picked = ids == tokens[:, 1:, None]
         assert_close(picked.sum(axis=-1), np.ones(ids.shape[:2]), 0, "picks among the candidates")
@@ -140,7 +142,7 @@ class Case:
         steps = positions[:, None] + np.arange(1, hidden.shape[1])
         noise = np.where(greedy, 0, gumbel(seeds[:, None, None], steps[..., None], ids))
         assert_best(
-            picked.argmax(axis=-1)[..., None], scores + noise, slack, "places picked [lane, position]"
+            picked.argmax(axis=-1)[..., None], scores + noise, slack, "places picked [sequence, position]"
         )
 
     def check_chains(self, selector, chains, hidden, anchors):
@@ -155,4 +157,4 @@ class Case:
         assert_close(shortfall, 0 * last, 2 * slack, "the pick's distance below the K-th logit")
         rivals = (logits > last + 2 * slack) | (np.arange(logits.shape[-1]) == picks)
         scores = np.where(rivals, self.scores(hidden, chains), -np.inf)
-        assert_best(picks, scores, self.score_slack(selector), "tokens [lane, position]")
+        assert_best(picks, scores, self.score_slack(selector), "tokens [sequence, position]")

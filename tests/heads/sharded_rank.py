@@ -66,8 +66,8 @@ def selectors_equal_the_whole_one(device, folder):
     case = random_case(vocab=VOCAB, hidden=64)
     options = {"output_multiplier": 0.7, "soft_cap": 9.0, "device": device}
     whole, (hidden, anchors) = pydflash.Selector(*case.weights, **options), case.inputs(70)
-    lanes, logits = np.arange(70), hidden @ case.weights[0].T
-    draws = np.full(70, 0.8, np.float32), lanes, lanes + 5
+    sequences, logits = np.arange(70), hidden @ case.weights[0].T
+    draws = np.full(70, 0.8, np.float32), sequences, sequences + 5
     for ids, states in zip(splits(), [converter("torch", device)(hidden), hidden] * 3, strict=False):
         head = selector(case.weights, ids, **options)
         assert_same(head.select_chains(states, anchors), whole.select_chains(hidden, anchors))
@@ -81,11 +81,13 @@ def selectors_equal_the_whole_one(device, folder):
 
 
 @check
-def quantised_and_stock_ggml_selectors_agree_with_float64(device, folder):
+def quantised_and_ggml_fallback_selectors_agree_with_float64(device, folder):
     case, ids = random_case("q8_0", VOCAB), distributed.vocab_slice(VOCAB)
     rows = pydflash.Quantized(case.weights[0].data[ids.start : ids.stop], "q8_0")
     for path in "fused", "ggml":
-        case.check(distributed.Selector(rows, *case.weights[1:], ids=ids, device=device, path=path), lanes=9)
+        case.check(
+            distributed.Selector(rows, *case.weights[1:], ids=ids, device=device, path=path), sequences=9
+        )
 
 
 @check

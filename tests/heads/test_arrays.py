@@ -128,7 +128,7 @@ def test_weights_of_any_layout_are_read_or_refused(type, layout, device):
     except ValueError as error:
         assert "lm_head" in str(error) and (device != "cpu" or (layout is misaligned and type not in FLOATS))
     else:
-        case.check(selector, lanes=10)
+        case.check(selector, sequences=10)
 
 
 @every_call

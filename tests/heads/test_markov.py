@@ -41,7 +41,7 @@ def test_other_types_are_fused_too(type, device):
 
 
 @pytest.mark.parametrize("type", GGML_PATH_TYPES)
-def test_stock_ggml_takes_every_type(type, device):
+def test_ggml_fallback_takes_every_type(type, device):
     case = Case(type=type, rank=256)
     case.check(case.build(device=device, path="ggml"), case.inputs(9) | sampling(9))
 

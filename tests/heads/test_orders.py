@@ -35,11 +35,11 @@ def test_from_a_head(type, top_k, device):
     selector = pydflash.Selector(head, readers[:4], codebook, codebook, top_k, head_type=type, device=device)
 
     expected = np.argsort(-logits, kind="stable")[:, :top_k]
-    for lanes in [2] if device == "cpu" else [1, 2, 4, 8, 16, 32, 40]:
-        which = (np.arange(lanes * 8).reshape(lanes, 8) * 3) % len(logits)
-        zeros = np.zeros(lanes, np.int64)
+    for sequences in [2] if device == "cpu" else [1, 2, 4, 8, 16, 32, 40]:
+        which = (np.arange(sequences * 8).reshape(sequences, 8) * 3) % len(logits)
+        zeros = np.zeros(sequences, np.int64)
         sampled = selector.sample_chains(readers[which], zeros, zeros.astype(np.float32), zeros, zeros)
-        np.testing.assert_array_equal(sampled.ids, expected[which[:, 1:]], f"{lanes} lanes")
+        np.testing.assert_array_equal(sampled.ids, expected[which[:, 1:]], f"{sequences} sequences")
 
 
 @pytest.mark.parametrize("top_k", [1, 16, 17, 64])

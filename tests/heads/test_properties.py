@@ -41,9 +41,9 @@ def selectors(draw):
 
 
 @quick
-@given(case=selectors(), lanes=st.integers(1, 9), q_len=st.integers(2, 20))
-def test_any_selector_agrees_with_float64(case, lanes, q_len, placement):
-    case.check(case.build(**placement), lanes, q_len)
+@given(case=selectors(), sequences=st.integers(1, 9), q_len=st.integers(2, 20))
+def test_any_selector_agrees_with_float64(case, sequences, q_len, placement):
+    case.check(case.build(**placement), sequences, q_len)
 
 
 @quick

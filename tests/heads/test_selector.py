@@ -17,7 +17,7 @@ from tests.heads.checks import (
 from tests.heads.selector_case import SPREAD, random_case
 from tests.support.reference.layers import log_softmax, scale_and_cap
 
-# Lanes and block sizes that give 1, 7, 15, 30, 56, 120, 224, 448 and 490 rows.
+# Sequences and block sizes that give 1, 7, 15, 30, 56, 120, 224, 448 and 490 rows.
 BATCHES = [(1, 2), (1, 8), (1, 16), (2, 16), (8, 8), (8, 16), (32, 8), (64, 8), (70, 8)]
 SOME_TYPES = ["f32", "bf16", "q8_0", "q4_k"]
 
@@ -49,7 +49,7 @@ def test_fused_types_at_every_batch(type, batch, device):
 
 
 @pytest.mark.parametrize("type", GGML_PATH_TYPES)
-def test_stock_ggml_takes_every_type(type, device):
+def test_ggml_fallback_takes_every_type(type, device):
     case = random_case(type, vocab=333)
     selector = case.build(device=device, path="ggml")
     assert (selector.device, selector.path, selector.head_type) == (device, "ggml", type)
@@ -74,11 +74,11 @@ def test_the_other_types_with_odd_rows(type, hidden, device):
     case.check(case.build(device=device))
 
 
-@pytest.mark.parametrize("lanes", [1, 8, 33])
+@pytest.mark.parametrize("sequences", [1, 8, 33])
 @pytest.mark.parametrize("top_k", [1, 16, 17, 33, 64])
-def test_top_k(top_k, lanes, placement):
+def test_top_k(top_k, sequences, placement):
     case = random_case("f16", hidden=128).but(top_k=top_k)
-    case.check(case.build(**placement), lanes)
+    case.check(case.build(**placement), sequences)
 
 
 def test_every_block_size(placement):
@@ -91,7 +91,7 @@ def test_every_block_size(placement):
 
 def test_the_largest_lattice(placement):
     case = random_case("f16", vocab=200, hidden=64, rank=130).but(top_k=64)
-    case.check(case.build(**placement), lanes=8, q_len=64)
+    case.check(case.build(**placement), sequences=8, q_len=64)
 
 
 @pytest.mark.parametrize(
@@ -123,14 +123,14 @@ def test_odd_sizes(type, vocab, hidden, rank, placement):
     case = random_case(type, vocab, hidden, rank).but(top_k=min(16, vocab))
     selector = case.build(**placement)
     assert (selector.vocab_size, selector.hidden_size, selector.rank) == (vocab, hidden, rank)
-    for lanes in 1, 10:
-        case.check(selector, lanes)
+    for sequences in 1, 10:
+        case.check(selector, sequences)
 
 
 @pytest.mark.parametrize("type", ["f32", "bf16", "q8_0"])
 def test_a_large_vocabulary(type, placement):
     case = random_case(type, vocab=40_003, hidden=64, rank=8)
-    case.check(case.build(**placement), lanes=1, q_len=4)
+    case.check(case.build(**placement), sequences=1, q_len=4)
 
 
 @pytest.mark.parametrize("type", [*COMMON_TYPES, "iq4_xs", "iq2_s"])
@@ -138,9 +138,9 @@ def test_many_tiles_of_many_chunks(type, gpu):
     """Each block of threads takes several tiles, and its ring of stages wraps inside a tile."""
     case = random_case.__wrapped__(type, vocab=40_003, hidden=1280, rank=8)
     selector = case.build(device=gpu, path="fused")
-    case.check(selector, lanes=1)
-    for lanes in 4, 8, 16, 32:
-        case.check_sampled(selector, *case.inputs(lanes))
+    case.check(selector, sequences=1)
+    for sequences in 4, 8, 16, 32:
+        case.check_sampled(selector, *case.inputs(sequences))
 
 
 @pytest.mark.parametrize("top_k", [16, 33])
@@ -171,16 +171,18 @@ def test_hidden_states_of_every_float_type(type, dtype, placement):
 def test_multiplier_cap_and_temperature(multiplier, cap, placement):
     case = random_case("f16").but(output_multiplier=multiplier, soft_cap=cap)
     selector, (hidden, anchors) = case.build(**placement), case.inputs(1)
-    case.check(selector, lanes=9)
+    case.check(selector, sequences=9)
     for temperature in 0.3, 2.5:
         case.check_candidates(selector, hidden[0], int(anchors[0]), temperature)
 
 
-def test_one_lane_is_the_reference_chain(device):
+def test_one_sequence_is_the_reference_chain(device):
     case = random_case()
     selector, (hidden, anchors) = case.build(device=device), case.inputs(5)
-    expected = [case.exact.select_chain(*lane).tolist() for lane in zip(hidden, anchors, strict=True)]
-    assert [selector.select_chain(*lane).tolist() for lane in zip(hidden, anchors, strict=True)] == expected
+    expected = [case.exact.select_chain(*sequence).tolist() for sequence in zip(hidden, anchors, strict=True)]
+    assert [
+        selector.select_chain(*sequence).tolist() for sequence in zip(hidden, anchors, strict=True)
+    ] == expected
     assert selector.select_chains(hidden, anchors).tolist() == expected
     assert [chain[1:] for chain in expected] != case.logits(hidden).argmax(axis=-1).tolist()
 
@@ -194,53 +196,55 @@ def test_the_anchors_row_is_not_read(placement):
 
 
 def candidates(selector, hidden):
-    """The ids [lanes, n, K] of a batch."""
+    """The ids [sequences, n, K] of a batch."""
     zeros = np.zeros(len(hidden), np.int64)
     return selector.sample_chains(hidden, zeros, zeros.astype(np.float32), zeros, zeros).ids
 
 
-@pytest.mark.parametrize("lanes", [1, 10])
+@pytest.mark.parametrize("sequences", [1, 10])
 @pytest.mark.parametrize("type", SOME_TYPES)
 class TestHardLogits:
-    def test_equal_logits_go_to_the_lower_id(self, type, lanes, placement):
+    def test_equal_logits_go_to_the_lower_id(self, type, sequences, placement):
         case = random_case(type)
         rows = case.exact.lm_head[:90]
         case = case.with_head(np.resize(rows, (700, 256)))
-        selector, (hidden, _) = case.build(**placement), case.inputs(lanes)
+        selector, (hidden, _) = case.build(**placement), case.inputs(sequences)
         ids = candidates(selector, hidden)
         assert_best(ids, case.logits(hidden), case.slack(selector))
         copies_before = np.tril(ids[..., None] % 90 == ids[..., None, :] % 90, -1).sum(axis=-1)
         assert_close(ids // 90, copies_before, 0, "which copy of a repeated row was taken")
 
-    def test_a_zero_state_gives_the_first_ids(self, type, lanes, placement):
+    def test_a_zero_state_gives_the_first_ids(self, type, sequences, placement):
         selector = random_case(type).build(**placement)
-        hidden = np.zeros((lanes, 8, 256), np.float32)
-        assert_close(candidates(selector, hidden), np.broadcast_to(np.arange(16), (lanes, 7, 16)), 0, "ids")
-        assert not selector.select_chains(hidden, [9] * lanes)[:, 1:].any()
+        hidden = np.zeros((sequences, 8, 256), np.float32)
+        assert_close(
+            candidates(selector, hidden), np.broadcast_to(np.arange(16), (sequences, 7, 16)), 0, "ids"
+        )
+        assert not selector.select_chains(hidden, [9] * sequences)[:, 1:].any()
         assert_close(
             selector.score_candidates(hidden[0], 9).logprobs, np.full((7, 16), -np.log(700)), 1e-5, "p"
         )
 
-    def test_all_logits_negative(self, type, lanes, placement):
+    def test_all_logits_negative(self, type, sequences, placement):
         """The zeros that pad the last tile must not win."""
         case = random_case(type, vocab=131)
         case = case.with_head(case.exact.lm_head - 0.08)
-        selector, hidden = case.build(**placement), abs(case.inputs(lanes)[0])
+        selector, hidden = case.build(**placement), abs(case.inputs(sequences)[0])
         assert case.logits(hidden).max() < 0
         assert_best(candidates(selector, hidden), case.logits(hidden), 2 * case.slack(selector))
 
     @pytest.mark.parametrize("order", [1, -1], ids=["rising", "falling"])
-    def test_a_sorted_vocabulary(self, type, lanes, order, placement):
+    def test_a_sorted_vocabulary(self, type, sequences, order, placement):
         """All winners lie in one tile, and when logits rise, every token displaces one."""
         case = random_case(type).but(top_k=33)
-        hidden = np.broadcast_to(case.inputs(1)[0][0, 1], (lanes, 8, 256))
+        hidden = np.broadcast_to(case.inputs(1)[0][0, 1], (sequences, 8, 256))
         case = case.with_head(case.exact.lm_head[np.argsort(case.logits(hidden)[0, 0])[::order]])
         selector = case.build(**placement)
         assert_best(candidates(selector, hidden), case.logits(hidden), case.slack(selector))
 
-    def test_nan_stays_in_its_lane_and_gives_valid_ids(self, type, lanes, placement):
+    def test_nan_stays_in_its_sequence_and_gives_valid_ids(self, type, sequences, placement):
         case = random_case(type)
-        selector, (hidden, anchors) = case.build(**placement), case.inputs(lanes + 1)
+        selector, (hidden, anchors) = case.build(**placement), case.inputs(sequences + 1)
         hidden[0, 1, 5], hidden[0, 3], hidden[0, 4, 200], hidden[0, 6, :2] = np.nan, np.nan, np.inf, -np.inf
         chains, ids = selector.select_chains(hidden, anchors), candidates(selector, hidden)
         assert chains.min() >= 0 and chains.max() < 700 and ids.min() >= 0 and ids.max() < 700
@@ -257,8 +261,10 @@ def test_activations_outside_float16(type, scale, placement):
     selector, (hidden, _) = case.build(**placement), case.inputs(10)
     hidden[::2] *= scale
     slack = case.slack(selector) * np.resize([scale, 1], (10, 1, 1))
-    for lanes in 1, 10:
-        assert_best(candidates(selector, hidden[:lanes]), case.logits(hidden[:lanes]), slack[:lanes])
+    for sequences in 1, 10:
+        assert_best(
+            candidates(selector, hidden[:sequences]), case.logits(hidden[:sequences]), slack[:sequences]
+        )
 
 
 @pytest.mark.parametrize("type", FLOATS)
@@ -282,14 +288,14 @@ def test_padding_rows_are_never_proposed(padded, placement):
         weights[i] = np.concatenate([weights[i], 50 * weights[i][:61]])
     selector = pydflash.Selector(*weights, **placement)
     assert selector.vocab_size == 131
-    case.check(selector, lanes=10)
+    case.check(selector, sequences=10)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("vocab", "lanes", "top_k"), [(19, 1, 16), (1031, 70, 33), (40_003, 1, 16)])
-def test_chains_from_ready_logits(vocab, lanes, top_k, dtype, placement):
+@pytest.mark.parametrize(("vocab", "sequences", "top_k"), [(19, 1, 16), (1031, 70, 33), (40_003, 1, 16)])
+def test_chains_from_ready_logits(vocab, sequences, top_k, dtype, placement):
     case = random_case(vocab=vocab, hidden=16, rank=8).but(top_k=top_k, output_multiplier=0.5, soft_cap=9.0)
-    hidden, anchors = case.inputs(lanes, q_len=8)
+    hidden, anchors = case.inputs(sequences, q_len=8)
     logits = (hidden @ case.weights[0].T).astype(FLOATS[dtype])
     selector = pydflash.Selector(None, *case.weights[1:], top_k, 0.5, 9.0, **placement)
     chains = selector.select_from_logits(logits, hidden, anchors)
@@ -325,31 +331,31 @@ def test_sampled_picks_follow_their_probabilities(placement):
         assert_drawn_from(places, np.exp(log_softmax(scores / 1.5)))
 
 
-def test_a_seed_gives_one_chain_in_any_lane_on_any_device(device):
+def test_a_seed_gives_one_chain_in_any_sequence_on_any_device(device):
     case = random_case()
     selector, (hidden, anchors) = case.build(device=device), case.inputs(70)
-    lanes = [hidden, anchors, np.full(70, 0.9, np.float32), 2**62 + np.arange(70), np.arange(70)]
-    tokens = selector.sample_chains(*lanes).tokens
-    assert np.array_equal(selector.sample_chains(*(x[::-1] for x in lanes)).tokens[::-1], tokens)
+    sequences = [hidden, anchors, np.full(70, 0.9, np.float32), 2**62 + np.arange(70), np.arange(70)]
+    tokens = selector.sample_chains(*sequences).tokens
+    assert np.array_equal(selector.sample_chains(*(x[::-1] for x in sequences)).tokens[::-1], tokens)
     for i in 0, 69:
         expected = case.exact.select_chain(hidden[i], anchors[i], 0.9, 2**62 + i, position=i + 1)
         assert np.array_equal(tokens[i], expected)
-        assert np.array_equal(selector.sample_chains(*(x[i : i + 1] for x in lanes)).tokens[0], expected)
+        assert np.array_equal(selector.sample_chains(*(x[i : i + 1] for x in sequences)).tokens[0], expected)
 
 
-@pytest.mark.parametrize("lanes", [1, 10])
+@pytest.mark.parametrize("sequences", [1, 10])
 @pytest.mark.parametrize("type", COMMON_TYPES)
 class TestScreen:
-    def test_is_exact_while_the_shortlist_holds_the_vocabulary(self, type, lanes, device):
+    def test_is_exact_while_the_shortlist_holds_the_vocabulary(self, type, sequences, device):
         case = random_case(type, vocab=256)
-        case.check(case.build(device=device, screen=True), lanes)
+        case.check(case.build(device=device, screen=True), sequences)
 
-    def test_finds_planted_winners_and_scores_them_exactly(self, type, lanes, device):
+    def test_finds_planted_winners_and_scores_them_exactly(self, type, sequences, device):
         """The rows share a large mean, which would drown two bits if it were not taken out."""
         case = random_case(type, vocab=2001).but(top_k=4)
-        hidden, _ = case.inputs(lanes)
+        hidden, _ = case.inputs(sequences)
         head = case.exact.lm_head + 3 * case.exact.lm_head[0]
-        planted = np.random.default_rng(2).permutation(2001)[: lanes * 7 * 4].reshape(lanes, 7, 4)
+        planted = np.random.default_rng(2).permutation(2001)[: sequences * 7 * 4].reshape(sequences, 7, 4)
         head[planted] += hidden[:, 1:, None] * np.linspace(16, 24, 4)[:, None] / 256
         case = case.with_head(head)
         selector = case.build(device=device, screen=True)

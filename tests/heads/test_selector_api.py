@@ -77,17 +77,17 @@ def test_load_takes_options_and_refuses_what_does_not_fit(tmp_path):
         pydflash.Selector.load(target, draft, lm_head=zeros(4, 128))
 
 
-@pytest.mark.parametrize("lanes", [0, 1, 3, 40])
-def test_a_batch_is_scored_as_each_block_is(lanes, placement):
+@pytest.mark.parametrize("sequences", [0, 1, 3, 40])
+def test_a_batch_is_scored_as_each_block_is(sequences, placement):
     case = random_case()
-    selector, (hidden, anchors) = case.build(**placement), case.inputs(lanes)
+    selector, (hidden, anchors) = case.build(**placement), case.inputs(sequences)
     batch = selector.score_candidates(hidden, anchors, 0.7)
-    assert len(batch) == lanes
+    assert len(batch) == sequences
     for scores, block, anchor in zip(batch, hidden, anchors.tolist(), strict=True):
         case.check_scores(selector, scores, block, anchor, 0.7)
 
 
-def test_one_temperature_serves_all_lanes(device):
+def test_one_temperature_serves_all_sequences(device):
     case = random_case()
     selector, (hidden, anchors) = case.build(device=device), case.inputs(3)
     expected = selector.sample_chains(hidden, anchors, [0.7] * 3, [1, 2, 3], [4, 5, 6])

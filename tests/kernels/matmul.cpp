@@ -76,14 +76,14 @@ int main(int argc, char** argv) {
     }
     write_floats(out);
 
-    const int format = cpu_operand_format(type, traits);
+    const int format = cpu_activation_format(type, traits);
     std::vector<ByteRun> runs(x.size() / 32);
-    if (format == kByteOperand) best_kernels().round_to_bytes(x.data(), x.size(), runs.data());
+    if (format == kByteActivations) best_kernels().round_to_bytes(x.data(), x.size(), runs.data());
     std::vector<const void*> inputs(kInputs);
     std::vector<float*> outputs(kInputs);
     for (int i = 0; i < kInputs; i++) {
-        inputs[i] = format == kFloatOperand ? &x[i * cols] : &rounded[i * cols];
-        if (format == kByteOperand) inputs[i] = &runs[i * cols / 32];
+        inputs[i] = format == kFloatActivations ? &x[i * cols] : &rounded[i * cols];
+        if (format == kByteActivations) inputs[i] = &runs[i * cols / 32];
         outputs[i] = &out[i * kRows];
     }
     std::vector<float> scratch(kRowTile * cols);

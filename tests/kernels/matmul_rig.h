@@ -76,10 +76,9 @@ public:
                 const Matrix matrix{graph.on_device(own.bytes.data(), own.bytes.size()), own.type,
                                     own.rows * std::max(1, shape.experts), shape.cols,
                                     ggml_row_size(own.type, shape.cols)};
-                results.push_back(shape.experts
-                                      ? graph.expert_product(matrix, shape.experts, x,
-                                                             graph.input(choices_.get(), shape.used))
-                                      : graph.product(matrix, x));
+                results.push_back(shape.experts ? graph.expert_matmul(matrix, shape.experts, x,
+                                                                      graph.input(choices_.get(), shape.used))
+                                                : graph.matmul(matrix, x));
             }
         }
         for (int offset = 0; const Value& result : results) {
@@ -100,11 +99,11 @@ public:
     }
 
     void run(int rows) {
-        Pass::Lane lane{.tokens = std::vector<int32_t>(rows),
-                        .depths = std::vector<int32_t>(rows),
-                        .prompt = rows > kRoundRows};
-        std::iota(lane.depths.begin(), lane.depths.end(), 0);
-        pass_->run({&lane, 1});
+        Pass::Sequence sequence{.tokens = std::vector<int32_t>(rows),
+                                .depths = std::vector<int32_t>(rows),
+                                .prompt = rows > kRoundRows};
+        std::iota(sequence.depths.begin(), sequence.depths.end(), 0);
+        pass_->run({&sequence, 1});
     }
 
     std::vector<float> results(int rows) {

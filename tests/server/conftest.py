@@ -28,7 +28,7 @@ def files(tmp_path_factory, cache):
 
 @pytest.fixture(scope="package")
 def server(files):
-    """A real process with four lanes. Whatever the tests send it, it logs no fault."""
+    """A real process with four slots. Whatever the tests send it, it logs no fault."""
     with servers.process("-m", files["plain"], "-md", files["draft"], "-np", 4, "-c", N_CTX) as client:
         yield client
         assert "Traceback" not in client.log()

@@ -85,5 +85,5 @@ def ticking_clock():
 
 
 def kernels(on):
-    """Models that load inside this context run on our kernels, or on stock ggml."""
+    """Models that load inside this context run on our kernels, or on ggml's own kernels."""
     return mock.patch.dict(os.environ, PYDFLASH_KERNELS="on" if on else "off")

@@ -82,5 +82,5 @@ def test_the_reader_refuses_what_it_cannot_read(predictable):
             reader.read(texts, out)
     with pytest.raises(ValueError, match="a feature layer"):
         target.reader([3], 64)
-    with pytest.raises(ValueError, match="a trial"):
-        target.reader([1], 64, trial=True).read([[1, 2]], out)
+    with pytest.raises(ValueError, match="a dry run"):
+        target.reader([1], 64, dry_run=True).read([[1, 2]], out)

@@ -9,7 +9,7 @@
 
 namespace pydflash {
 
-constexpr int kMaxLanes = 128;
+constexpr int kMaxSlots = 128;
 constexpr int kMaxTreeBudget = 255;
 constexpr int kMaxLogprobs = 100;
 
@@ -25,7 +25,7 @@ struct RopeOptions {
 // float16.
 struct TargetOptions {
     std::string device = "auto";  // or several GPUs, with commas between them
-    int n_ctx = 4096;  // for each lane; 0: the model's own, which also caps it if positions are learned
+    int n_ctx = 4096;  // for each slot; 0: the model's own, which also caps it if positions are learned
     int n_parallel = 1;
     int max_tree_budget = 64;
     int n_threads = 0;  // 0: one for each core
@@ -50,9 +50,9 @@ struct TargetOptions {
     int fit_ctx = 4096;                    // the context is not cut below this
     std::vector<int> fit_target = {1024};  // MiB to leave free on each GPU; the last stands for the rest
 
-    int ctx_checkpoints = 32;        // for each lane of a target that cannot go back to any token
+    int ctx_checkpoints = 32;        // for each slot of a target that cannot go back to any token
     int checkpoint_min_step = 8192;  // tokens between those in the middle of a prompt
-    int cache_ram = 0;               // MiB for conversations that have lost their lane; -1: any
+    int cache_ram = 0;               // MiB for conversations that have lost their slot; -1: any
 
     // Where the result of the check against llama.cpp is remembered. Empty: each load checks again.
     std::string check_folder;
@@ -203,7 +203,7 @@ struct GeneratorInfo {
     std::string draft_kernels;   // likewise of the drafter's layers; empty: it has none
     bool exact = false;          // whether a token's logits are the same bits in every pass
     std::string inexact_reason;  // why not
-    size_t recurrent_bytes = 0;  // all lanes' recurrent states, and what is kept to update them
+    size_t recurrent_bytes = 0;  // all slots' recurrent states, and what is kept to update them
 
     std::vector<std::string> draft_sources;  // the drafters' kinds, and then "lookup"
     int lookup_max = 0;                      // the deepest that it can draft
@@ -234,7 +234,7 @@ public:
     virtual std::map<std::string, int32_t> infill_tokens() const = 0;
 };
 
-// Requests wait in order for a lane, and those that have one advance together. One thread may use it at a
+// Requests wait in order for a slot, and those that have one advance together. One thread may use it at a
 // time.
 class Generator {
 public:

@@ -19,7 +19,7 @@ struct LogitScale {
 
 // What the generator asks of a head each round.
 struct DraftBatch {
-    Array hidden;  // [lanes, positions, H], or [lanes, 1, H] for a head that steps on its own
+    Array hidden;  // [sequences, positions, H], or [sequences, 1, H] for a head that steps on its own
     int positions = 0;
     std::vector<int32_t> anchors;
     std::vector<float> temperatures;

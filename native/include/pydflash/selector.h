@@ -27,23 +27,23 @@ public:
     };
 
     struct Inputs {
-        Array hidden;       // [lanes, q_len, H]; row 0 is the anchor's, and is not read
-        Array last_tokens;  // [lanes]
-        Array logits;       // [lanes, q_len or q_len - 1, V], in place of the head's product
-        Array temperatures, seeds, positions;  // [lanes], all or none
+        Array hidden;       // [sequences, q_len, H]; row 0 is the anchor's, and is not read
+        Array last_tokens;  // [sequences]
+        Array logits;       // [sequences, q_len or q_len - 1, V], in place of the head's product
+        Array temperatures, seeds, positions;  // [sequences], all or none
     };
 
     struct Chains {
-        Array tokens;              // [lanes, q_len], the anchor first
-        Array ids, probabilities;  // [lanes, q_len - 1, K], if wanted: what each token was drawn from
+        Array tokens;              // [sequences, q_len], the anchor first
+        Array ids, probabilities;  // [sequences, q_len - 1, K], if wanted: what each token was drawn from
     };
 
     // With n = q_len - 1. log-probability = logit / temperature - log_sum.
     struct Candidates {
-        Array ids, logits;  // [lanes, n, K]
-        Array pairs;        // [lanes, n, K, K]: what the codebooks add to a candidate after each predecessor
-        Array log_sums;     // [lanes, n], if wanted
-        Array hproj;        // [lanes, n, R], if wanted
+        Array ids, logits;  // [sequences, n, K]
+        Array pairs;     // [sequences, n, K, K]: what the codebooks add to a candidate after each predecessor
+        Array log_sums;  // [sequences, n], if wanted
+        Array hproj;     // [sequences, n, R], if wanted
     };
 
     Selector(const Weights& weights, const Options& options, const Placement& placement = {});

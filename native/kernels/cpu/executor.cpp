@@ -12,15 +12,15 @@
 namespace pydflash {
 namespace {
 
-constexpr int kUsualChunk = 8 * kChunk;  // of a pipeline that can be cut anywhere
+constexpr int kUsualChunk = 8 * kChunk;  // of a fused kernel that can be cut anywhere
 constexpr int kTasksPerThread = 4;       // more even out cores of different speeds, and fewer prefetch better
 
 // Below these sizes, a launch takes less time than handing it to other threads.
 constexpr int kValuesWorthSharing = 4096, kProductsWorthSharing = 1 << 16;
 
 size_t vector_bytes(int format, int cols) {
-    if (format == kByteOperand) return cols / 32 * sizeof(ByteRun);
-    return ggml_row_size(static_cast<ggml_type>(format - kGgmlOperand), cols);
+    if (format == kByteActivations) return cols / 32 * sizeof(ByteRun);
+    return ggml_row_size(static_cast<ggml_type>(format - kGgmlActivations), cols);
 }
 
 // The same layer, with its inputs side by side in the rows that are kept of a round.
@@ -34,19 +34,19 @@ RecurrenceLaunch reading_kept(RecurrenceLaunch layer) {
     return layer;
 }
 
-// What a thread needs for the largest piece of work: attention's queries and sums, a padded tile of weights,
+// What a thread needs for the largest task: attention's queries and sums, a padded tile of weights,
 // a table's row, or a state's row at each depth.
 size_t scratch_bytes(const Program& program) {
     size_t bytes = sizeof(float) *
                    std::max(2 * kMaxHostHeadWidth * (kKeyTile + kQueriesPerTask), 4 * 128 * program.max_rows);
     bytes = std::max(bytes, sizeof(float) * kMaxPassRows * kMaxRecurrenceWidth);
     for (const Launch& launch : program.launches) {
-        if (const auto* product = std::get_if<ProductLaunch>(&launch)) {
-            for (const Segment& segment : product->segments)
+        if (const auto* matmul = std::get_if<MatmulLaunch>(&launch)) {
+            for (const Segment& segment : matmul->segments)
                 bytes = std::max(bytes, kRowTile * segment.matrix.stride);
-        } else if (const auto* rows = std::get_if<RowLaunch>(&launch)) {
-            for (const Pipeline& pipeline : rows->pipelines)
-                bytes = std::max(bytes, sizeof(float) * (kMaxVectorWidth + pipeline.steps[0].table.cols));
+        } else if (const auto* rows = std::get_if<ElementwiseLaunch>(&launch)) {
+            for (const FusedKernel& fused : rows->kernels)
+                bytes = std::max(bytes, sizeof(float) * (kMaxVectorWidth + fused.steps[0].table.cols));
         }
     }
     return bytes;
@@ -91,26 +91,26 @@ private:
         return {batch, traits_, static_cast<float*>(scratch_[thread].get())};
     }
 
-    void run_launch(const RowLaunch& launch, const Batch& batch, int rows) {
+    void run_launch(const ElementwiseLaunch& launch, const Batch& batch, int rows) {
         chunks_.clear();
         int values = 0;
-        for (const Pipeline& pipeline : launch.pipelines) {
-            const int size = pipeline.piece ? pipeline.piece : kUsualChunk;
-            for (int first = 0; first < pipeline.size; first += size)
-                chunks_.push_back({&pipeline, first, std::min(size, pipeline.size - first)});
-            values += pipeline.size;
+        for (const FusedKernel& fused : launch.kernels) {
+            const int size = fused.tile ? fused.tile : kUsualChunk;
+            for (int first = 0; first < fused.size; first += size)
+                chunks_.push_back({&fused, first, std::min(size, fused.size - first)});
+            values += fused.size;
         }
         const int threads = int64_t{values} * rows < kValuesWorthSharing ? 1 : n_threads_;
         parallel_ranges(rows * chunks_.size(), threads, [&](int begin, int end, int thread) {
             for (int i = begin; i < end; i++) {
-                const auto& [pipeline, first, count] = chunks_[i % chunks_.size()];
-                kernels_.pipeline(worker(batch, thread), pipeline->steps.data(), pipeline->steps.size(),
-                                  i / chunks_.size(), first, count);
+                const auto& [fused, first, count] = chunks_[i % chunks_.size()];
+                kernels_.elementwise(worker(batch, thread), fused->steps.data(), fused->steps.size(),
+                                     i / chunks_.size(), first, count);
             }
         });
     }
 
-    void run_launch(const ProductLaunch& launch, const Batch& batch, int rows) {
+    void run_launch(const MatmulLaunch& launch, const Batch& batch, int rows) {
         int64_t products = 0;
         for (const Segment& segment : launch.segments)
             products += int64_t{segment.out.width} * segment.matrix.cols * rows * launch.used;
@@ -175,7 +175,7 @@ private:
     }
 
     // A task is some rows of one matrix or expert, with all the inputs that go to it.
-    void list_matmul_tasks(const ProductLaunch& launch, int batch_rows, int threads) {
+    void list_matmul_tasks(const MatmulLaunch& launch, int batch_rows, int threads) {
         const int vectors = batch_rows * launch.used;
         by_expert_.clear();
         tasks_.clear();
@@ -199,11 +199,11 @@ private:
                     const int vector = by_expert_[end].second, row = vector / launch.used,
                               slot = vector % launch.used;
                     outputs_[place] = segment.out.at(row, slot * rows);
-                    if (segment.format == kFloatOperand) {
+                    if (segment.format == kFloatActivations) {
                         inputs_[place] = segment.x.at(row, launch.input_per_expert ? slot * cols : 0);
                     } else {
                         inputs_[place] =
-                            static_cast<const uint8_t*>(segment.operand) +
+                            static_cast<const uint8_t*>(segment.activations) +
                             (launch.input_per_expert ? vector : row) * vector_bytes(segment.format, cols);
                     }
                 }
@@ -219,9 +219,9 @@ private:
         }
     }
 
-    // The values first..first + count of a pipeline, in any row.
+    // The values first..first + count of a fused kernel, in any row.
     struct Chunk {
-        const Pipeline* pipeline;
+        const FusedKernel* fused;
         int first, count;
     };
 
@@ -247,16 +247,16 @@ public:
     bool on_host() const override { return true; }
     bool reads_weights(ggml_type type) const override { return traits_(type)->vec_dot; }
     bool keeps_cache(ggml_type type) const override { return traits_(type)->from_float; }
-    int split_k(const ProductLaunch&) const override { return 1; }
+    int split_k(const MatmulLaunch&) const override { return 1; }
     int queries_per_task() const override { return kQueriesPerTask; }
     int queries_per_prompt_task() const override { return 0; }
     int prompt_rows() const override { return 128; }
 
-    int operand_format(const Matrix& matrix, int) const override {
-        return cpu_operand_format(matrix.type, traits_);
+    int activation_format(const Matrix& matrix, int) const override {
+        return cpu_activation_format(matrix.type, traits_);
     }
 
-    size_t operand_bytes(int format, int cols, int vectors) const override {
+    size_t activation_bytes(int format, int cols, int vectors) const override {
         return vector_bytes(format, cols) * vectors;
     }
 
@@ -311,17 +311,17 @@ const PassKernels& best_kernels() {
 #endif
 }
 
-int cpu_operand_format(ggml_type type, CpuTraits traits) {
+int cpu_activation_format(ggml_type type, CpuTraits traits) {
     if (type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 || type == GGML_TYPE_F8_E4M3)
-        return kFloatOperand;
-    if (type == kScreenType) return kByteOperand;
+        return kFloatActivations;
+    if (type == kScreenType) return kByteActivations;
     const ggml_type rounded = traits(type)->vec_dot_type;
 #ifndef __x86_64__
     // Only ggml has kernels with this CPU's integer dot products. But its Q8_1 keeps sums in float16, which
     // overflow.
-    if (rounded != GGML_TYPE_Q8_1) return kGgmlOperand + rounded;
+    if (rounded != GGML_TYPE_Q8_1) return kGgmlActivations + rounded;
 #endif
-    return best_kernels().multiplies_bytes(type) ? kByteOperand : kGgmlOperand + rounded;
+    return best_kernels().multiplies_bytes(type) ? kByteActivations : kGgmlActivations + rounded;
 }
 
 std::shared_ptr<Executor> cpu_executor(int n_threads, CpuTraits traits) {

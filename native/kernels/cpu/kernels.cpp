@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMargin = 16;  // runners-up that are scored again when x was rounded to bytes
 
-// Each thread folds a stretch of tiles, whose products `fill(first, count, scratch, out)` gives.
+// Each thread reduces a stretch of tiles, whose products `fill(first, count, scratch, out)` gives.
 template <class Fill>
 std::vector<Best> scan(const TopK& args, int k, int threads, Fill fill) {
     const int rows = args.rows(), tiles = (args.vocab + kTile - 1) / kTile;
@@ -24,7 +24,7 @@ std::vector<Best> scan(const TopK& args, int k, int threads, Fill fill) {
             const int first = tile * kTile, count = std::min(kTile, args.vocab - first);
             fill(first, count, scratch, products.data());
             for (int row = 0; row < rows; row++) {
-                parts[part][row].fold(best_tiles(), args, row, &products[row * kTile], first, count);
+                parts[part][row].reduce(best_tiles(), args, row, &products[row * kTile], first, count);
             }
         }
     });
@@ -127,8 +127,8 @@ void CpuKernels::project(const Matrix& matrix, const Rows& x, float* out) {
 void CpuKernels::lattice(const Lattice& args) {
     const Tiles& tiles = best_tiles();
     const int k = args.k, rank = args.successor.cols;
-    const int threads = threads_for(1.0 * (args.lanes - 1) * args.positions * k * rank * 16);
-    parallel_for(args.lanes, threads, [&](int lane) {
+    const int threads = threads_for(1.0 * (args.sequences - 1) * args.positions * k * rank * 16);
+    parallel_for(args.sequences, threads, [&](int sequence) {
         std::vector<float> before(rank), after(static_cast<size_t>(k) * rank);
         const auto fill = [&](int row, int p) {
             for (int c = 0; c < k && (args.tokens || p == 0); c++) {
@@ -147,9 +147,9 @@ void CpuKernels::lattice(const Lattice& args) {
                          args.pairs + (static_cast<size_t>(row) * k + p) * k);
         };
         if (args.tokens) {
-            walk(args, lane, fill);
+            walk(args, sequence, fill);
         } else {
-            for (int i = 0; i < args.positions * k; i++) fill(lane * args.positions + i / k, i % k);
+            for (int i = 0; i < args.positions * k; i++) fill(sequence * args.positions + i / k, i % k);
         }
     });
 }

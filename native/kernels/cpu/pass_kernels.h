@@ -9,8 +9,9 @@ namespace pydflash {
 
 using CpuTraits = const ggml_type_traits_cpu* (*)(ggml_type);
 
-// Operand formats: ByteRuns for our own integer products, and kGgmlOperand + a type for ggml's dot products.
-constexpr int kByteOperand = 1, kGgmlOperand = 2;
+// Formats of activations: ByteRuns for our own integer products, and kGgmlActivations + a type for ggml's dot
+// products.
+constexpr int kByteActivations = 1, kGgmlActivations = 2;
 
 // 32 columns of an input, rounded to bytes.
 struct alignas(64) ByteRun {
@@ -33,7 +34,7 @@ struct MatmulTask {
     float* const* outputs;  // each has a place for every row of the matrix
 };
 
-// What a thread brings to each piece of work.
+// What a thread brings to each task.
 struct Worker {
     const Batch& batch;
     CpuTraits traits;
@@ -45,7 +46,7 @@ struct PassKernels {
     void (*round_to_bytes)(const float* values, int count, ByteRun* out);
 
     // Runs steps on the values first..first + count of a row.
-    void (*pipeline)(const Worker& worker, const Step* steps, int size, int row, int first, int count);
+    void (*elementwise)(const Worker& worker, const Step* steps, int size, int row, int first, int count);
 
     // `scratch` must hold kRowTile rows of the matrix.
     void (*matmul)(const MatmulTask& task, CpuTraits traits, float* scratch);
@@ -66,7 +67,7 @@ struct PassKernels {
 const PassKernels& best_kernels();
 
 // The format in which those kernels want the inputs of a matrix.
-int cpu_operand_format(ggml_type type, CpuTraits traits);
+int cpu_activation_format(ggml_type type, CpuTraits traits);
 
 namespace base {
 extern const PassKernels kernels;

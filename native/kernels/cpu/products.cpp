@@ -24,7 +24,7 @@ Products::Products(const Matrix& matrix, const Rows& x, CpuTraits traits, const 
     : matrix_(matrix),
       traits_(traits),
       rows_(x.count),
-      format_(traits ? cpu_operand_format(matrix.type, traits) : kFloatOperand),
+      format_(traits ? cpu_activation_format(matrix.type, traits) : kFloatActivations),
       x_(static_cast<size_t>(x.count) * x.cols) {
     for (int row = 0; row < rows_; row++) {
         float* values = &x_[static_cast<size_t>(row) * x.cols];
@@ -38,9 +38,9 @@ Products::Products(const Matrix& matrix, const Rows& x, CpuTraits traits, const 
         }
         return true;
     };
-    if (format_ == kByteOperand && rows_within(0, INFINITY)) round_to_bytes();
+    if (format_ == kByteActivations && rows_within(0, INFINITY)) round_to_bytes();
     // ggml keeps the scales of its byte blocks in float16.
-    if (format_ >= kGgmlOperand && rows_within(0.01f, 2000)) round_for_ggml();
+    if (format_ >= kGgmlActivations && rows_within(0.01f, 2000)) round_for_ggml();
 }
 
 void Products::round_to_bytes() {
@@ -61,7 +61,7 @@ void Products::round_to_bytes() {
 }
 
 void Products::round_for_ggml() {
-    const auto type = static_cast<ggml_type>(format_ - kGgmlOperand);
+    const auto type = static_cast<ggml_type>(format_ - kGgmlActivations);
     const size_t size = ggml_row_size(type, matrix_.cols);
     rounded_ = allocate_host(rows_ * size);
     for (size_t row = 0; row < static_cast<size_t>(rows_); row++) {

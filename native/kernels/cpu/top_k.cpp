@@ -19,7 +19,7 @@ void Best::merge(const Best& other) {
     sum.add(other.sum);
 }
 
-void Best::fold(const Tiles& tiles, const TopK& args, int row, float* logits, int first, int count) {
+void Best::reduce(const Tiles& tiles, const TopK& args, int row, float* logits, int first, int count) {
     float other[kTile];
     if (args.base.data) {
         tiles.widen(args.base.row(row) + first * ggml_type_size(args.base.type), args.base.type, count,

@@ -19,12 +19,12 @@ struct Best {
     void merge(const Best& other);
 
     // Takes in the products for the tokens first..first + count, from a tile that it overwrites.
-    void fold(const Tiles& tiles, const TopK& args, int row, float* products, int first, int count);
+    void reduce(const Tiles& tiles, const TopK& args, int row, float* products, int first, int count);
 
     void write(const TopK& args, int row) const;
 };
 
-// What `fold` makes of one product.
+// What `reduce` makes of one product.
 struct Scored {
     float logit;
     Key key;
@@ -32,10 +32,11 @@ struct Scored {
 
 Scored score_token(const TopK& args, int row, int token, float product);
 
-// Follows the best candidate from a lane's anchor. `fill(row, p)` may compute the pairs that are read next.
+// Follows the best candidate from a sequence's anchor. `fill(row, p)` may compute the pairs that are read
+// next.
 template <class Fill>
-void walk(const Lattice& args, int lane, Fill fill) {
-    for (int row = lane * args.positions, p = 0; row < (lane + 1) * args.positions; row++) {
+void walk(const Lattice& args, int sequence, Fill fill) {
+    for (int row = sequence * args.positions, p = 0; row < (sequence + 1) * args.positions; row++) {
         fill(row, p);
         const Draw draw = args.sampling.draw(row);
         const float* pairs = args.pairs + (static_cast<size_t>(row) * args.k + p) * args.k;

@@ -167,8 +167,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 void lattice(const Queue& queue, const Lattice& args, WalkScratch scratch) {
     const size_t shared = (staged_floats(args.k) + args.k * args.k) * sizeof(float);
     const bool common = has_own_kernels(args.predecessor.type) && has_own_kernels(args.successor.type);
-    queue.launch(common ? score_and_walk<false> : score_and_walk<true>, args.lanes * args.positions, kThreads,
-                 shared, args, scratch);
+    queue.launch(common ? score_and_walk<false> : score_and_walk<true>, args.sequences * args.positions,
+                 kThreads, shared, args, scratch);
 }
 
 }  // namespace pydflash::cuda

@@ -4,9 +4,9 @@
 
 namespace pydflash {
 
-// A lane's newest token, which a draft follows.
+// A slot's newest token, which a draft follows.
 struct Anchor {
-    int lane;
+    int slot;
     int32_t token;
 
     bool operator==(const Anchor&) const = default;

@@ -9,14 +9,14 @@
 namespace pydflash {
 
 ArrayBackbone::ArrayBackbone(const BackboneModel& model, const std::string& path, const Array& embedding,
-                             const Device& device, int n_ctx, int lanes)
+                             const Device& device, int n_ctx, int slots)
     : device_(device),
       gpu_(device.cuda >= 0 ? cuda_library().executor(device.cuda) : nullptr),
       shares_stream_(gpu_ && kernels_enabled()),
       file_({path}),
       backbone_(model, embedding, device,
                 {.n_ctx = n_ctx,
-                 .lanes = lanes,
+                 .slots = slots,
                  .n_threads = default_threads(),
                  .executor = shares_stream_ ? gpu_ : nullptr,
                  .rewindable = kRewindable}) {}
@@ -33,49 +33,49 @@ void ArrayBackbone::check(const Array& array, std::string_view name,
             ", but the backbone is on ", device_.name);
 }
 
-int ArrayBackbone::length(int lane) {
+int ArrayBackbone::length(int slot) {
     const auto turn = take_turn();
-    return backbone_.length(lane);
+    return backbone_.length(slot);
 }
 
-void ArrayBackbone::append(int lane, const Array& features) {
+void ArrayBackbone::append(int slot, const Array& features) {
     check(features, "features", {kAny, model().feature_width()});
     const auto turn = take_turn();
     FeatureRows all{features.as<float>(), features.gpu == Array::kHost, std::vector<int>(features.shape[0])};
     std::iota(all.rows.begin(), all.rows.end(), 0);
     if (!all.on_host && !shares_stream_ && !all.rows.empty())
         all.data = gpu_->fetch(all.data, features.size()), all.on_host = true;
-    file_.read([&] { backbone_.append(lane, all); });
+    file_.read([&] { backbone_.append(slot, all); });
     if (gpu_) gpu_->wait();
 }
 
-void ArrayBackbone::rewind(int lane, int length) {
+void ArrayBackbone::rewind(int slot, int length) {
     const auto turn = take_turn();
-    if (in_range("length", length, 0, backbone_.length(lane)) == backbone_.length(lane) && length) return;
-    require(!length || backbone_.reusable(lane, length, length) == length, "lane ", lane,
+    if (in_range("length", length, 0, backbone_.length(slot)) == backbone_.length(slot) && length) return;
+    require(!length || backbone_.reusable(slot, length, length) == length, "lane ", slot,
             " cannot go back to ", length, " tokens: the drafter's sliding window has moved on by more than ",
             kRewindable, "; reset the lane, and append the features again");
-    backbone_.rewind(lane, length, length);
+    backbone_.rewind(slot, length, length);
 }
 
-void ArrayBackbone::blocks(const std::vector<int>& lanes, const std::vector<int32_t>& anchors,
+void ArrayBackbone::blocks(const std::vector<int>& slots, const std::vector<int32_t>& anchors,
                            const Array& out) {
-    require(lanes.size() == anchors.size(), "there are ", anchors.size(), " anchors for ", lanes.size(),
+    require(slots.size() == anchors.size(), "there are ", anchors.size(), " anchors for ", slots.size(),
             " lanes");
-    check(out, "out", {std::ssize(lanes), model().block, model().hidden});
-    if (lanes.empty()) return;
+    check(out, "out", {std::ssize(slots), model().block, model().hidden});
+    if (slots.empty()) return;
 
-    std::map<int, int> places;  // of each lane, in `out`
-    for (int i = 0; i < std::ssize(lanes); i++)
-        require(places.emplace(lanes[i], i).second, "lane ", lanes[i], " is named twice");
+    std::map<int, int> places;  // of each slot, in `out`
+    for (int i = 0; i < std::ssize(slots); i++)
+        require(places.emplace(slots[i], i).second, "lane ", slots[i], " is named twice");
     std::vector<Anchor> in_order;
-    for (const auto& [lane, place] : places) in_order.push_back({lane, anchors[place]});
+    for (const auto& [slot, place] : places) in_order.push_back({slot, anchors[place]});
 
     const auto turn = take_turn();
     Backbone::Block block;
     file_.read([&] { block = backbone_.run(in_order); });
     std::vector<RowCopy> copies;
-    for (const auto& [lane, place] : places) copies.push_back({place, block.places[copies.size()]});
+    for (const auto& [slot, place] : places) copies.push_back({place, block.places[copies.size()]});
 
     const size_t size = model().block * model().hidden;
     if (out.gpu != Array::kHost && block.hidden.gpu != Array::kHost) {

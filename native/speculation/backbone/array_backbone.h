@@ -11,23 +11,23 @@ namespace pydflash {
 // the call is done with it when it returns. Threads may share a backbone; calls take turns.
 class ArrayBackbone {
 public:
-    // How far a lane can go back from the longest it has been, if a sliding window makes it forget.
+    // How far a slot can go back from the longest it has been, if a sliding window makes it forget.
     static constexpr int kRewindable = 64;
 
     // `model` may read the file at `path` in place.
     ArrayBackbone(const BackboneModel& model, const std::string& path, const Array& embedding,
-                  const Device& device, int n_ctx, int lanes);
+                  const Device& device, int n_ctx, int slots);
 
     const BackboneModel& model() const { return backbone_.model(); }
     const Device& device() const { return device_; }
     size_t cache_bytes() const { return backbone_.cache_bytes(); }
 
-    int length(int lane);
-    void append(int lane, const Array& features);  // float32 [tokens, features]
-    void rewind(int lane, int length);
+    int length(int slot);
+    void append(int slot, const Array& features);  // float32 [tokens, features]
+    void rewind(int slot, int length);
 
-    // Writes float32 [lanes, block, H]. The lanes may come in any order.
-    void blocks(const std::vector<int>& lanes, const std::vector<int32_t>& anchors, const Array& out);
+    // Writes float32 [slots, block, H]. The slots may come in any order.
+    void blocks(const std::vector<int>& slots, const std::vector<int32_t>& anchors, const Array& out);
 
 private:
     std::unique_lock<ForkSafeMutex> take_turn();

@@ -30,15 +30,15 @@ Backbone::Backbone(const BackboneModel& model, const Array& embedding, const Dev
                    const Options& options)
     : n_ctx_(in_range("n_ctx", options.n_ctx, 1, 1 << 24)),
       embeddings_(embeddings_for(model, embedding, device)),
-      network_(model, device, n_ctx_, in_range("the number of lanes", options.lanes, 1, 256),
+      network_(model, device, n_ctx_, in_range("the number of lanes", options.slots, 1, 256),
                options.checkpoints, options.rewindable),
-      lengths_(options.lanes) {
+      lengths_(options.slots) {
     BackboneRunner::Parts parts{network_, embeddings_, lengths_, options.executor};
     try {
         if (!parts.executor) parts.executor = make_executor(device, options.n_threads);
         runner_ = fused_runner(parts, device, n_ctx_);
     } catch (const Unsupported&) {
-        runner_ = stock_runner(parts, device, options.n_threads);  // which kernels() reports
+        runner_ = ggml_runner(parts, device, options.n_threads);  // which kernels() reports
     }
 }
 
@@ -48,55 +48,55 @@ size_t Backbone::cache_bytes() const {
     return total;
 }
 
-int Backbone::length(int lane) const {
-    return lengths_[in_range("lane", lane, 0, std::ssize(lengths_) - 1)];
+int Backbone::length(int slot) const {
+    return lengths_[in_range("lane", slot, 0, std::ssize(lengths_) - 1)];
 }
 
-void Backbone::append(int lane, const FeatureRows& features) {
-    require(length(lane) + std::ssize(features.rows) <= n_ctx_, "the drafter's context (n_ctx) of ", n_ctx_,
+void Backbone::append(int slot, const FeatureRows& features) {
+    require(length(slot) + std::ssize(features.rows) <= n_ctx_, "the drafter's context (n_ctx) of ", n_ctx_,
             " tokens is full");
-    runner_->append(lane, features);
+    runner_->append(slot, features);
 }
 
 Backbone::Block Backbone::run(std::span<const Anchor> anchors) {
-    for (const auto& [lane, token] : anchors) {
-        in_range("lane", lane, 0, std::ssize(lengths_) - 1);
+    for (const auto& [slot, token] : anchors) {
+        in_range("lane", slot, 0, std::ssize(lengths_) - 1);
         in_range("the anchor", token, 0, embeddings_.table.shape[0] - 1);
     }
     return runner_->run(anchors);
 }
 
-int Backbone::reusable(int lane, int wanted, int length) {
-    if (wanted > lengths_[lane] - runner_->waiting_rows(lane)) runner_->flush(lane);
-    for (const DraftCache& cache : network_.caches) wanted = cache.reusable(lane, wanted, length);
+int Backbone::reusable(int slot, int wanted, int length) {
+    if (wanted > lengths_[slot] - runner_->waiting_rows(slot)) runner_->flush(slot);
+    for (const DraftCache& cache : network_.caches) wanted = cache.reusable(slot, wanted, length);
     return wanted;
 }
 
-void Backbone::rewind(int lane, int kept, int length) {
-    in_range("lane", lane, 0, std::ssize(lengths_) - 1);
-    runner_->discard(lane);
+void Backbone::rewind(int slot, int kept, int length) {
+    in_range("lane", slot, 0, std::ssize(lengths_) - 1);
+    runner_->discard(slot);
     runner_->wait();
-    for (DraftCache& cache : network_.caches) cache.rewind(lane, kept, length);
-    lengths_[lane] = kept;
+    for (DraftCache& cache : network_.caches) cache.rewind(slot, kept, length);
+    lengths_[slot] = kept;
 }
 
-void Backbone::checkpoint(int lane) {
-    runner_->flush(lane);
+void Backbone::checkpoint(int slot) {
+    runner_->flush(slot);
     runner_->wait();
-    for (DraftCache& cache : network_.caches) cache.checkpoint(lane);
+    for (DraftCache& cache : network_.caches) cache.checkpoint(slot);
 }
 
-std::vector<std::vector<uint8_t>> Backbone::save(int lane) {
-    runner_->flush(lane);
+std::vector<std::vector<uint8_t>> Backbone::save(int slot) {
+    runner_->flush(slot);
     runner_->wait();
     std::vector<std::vector<uint8_t>> saved;
-    for (const DraftCache& cache : network_.caches) saved.push_back(cache.save(lane));
+    for (const DraftCache& cache : network_.caches) saved.push_back(cache.save(slot));
     return saved;
 }
 
-void Backbone::restore(int lane, const std::vector<std::vector<uint8_t>>& saved) {
-    rewind(lane, 0, 0);
-    for (size_t i = 0; i < saved.size(); i++) lengths_[lane] = network_.caches[i].restore(lane, saved[i]);
+void Backbone::restore(int slot, const std::vector<std::vector<uint8_t>>& saved) {
+    rewind(slot, 0, 0);
+    for (size_t i = 0; i < saved.size(); i++) lengths_[slot] = network_.caches[i].restore(slot, saved[i]);
 }
 
 }  // namespace pydflash

@@ -9,7 +9,7 @@ class Backbone {
 public:
     struct Options {
         int n_ctx = 4096;
-        int lanes = 1;
+        int slots = 1;
         int n_threads = 1;
         bool checkpoints = false;
         std::shared_ptr<Executor> executor;  // the target's, whose features then stay on the device
@@ -29,21 +29,21 @@ public:
     size_t cache_bytes() const;
 
     // The committed tokens.
-    int length(int lane) const;
-    void append(int lane, const FeatureRows& features);
+    int length(int slot) const;
+    void append(int slot, const FeatureRows& features);
 
-    // The block after each anchor. Anchors come in the order of their lanes.
+    // The block after each anchor. Anchors come in the order of their slots.
     Block run(std::span<const Anchor> anchors);
     std::vector<float> read_last_block() const { return runner_->read_last_block(); }
     void wait() const { runner_->wait(); }
 
-    int reusable(int lane, int wanted, int length);
-    void rewind(int lane, int kept, int length);
-    void checkpoint(int lane);
+    int reusable(int slot, int wanted, int length);
+    void rewind(int slot, int kept, int length);
+    void checkpoint(int slot);
 
-    // The lane's part of each cache, in host memory.
-    std::vector<std::vector<uint8_t>> save(int lane);
-    void restore(int lane, const std::vector<std::vector<uint8_t>>& saved);
+    // The slot's part of each cache, in host memory.
+    std::vector<std::vector<uint8_t>> save(int slot);
+    void restore(int slot, const std::vector<std::vector<uint8_t>>& saved);
 
 private:
     const int n_ctx_;

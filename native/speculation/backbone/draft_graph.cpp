@@ -16,23 +16,23 @@ public:
           shape_(shape) {}
 
     void take_in_features() {
-        const int rows = shape_.new_rows * shape_.lanes;
+        const int rows = shape_.new_rows * shape_.slots;
         graph_.features = graph_.input(GGML_TYPE_F32, model_.feature_width(), rows);
         graph_.new_positions = graph_.input(GGML_TYPE_I32, rows);
         for (size_t i = 0; i < network_.caches.size(); i++) {
-            graph_.new_slots.push_back(graph_.input(GGML_TYPE_I32, shape_.new_rows, shape_.lanes));
+            graph_.new_entries.push_back(graph_.input(GGML_TYPE_I32, shape_.new_rows, shape_.slots));
         }
         ggml_tensor* context = norm("enc.output_norm", linear("fc", graph_.features), kHeadroom * kHeadroom);
         for (size_t i = 0; i < model_.layers.size(); i++) {
-            store(i, context, graph_.new_positions, graph_.new_slots[network_.places[i].first]);
+            store(i, context, graph_.new_positions, graph_.new_entries[network_.places[i].first]);
         }
     }
 
     void run_block() {
-        const int rows = model_.block * shape_.lanes;
+        const int rows = model_.block * shape_.slots;
         ggml_tensor* x = graph_.embeddings = graph_.input(GGML_TYPE_F32, model_.hidden, rows);
         graph_.positions = graph_.input(GGML_TYPE_I32, rows);
-        graph_.block_slots = graph_.input(GGML_TYPE_I32, model_.block);
+        graph_.block_entries = graph_.input(GGML_TYPE_I32, model_.block);
         for (size_t i = 0; i < model_.layers.size(); i++) {
             x = sublayer(name(i, "attn"), name(i, "post_attention_norm"), x,
                          [&](ggml_tensor* y) { return attention(i, y); });
@@ -72,10 +72,10 @@ private:
 
     ggml_tensor* cached(int layer, int side) {
         const auto [cache, place] = network_.places[layer];
-        return network_.caches[cache].view(g_, place, side, shape_.first_lane, shape_.lanes);
+        return network_.caches[cache].view(g_, place, side, shape_.first_slot, shape_.slots);
     }
 
-    void store(int layer, ggml_tensor* x, ggml_tensor* positions, ggml_tensor* slots) {
+    void store(int layer, ggml_tensor* x, ggml_tensor* positions, ggml_tensor* entries) {
         ggml_tensor* projected = linear(name(layer, "attn_k"), x);
         ggml_tensor* sides[] = {rotated_heads(name(layer, "attn_k"), projected, positions),
                                 network_.weight(name(layer, "attn_v.weight"))
@@ -85,26 +85,26 @@ private:
         for (int side = 0; side < 2; side++) {
             ggml_tensor* to = cached(layer, side);
             graph_.add(ggml_set_rows(
-                g_, to, ggml_reshape_3d(g_, sides[side], to->ne[0], slots->ne[0], shape_.lanes), slots));
+                g_, to, ggml_reshape_3d(g_, sides[side], to->ne[0], entries->ne[0], shape_.slots), entries));
         }
     }
 
     ggml_tensor* attention(int layer, ggml_tensor* x) {
         const int width = model_.head_width, cache = network_.places[layer].first,
-                  slots = shape_.slots[cache];
-        store(layer, x, graph_.positions, graph_.block_slots);
+                  entries = shape_.entries[cache];
+        store(layer, x, graph_.positions, graph_.block_entries);
         ggml_tensor*& flat_mask = graph_.masks[{cache, model_.layers[layer].causal}];
-        if (!flat_mask) flat_mask = graph_.input(GGML_TYPE_F16, slots, model_.block * shape_.lanes);
-        ggml_tensor* mask = ggml_reshape_4d(g_, flat_mask, slots, model_.block, 1, shape_.lanes);
+        if (!flat_mask) flat_mask = graph_.input(GGML_TYPE_F16, entries, model_.block * shape_.slots);
+        ggml_tensor* mask = ggml_reshape_4d(g_, flat_mask, entries, model_.block, 1, shape_.slots);
 
         const auto by_head = [&](ggml_tensor* all) {
-            return ggml_view_4d(g_, all, width, slots, model_.kv_heads, shape_.lanes, all->nb[1],
+            return ggml_view_4d(g_, all, width, entries, model_.kv_heads, shape_.slots, all->nb[1],
                                 width * all->nb[0], all->nb[2], 0);
         };
         ggml_tensor *k = by_head(cached(layer, 0)), *v = by_head(cached(layer, 1));
         ggml_tensor* q =
             rotated_heads(name(layer, "attn_q"), linear(name(layer, "attn_q"), x), graph_.positions);
-        q = ggml_permute(g_, ggml_reshape_4d(g_, q, width, model_.heads, model_.block, shape_.lanes), 0, 2, 1,
+        q = ggml_permute(g_, ggml_reshape_4d(g_, q, width, model_.heads, model_.block, shape_.slots), 0, 2, 1,
                          3);
 
         const float scale = model_.attention_scale;
@@ -150,20 +150,20 @@ private:
     }
 
     ggml_tensor* convolve(ggml_tensor* kernel, int side, ggml_tensor* x) {
-        const int width = model_.hidden, block = model_.block, lanes = shape_.lanes, taps = model_.conv_taps;
+        const int width = model_.hidden, block = model_.block, slots = shape_.slots, taps = model_.conv_taps;
         ggml_tensor* padded =
-            ggml_pad_ext(g_, ggml_reshape_3d(g_, x, width, block, lanes), 0, 0, taps - 1, 0, 0, 0, 0, 0);
+            ggml_pad_ext(g_, ggml_reshape_3d(g_, x, width, block, slots), 0, 0, taps - 1, 0, 0, 0, 0, 0);
         ggml_tensor* sum = nullptr;
         for (int tap = 0; tap < taps; tap++) {
             ggml_tensor* term =
                 ggml_mul(g_,
-                         ggml_view_3d(g_, padded, width, block, lanes, padded->nb[1], padded->nb[2],
+                         ggml_view_3d(g_, padded, width, block, slots, padded->nb[1], padded->nb[2],
                                       (taps - 1 - tap) * padded->nb[1]),
-                         ggml_view_3d(g_, kernel, width, block, lanes, kernel->nb[3], block * kernel->nb[3],
+                         ggml_view_3d(g_, kernel, width, block, slots, kernel->nb[3], block * kernel->nb[3],
                                       (side * taps + tap) * kernel->nb[2]));
             sum = sum ? ggml_add(g_, sum, term) : term;
         }
-        return ggml_reshape_2d(g_, sum, width, block * lanes);
+        return ggml_reshape_2d(g_, sum, width, block * slots);
     }
 
     DraftGraph& graph_;
@@ -180,7 +180,7 @@ DraftGraph::DraftGraph(ggml_backend_t backend, const Network& network, const Sha
     : Graph(backend, 32 + network.model.layers.size() * (128 + 20 * network.model.conv_taps)) {
     Builder builder(*this, backend, network, shape);
     if (shape.new_rows) builder.take_in_features();
-    if (!shape.slots.empty()) builder.run_block();
+    if (!shape.entries.empty()) builder.run_block();
     allocate();
 }
 

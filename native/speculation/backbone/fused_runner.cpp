@@ -17,15 +17,15 @@ public:
         : BackboneRunner(parts),
           model_(network_.model),
           gpu_(device.cuda),
-          lanes_at_once_(std::min<int>(lengths_.size(), kMaxPassRows / model_.block)),
+          slots_at_once_(std::min<int>(lengths_.size(), kMaxPassRows / model_.block)),
           features_(floats(most_waiting(), model_.feature_width())),
-          inputs_(floats(lanes_at_once_ * model_.block, model_.hidden)),
-          outputs_(floats(lanes_at_once_ * model_.block, model_.hidden)),
+          inputs_(floats(slots_at_once_ * model_.block, model_.hidden)),
+          outputs_(floats(slots_at_once_ * model_.block, model_.hidden)),
           context_(executor_, schedule(context_graph(network_, *executor_, features_.get()),
                                        std::min(kUsualIntake, most_waiting()), most_waiting())),
           block_(executor_, schedule(block_graph(network_, *executor_, n_ctx, inputs_.get(), outputs_.get()),
-                                     lanes_at_once_ * model_.block, lanes_at_once_ * model_.block)) {
-        if (std::ssize(lengths_) > lanes_at_once_)
+                                     slots_at_once_ * model_.block, slots_at_once_ * model_.block)) {
+        if (std::ssize(lengths_) > slots_at_once_)
             gathered_ = floats(lengths_.size() * model_.block, model_.hidden);
         for (int row = 0; row < block_.max_rows(); row++) set_input(row, embeddings_.mask_row);
     }
@@ -33,10 +33,10 @@ public:
     const char* kernels() const override { return executor_->name(); }
     void wait() override { executor_->wait(); }
 
-    void append(int lane, const FeatureRows& features) override {
+    void append(int slot, const FeatureRows& features) override {
         const size_t width = model_.feature_width();
         for (std::span<const int> left = features.rows; !left.empty();) {
-            if (filled_ == most_waiting()) flush(lane);
+            if (filled_ == most_waiting()) flush(slot);
             const int count = std::min<int>(left.size(), most_waiting() - filled_);
             std::vector<RowCopy> copies;
             for (int row : left.first(count)) copies.push_back({filled_++, row});
@@ -47,55 +47,55 @@ public:
             } else {
                 executor_->copy_rows(features_.get(), features.data, width, copies);
             }
-            waiting_.push_back({lane, lengths_[lane], count});
-            lengths_[lane] += count;
+            waiting_.push_back({slot, lengths_[slot], count});
+            lengths_[slot] += count;
             left = left.subspan(count);
         }
     }
 
-    int waiting_rows(int lane) const override {
+    int waiting_rows(int slot) const override {
         int rows = 0;
-        for (const Waiting& some : waiting_) rows += some.lane == lane && some.wanted ? some.rows : 0;
+        for (const Waiting& some : waiting_) rows += some.slot == slot && some.wanted ? some.rows : 0;
         return rows;
     }
 
-    void discard(int lane) override {
-        for (Waiting& some : waiting_) some.wanted &= some.lane != lane;
+    void discard(int slot) override {
+        for (Waiting& some : waiting_) some.wanted &= some.slot != slot;
         if (std::ranges::none_of(waiting_, &Waiting::wanted)) waiting_.clear(), filled_ = 0;
     }
 
-    // All lanes' rows go in one pass.
+    // All slots' rows go in one pass.
     void flush(int) override {
-        std::vector<Pass::Lane> lanes;
+        std::vector<Pass::Sequence> sequences;
         for (const Waiting& some : waiting_) {
-            lanes.push_back(chain(some.lane, some.position, some.rows, [&](DraftCache& cache, int) {
-                return some.wanted ? cache.append(some.lane) : cache.spare_slot();
+            sequences.push_back(chain(some.slot, some.position, some.rows, [&](DraftCache& cache, int) {
+                return some.wanted ? cache.append(some.slot) : cache.spare_entry();
             }));
-            lanes.back().prompt = filled_ > kUsualIntake;
+            sequences.back().prompt = filled_ > kUsualIntake;
         }
         waiting_.clear(), filled_ = 0;
-        if (!lanes.empty()) context_.run(lanes);
+        if (!sequences.empty()) context_.run(sequences);
     }
 
     Block run(std::span<const Anchor> anchors) override {
-        flush(anchors[0].lane);
+        flush(anchors[0].slot);
         const int count = anchors.size(), block_size = model_.block * model_.hidden;
-        last_ = {count > lanes_at_once_ ? gathered_.get() : outputs_.get(),
+        last_ = {count > slots_at_once_ ? gathered_.get() : outputs_.get(),
                  static_cast<size_t>(count) * block_size};
         std::vector<float> embedding(model_.hidden);
-        for (int first = 0; first < count; first += lanes_at_once_) {
-            std::vector<Pass::Lane> lanes;
+        for (int first = 0; first < count; first += slots_at_once_) {
+            std::vector<Pass::Sequence> sequences;
             std::vector<RowCopy> copies;
-            for (int i = 0; i < std::min(lanes_at_once_, count - first); i++) {
-                const auto [lane, token] = anchors[first + i];
+            for (int i = 0; i < std::min(slots_at_once_, count - first); i++) {
+                const auto [slot, token] = anchors[first + i];
                 embeddings_.read(token, embedding.data());
                 set_input(i * model_.block, embedding);
-                lanes.push_back(
-                    chain(lane, lengths_[lane], model_.block, [](DraftCache&, int row) { return row; }));
+                sequences.push_back(
+                    chain(slot, lengths_[slot], model_.block, [](DraftCache&, int row) { return row; }));
                 copies.push_back({first + i, i});
             }
-            block_.run(lanes);
-            if (count > lanes_at_once_)
+            block_.run(sequences);
+            if (count > slots_at_once_)
                 executor_->copy_rows(gathered_.get(), outputs_.get(), block_size, copies);
         }
         Block result{{last_.data(), GGML_TYPE_F32, {count, model_.block, model_.hidden}, gpu_},
@@ -111,9 +111,9 @@ public:
     }
 
 private:
-    // Rows of `features_` that follow each other in a lane.
+    // Rows of `features_` that follow each other in a slot.
     struct Waiting {
-        int lane, position, rows;
+        int slot, position, rows;
         bool wanted = true;
     };
 
@@ -125,21 +125,22 @@ private:
         executor_->upload(inputs_.get() + row * model_.hidden, values.data(), sizeof(float) * values.size());
     }
 
-    // Rows at the positions from `length` on, whose keys and values go to the slots that `slot` names.
-    template <class Slot>
-    Pass::Lane chain(int index, int length, int rows, Slot slot) {
-        Pass::Lane lane{.lane = index, .length = length, .tokens = std::vector<int32_t>(rows)};
-        for (int row = 0; row < rows; row++) lane.depths.push_back(row);
+    // Rows at the positions from `length` on, whose keys and values go to the entries that `entry` names.
+    template <class Entry>
+    Pass::Sequence chain(int index, int length, int rows, Entry entry) {
+        Pass::Sequence sequence{.slot = index, .length = length, .tokens = std::vector<int32_t>(rows)};
+        for (int row = 0; row < rows; row++) sequence.depths.push_back(row);
         for (size_t c = 0; c < network_.caches.size(); c++) {
             DraftCache& cache = network_.caches[c];
-            for (int row = 0; row < rows; row++) lane.cells[c].push_back(cache.cell(index, slot(cache, row)));
-            lane.oldest[c] = cache.oldest(index);
+            for (int row = 0; row < rows; row++)
+                sequence.cells[c].push_back(cache.cell(index, entry(cache, row)));
+            sequence.oldest[c] = cache.oldest(index);
         }
-        return lane;
+        return sequence;
     }
 
     const BackboneModel& model_;
-    const int gpu_, lanes_at_once_;
+    const int gpu_, slots_at_once_;
     std::shared_ptr<float> features_, inputs_, outputs_;
     std::shared_ptr<float> gathered_;  // the outputs of several passes
     Pass context_, block_;

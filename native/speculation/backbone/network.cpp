@@ -6,7 +6,7 @@
 
 namespace pydflash {
 
-Network::Network(const BackboneModel& source, const Device& device, int n_ctx, int lanes, bool checkpoints,
+Network::Network(const BackboneModel& source, const Device& device, int n_ctx, int slots, bool checkpoints,
                  int rewindable)
     : model(source), context_(tensor_context(source.tensors.size())) {
     if (!device.ggml)
@@ -23,7 +23,7 @@ Network::Network(const BackboneModel& source, const Device& device, int n_ctx, i
         ggml_backend_tensor_set(weights_[name], array.data, 0, array.bytes());
     model.tensors.clear();
 
-    for (const DraftCache::Shape& shape : cache_shapes(source, device, n_ctx, lanes, checkpoints, rewindable))
+    for (const DraftCache::Shape& shape : cache_shapes(source, device, n_ctx, slots, checkpoints, rewindable))
         caches.emplace_back(shape, device);
     std::vector<int> counts(caches.size());
     for (const BackboneModel::Layer& layer : model.layers) {
@@ -33,13 +33,13 @@ Network::Network(const BackboneModel& source, const Device& device, int n_ctx, i
 }
 
 std::vector<DraftCache::Shape> Network::cache_shapes(const BackboneModel& model, const Device& device,
-                                                     int n_ctx, int lanes, bool checkpoints, int rewindable) {
+                                                     int n_ctx, int slots, bool checkpoints, int rewindable) {
     const bool exact = device.is_cpu() || model.tensors.at("blk.0.attn_k.weight").type == GGML_TYPE_F32;
     std::vector<DraftCache::Shape> shapes;
     for (const bool sliding : {false, true}) {
         const int count = std::ranges::count(model.layers, sliding, &BackboneModel::Layer::sliding);
         if (!count) continue;
-        shapes.push_back({model.kv_heads * model.head_width, count, lanes, model.block,
+        shapes.push_back({model.kv_heads * model.head_width, count, slots, model.block,
                           sliding ? model.window : INT32_MAX, n_ctx, device.is_cpu() ? 32 : 256,
                           exact ? GGML_TYPE_F32 : GGML_TYPE_F16, checkpoints, rewindable});
     }

@@ -9,12 +9,12 @@ namespace pydflash {
 
 // The model on its device.
 struct Network {
-    Network(const BackboneModel& model, const Device& device, int n_ctx, int lanes, bool checkpoints,
+    Network(const BackboneModel& model, const Device& device, int n_ctx, int slots, bool checkpoints,
             int rewindable);
 
     // One cache for the full layers and then one for the sliding ones, where there are any.
     static std::vector<DraftCache::Shape> cache_shapes(const BackboneModel& model, const Device& device,
-                                                       int n_ctx, int lanes, bool checkpoints,
+                                                       int n_ctx, int slots, bool checkpoints,
                                                        int rewindable = 0);
 
     ggml_tensor* weight(const std::string& name) const;  // null if there is none

@@ -47,7 +47,7 @@ private:
         const ggml_tensor* w = network_.weight(name + ".weight");
         const Matrix matrix{w->data, w->type, static_cast<int>(w->ne[1]), static_cast<int>(w->ne[0]),
                             w->nb[1]};
-        const Value y = graph_.product(matrix, x), bias = floats(name + ".bias");
+        const Value y = graph_.matmul(matrix, x), bias = floats(name + ".bias");
         return bias ? graph_.apply({Op::kAdd}, y, bias) : y;
     }
 

@@ -13,7 +13,7 @@ public:
     struct Parts {
         Network& network;
         const Embeddings& embeddings;
-        std::vector<int>& lengths;           // of each lane, with the rows that wait
+        std::vector<int>& lengths;           // of each slot, with the rows that wait
         std::shared_ptr<Executor> executor;  // null if we have no kernels for the device
     };
 
@@ -34,12 +34,12 @@ public:
     virtual const char* kernels() const = 0;
 
     // Features wait until a block needs them, or enough have gathered. Then they become keys and values.
-    virtual void append(int lane, const FeatureRows& features) = 0;
-    virtual int waiting_rows(int lane) const = 0;
-    virtual void flush(int lane) = 0;
-    virtual void discard(int lane) = 0;
+    virtual void append(int slot, const FeatureRows& features) = 0;
+    virtual int waiting_rows(int slot) const = 0;
+    virtual void flush(int slot) = 0;
+    virtual void discard(int slot) = 0;
 
-    // Anchors come in the order of their lanes.
+    // Anchors come in the order of their slots.
     virtual Block run(std::span<const Anchor> anchors) = 0;
     virtual std::vector<float> read_last_block() = 0;
     virtual void wait() = 0;
@@ -63,7 +63,7 @@ protected:
 // Throws Unsupported if the file has a type or a shape that our kernels lack.
 std::unique_ptr<BackboneRunner> fused_runner(const BackboneRunner::Parts& parts, const Device& device,
                                              int n_ctx);
-std::unique_ptr<BackboneRunner> stock_runner(const BackboneRunner::Parts& parts, const Device& device,
-                                             int n_threads);
+std::unique_ptr<BackboneRunner> ggml_runner(const BackboneRunner::Parts& parts, const Device& device,
+                                            int n_threads);
 
 }  // namespace pydflash

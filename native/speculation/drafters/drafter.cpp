@@ -17,7 +17,7 @@ public:
         : file_(std::move(file)),
           device_(target.output_device()),
           n_threads_(target.n_threads()),
-          lane_threads_(target.lane_threads()),
+          slot_threads_(target.slot_threads()),
           executor_(target.executor()) {
         file_.check_fit(target.hidden_size(), target.vocab_size(), target.layers());
         head_ = blaming(file_.path, [&] {
@@ -34,12 +34,12 @@ public:
     }
 
 protected:
-    // `rows[i]` is request i's place among the batch's lanes; the others are idle.
+    // `rows[i]` is request i's place among the batch's slots; the others are idle.
     std::vector<Drafted> trees(DraftBatch batch, std::span<const DraftRequest> requests,
                                const std::vector<int>& rows) const {
-        const size_t lanes = batch.hidden.shape[0];
-        batch.anchors.resize(lanes), batch.temperatures.resize(lanes), batch.seeds.resize(lanes),
-            batch.anchor_positions.resize(lanes);
+        const size_t slots = batch.hidden.shape[0];
+        batch.anchors.resize(slots), batch.temperatures.resize(slots), batch.seeds.resize(slots),
+            batch.anchor_positions.resize(slots);
         for (size_t i = 0; i < requests.size(); i++) {
             batch.anchors[rows[i]] = requests[i].tokens.back();
             batch.temperatures[rows[i]] = requests[i].temperature;
@@ -49,7 +49,7 @@ protected:
         }
         const std::vector<TreeScores> scores = head_->draft(batch);
         std::vector<Drafted> drafts(requests.size());
-        parallel_for(requests.size(), lane_threads_, [&](int i) {
+        parallel_for(requests.size(), slot_threads_, [&](int i) {
             const TreeScores& own = scores[rows[i]];
             drafts[i] = {build_tree(own, requests[i].tree),
                          std::isfinite(own.scores[0] + (own.confidence.empty() ? 0 : own.confidence[0]))};
@@ -65,7 +65,7 @@ protected:
 
     DraftFile file_;
     const Device& device_;
-    const int n_threads_, lane_threads_;
+    const int n_threads_, slot_threads_;
     const std::shared_ptr<Executor> executor_;
     std::unique_ptr<Head> head_;
 };
@@ -86,43 +86,43 @@ public:
         info.draft_cache_bytes = backbone_->cache_bytes();
     }
 
-    void start(int n_ctx, int lanes) override {
+    void start(int n_ctx, int slots) override {
         blaming(file_.path, [&] {
             backbone_.emplace(model(), embedding_, device_,
-                              Backbone::Options{n_ctx, lanes, n_threads_, true, executor_});
+                              Backbone::Options{n_ctx, slots, n_threads_, true, executor_});
         });
     }
 
-    void observe(int lane, const FeatureRows& features) override {
-        outdate(lane);
-        backbone_->append(lane, features);
+    void observe(int slot, const FeatureRows& features) override {
+        outdate(slot);
+        backbone_->append(slot, features);
     }
 
-    int reusable(int lane, int wanted, int length) override {
-        return backbone_->reusable(lane, wanted, length);
+    int reusable(int slot, int wanted, int length) override {
+        return backbone_->reusable(slot, wanted, length);
     }
 
-    void rewind(int lane, int kept, int length) override {
-        outdate(lane);
-        backbone_->rewind(lane, kept, length);
+    void rewind(int slot, int kept, int length) override {
+        outdate(slot);
+        backbone_->rewind(slot, kept, length);
     }
 
-    void end_prompt(int lane) override { backbone_->checkpoint(lane); }
+    void end_prompt(int slot) override { backbone_->checkpoint(slot); }
 
-    SavedDrafter save(int lane) override {
-        std::vector<std::vector<uint8_t>> parts = backbone_->save(lane);
+    SavedDrafter save(int slot) override {
+        std::vector<std::vector<uint8_t>> parts = backbone_->save(slot);
         size_t bytes = 0;
         for (const std::vector<uint8_t>& part : parts) bytes += part.size();
         return {std::move(parts), bytes};
     }
 
-    void restore(int lane, const SavedDrafter& saved) override {
-        outdate(lane);
-        backbone_->restore(lane, std::any_cast<const std::vector<std::vector<uint8_t>>&>(saved.state));
+    void restore(int slot, const SavedDrafter& saved) override {
+        outdate(slot);
+        backbone_->restore(slot, std::any_cast<const std::vector<std::vector<uint8_t>>&>(saved.state));
     }
 
     void begin_draft(std::span<const Anchor> anchors) override {
-        // On ggml's kernels, another lane's prefill may reuse the block's memory.
+        // On ggml's kernels, another slot's prefill may reuse the block's memory.
         if (backbone_->kernels() == std::string_view("ggml")) return;
         begun_.clear();
         block_ = backbone_->run(anchors);
@@ -131,7 +131,7 @@ public:
 
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
         std::vector<Anchor> anchors;
-        for (const DraftRequest& request : requests) anchors.push_back({request.lane, request.tokens.back()});
+        for (const DraftRequest& request : requests) anchors.push_back({request.slot, request.tokens.back()});
         if (anchors != std::exchange(begun_, {})) block_ = backbone_->run(anchors);
         DraftBatch batch{block_.hidden.slice(1, first_row(), deepest(requests)), deepest(requests)};
         batch.stream = block_.stream;
@@ -142,9 +142,9 @@ private:
     const BackboneModel& model() const { return *file_.backbone; }
     int first_row() const { return !model().sample_from_anchor; }
 
-    // A block that was begun is of no use once the text of one of its lanes changes.
-    void outdate(int lane) {
-        if (std::ranges::count(begun_, lane, &Anchor::lane)) begun_.clear();
+    // A block that was begun is of no use once the text of one of its slots changes.
+    void outdate(int slot) {
+        if (std::ranges::count(begun_, slot, &Anchor::slot)) begun_.clear();
     }
 
     Array embedding_;
@@ -160,12 +160,12 @@ public:
         : HeadDrafter(target, std::move(file), screen), final_layer_(target.layers()) {}
 
     Features features() const override { return file_.features(final_layer_); }
-    void start(int, int lanes) override { newest_.resize(lanes); }
-    void observe(int lane, const FeatureRows& features) override {
+    void start(int, int slots) override { newest_.resize(slots); }
+    void observe(int slot, const FeatureRows& features) override {
         const size_t width = file_.hidden;
         const float* hidden = features.data + features.rows.back() * width;
         if (!features.on_host) hidden = executor_->fetch(hidden, width);
-        newest_[lane].assign(hidden, hidden + width);
+        newest_[slot].assign(hidden, hidden + width);
     }
 
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
@@ -173,7 +173,7 @@ public:
         std::vector<int> rows;
         for (const DraftRequest& request : requests) {
             rows.push_back(rows.size());
-            hidden.insert(hidden.end(), newest_[request.lane].begin(), newest_[request.lane].end());
+            hidden.insert(hidden.end(), newest_[request.slot].begin(), newest_[request.slot].end());
         }
         return trees({Array::of(hidden.data(), {std::ssize(rows), 1, file_.hidden}), deepest(requests)},
                      requests, rows);

@@ -9,7 +9,7 @@
 namespace pydflash {
 
 struct DraftRequest {
-    int lane;
+    int slot;
     std::span<const int32_t> tokens;  // the anchor last
     TreeOptions tree;
     bool branching;
@@ -17,7 +17,7 @@ struct DraftRequest {
     uint64_t seed;
 
     // For `auto`, and else 0: the tokens that a row of the target's pass costs, and that a second brings.
-    float row_price = 0;
+    float row_cost = 0;
     double tokens_per_second = 0;
 };
 
@@ -27,7 +27,7 @@ struct Drafted {
     std::exception_ptr error;
 };
 
-// What a drafter knows of a lane, in host memory.
+// What a drafter knows of a slot, in host memory.
 struct SavedDrafter {
     std::any state;
     size_t bytes = 0;
@@ -41,31 +41,31 @@ public:
     virtual void describe(GeneratorInfo& info) const = 0;
 
     // Comes once, before any other work.
-    virtual void start(int /*n_ctx*/, int /*lanes*/) {}
+    virtual void start(int /*n_ctx*/, int /*slots*/) {}
 
-    // The features of a lane's next committed tokens.
-    virtual void observe(int /*lane*/, const FeatureRows&) {}
+    // The features of a slot's next committed tokens.
+    virtual void observe(int /*slot*/, const FeatureRows&) {}
 
     // Comes after each piece of a prompt, and after each round. The target has read all tokens but the last.
-    virtual void advance(int /*lane*/, std::span<const int32_t> /*tokens*/, bool /*will_draft*/) {}
+    virtual void advance(int /*slot*/, std::span<const int32_t> /*tokens*/, bool /*will_draft*/) {}
 
-    // How many of a lane's first `wanted` tokens need not be observed again for a prompt of `length`.
-    virtual int reusable(int /*lane*/, int wanted, int /*length*/) { return wanted; }
-    virtual void rewind(int /*lane*/, int /*kept*/, int /*length*/) {}
+    // How many of a slot's first `wanted` tokens need not be observed again for a prompt of `length`.
+    virtual int reusable(int /*slot*/, int wanted, int /*length*/) { return wanted; }
+    virtual void rewind(int /*slot*/, int /*kept*/, int /*length*/) {}
 
     // Comes after that rewind, with the lengths at which the target will take checkpoints.
-    virtual void begin_prompt(int /*lane*/, std::span<const int32_t> /*prompt*/,
+    virtual void begin_prompt(int /*slot*/, std::span<const int32_t> /*prompt*/,
                               std::span<const int> /*checkpoints*/) {}
-    virtual void end_prompt(int /*lane*/) {}
+    virtual void end_prompt(int /*slot*/) {}
 
-    // A lane's cache in host memory, for any lane to take later. By default the lane starts from nothing.
-    virtual SavedDrafter save(int /*lane*/) { return {}; }
-    virtual void restore(int lane, const SavedDrafter& /*saved*/) { rewind(lane, 0, 0); }
+    // A slot's cache in host memory, for any slot to take later. By default the slot starts from nothing.
+    virtual SavedDrafter save(int /*slot*/) { return {}; }
+    virtual void restore(int slot, const SavedDrafter& /*saved*/) { rewind(slot, 0, 0); }
 
-    // These lanes will probably be the next to draft, so a GPU may start on them while the host works on.
+    // These slots will probably be the next to draft, so a GPU may start on them while the host works on.
     virtual void begin_draft(std::span<const Anchor>) {}
 
-    // Requests come in the order of their lanes.
+    // Requests come in the order of their slots.
     virtual std::vector<Drafted> draft(std::span<const DraftRequest> requests) = 0;
 };
 

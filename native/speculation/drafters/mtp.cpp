@@ -14,7 +14,7 @@
 namespace pydflash {
 namespace {
 
-constexpr int kMaxWaiting = 64;  // hidden states that a lane holds while it does not draft
+constexpr int kMaxWaiting = 64;  // hidden states that a slot holds while it does not draft
 constexpr int kMaxCopied = 32;   // more of them are read where they lie
 
 class MtpDrafter final : public StepDrafter {
@@ -40,87 +40,87 @@ public:
         if (model_->get() == target_.get()) info.draft_weight_bytes = 0;
     }
 
-    void start(int n_ctx, int lanes) override {
-        StepDrafter::start(n_ctx, lanes);
-        lanes_.assign(lanes, {.inputs = {State(width_)}});
+    void start(int n_ctx, int slots) override {
+        StepDrafter::start(n_ctx, slots);
+        slots_.assign(slots, {.inputs = {State(width_)}});
     }
 
     // A prompt's states stay where the target has left them, since advance() comes before its next pass.
     void observe(int index, const FeatureRows& features) override {
         const int count = features.rows.size();
         const bool in_place =
-            count > kMaxCopied && context_->stock_reason().empty() && features.on_host == model_->on_cpu();
+            count > kMaxCopied && context_->fallback_reason().empty() && features.on_host == model_->on_cpu();
         if (in_place) {
-            lanes_[index].lent = features;
+            slots_[index].lent = features;
         } else {
             keep(index, features);
         }
     }
 
     void advance(int index, std::span<const int32_t> tokens, bool will_draft) override {
-        Lane& lane = lanes_[index];
-        const bool lent = !lane.lent.rows.empty();
+        Slot& slot = slots_[index];
+        const bool lent = !slot.lent.rows.empty();
         if (lent && own_executor_) target_.executor()->wait();
-        keep_checkpoint_inputs(lane, tokens.size() - 1);
+        keep_checkpoint_inputs(slot, tokens.size() - 1);
         settle(index, tokens);
         if (will_draft || lent || std::ssize(tokens) - length(index) > kMaxWaiting) catch_up(index, tokens);
-        for (; lane.first < length(index) && !lane.inputs.empty(); lane.first++) lane.inputs.pop_front();
+        for (; slot.first < length(index) && !slot.inputs.empty(); slot.first++) slot.inputs.pop_front();
         if (!lent) return;
-        FeatureRows unread = std::exchange(lane.lent, {});
-        unread.rows.erase(unread.rows.begin(), unread.rows.begin() + (length(index) - lane.first));
-        lane.first = length(index);
+        FeatureRows unread = std::exchange(slot.lent, {});
+        unread.rows.erase(unread.rows.begin(), unread.rows.begin() + (length(index) - slot.first));
+        slot.first = length(index);
         keep(index, unread);
     }
 
     // Without the hidden state before a token, the layer keeps the token, and the target reads it again.
     int reusable(int index, int wanted, int) override {
-        const Lane& lane = lanes_[index];
-        return wanted >= lane.first || lane.at_checkpoints.contains(wanted) ? wanted
+        const Slot& slot = slots_[index];
+        return wanted >= slot.first || slot.at_checkpoints.contains(wanted) ? wanted
                                                                             : std::max(0, wanted - 1);
     }
 
     void rewind(int index, int kept, int length) override {
-        Lane& lane = lanes_[index];
-        std::map<int, State>& saved = lane.at_checkpoints;
+        Slot& slot = slots_[index];
+        std::map<int, State>& saved = slot.at_checkpoints;
         saved.erase(saved.upper_bound(kept), saved.end());
-        lane.planned.clear();
+        slot.planned.clear();
         if (kept == 0) {
-            lane = {.inputs = {State(width_)}};
-        } else if (kept >= lane.first) {
-            lane.inputs.resize(kept + 1 - lane.first);
+            slot = {.inputs = {State(width_)}};
+        } else if (kept >= slot.first) {
+            slot.inputs.resize(kept + 1 - slot.first);
         } else if (saved.contains(kept)) {
-            lane.first = kept;
-            lane.inputs = {saved[kept]};
+            slot.first = kept;
+            slot.inputs = {saved[kept]};
         } else {
-            lane.first = ++kept;
-            lane.inputs.clear();
+            slot.first = ++kept;
+            slot.inputs.clear();
         }
         StepDrafter::rewind(index, kept, length);
     }
 
     // The layer itself needs no checkpoints, since it can go back to any token.
-    void begin_prompt(int lane, std::span<const int32_t>, std::span<const int> checkpoints) override {
-        lanes_[lane].planned.assign(checkpoints.begin(), checkpoints.end());
+    void begin_prompt(int slot, std::span<const int32_t>, std::span<const int> checkpoints) override {
+        slots_[slot].planned.assign(checkpoints.begin(), checkpoints.end());
     }
 
     SavedDrafter save(int index) override {
         SavedDrafter cache = StepDrafter::save(index);
-        const Lane& lane = lanes_[index];
+        const Slot& slot = slots_[index];
         const size_t bytes =
-            cache.bytes + (lane.inputs.size() + lane.at_checkpoints.size()) * width_ * sizeof(float);
-        return {std::pair(std::move(cache), Lane{lane.first, lane.inputs, lane.at_checkpoints}), bytes};
+            cache.bytes + (slot.inputs.size() + slot.at_checkpoints.size()) * width_ * sizeof(float);
+        return {std::pair(std::move(cache), Slot{slot.first, slot.inputs, slot.at_checkpoints}), bytes};
     }
 
     void restore(int index, const SavedDrafter& saved) override {
-        const auto& [cache, lane] = std::any_cast<const std::pair<SavedDrafter, Lane>&>(saved.state);
+        const auto& [cache, slot] = std::any_cast<const std::pair<SavedDrafter, Slot>&>(saved.state);
         StepDrafter::restore(index, cache);
-        lanes_[index] = lane;
+        slots_[index] = slot;
     }
 
 private:
     using State = std::vector<float>;
 
-    struct Lane {
+    struct Slot {
         int first = 0;
         std::deque<State> inputs;             // of the positions from `first` on. Position 0 has zeros
         std::map<int, State> at_checkpoints;  // of the target's, which cannot read just one token again
@@ -140,51 +140,51 @@ private:
     }
 
     void keep(int index, const FeatureRows& features) {
-        for (State& state : on_host(features, target_)) lanes_[index].inputs.push_back(std::move(state));
+        for (State& state : on_host(features, target_)) slots_[index].inputs.push_back(std::move(state));
     }
 
-    void keep_checkpoint_inputs(Lane& lane, int last_position) const {
-        for (; !lane.planned.empty() && lane.planned.front() <= last_position; lane.planned.pop_front()) {
-            const size_t place = lane.planned.front() - lane.first;
-            State& state = lane.at_checkpoints[lane.planned.front()];
-            if (place < lane.inputs.size()) {
-                state = lane.inputs[place];
+    void keep_checkpoint_inputs(Slot& slot, int last_position) const {
+        for (; !slot.planned.empty() && slot.planned.front() <= last_position; slot.planned.pop_front()) {
+            const size_t place = slot.planned.front() - slot.first;
+            State& state = slot.at_checkpoints[slot.planned.front()];
+            if (place < slot.inputs.size()) {
+                state = slot.inputs[place];
             } else {
-                const int row = lane.lent.rows.at(place - lane.inputs.size());
-                state = on_host({lane.lent.data, lane.lent.on_host, {row}}, target_)[0];
+                const int row = slot.lent.rows.at(place - slot.inputs.size());
+                state = on_host({slot.lent.data, slot.lent.on_host, {row}}, target_)[0];
             }
         }
     }
 
     Features::MtpInput input(int index, int position, int node) const {
-        const Lane& lane = lanes_[index];
+        const Slot& slot = slots_[index];
         if (node <= last_anchor(index)) {
-            const size_t place = position - lane.first;
-            if (place < lane.inputs.size()) return {lane.inputs[place].data()};
-            return {lane.lent.data + lane.lent.rows.at(place - lane.inputs.size()) * width_,
+            const size_t place = position - slot.first;
+            if (place < slot.inputs.size()) return {slot.inputs[place].data()};
+            return {slot.lent.data + slot.lent.rows.at(place - slot.inputs.size()) * width_,
                     /*on_device=*/true};
         }
         const Tree& tree = last_tree(index).tree;
-        if (node >= tree.size()) return {lane.inputs.back().data()};  // padding
-        return {lane.outputs.at(tree.parents[node]).data()};
+        if (node >= tree.size()) return {slot.inputs.back().data()};  // padding
+        return {slot.outputs.at(tree.parents[node]).data()};
     }
 
     Features own_features() override {
         return {
             .layers = {Features::kMtpState},
             .newest_only = true,
-            .mtp_input = [this](int lane, int position, int node) { return input(lane, position, node); }};
+            .mtp_input = [this](int slot, int position, int node) { return input(slot, position, node); }};
     }
 
-    void ran(int lane, int draft, int node) override {
-        std::vector<State>& outputs = lanes_[lane].outputs;
-        outputs.resize(last_tree(lane).tree.size());
+    void ran(int slot, int draft, int node) override {
+        std::vector<State>& outputs = slots_[slot].outputs;
+        outputs.resize(last_tree(slot).tree.size());
         outputs[node] = std::move(on_host(context_->verifier().features(draft, {&node, 1}), *model_)[0]);
     }
 
     const TargetModel& target_;
     const size_t width_;
-    std::vector<Lane> lanes_;
+    std::vector<Slot> slots_;
 };
 
 int stated_mtp_layers(const GgufFile& file) {

@@ -16,8 +16,8 @@ public:
     }
 
     // Between drafts it may lag behind by any number of tokens.
-    void advance(int lane, std::span<const int32_t> tokens, bool will_draft) override {
-        will_draft ? catch_up(lane, tokens) : settle(lane, tokens);
+    void advance(int slot, std::span<const int32_t> tokens, bool will_draft) override {
+        will_draft ? catch_up(slot, tokens) : settle(slot, tokens);
     }
 };
 

@@ -11,11 +11,11 @@ public:
 
     Features features() const override { return {.max_depth = max_depth_}; }
     void describe(GeneratorInfo& info) const override;
-    void start(int n_ctx, int lanes) override;
-    void rewind(int lane, int kept, int length) override;
-    void begin_prompt(int lane, std::span<const int32_t> prompt, std::span<const int> checkpoints) override;
-    SavedDrafter save(int lane) override;
-    void restore(int lane, const SavedDrafter& saved) override;
+    void start(int n_ctx, int slots) override;
+    void rewind(int slot, int kept, int length) override;
+    void begin_prompt(int slot, std::span<const int32_t> prompt, std::span<const int> checkpoints) override;
+    SavedDrafter save(int slot) override;
+    void restore(int slot, const SavedDrafter& saved) override;
     std::vector<Drafted> draft(std::span<const DraftRequest> requests) override;
 
 protected:
@@ -27,26 +27,26 @@ protected:
     virtual Features own_features() { return {}; }
 
     // Comes for each node that has just run. `draft` is its tree's place in the pass.
-    virtual void ran(int /*lane*/, int /*draft*/, int /*node*/) {}
+    virtual void ran(int /*slot*/, int /*draft*/, int /*node*/) {}
 
-    // The tokens in a lane's cache, and its last tree: a chain from there to the anchor, and then guesses.
-    int length(int lane) const { return context_->tokens(lane).size(); }
-    const LaneDraft& last_tree(int lane) const { return lanes_[lane].tree; }
-    int last_anchor(int lane) const { return lanes_[lane].anchor; }
+    // The tokens in a slot's cache, and its last tree: a chain from there to the anchor, and then guesses.
+    int length(int slot) const { return context_->tokens(slot).size(); }
+    const SlotDraft& last_tree(int slot) const { return slots_[slot].tree; }
+    int last_anchor(int slot) const { return slots_[slot].anchor; }
 
     // Takes as much of the last tree into the cache as `tokens` have gone through, but for the last of them.
-    void settle(int lane, std::span<const int32_t> tokens);
+    void settle(int slot, std::span<const int32_t> tokens);
 
     // Likewise, and prefills the rest.
-    void catch_up(int lane, std::span<const int32_t> tokens);
+    void catch_up(int slot, std::span<const int32_t> tokens);
 
     const std::unique_ptr<TargetModel> model_;
     std::optional<TargetContext> context_;
     const bool own_executor_;  // the target's work does not wait for that one's, nor the other way round
 
 private:
-    struct Lane {
-        LaneDraft tree;
+    struct Slot {
+        SlotDraft tree;
         int anchor = 0;  // the node
         bool unsettled = false;
     };
@@ -61,7 +61,7 @@ private:
 
     TargetOptions options_;
     const int target_vocab_, max_depth_;
-    std::vector<Lane> lanes_;
+    std::vector<Slot> slots_;
     double pass_seconds_ = 0;
 };
 

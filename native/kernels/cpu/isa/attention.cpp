@@ -1,4 +1,5 @@
-// Attention over one span: an online softmax over tiles of keys, each of which is read once for all queries.
+// Attention over one partition: an online softmax over tiles of keys, each of which is read once for all
+// queries.
 #include "kernels/cpu/isa/vectors.h"
 #include "kernels/functions.h"
 
@@ -134,7 +135,8 @@ void attention(const Worker& worker, const AttentionLaunch& launch, const Attent
     }
 
     for (int i = 0; i < task.queries; i++) {
-        float* out = launch.out.at(rows[i], heads[i] * launch.out.width) + task.span * launch.out.part_stride;
+        float* out =
+            launch.out.at(rows[i], heads[i] * launch.out.width) + task.partition * launch.out.part_stride;
         __builtin_memcpy(out, sums + i * values.padded, launch.values.cols * sizeof(float));
         out[launch.values.cols] = softmaxes[i].top,
         out[launch.values.cols + 1] = total(softmaxes[i].weight_sums);

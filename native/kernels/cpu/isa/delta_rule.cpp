@@ -1,4 +1,4 @@
-// The gated delta rule of one head, over a lane's tree.
+// The gated delta rule of one head, over a slot's tree.
 #include "kernels/cpu/isa/vectors.h"
 #include "kernels/functions.h"
 

@@ -1,4 +1,4 @@
-// Runs a pipeline's steps on a piece of a row, which stays in the L1 cache.
+// Runs a fused kernel's steps on a tile of a row, which stays in the L1 cache.
 #include "kernels/cpu/isa/vectors.h"
 #include "kernels/functions.h"
 #include "kernels/scoring.h"
@@ -53,9 +53,9 @@ void hadamard(float* v, int width) {
     scale(v, width, 1 / sqrtf(width));
 }
 
-class Piece {
+class RowTile {
 public:
-    Piece(const Worker& worker, int row, int first, int count)
+    RowTile(const Worker& worker, int row, int first, int count)
         : worker_(worker),
           own_(worker.batch.row(row)),
           row_(row),
@@ -67,12 +67,12 @@ public:
     void run(const Step& step) {
         if (step.op < Op::kAdd) return source(step);
         if (step.op < Op::kRmsNorm) return elementwise(step);
-        if (step.op >= Op::kStore) return sink(step);
+        if (step.op >= Op::kStore) return store(step);
         for (int at = 0; at < count_; at += step.width) on_vector(step, v_ + at);
     }
 
 private:
-    // Calls f(vector, column, place in the piece, length) for each stretch that lies in one vector of
+    // Calls f(vector, column, place in the tile, length) for each stretch that lies in one vector of
     // `width`.
     template <class F>
     PYDFLASH_INLINE void each_stretch(int width, F f) const {
@@ -97,8 +97,8 @@ private:
         const int count = count_;
         switch (step.op) {
             case Op::kLoad: return read(step.x, v);
-            case Op::kLookup:
-                widen(worker_.batch.lookup(step, row_), step.table.type, step.table.cols, x_);
+            case Op::kEmbedding:
+                widen(worker_.batch.embedding(step, row_), step.table.type, step.table.cols, x_);
                 return void(__builtin_memcpy(v, x_ + first_, count * sizeof(float)));
             case Op::kAngles:
                 for (int i = 0; i < count; i++) v[i] = rope_angle(step, own_.position, first_ + i);
@@ -123,7 +123,7 @@ private:
             case Op::kBlockConv: return block_conv(step);
             default:
                 return each_stretch(step.width, [&](int head, int column, int at, int length) {
-                    merge_spans(step, head, column, v + at, length);
+                    merge_partitions(step, head, column, v + at, length);
                 });
         }
     }
@@ -139,19 +139,19 @@ private:
         }
     }
 
-    void merge_spans(const Step& step, int head, int column, float* __restrict v, int length) const {
+    void merge_partitions(const Step& step, int head, int column, float* __restrict v, int length) const {
         const BatchRow::Visible& visible = own_.visible[step.kind];
-        const auto entry = [&](int span) {
-            return step.x.at(row_, head * step.width) + span * step.x.part_stride;
+        const auto entry = [&](int partition) {
+            return step.x.at(row_, head * step.width) + partition * step.x.part_stride;
         };
         const float sink = step.y.data ? kLog2E * *step.y.at(0, head) : -INFINITY;
         float top = sink;
-        for (int span = visible.first_span; span < visible.end_span; span++)
-            top = max(top, entry(span)[step.width]);
+        for (int partition = visible.first_partition; partition < visible.end_partition; partition++)
+            top = max(top, entry(partition)[step.width]);
         float weights = power_of_two(sink - top);
         for (int i = 0; i < length; i++) v[i] = 0;
-        for (int span = visible.first_span; span < visible.end_span; span++) {
-            const float *partial = entry(span), fade = power_of_two(partial[step.width] - top);
+        for (int partition = visible.first_partition; partition < visible.end_partition; partition++) {
+            const float *partial = entry(partition), fade = power_of_two(partial[step.width] - top);
             weights += fade * partial[step.width + 1];
             for (int i = 0; i < length; i++) v[i] += fade * partial[column + i];
         }
@@ -212,7 +212,7 @@ private:
         }
     }
 
-    void sink(const Step& step) const {
+    void store(const Step& step) const {
         if (step.op == Op::kStore)
             return void(__builtin_memcpy(step.x.at(row_, first_), v_, count_ * sizeof(float)));
         uint8_t* data = static_cast<uint8_t*>(const_cast<void*>(step.table.data));
@@ -224,10 +224,10 @@ private:
                           first_);
         each_stretch(step.width, [&](int vector, int column, int at, int length) {
             const size_t index = static_cast<size_t>(row_) * step.count + vector;
-            if (step.kind == kByteOperand)
+            if (step.kind == kByteActivations)
                 return round_to_bytes(v_ + at, length,
                                       reinterpret_cast<ByteRun*>(data) + (index * step.width + column) / 32);
-            const auto type = static_cast<ggml_type>(step.kind - kGgmlOperand);
+            const auto type = static_cast<ggml_type>(step.kind - kGgmlActivations);
             narrow(type, at, length, data + index * ggml_row_size(type, step.width), column);
         });
     }
@@ -240,9 +240,9 @@ private:
 
 }  // namespace
 
-void pipeline(const Worker& worker, const Step* steps, int size, int row, int first, int count) {
-    Piece piece(worker, row, first, count);
-    for (int i = 0; i < size; i++) piece.run(steps[i]);
+void elementwise(const Worker& worker, const Step* steps, int size, int row, int first, int count) {
+    RowTile tile(worker, row, first, count);
+    for (int i = 0; i < size; i++) tile.run(steps[i]);
 }
 
 }  // namespace pydflash::PYDFLASH_ISA

@@ -62,8 +62,8 @@ void multiply_floats(const MatmulTask& task) {
 
 void matmul(const MatmulTask& task, CpuTraits traits, float* scratch) {
     const Matrix& matrix = task.matrix;
-    if (task.format == kByteOperand) return multiply_bytes(task, scratch);
-    if (task.format == kFloatOperand) {
+    if (task.format == kByteActivations) return multiply_bytes(task, scratch);
+    if (task.format == kFloatActivations) {
         switch (matrix.type) {
             case GGML_TYPE_F32: return multiply_floats<GGML_TYPE_F32>(task);
             case GGML_TYPE_F16: return multiply_floats<GGML_TYPE_F16>(task);
@@ -78,7 +78,7 @@ void matmul(const MatmulTask& task, CpuTraits traits, float* scratch) {
     }
 }
 
-const PassKernels kernels{multiplies_bytes, round_to_bytes, pipeline,  matmul,
+const PassKernels kernels{multiplies_bytes, round_to_bytes, elementwise, matmul,
                           attention,        delta_rule,     recurrence};
 
 }  // namespace pydflash::PYDFLASH_ISA

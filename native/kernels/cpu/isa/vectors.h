@@ -161,7 +161,7 @@ bool multiplies_bytes(ggml_type type);
 void multiply_bytes(const MatmulTask& task, void* scratch);
 void round_to_bytes(const float* values, int count, ByteRun* out);
 
-void pipeline(const Worker& worker, const Step* steps, int size, int row, int first, int count);
+void elementwise(const Worker& worker, const Step* steps, int size, int row, int first, int count);
 void matmul(const MatmulTask& task, CpuTraits traits, float* scratch);
 void attention(const Worker& worker, const AttentionLaunch& launch, const AttentionTask& task, int key_head);
 void delta_rule(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head, bool replay);

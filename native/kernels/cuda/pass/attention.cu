@@ -115,7 +115,7 @@ __device__ __forceinline__ void attend(const Args& args, const Item& item) {
     do {
         SpanSoftmax softmax;
         float sums[L::kValueWidth / 2] = {};
-        const int span_end = kPrompt ? min(end, end_of_span(tile)) : end;
+        const int span_end = kPrompt ? min(end, end_of_partition(tile)) : end;
 #pragma unroll 1
         for (; tile < span_end; tile += kTile) {
             Scores scores = {};

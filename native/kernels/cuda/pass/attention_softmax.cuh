@@ -59,7 +59,8 @@ struct Queries {
                 outputs[h] = launch.merged.at(row, head * launch.values.cols);
                 merged[h] = MergedSoftmax(launch.sinks, head);
             } else {
-                outputs[h] = launch.out.at(row, head * launch.out.width) + task.span * launch.out.part_stride;
+                outputs[h] =
+                    launch.out.at(row, head * launch.out.width) + task.partition * launch.out.part_stride;
             }
             if (own >= task.queries) outputs[h] = nullptr;
         }

@@ -252,7 +252,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Tile
     softmax.weigh(scores);
     round_weights(scores, weights);
 
-    int values = ring.next_full(), span_end = end_of_span(begin);
+    int values = ring.next_full(), span_end = end_of_partition(begin);
 
 #pragma unroll 1
     for (int tile = begin + kTile; tile < end; tile += kTile) {
@@ -276,7 +276,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Tile
         if (new_span) {
             finish_span(before, false);
             PYDFLASH_UNROLLED(i, S::kValueWidth / 2) sums[i] = 0;
-            span_end = end_of_span(tile);
+            span_end = end_of_partition(tile);
         } else {
             fades.apply(sums);
         }

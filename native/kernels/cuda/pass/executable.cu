@@ -30,21 +30,21 @@ Memory on_device(Executor& executor, const std::vector<T>& items) {
 
 // A launch as a pass of more than kMaxPassRows rows runs it, where matmuls leave no partial sums.
 Launch with_whole_sums(Launch launch) {
-    if (auto* rows = std::get_if<RowLaunch>(&launch)) {
-        for (Pipeline& pipeline : rows->pipelines) {
+    if (auto* rows = std::get_if<ElementwiseLaunch>(&launch)) {
+        for (FusedKernel& pipeline : rows->kernels) {
             for (Step& step : pipeline.steps) step.x.parts = step.y.parts = 1;
         }
-    } else if (auto* product = std::get_if<ProductLaunch>(&launch)) {
+    } else if (auto* product = std::get_if<MatmulLaunch>(&launch)) {
         for (Segment& segment : product->segments) segment.out.parts = 1;
     }
     return launch;
 }
 
 // The pipelines for the rows whose attention has merged its spans itself.
-RowLaunch with_merged_spans(RowLaunch launch) {
-    for (Pipeline& pipeline : launch.pipelines) {
+ElementwiseLaunch with_merged_spans(ElementwiseLaunch launch) {
+    for (FusedKernel& pipeline : launch.kernels) {
         Step& source = pipeline.steps[0];
-        if (source.op != Op::kMergeSpans) continue;
+        if (source.op != Op::kMergePartitions) continue;
         float* merged = static_cast<float*>(const_cast<void*>(source.table.data));
         source = {.op = Op::kLoad,
                   .x = {merged, static_cast<int64_t>(source.table.stride / sizeof(float)), pipeline.size}};
@@ -58,21 +58,23 @@ public:
     Launches(Executor& executor, const std::vector<Launch>& launches) {
         std::vector<Step> steps;
         std::vector<DeltaLaunch> layers;
-        const auto add_steps = [&](const RowLaunch& rows) {
+        const auto add_steps = [&](const ElementwiseLaunch& rows) {
             const size_t first = steps.size();
-            for (const Pipeline& pipeline : rows.pipelines)
+            for (const FusedKernel& pipeline : rows.kernels)
                 steps.insert(steps.end(), pipeline.steps.begin(), pipeline.steps.end());
             return first;
         };
-        const auto merges = [](const Pipeline& pipeline) { return pipeline.steps[0].op == Op::kMergeSpans; };
+        const auto merges = [](const FusedKernel& pipeline) {
+            return pipeline.steps[0].op == Op::kMergePartitions;
+        };
         for (const Launch& launch : launches) {
             Entry& entry = entries_.emplace_back(Entry{launch});
             if (const auto* layer = std::get_if<DeltaLaunch>(&launch)) {
                 entry.place = layers.size();
                 layers.push_back(*layer);
-            } else if (const auto* rows = std::get_if<RowLaunch>(&launch)) {
+            } else if (const auto* rows = std::get_if<ElementwiseLaunch>(&launch)) {
                 entry.place = add_steps(*rows);
-                if (std::ranges::any_of(rows->pipelines, merges)) entry.merged = with_merged_spans(*rows);
+                if (std::ranges::any_of(rows->kernels, merges)) entry.merged = with_merged_spans(*rows);
                 entry.merged_place = add_steps(entry.merged);
             }
         }
@@ -83,9 +85,9 @@ public:
     // `walks` is the number of slots in the round, if there is one.
     void enqueue(const Target& target, const Matmuls& matmuls, int walks, int begin, int end) const {
         for (const Entry& entry : std::span(entries_).subspan(begin, end - begin)) {
-            if (const auto* rows = std::get_if<RowLaunch>(&entry.launch)) {
+            if (const auto* rows = std::get_if<ElementwiseLaunch>(&entry.launch)) {
                 enqueue_rows(target, *rows, entry);
-            } else if (const auto* product = std::get_if<ProductLaunch>(&entry.launch)) {
+            } else if (const auto* product = std::get_if<MatmulLaunch>(&entry.launch)) {
                 matmuls.launch(target, *product);
             } else if (const auto* attention = std::get_if<AttentionLaunch>(&entry.launch)) {
                 Target split = target;
@@ -105,8 +107,8 @@ public:
 private:
     struct Entry {
         Launch launch;
-        size_t place = 0;  // in the steps or the layers
-        RowLaunch merged;  // if the launch merges spans
+        size_t place = 0;          // in the steps or the layers
+        ElementwiseLaunch merged;  // if the launch merges spans
         size_t merged_place = 0;
     };
 
@@ -114,8 +116,9 @@ private:
         return target.prompts ? target.prompts->split_rows : target.rows;
     }
 
-    void enqueue_rows(const Target& target, const RowLaunch& launch, const Entry& entry) const {
-        const auto enqueue = [&](const RowLaunch& pipelines, size_t place, int first_row, int end_row) {
+    void enqueue_rows(const Target& target, const ElementwiseLaunch& launch, const Entry& entry) const {
+        const auto enqueue = [&](const ElementwiseLaunch& pipelines, size_t place, int first_row,
+                                 int end_row) {
             if (first_row == end_row) return;
             Target some = target;
             some.first_row = first_row;
@@ -123,7 +126,7 @@ private:
             if (!launch_usual_pipelines(some, pipelines))
                 launch_pipelines(some, pipelines, static_cast<Step*>(steps_.get()) + place);
         };
-        const int border = entry.merged.pipelines.empty() ? target.rows : split_rows(target);
+        const int border = entry.merged.kernels.empty() ? target.rows : split_rows(target);
         enqueue(launch, entry.place, 0, border);
         enqueue(entry.merged, entry.merged_place, border, target.rows);
     }

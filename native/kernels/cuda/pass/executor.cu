@@ -64,16 +64,16 @@ public:
     int queries_per_prompt_task() const override { return kQueriesPerPromptTask; }
     int prompt_rows() const override { return 2048; }
 
-    int operand_format(const Matrix& matrix, int experts) const override {
-        return activation_format(matrix, experts);
+    int activation_format(const Matrix& matrix, int experts) const override {
+        return cuda::activation_format(matrix, experts);
     }
 
     // A matmul reads whole groups of vectors, and drops the results of those that are not there.
-    size_t operand_bytes(int, int cols, int vectors) const override {
+    size_t activation_bytes(int, int cols, int vectors) const override {
         return Activations::group_bytes(cols) * ceil_div(vectors, Activations::kGroup);
     }
 
-    int split_k(const ProductLaunch& product) const override { return cuda::split_k(queue, product); }
+    int split_k(const MatmulLaunch& product) const override { return cuda::split_k(queue, product); }
 
     std::unique_ptr<Executable> load(const Program& program, size_t max_batch_bytes) override {
         return make_executable(*this, device, queue, program, max_batch_bytes);

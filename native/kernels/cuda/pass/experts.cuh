@@ -12,7 +12,7 @@ struct Choices {
     int experts, used;
     bool input_per_expert;
 
-    static Choices of(const ProductLaunch& product) {
+    static Choices of(const MatmulLaunch& product) {
         return {product.ids, product.experts, product.used, product.input_per_expert};
     }
 

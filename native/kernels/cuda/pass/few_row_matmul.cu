@@ -295,7 +295,7 @@ __global__ void __maxnreg__(kFragments <= 2 ? 80 : 96) few_row_matmul(const __gr
 
 }  // namespace
 
-void launch_few_row_matmul(const Target& target, const ProductLaunch& launch, MatmulSegments segments) {
+void launch_few_row_matmul(const Target& target, const MatmulLaunch& launch, MatmulSegments segments) {
     const FewRowPlan plan = plan_few_rows(target.queue, launch, launch.split, target.rows);
     Args args{.plan = plan,
               .batch = target.batch,

@@ -8,12 +8,12 @@ constexpr int kSharedForOthers = 16 << 10;  // of an SM's shared memory, so that
 
 // One block for an SM fetches the activations only once. The blocks of experts come in many waves, so there
 // one starts while another multiplies, if the card has room for the rings of both.
-int blocks_per_sm(const Queue& queue, const ProductLaunch& product) {
+int blocks_per_sm(const Queue& queue, const MatmulLaunch& product) {
     return product.experts && queue.shared_per_sm > 128 << 10 ? 2 : 1;
 }
 
 // A block stays within one matrix.
-int count_blocks(const ProductLaunch& product, int tiles) {
+int count_blocks(const MatmulLaunch& product, int tiles) {
     int blocks = 0;
     for (const Segment& segment : product.segments)
         blocks += ceil_div(segment.matrix.rows / std::max(1, product.experts), 16 * tiles);
@@ -22,7 +22,7 @@ int count_blocks(const ProductLaunch& product, int tiles) {
 
 }  // namespace
 
-FewRowPlan plan_few_rows(const Queue& queue, const ProductLaunch& product, int split, int rows) {
+FewRowPlan plan_few_rows(const Queue& queue, const MatmulLaunch& product, int split, int rows) {
     FewRowPlan plan{.fragments = 1};
     int stage_bytes = 0;
     for (const Segment& segment : product.segments) {
@@ -67,7 +67,7 @@ FewRowPlan plan_few_rows(const Queue& queue, const ProductLaunch& product, int s
 
 // The split that ends soonest, by a model in nanoseconds on an H100. With experts, the work grows with the
 // rows.
-int few_row_split_k(const Queue& queue, const ProductLaunch& product) {
+int few_row_split_k(const Queue& queue, const MatmulLaunch& product) {
     constexpr int kPerRound = 200, kPerChunk = 200, kPerChunkAndWarp = 55, kPerPart = 300;
     constexpr int kSchedulers = 4;  // in an SM, which ends with the busiest
     const int per_sm = blocks_per_sm(queue, product);

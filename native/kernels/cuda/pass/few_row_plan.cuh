@@ -29,6 +29,6 @@ struct FewRowPlan {
     }
 };
 
-FewRowPlan plan_few_rows(const Queue& queue, const ProductLaunch& product, int split, int rows);
+FewRowPlan plan_few_rows(const Queue& queue, const MatmulLaunch& product, int split, int rows);
 
 }  // namespace pydflash::cuda

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(32 * kWarps) float_matmul(const __grid_constan
                          static_cast<size_t>(group.member) * segment.out.width + row] = total;
 }
 
-int all_rows(const ProductLaunch& product) {
+int all_rows(const MatmulLaunch& product) {
     int rows = 0;
     for (const Segment& segment : product.segments)
         rows += segment.matrix.rows / std::max(1, product.experts);
@@ -105,12 +105,12 @@ int all_rows(const ProductLaunch& product) {
 
 }  // namespace
 
-int float_split_k(const Queue& queue, const ProductLaunch& product) {
+int float_split_k(const Queue& queue, const MatmulLaunch& product) {
     const int chunks = ceil_div(product.segments[0].matrix.cols, kChunk);
     return std::clamp(16 * queue.sms / (all_rows(product) * product.used), 1, std::min(kMaxSplit, chunks));
 }
 
-void launch_float_matmul(const Target& target, const ProductLaunch& launch) {
+void launch_float_matmul(const Target& target, const MatmulLaunch& launch) {
     Args args{.batch = target.batch,
               .choices = Choices::of(launch),
               .most_rows = target.rows,

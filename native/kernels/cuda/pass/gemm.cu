@@ -54,7 +54,7 @@ int plan_shared_memory(const Queue& queue, bool wgmma, int table_bytes, GemmArgs
 
 }  // namespace
 
-void launch_gemm(const Target& target, const ProductLaunch& product, MatmulSegments segments,
+void launch_gemm(const Target& target, const MatmulLaunch& product, MatmulSegments segments,
                  const SortedChoices& sorted) {
     const Queue& queue = target.queue;
     const bool wgmma = queue.wgmma;

@@ -25,10 +25,10 @@ struct Target {
 };
 
 // `steps` is a copy on the device of all the pipelines' steps, in order.
-void launch_pipelines(const Target& target, const RowLaunch& launch, const Step* steps);
+void launch_pipelines(const Target& target, const ElementwiseLaunch& launch, const Step* steps);
 
 // The quicker way, which launches nothing and gives false if one of the pipelines is not of the usual form.
-bool launch_usual_pipelines(const Target& target, const RowLaunch& launch);
+bool launch_usual_pipelines(const Target& target, const ElementwiseLaunch& launch);
 
 // For a round's rows. `layers` is on the device, and all are shaped like `shape`. Any number of `walks`
 // works, and the true one is quickest.
@@ -38,7 +38,7 @@ void launch_replay(const Target& target, const DeltaLaunch& shape, const DeltaLa
 void launch_prompt_delta_rule(const Target& target, const DeltaLaunch& layer);
 
 // Whether a matmul must add up the parts of split-K itself.
-inline bool adds_parts(const ProductLaunch& product) {
+inline bool adds_parts(const MatmulLaunch& product) {
     return product.segments[0].out.parts < product.split;
 }
 

@@ -42,7 +42,7 @@ std::map<const void*, float> find_bfloat_gains(Executor& executor, const Queue& 
 }  // namespace
 
 int activation_format(const Matrix& matrix, int experts) {
-    int format = kFloatOperand;
+    int format = kFloatActivations;
     if (experts && matrix.rows / experts % 16) return format;  // a warp's rows must start on 16 bytes
     with_matmul_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
@@ -51,16 +51,17 @@ int activation_format(const Matrix& matrix, int experts) {
     return format;
 }
 
-int split_k(const Queue& queue, const ProductLaunch& product) {
-    return (product.segments[0].format == kFloatOperand ? float_split_k : few_row_split_k)(queue, product);
+int split_k(const Queue& queue, const MatmulLaunch& product) {
+    return (product.segments[0].format == kFloatActivations ? float_split_k : few_row_split_k)(queue,
+                                                                                               product);
 }
 
 Matmuls::Matmuls(Executor& executor, const Queue& queue, const Program& program) {
     std::vector<Matrix> bfloats;
     int experts = 0, used = 0;
     for (const Launch& launch : program.launches) {
-        const auto* product = std::get_if<ProductLaunch>(&launch);
-        if (!product || product->segments[0].format == kFloatOperand) continue;
+        const auto* product = std::get_if<MatmulLaunch>(&launch);
+        if (!product || product->segments[0].format == kFloatActivations) continue;
         experts = std::max(experts, product->experts);
         used = std::max(used, product->used);
         for (const Segment& segment : product->segments) {
@@ -74,13 +75,13 @@ Matmuls::Matmuls(Executor& executor, const Queue& queue, const Program& program)
     sorted_ = SortedChoices::in(sorted_memory_.get(), experts, vectors);
 }
 
-void Matmuls::launch(const Target& target, const ProductLaunch& product) const {
-    if (product.segments[0].format == kFloatOperand) return launch_float_matmul(target, product);
+void Matmuls::launch(const Target& target, const MatmulLaunch& product) const {
+    if (product.segments[0].format == kFloatActivations) return launch_float_matmul(target, product);
     MatmulSegments segments{};
     for (size_t i = 0; i < product.segments.size(); i++) {
         const Segment& segment = product.segments[i];
         segments[i] = {
-            .activations = static_cast<const uint8_t*>(segment.operand),
+            .activations = static_cast<const uint8_t*>(segment.activations),
             .out = segment.out.data,
             .part_stride = segment.out.part_stride,
             .rows = segment.out.width,

@@ -12,16 +12,16 @@ namespace pydflash::cuda {
 
 constexpr int kMaxFewRows = 32;  // wider passes take the GEMM
 
-// kFloatOperand for matrices that tensor cores cannot take.
+// kFloatActivations for matrices that tensor cores cannot take.
 int activation_format(const Matrix& matrix, int experts);
-int split_k(const Queue& queue, const ProductLaunch& product);
+int split_k(const Queue& queue, const MatmulLaunch& product);
 
 class Matmuls {
 public:
     // Reads all bfloat16 weights once, to find their range.
     Matmuls(Executor& executor, const Queue& queue, const Program& program);
 
-    void launch(const Target& target, const ProductLaunch& product) const;
+    void launch(const Target& target, const MatmulLaunch& product) const;
 
 private:
     std::map<const void*, float> bfloat_gains_;  // by a matrix's address
@@ -32,13 +32,13 @@ private:
 // The kernels. They fill in each segment's `source` and `first_block`.
 using MatmulSegments = std::array<MatmulSegment, kMaxSegments>;
 
-int few_row_split_k(const Queue& queue, const ProductLaunch& product);
-void launch_few_row_matmul(const Target& target, const ProductLaunch& product, MatmulSegments segments);
+int few_row_split_k(const Queue& queue, const MatmulLaunch& product);
+void launch_few_row_matmul(const Target& target, const MatmulLaunch& product, MatmulSegments segments);
 
-void launch_gemm(const Target& target, const ProductLaunch& product, MatmulSegments segments,
+void launch_gemm(const Target& target, const MatmulLaunch& product, MatmulSegments segments,
                  const SortedChoices& sorted);
 
-int float_split_k(const Queue& queue, const ProductLaunch& product);
-void launch_float_matmul(const Target& target, const ProductLaunch& product);
+int float_split_k(const Queue& queue, const MatmulLaunch& product);
+void launch_float_matmul(const Target& target, const MatmulLaunch& product);
 
 }  // namespace pydflash::cuda

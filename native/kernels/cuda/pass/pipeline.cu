@@ -1,4 +1,4 @@
-// Interprets any pipeline. A block takes one piece of one row, and each thread holds 8 of its values through
+// Interprets any pipeline. A block takes one tile of one row, and each thread holds 8 of its values through
 // all the steps.
 #include "kernels/cuda/pass/activations.cuh"
 #include "kernels/cuda/pass/any_row.cuh"
@@ -14,7 +14,7 @@ constexpr int kMaxPipelines = 16, kUsualThreads = 128;
 struct Args {
     struct Entry {
         const Step* steps;
-        int count, size, piece, first_block;
+        int count, size, tile, first_block;
     } pipelines[kMaxPipelines];
 
     const Batch* batch;
@@ -216,8 +216,8 @@ __device__ __noinline__ Eight block_conv(const Step& step, int depth, Place plac
 // together in the instruction cache.
 __device__ __noinline__ Eight rare_step(const Step& step, const Batch& batch, Place place, Eight own) {
     switch (step.op) {
-        case Op::kLookup: {
-            const uint8_t* row = batch.lookup(step, place.row);
+        case Op::kEmbedding: {
+            const uint8_t* row = batch.embedding(step, place.row);
             if (place.first % 8 == 0)
                 return place.count ? read_eight(step.table.type, row, place.first, step.table.cols) : own;
             return one_by_one(place, [&](int at) {
@@ -297,7 +297,7 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
             return divide_by_rms(own, vector_sum(sum_of_squares(own, place.count), step.width), step.width,
                                  step.a);
         case Op::kRope: return rope(step, place, own);
-        case Op::kMergeSpans: own = merge_spans(step, row, place); return;
+        case Op::kMergePartitions: own = merge_spans(step, row, place); return;
         case Op::kSumVectors: own = sum_vectors(step, place); return;
         case Op::kBlockConv: own = block_conv(step, row.depth, place); return;
         case Op::kArgsort: own = argsort(step.width, place, own); return;
@@ -315,7 +315,7 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
             return store_cache_run(step.table.type,
                                    const_cast<uint8_t*>(step.table.row(row.cells[step.kind])), place.first,
                                    own.v, place.count, /*keep_nan=*/step.count);
-        case Op::kStoreOperand: {
+        case Op::kStoreActivations: {
             if (!__shfl_sync(kAllLanes, place.count, 0)) return;
             const int first = place.first - 8 * lane_id(), vector = first / step.width;
             PYDFLASH_EACH(i) x.v[i] = i < place.count ? own.v[i] : 0;
@@ -353,8 +353,8 @@ __global__ void __launch_bounds__(kMaxVectorWidth / 8) run_pipelines(const __gri
     __syncthreads();
 
     const Step* steps = reinterpret_cast<const Step*>(step_bytes);
-    const int start = (blockIdx.x - pipeline.first_block) * pipeline.piece, first = start + 8 * threadIdx.x;
-    const Place place{own_row, first, min(8, max(0, min(pipeline.size, start + pipeline.piece) - first))};
+    const int start = (blockIdx.x - pipeline.first_block) * pipeline.tile, first = start + 8 * threadIdx.x;
+    const Place place{own_row, first, min(8, max(0, min(pipeline.size, start + pipeline.tile) - first))};
     prefetch_weights(steps, pipeline.count, place);
     pdl_wait();
 
@@ -365,24 +365,24 @@ __global__ void __launch_bounds__(kMaxVectorWidth / 8) run_pipelines(const __gri
 
 }  // namespace
 
-void launch_pipelines(const Target& target, const RowLaunch& launch, const Step* steps) {
-    for (size_t first = 0; first < launch.pipelines.size(); first += kMaxPipelines) {
+void launch_pipelines(const Target& target, const ElementwiseLaunch& launch, const Step* steps) {
+    for (size_t first = 0; first < launch.kernels.size(); first += kMaxPipelines) {
         const auto pipelines =
-            std::span(launch.pipelines)
-                .subspan(first, std::min<size_t>(kMaxPipelines, launch.pipelines.size() - first));
+            std::span(launch.kernels)
+                .subspan(first, std::min<size_t>(kMaxPipelines, launch.kernels.size() - first));
         int threads = kUsualThreads, exchanged = 0, blocks = 0;
-        for (const Pipeline& pipeline : pipelines) {
-            threads = std::max(threads, 32 * ceil_div(pipeline.piece, kChunk));
+        for (const FusedKernel& pipeline : pipelines) {
+            threads = std::max(threads, 32 * ceil_div(pipeline.tile, kChunk));
             for (const Step& step : pipeline.steps)
                 exchanged = std::max(exchanged, step.op == Op::kArgsort                            ? 2
                                                 : step.op == Op::kRope || step.op == Op::kHadamard ? 1
                                                                                                    : 0);
         }
         Args args{.batch = target.batch, .first_row = target.first_row};
-        for (const Pipeline& pipeline : pipelines) {
-            const int piece = pipeline.piece ? pipeline.piece : 8 * threads, count = pipeline.steps.size();
-            args.pipelines[args.count++] = {steps, count, pipeline.size, piece, blocks};
-            steps += count, blocks += ceil_div(pipeline.size, piece);
+        for (const FusedKernel& pipeline : pipelines) {
+            const int tile = pipeline.tile ? pipeline.tile : 8 * threads, count = pipeline.steps.size();
+            args.pipelines[args.count++] = {steps, count, pipeline.size, tile, blocks};
+            steps += count, blocks += ceil_div(pipeline.size, tile);
         }
         target.queue.launch(run_pipelines, dim3(blocks, target.rows), threads,
                             exchanged * threads * sizeof(Eight), args);

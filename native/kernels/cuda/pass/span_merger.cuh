@@ -50,8 +50,8 @@ private:
     float reference_, weight_sum_;
 };
 
-// A kMergeSpans for a thread's 8 values. The partial results are fetched kAtOnce at a time, which does not
-// change the rounding.
+// A kMergePartitions for a thread's 8 values. The partial results are fetched kAtOnce at a time, which does
+// not change the rounding.
 class SpanMerger {
 public:
     SpanMerger() = default;
@@ -59,9 +59,9 @@ public:
     // Reads nothing that the pass writes.
     __device__ __forceinline__ SpanMerger(const View& partials, const View& sinks, int width,
                                           const BatchRow::Visible& visible, int row, int first)
-        : at_(partials.at(row, first) - first % width / 2 + visible.first_span * partials.part_stride),
+        : at_(partials.at(row, first) - first % width / 2 + visible.first_partition * partials.part_stride),
           stride_(partials.part_stride),
-          count_(visible.end_span - visible.first_span),
+          count_(visible.end_partition - visible.first_partition),
           rest_(width - first % width / 2),
           softmax_(sinks, first / width) {}
 

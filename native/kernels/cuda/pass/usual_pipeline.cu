@@ -287,12 +287,12 @@ bool is_usual_source(const Step& step) {
     if (step.op == Op::kBlockConv)
         return step.kind % 8 == 0 && step.y.parts <= kAtOnce &&
                reinterpret_cast<uintptr_t>(step.table.data) % 16 == 0;
-    return step.op == Op::kLoad || step.op == Op::kMergeSpans;
+    return step.op == Op::kLoad || step.op == Op::kMergePartitions;
 }
 
 // Matches the steps to the form from the last one backwards.
-std::optional<Form> usual_form(const Pipeline& pipeline) {
-    if (pipeline.size % 8 || (pipeline.piece && pipeline.piece != pipeline.size) ||
+std::optional<Form> usual_form(const FusedKernel& pipeline) {
+    if (pipeline.size % 8 || (pipeline.tile && pipeline.tile != pipeline.size) ||
         !is_usual_source(pipeline.steps[0]))
         return {};
     Form form{.size = pipeline.size, .source = pipeline.steps[0]};
@@ -309,7 +309,7 @@ std::optional<Form> usual_form(const Pipeline& pipeline) {
 
     for (int operands = 0, stores = 0; next->op >= Op::kStore; next--) {
         const Step& sink = *next;
-        if (sink.op == Op::kStoreOperand && operands < kMaxSegments &&
+        if (sink.op == Op::kStoreActivations && operands < kMaxSegments &&
             (!operands || sink.width == form.operands[0].width)) {
             form.operands[operands++] = {static_cast<uint8_t*>(const_cast<void*>(sink.table.data)), sink.kind,
                                          sink.width, sink.count};
@@ -322,7 +322,7 @@ std::optional<Form> usual_form(const Pipeline& pipeline) {
         }
     }
     if (const Step* step =
-            take(Op::kRope, !pipeline.piece && next->count % 8 == 0 && has_whole_runs(next->x))) {
+            take(Op::kRope, !pipeline.tile && next->count % 8 == 0 && has_whole_runs(next->x))) {
         form.factor = step->x;
         form.rope_width = step->width, form.rope_pairs = step->count, form.rope_neighbours = step->kind;
     } else if (const Step* gate = take(Op::kGate, has_whole_runs(next->x))) {
@@ -343,37 +343,37 @@ std::optional<Form> usual_form(const Pipeline& pipeline) {
     return next == pipeline.steps.data() ? std::optional(form) : std::nullopt;
 }
 
-Kind kind_of(const Target& target, const RowLaunch& launch) {
-    const auto loads_whole_sums = [](const Pipeline& pipeline) {
+Kind kind_of(const Target& target, const ElementwiseLaunch& launch) {
+    const auto loads_whole_sums = [](const FusedKernel& pipeline) {
         return pipeline.steps[0].op == Op::kLoad &&
                std::ranges::all_of(pipeline.steps, [](const Step& step) { return step.x.parts == 1; });
     };
-    if (launch.pipelines[0].steps[0].op == Op::kMergeSpans) return Kind::kMerges;
-    return target.prompts && std::ranges::all_of(launch.pipelines, loads_whole_sums) ? Kind::kPlain
-                                                                                     : Kind::kAny;
+    if (launch.kernels[0].steps[0].op == Op::kMergePartitions) return Kind::kMerges;
+    return target.prompts && std::ranges::all_of(launch.kernels, loads_whole_sums) ? Kind::kPlain
+                                                                                   : Kind::kAny;
 }
 
 }  // namespace
 
-bool launch_usual_pipelines(const Target& target, const RowLaunch& launch) {
+bool launch_usual_pipelines(const Target& target, const ElementwiseLaunch& launch) {
     const Kind kind = kind_of(target, launch);
     std::vector<Form> forms;
     int threads = kUsualThreads, cluster = 1, values = 0;
     bool in_pieces = true;
-    for (const Pipeline& pipeline : launch.pipelines) {
+    for (const FusedKernel& pipeline : launch.kernels) {
         const std::optional<Form> form = usual_form(pipeline);
-        if (!form || (kind == Kind::kMerges) != (form->source.op == Op::kMergeSpans)) return false;
+        if (!form || (kind == Kind::kMerges) != (form->source.op == Op::kMergePartitions)) return false;
         forms.push_back(*form);
-        values += pipeline.size * target.rows, in_pieces &= !pipeline.piece;
-        if (pipeline.piece <= 8 * kUsualThreads) continue;
+        values += pipeline.size * target.rows, in_pieces &= !pipeline.tile;
+        if (pipeline.tile <= 8 * kUsualThreads) continue;
 
         // One SM would take too long to read a wide row's partial sums, so a cluster shares them out.
-        const int warps = ceil_div(pipeline.piece, kChunk);
+        const int warps = ceil_div(pipeline.tile, kChunk);
         threads = 32 * ceil_div(warps, kind == Kind::kPlain || (target.prompts && 32 * warps <= kMaxThreads)
                                            ? 1
                                            : RowSum::most_blocks(target.queue));
         cluster = ceil_div(32 * warps, threads);
-        if (launch.pipelines.size() > 1 || threads > most_threads(kind)) return false;
+        if (launch.kernels.size() > 1 || threads > most_threads(kind)) return false;
     }
     while (in_pieces && threads > 32 && values <= 4 * threads * target.queue.sms) threads /= 2;
     for (size_t first = 0; first < forms.size(); first += kMaxForms) {

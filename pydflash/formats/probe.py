@@ -1,4 +1,4 @@
-"""A trial load of a target in a child process, because llama.cpp aborts on some broken files.
+"""A probe load of a target in a child process, because llama.cpp aborts on some broken files.
 
 The child runs this very file, so nothing but the standard library is imported at the top.
 """
@@ -17,10 +17,10 @@ MEMORY = 768 << 20
 _PACKAGE = Path(__file__).parents[1]
 
 
-def trial_load(path: Path, extension: Path, draft: Path | None = None) -> str | None:
+def probe_load(path: Path, extension: Path, draft: Path | None = None) -> str | None:
     """What went wrong, if anything. `extension` is the file of `pydflash._native`."""
     command = [sys.executable, "-P", "-S", __file__, str(extension.parent), str(path), str(draft or "")]
-    # Without these, ggml starts gdb when it aborts, and every trial waits for the GPU's driver to load.
+    # Without these, ggml starts gdb when it aborts, and every probe waits for the GPU's driver to load.
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""}
     environment["PYDFLASH_KERNELS"] = (
         "on"  # Then it builds both engines' graphs, so its result holds for both.
@@ -30,14 +30,14 @@ def trial_load(path: Path, extension: Path, draft: Path | None = None) -> str | 
             command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=SECONDS
         )
     except subprocess.TimeoutExpired:
-        return f"llama.cpp did not finish a trial load in {SECONDS} seconds"
+        return f"llama.cpp did not finish a probe load in {SECONDS} seconds"
     if child.returncode == 0:
         return None
     if child.stdout:
         return " ".join(child.stdout.decode(errors="replace").split())
     ending = signal.strsignal(-child.returncode) if child.returncode < 0 else f"status {child.returncode}"
     last_line = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return ": ".join([f"llama.cpp did not survive a trial load ({ending})", *map(str.strip, last_line)])
+    return ": ".join([f"llama.cpp did not survive a probe load ({ending})", *map(str.strip, last_line)])
 
 
 def _child(extension_folder: str, path: str, draft: str) -> None:

@@ -37,7 +37,7 @@ def test_every_mode_with_a_drafter(name, draft, load, rig):
 
 
 @pytest.mark.parametrize("name", ["llama", "sliding", "hybrid"])
-def test_lanes_that_leave_one_by_one(name, load, rig):
+def test_slots_that_leave_one_by_one(name, load, rig):
     plain = rig.plain(name, ours=False)
     asked = [(prompt, SEEDED | {"max_tokens": 8 + 5 * i, "logprobs": 1}) for i, prompt in enumerate(PROMPTS)]
     script = scripted.SideBranch(*(plain.text(prompt, **own) for prompt, own in asked), depths=(3,))
