@@ -26,8 +26,6 @@
 
 namespace pydflash::cuda::attention {
 
-#define PYDFLASH_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
-
 using Scores = float[kTile / 2];
 using Weights = uint32_t[kTile / 16][4];  // as tensor-core fragments
 

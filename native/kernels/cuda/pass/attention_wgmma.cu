@@ -1,28 +1,24 @@
-// Attention with Hopper's wgmma, which gives the bits of mma.sync. A block's last warpgroup only fetches keys
-// and values, and each of the others takes 64 queries. They meet in a ring of tiles in shared memory.
-#include "kernels/cuda/pass/attention_cache.cuh"
+// Attention with Hopper's wgmma, which gives the bits of mma.sync. Each warpgroup of consumers takes 64
+// queries.
+#include "kernels/cuda/pass/attention_producer.cuh"
 #include "kernels/cuda/pass/attention_softmax.cuh"
 
 namespace pydflash::cuda::attention {
 namespace {
 
-constexpr int kMaxTileStages = 8;
+// The producers hand most of their registers over to the consumers.
+template <bool kPrompt, int kWidth, int kProducers, int kBlocksPerSm, int kConsumerRegistersOf,
+          int kProducerRegistersOf>
+struct WgmmaShape : Shape<kPrompt, kWidth, kTile, kPrompt ? 8 : 4, kProducers, kBlocksPerSm> {
+    static constexpr int kConsumerRegisters = kConsumerRegistersOf, kProducerRegisters = kProducerRegistersOf;
 
-// Shared memory holds the ring, then the queries or the totals, the barriers, and the raw stages.
-template <int kWidth, bool kPromptOf>
-struct Shape : Layout<kWidth, kTile, 4> {
-    static constexpr bool kPrompt = kPromptOf;
-    static constexpr int kQueries = kPrompt ? kQueriesPerPromptTask : kQueriesPerTask;
-    static constexpr int kConsumers = 2 * kQueries, kThreads = kConsumers + 128;
-    static constexpr int kBlocksPerSm = !kPrompt && kWidth == 128 ? 2 : 1;
-    static constexpr int kBlocksAtOnce = 2;  // of a quantised cache, in a lane's registers
-
+    // Shared memory holds wide queries. Narrow ones are in registers, which leaves room for a prompt's
+    // totals.
     static constexpr bool kQueriesInRegisters = kWidth == 128;
-    static constexpr int kOwnBytes = kQueries * kWidth * (!kQueriesInRegisters ? 2 : kPrompt ? 4 : 0);
-    static constexpr int kFixedBytes = kOwnBytes + 2 * kMaxTileStages * sizeof(Mbarrier);
-
-    // The producer hands all but 56 of its registers over to the consumers, where an SM has too few for all.
-    static constexpr int kConsumerRegisters = kPrompt ? 224 : kBlocksPerSm == 2 ? 200 : 0;
+    static constexpr int kOwnBytes = WgmmaShape::kQueries * kWidth *
+                                     (!kQueriesInRegisters ? 2
+                                      : kPrompt            ? 4
+                                                           : 0);
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -100,68 +96,6 @@ __device__ __forceinline__ void wait_for_matmuls() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// Each side's place in the ring, whose stages hold a tile's keys and its values by turns.
-template <class S>
-class TileRing {
-public:
-    __device__ __forceinline__ TileRing(const Args& args, uint8_t* memory) : args_(args), memory_(memory) {}
-
-    __device__ __forceinline__ uint8_t* tile(int stage) const { return memory_ + stage * S::kUnitBytes; }
-    __device__ __forceinline__ uint8_t* own_memory() const { return tile(args_.stages); }
-    __device__ __forceinline__ uint8_t* raw_memory() const { return own_memory() + S::kFixedBytes; }
-
-    __device__ __forceinline__ Mbarrier& filled(int stage) const {
-        return reinterpret_cast<Mbarrier*>(own_memory() + S::kOwnBytes)[stage];
-    }
-    __device__ __forceinline__ Mbarrier& emptied(int stage) const { return filled(kMaxTileStages + stage); }
-
-    // Both wait for the next stage, and return it.
-    __device__ __forceinline__ int next_empty() { return emptied(stage_).wait(parity_ ^ 1), advance(); }
-    __device__ __forceinline__ int next_full() { return filled(stage_).wait(parity_), advance(); }
-
-    // The same, but only once a sum that is never negative has been computed. The assembler would otherwise
-    // put the softmax after the wait for the matmul that should run beside it.
-    __device__ __forceinline__ int next_full_after(float sum) {
-        return filled(stage_).wait(parity_ ^ (sum < 0)), advance();
-    }
-
-    __device__ __forceinline__ void publish(int stage) const {
-        __syncwarp();
-        if (lane_id() == 0) filled(stage).arrive();
-    }
-
-    __device__ __forceinline__ void release(int stage) const {
-        if (lane_id() == 0) emptied(stage).arrive();
-    }
-
-private:
-    __device__ __forceinline__ int advance() {
-        const int stage = stage_;
-        if (++stage_ == args_.stages) stage_ = 0, parity_ ^= 1;
-        return stage;
-    }
-
-    const Args& args_;
-    uint8_t* const memory_;
-    int stage_ = 0, parity_ = 0;
-};
-
-template <class S>
-__device__ __forceinline__ void produce(const Args& args, const Item& item, TileRing<S>& ring) {
-    CacheReader<S> reader(args, item, ring.raw_memory());
-    const int units = 2 * ceil_div(item.task.end - first_tile(item.task), kTile);
-#pragma unroll 1
-    for (int i = -args.raw_stages; i < units; i++) {
-        const int stage = i < 0 ? 0 : ring.next_empty();
-        if (args.raw_stages && i >= 0) {
-            reader.convert(ring.tile(stage), i % 2);
-            ring.publish(stage);
-        }
-        reader.fetch(ring.tile(stage));
-        if (!args.raw_stages) ring.filled(stage).expect_own_copies(), ring.publish(stage);
-    }
-}
-
 // A warpgroup's 64 queries, where wgmma reads them.
 template <class S>
 class QueryOperand {
@@ -218,8 +152,8 @@ __device__ __forceinline__ void start_sums(Weights& weights, const uint8_t* tile
 
 // A tile's softmax runs while the tensor cores add the values of the tile before it.
 template <class S>
-__device__ __forceinline__ void consume(const Args& args, const Item& item, TileRing<S>& ring) {
-    const int begin = first_tile(item.task), end = item.task.end;
+__device__ __forceinline__ void consume(const Args& args, const Item& item, Ring<S>& ring) {
+    const int begin = item.first_tile(), end = item.task.end;
     Queries<S::kPrompt> queries(args, item);
     pdl_wait();
     const QueryOperand<S> operand(args, queries, ring.own_memory());
@@ -234,7 +168,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Tile
         if constexpr (!S::kPrompt) {
             result.store(args, item, queries);
         } else if constexpr (S::kQueriesInRegisters) {
-            TotalsInSharedMemory<S::kConsumers> totals{reinterpret_cast<float4*>(ring.own_memory())};
+            TotalsInSharedMemory<32 * S::kConsumers> totals{reinterpret_cast<float4*>(ring.own_memory())};
             result.merge(args, item, queries, totals, is_first, is_last);
         } else {
             TotalsInOutput totals;
@@ -245,7 +179,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Tile
 
     int keys = ring.next_full();
     fence_shared_memory();
-    operand.start_scores(ring.tile(keys), scores);
+    operand.start_scores(ring.unit(keys), scores);
     wait_for_matmuls<0>(), pin(scores);
     ring.release(keys);
     queries.cap_and_mask(args.launch, begin, scores);
@@ -258,8 +192,8 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Tile
     for (int tile = begin + kTile; tile < end; tile += kTile) {
         keys = ring.next_full();
         fence_shared_memory();
-        operand.start_scores(ring.tile(keys), scores);
-        start_sums<S>(weights, ring.tile(values), sums);
+        operand.start_scores(ring.unit(keys), scores);
+        start_sums<S>(weights, ring.unit(values), sums);
         const bool new_span = S::kPrompt && tile == span_end;
         const SpanSoftmax before = softmax;
         if (new_span) softmax = {};
@@ -269,6 +203,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Tile
         queries.cap_and_mask(args.launch, tile, scores);
         const Fades fades = softmax.weigh(scores);
 
+        // The softmax must not be put after the wait for the matmul that runs beside it.
         const int next_values = ring.next_full_after(softmax.weight_sums[0] + softmax.weight_sums[1]);
         wait_for_matmuls<0>(), pin(sums), pin(scores);
         ring.release(values), values = next_values;
@@ -283,7 +218,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Tile
     }
 
     fence_shared_memory();
-    start_sums<S>(weights, ring.tile(values), sums);
+    start_sums<S>(weights, ring.unit(values), sums);
     wait_for_matmuls<0>(), pin(sums);
     ring.release(values);
     finish_span(softmax, true);
@@ -297,47 +232,33 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) uint8_t shared[];
     pdl_trigger();
-    TileRing<S> ring(args, shared);
-    if (threadIdx.x < args.stages)
-        ring.filled(threadIdx.x).init(S::kWarps), ring.emptied(threadIdx.x).init(S::kConsumers / 32);
-    __syncthreads();
-    if (uniform(threadIdx.x) < S::kConsumers) {
-        if constexpr (S::kConsumerRegisters)
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kConsumerRegisters));
-        for_each_item<S::kPrompt, false>(args, [&](const Item& item) { consume(args, item, ring); });
+    Ring<S> ring(args, shared, S::kOwnBytes);
+    if (uniform(warp_id()) < S::kConsumers) {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kConsumerRegisters));
+        for_each_item<S>(args, [&](const Item& item) { consume(args, item, ring); });
     } else {
-        if constexpr (S::kConsumerRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(56));
-        for_each_item<S::kPrompt, false>(args, [&](const Item& item) { produce(args, item, ring); });
-        commit_copies(), wait_for_copies<0>(0);
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kProducerRegisters));
+        Producer<S>::run(args, ring);
     }
 #endif
 }
 
-template <class S>
-bool launch_shape(const Target& target, const AttentionLaunch& launch) {
-    const Queue& queue = target.queue;
-    Args args = S::describe(target, launch);
-    const int raw_bytes = S::kWarps * args.raw_stage_bytes;
-    const int room =
-        std::min(queue.shared_per_block, queue.shared_per_sm / S::kBlocksPerSm - 1024) - S::kFixedBytes;
-    constexpr int kLeastStages = 4;
-    if (room < kLeastStages * S::kUnitBytes + raw_bytes) return false;
-    if (raw_bytes)
-        args.raw_stages = std::min((room - kLeastStages * S::kUnitBytes) / raw_bytes, kMaxRawStages);
-    args.stages = std::min((room - args.raw_stages * raw_bytes) / S::kUnitBytes, kMaxTileStages);
-    queue.launch(attention_wgmma<S>, S::kBlocksPerSm * queue.sms, S::kThreads,
-                 args.stages * S::kUnitBytes + S::kFixedBytes + args.raw_stages * raw_bytes, args);
-    return true;
+template <class... Shapes>
+bool launch_first_that_fits(const Target& target, const AttentionLaunch& launch, int width) {
+    return (... || (width <= Shapes::kKeyWidth &&
+                    launch_blocks<Shapes>(attention_wgmma<Shapes>, target, launch, Shapes::kOwnBytes, 4)));
 }
 
 }  // namespace
 
 bool launch_with_wgmma(const Target& target, const AttentionLaunch& launch, bool prompt) {
     const int width = std::max(launch.keys.cols, launch.values.cols);
-    if (!target.queue.wgmma || width <= 64 || width > 256) return false;
-    if (width <= 128)
-        return (prompt ? launch_shape<Shape<128, true>> : launch_shape<Shape<128, false>>)(target, launch);
-    return (prompt ? launch_shape<Shape<256, true>> : launch_shape<Shape<256, false>>)(target, launch);
+    if (!target.queue.wgmma || width <= 64) return false;
+    if (prompt)
+        return launch_first_that_fits<WgmmaShape<true, 128, 4, 1, 224, 56>,
+                                      WgmmaShape<true, 256, 4, 1, 224, 56>>(target, launch, width);
+    return launch_first_that_fits<WgmmaShape<false, 128, 4, 2, 184, 72>,
+                                  WgmmaShape<false, 256, 8, 1, 232, 104>>(target, launch, width);
 }
 
 }  // namespace pydflash::cuda::attention

@@ -41,38 +41,67 @@ __device__ __forceinline__ uint4 pack_halves(const float (&v)[8], bool keep_nan 
     return {pair(0), pair(2), pair(4), pair(6)};
 }
 
-// Eight values of a cache of floats, as float16.
+// The run from `col` on, as float16.
 template <ggml_type kType>
-__device__ __forceinline__ uint4 load_cache_run(const uint8_t* head, int col, bool keep_nan) {
-    if constexpr (kType == GGML_TYPE_F16) return load<uint4>(head + 2 * col);
-    float v[8];
-    load_whole_run<8>(head, kType, col, v);
-    return pack_halves(v, keep_nan);
+__device__ __forceinline__ uint4 load_cache_run(const uint8_t* cell, int col, bool keep_nan) {
+    if constexpr (kType == GGML_TYPE_F16) {
+        return load<uint4>(cell + 2 * col);
+    } else if constexpr (kType == GGML_TYPE_F32 || kType == GGML_TYPE_BF16) {
+        float v[8];
+        load_whole_run<8>(cell, kType, col, v);
+        return pack_halves(v, keep_nan);
+    } else {
+        constexpr bool kBytes = kType == GGML_TYPE_Q8_0;
+        const uint8_t* block = cell + col / 32 * (kBytes ? 34 : 18);
+        const half2 d = __half2half2(load<half>(block));
+        uint32_t words[2], pairs[4];
+        load_words(block + 2, col % (kBytes ? 32 : 16), words);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint32_t bytes =
+                kBytes ? words[i / 2] ^ 0x80808080u : words[i / 2] >> col % 32 / 16 * 4 & 0x0f0f0f0fu;
+            pairs[i] = scaled(byte_pair(bytes, i % 2, kBytes ? 128 : 8), d);
+        }
+        return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
 }
 
-// A block of Q8_0 or Q4_0 as float16, or zeros if it is not `real`. It starts an even number of bytes after
-// `base`, which is aligned to a word. All of the words that it touches are read.
-template <ggml_type kType>
-__device__ __forceinline__ void decode_cache_block(const uint8_t* base, unsigned start, bool real,
-                                                   uint4 (&runs)[4]) {
-    constexpr int kWords = kType == GGML_TYPE_Q8_0 ? 8 : 4;
-    const unsigned skew = start & 2;
-    uint32_t words[kWords + 1], pairs[16];
-#pragma unroll
-    for (int i = 0; i <= kWords; i++) words[i] = load<uint32_t>(base + (start - skew) + 4 * i);
-    const half2 d = bits_as<half2>(prmt(words[0], 0, !real ? 0x4444 : skew ? 0x3232 : 0x1010));
-#pragma unroll
-    for (int i = 0; i < 2 * kWords; i++) {
-        const uint32_t codes = __funnelshift_rc(words[i / 2], words[i / 2 + 1], 16 + 8 * skew);
-        if constexpr (kType == GGML_TYPE_Q8_0) {
-            pairs[i] = scaled(byte_pair(codes ^ 0x80808080u, i % 2, 128), d);
-        } else {
-            const uint32_t bytes = __byte_perm(codes, 0, i % 2 ? 0x4342 : 0x4140);
-            pairs[i] = scaled(field_pair(bytes, 0, 4, 8), d);
-            pairs[8 + i] = scaled(field_pair(bytes, 4, 4, 8), d);
-        }
+// Calls f with the type as a constant.
+template <class F>
+__device__ __forceinline__ void with_cache_type(ggml_type type, F f) {
+    switch (type) {
+        case GGML_TYPE_F16: return f(std::integral_constant<ggml_type, GGML_TYPE_F16>{});
+        case GGML_TYPE_BF16: return f(std::integral_constant<ggml_type, GGML_TYPE_BF16>{});
+        case GGML_TYPE_Q8_0: return f(std::integral_constant<ggml_type, GGML_TYPE_Q8_0>{});
+        case GGML_TYPE_Q4_0: return f(std::integral_constant<ggml_type, GGML_TYPE_Q4_0>{});
+        default: return f(std::integral_constant<ggml_type, GGML_TYPE_F32>{});
     }
-    memcpy(runs, pairs, sizeof(pairs));
+}
+
+// Gives `store` each of the 8 runs of two blocks of Q8_0 or Q4_0, as float16. The pair starts on a word. So
+// the second block's codes do too, while the first one's start two bytes into a word.
+template <ggml_type kType, class F>
+__device__ __forceinline__ void decode_cache_blocks(const uint8_t* blocks, F store) {
+    constexpr bool kBytes = kType == GGML_TYPE_Q8_0;
+    constexpr int kWords = kBytes ? 17 : 9;
+    uint32_t words[kWords];
+#pragma unroll
+    for (int i = 0; i < kWords; i++) words[i] = load<uint32_t>(blocks + 4 * i);
+    const half2 scales[2] = {__low2half2(bits_as<half2>(words[0])),
+                             __high2half2(bits_as<half2>(words[kWords / 2]))};
+#pragma unroll
+    for (int run = 0; run < 8; run++) {
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int at = run / 4 * kWords + 1 + run % (kBytes ? 4 : 2) * 4 + i;  // in pairs of bytes
+            const half2 codes = kBytes ? byte_pair(words[at / 2] ^ 0x80808080u, at % 2, 128)
+                                       : field_pair(__byte_perm(words[at / 2], 0, at % 2 ? 0x4342 : 0x4140),
+                                                    run % 4 / 2 * 4, 4, 8);
+            pairs[i] = scaled(codes, scales[run / 4]);
+        }
+        store(run, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+    }
 }
 
 // A whole warp stores runs, four neighbouring lanes to a block of 32. Those that are not `real` only take

@@ -67,25 +67,23 @@ public:
 
     template <int kAtOnce>
     __device__ __forceinline__ Eight merge() {
+        // Each group's registers are loaded again as soon as it has been added, which hides the wait for
+        // them.
+        constexpr int kGroups = kAtOnce % 12 == 0 ? 3 : 1, kGroup = kAtOnce / kGroups;
+        Partial partials[kGroups][kGroup];
+#pragma unroll
+        for (auto& group : partials) fetch(group);
         Eight sum{};
 #pragma unroll 1
-        for (int first = 0; first < count_; first += kAtOnce) {
-            uint4 means[kAtOnce];
-            float2 softmaxes[kAtOnce];
+        for (int left = count_; left > 0; left -= kAtOnce) {
 #pragma unroll
-            for (int j = 0; j < kAtOnce; j++) {
-                const float* at = at_ + (first + j) * stride_;
-                means[j] = {}, softmaxes[j] = {-kHuge, 0};
-                if (first + j < count_)
-                    means[j] = *reinterpret_cast<const uint4*>(at),
-                    softmaxes[j] = *reinterpret_cast<const float2*>(at + rest_);
-            }
-#pragma unroll
-            for (int j = 0; j < kAtOnce; j++) {
-                if (j % 4 == 0 && first + j >= count_) break;
-                const MergedSoftmax::Shares shares = softmax_.add(softmaxes[j]);
-                shares.add(sum.v[0], sum.v[1], means[j].x), shares.add(sum.v[2], sum.v[3], means[j].y);
-                shares.add(sum.v[4], sum.v[5], means[j].z), shares.add(sum.v[6], sum.v[7], means[j].w);
+            for (int i = 0; i < kAtOnce; i++) {
+                if (i % 4 == 0 && i >= left) break;
+                const auto& [means, softmax] = partials[i / kGroup][i % kGroup];
+                const MergedSoftmax::Shares shares = softmax_.add(softmax);
+                shares.add(sum.v[0], sum.v[1], means.x), shares.add(sum.v[2], sum.v[3], means.y);
+                shares.add(sum.v[4], sum.v[5], means.z), shares.add(sum.v[6], sum.v[7], means.w);
+                if (i % kGroup == kGroup - 1) fetch(partials[i / kGroup]);
             }
         }
         // A plain product could be fused into the caller's next addition, which would round otherwise.
@@ -96,8 +94,29 @@ public:
     }
 
 private:
+    struct Partial {
+        uint4 means;
+        float2 softmax;
+    };
+
+    // Past the last span, a group is filled up with spans that change nothing.
+    template <int kCount>
+    __device__ __forceinline__ void fetch(Partial (&group)[kCount]) {
+        const int left = count_ - fetched_;
+        const float* at = at_ + fetched_ * stride_;
+        fetched_ += kCount;
+        if (left <= 0) return;
+#pragma unroll
+        for (int i = 0; i < kCount; i++, at += stride_) {
+            group[i] = {{}, {-kHuge, 0}};
+            if (i < left)
+                group[i] = {*reinterpret_cast<const uint4*>(at),
+                            *reinterpret_cast<const float2*>(at + rest_)};
+        }
+    }
+
     const float* at_;
-    int stride_, count_, rest_;
+    int stride_, count_, rest_, fetched_ = 0;
     MergedSoftmax softmax_;
 };
 
