@@ -19,7 +19,7 @@ struct Source {
 
 // A warp's 16 rows of the matrix, a chunk of about kAimBytes a row at a time. Rows of most types do not start
 // on 16 bytes, so each is copied from the boundary below it, and keeps that skew in shared memory.
-template <class D, int kAimBytes>
+template <class D, int kAimBytes, Caching kCaching = Caching::kNormal>
 struct Chunks {
     using Decoder = D;
 
@@ -55,8 +55,9 @@ struct Chunks {
         const cuuint32_t box[3] = {kStride / 4, 1, 16u >> bits};
         // Where chunks are an axis of their own, the padding lies outside the array, and is not read.
         return {D::kAlign == 16
-                    ? tensor_map(matrix.data, {kBytes / 4, stride / kBytes, rows}, {kBytes, stride}, box)
-                    : tensor_map(matrix.data, {stride / 4, 1, rows}, {stride, stride}, box),
+                    ? tensor_map(matrix.data, {kBytes / 4, stride / kBytes, rows}, {kBytes, stride}, box,
+                                 kCaching)
+                    : tensor_map(matrix.data, {stride / 4, 1, rows}, {stride, stride}, box, kCaching),
                 matrix, matrix.rows - 15, chunks, bits};
     }
 
@@ -81,12 +82,13 @@ struct Chunks {
         const int bits = phase_bits(source);
         arrival.expect(16 * kStride);
         if constexpr (D::kAlign == 16) {
-            arrival.copy(to, source.map, 0, chunk, first_row);
+            arrival.copy<kCaching>(to, source.map, 0, chunk, first_row);
         } else {
 #pragma unroll 1
             for (unsigned phase = 0, at = chunk * kBytes; phase < 1u << bits;
                  phase++, at += source.matrix.stride) {
-                arrival.copy(to + phase * phase_bytes(bits), source.map, at / 16 * 4, 0, first_row >> bits);
+                arrival.copy<kCaching>(to + phase * phase_bytes(bits), source.map, at / 16 * 4, 0,
+                                       first_row >> bits);
             }
         }
 #else

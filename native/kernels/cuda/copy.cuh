@@ -88,6 +88,10 @@ __device__ __forceinline__ bool elected() {
 }
 #endif
 
+// How L2 treats a matrix that TMA reads. A streamed one is fetched in smaller pieces and evicted first, so
+// that the small arrays of the kernels around it stay.
+enum class Caching { kNormal, kStreamed };
+
 // Tells when copies by Hopper's TMA have landed. They take no load instructions, which would queue in
 // front of the decoders' own. Whoever copies calls expect() first, and arrive() last.
 struct Mbarrier {
@@ -134,11 +138,18 @@ struct Mbarrier {
                      : "memory");
     }
 
+    template <Caching kCaching>
     __device__ void copy(uint8_t* to, const CUtensorMap& map, int x, int y, int z) {
+        uint64_t policy;
+        if constexpr (kCaching == Caching::kStreamed) {
+            asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        } else {
+            asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+        }
         asm volatile("cp.async.bulk.tensor.3d." PYDFLASH_BULK_DESTINATION
-                     ".global.mbarrier::complete_tx::bytes [%1], [%2, {%3, %4, %5}], [%0];" ::"r"(
-                         shared_address(this)),
-                     "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z)
+                     ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                     "[%1], [%2, {%3, %4, %5}], [%0], %6;" ::"r"(shared_address(this)),
+                     "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "l"(policy)
                      : "memory");
     }
 
@@ -183,7 +194,7 @@ struct Mbarrier {
 
 // Describes an array of 4-byte words with three axes, and the box of it that one copy takes.
 inline CUtensorMap tensor_map(const void* data, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
-                              const cuuint32_t (&box)[3]) {
+                              const cuuint32_t (&box)[3], Caching caching) {
     static const auto encode = [] {
         const char* name = "cuTensorMapEncodeTiled";
         void* function;
@@ -198,7 +209,9 @@ inline CUtensorMap tensor_map(const void* data, const cuuint64_t (&sizes)[3], co
     const cuuint32_t steps[3] = {1, 1, 1};
     const CUresult result =
         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, const_cast<void*>(data), sizes, strides, box, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
+               caching == Caching::kStreamed ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                             : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     check(static_cast<cudaError_t>(result), "describe a matrix to TMA");
     return map;

@@ -39,7 +39,9 @@ struct Work {
 template <class C>
 class WeightRing {
 public:
-    __device__ __forceinline__ WeightRing(const Work& work, uint8_t* memory)
+    // While the kernel before this one still runs, its loads would queue behind all stages at once. So an
+    // `early` ring asks for a stage only when the last one has come.
+    __device__ __forceinline__ WeightRing(const Work& work, uint8_t* memory, bool early)
         : work_(work),
           barriers_(reinterpret_cast<Mbarrier*>(memory)),
           memory_(memory + FewRowPlan::kBarrierBytes),
@@ -47,7 +49,10 @@ public:
           chunk_(work.begin) {
         if (lane_id() < work.stages) barriers_[lane_id()].init(32);
 #pragma unroll 1
-        for (int i = 0; i < work.stages; i++) refill();
+        for (int i = 0; i < work.stages; i++) {
+            if (early && i > 0 && row_ < work.end_row) barriers_[i - 1].wait(0);
+            refill();
+        }
         state_.parity = 0;
     }
 
@@ -216,7 +221,7 @@ __device__ __forceinline__ void multiply(const Work& work, uint8_t* table, uint8
                                          uint8_t* block_memory) {
     using C = FewRowChunks<D>;
     const MatmulSegment& segment = work.segment;
-    WeightRing<C> weights(work, own_memory);
+    WeightRing<C> weights(work, own_memory, /*early=*/!kExperts);
     fill_codebook<D>(table, threadIdx.x, blockDim.x);
     if (!kExperts) pdl_wait();
     ActivationWindows<kFragments, kExperts> windows(work, block_memory);

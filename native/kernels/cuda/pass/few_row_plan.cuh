@@ -7,7 +7,7 @@
 namespace pydflash::cuda {
 
 template <class D>
-using FewRowChunks = Chunks<D, kChunkWeightBytes<D>>;
+using FewRowChunks = Chunks<D, kChunkWeightBytes<D>, Caching::kStreamed>;
 
 // Nothing in a plan changes a matmul's arithmetic.
 struct FewRowPlan {
