@@ -1,5 +1,5 @@
-# Builds the parts of llama.cpp (CMakeLists.txt and common/) in the user's cache, where every later build of
-# pydflash finds them.
+# Builds the parts of llama.cpp (CMakeLists.txt, common/ and mtmd/) in the user's cache, where every later
+# build of pydflash finds them.
 include("${CMAKE_CURRENT_LIST_DIR}/pin.cmake")
 include(ProcessorCount)
 
@@ -14,6 +14,8 @@ function(build_ggml_part out part)
     elseif(part STREQUAL "common")
         string(APPEND project /common)
         list(APPEND files log.cpp)
+    elseif(part STREQUAL "mtmd")
+        string(APPEND project /mtmd)
     endif()
     list(APPEND files ${hooks})
     list(TRANSFORM files PREPEND "${project}/")
@@ -37,7 +39,7 @@ function(build_ggml_part out part)
         message(STATUS "Building the ${part} part of llama.cpp in ${folder}; this happens once")
         # An interrupted build goes on where it stopped, perhaps from another checkout and with other tools.
         file(COPY ${files} DESTINATION "${folder}")
-        list(REMOVE_ITEM options -DPART=common)  # which is a project of its own
+        list(REMOVE_ITEM options -DPART=common -DPART=mtmd)  # which are projects of their own
         if(hooks)
             list(APPEND options "-DCMAKE_PROJECT_llama.cpp_INCLUDE=${folder}/${hooks}")
         endif()

@@ -16,6 +16,10 @@ target_include_directories(llama_common SYSTEM INTERFACE "${llama_source}/common
 target_link_libraries(llama_common INTERFACE "${common_archive}" pydflash-llama -Wl,--gc-sections
                       -Wl,--exclude-libs,libpydflash-common.a)
 
+add_library(llama_mtmd INTERFACE)
+target_include_directories(llama_mtmd SYSTEM INTERFACE "${llama_source}/tools/mtmd")
+target_link_libraries(llama_mtmd INTERFACE "${mtmd_archive}" pydflash-llama -Wl,--exclude-libs,libpydflash-mtmd.a)
+
 # The vector code is compiled once for each instruction set, and picked at run time.
 function(add_tiles name)
     add_library(pydflash_tiles_${name} OBJECT kernels/cpu/tiles.cpp)
@@ -121,7 +125,8 @@ target_include_directories(pydflash SYSTEM PUBLIC "${llama_source}/ggml/include"
                                    "${llama_source}/vendor")
 target_link_directories(pydflash PUBLIC "${library_folder}")
 target_link_libraries(pydflash PUBLIC pydflash-ggml-base
-                      PRIVATE pydflash_headers $<LINK_ONLY:llama_common> pydflash-ggml OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+                      PRIVATE pydflash_headers llama_mtmd $<LINK_ONLY:llama_common> pydflash-ggml
+                              OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_options(pydflash PUBLIC ${sanitizers} PRIVATE -Wl,-Bsymbolic-functions)
 set_target_properties(pydflash PROPERTIES INSTALL_RPATH "$ORIGIN")
 

@@ -8,7 +8,7 @@ import pytest
 
 import pydflash
 from pydflash import formats
-from tests.support import drafters, targets
+from tests.support import drafters, targets, vision
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -53,6 +53,7 @@ def models(tmp_path, monkeypatch):
     targets.tiny().save("target.gguf")
     drafters.dflash2().save("path/to/drafter")
     formats.convert("path/to/drafter", "draft.gguf")
+    vision.qwen_projector().save("mmproj.gguf")
     drafters.arctic().save("path/to/arctic")
 
     def find(name, kinds, real=formats.hub.find):

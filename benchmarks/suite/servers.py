@@ -91,6 +91,10 @@ class Client:
                 tokens += json.load(reply)["usage"]["completion_tokens"]
         return 1e3 * (time.perf_counter() - start) / tokens
 
+    def post(self, path: str, body: Json) -> Json:
+        with self._ask(path, body) as reply:
+            return json.load(reply)
+
     def is_ready(self) -> bool:
         with suppress(OSError, RuntimeError), self._ask("/health", None):
             return True

@@ -46,6 +46,11 @@ void bind_options(nb::module_& m) {
         .def_rw("ctx_checkpoints", &T::ctx_checkpoints)
         .def_rw("checkpoint_min_step", &T::checkpoint_min_step)
         .def_rw("cache_ram", &T::cache_ram)
+        .def_rw("mmproj_offload", &T::mmproj_offload)
+        .def_rw("image_min_tokens", &T::image_min_tokens)
+        .def_rw("image_max_tokens", &T::image_max_tokens)
+        .def(
+            "set_mmproj", [](T& self, nb::handle path) { self.mmproj = from_path(path); }, "path"_a)
         .def(
             "add_lora",
             [](T& self, nb::handle path, float scale) { self.lora.emplace_back(from_path(path), scale); },
@@ -125,7 +130,14 @@ void bind_options(nb::module_& m) {
         .def_rw("lookup_max", &R::lookup_max)
         .def_rw("cache_salt", &R::cache_salt)
         .def_rw("prompt_logprobs", &R::prompt_logprobs)
-        .def_rw("prompt_logprobs_start", &R::prompt_logprobs_start);
+        .def_rw("prompt_logprobs_start", &R::prompt_logprobs_start)
+        .def(
+            "add_image",
+            [](R& self, int width, int height, const std::string& hash,
+               const nb::typed<nb::callable, nb::bytes()>& rgb) {
+                self.images.push_back({width, height, hash, Callback<std::vector<uint8_t>>(rgb)});
+            },
+            "width"_a, "height"_a, "hash"_a, "rgb"_a);
 }
 
 void bind_results(nb::module_& m) {
@@ -144,6 +156,7 @@ void bind_results(nb::module_& m) {
         .def_ro("decode_seconds", &Stats::decode_seconds)
         .def_ro("draft_seconds", &Stats::draft_seconds)
         .def_ro("verify_seconds", &Stats::verify_seconds)
+        .def_ro("encoded_images", &Stats::encoded_images)
         .def_ro("sources", &Stats::sources);
     nb::class_<Logprobs>(m, "Logprobs").def_ro("logprob", &Logprobs::logprob).def_ro("top", &Logprobs::top);
     nb::class_<Event>(m, "Event")
@@ -217,6 +230,8 @@ void bind_generator(nb::module_& m) {
                               bool special) { return to_bytes(self.detokenize(tokens, special)); })
         .def_prop_ro("special_tokens", &Tokenizer::special_tokens)
         .def_prop_ro("infill_tokens", &Tokenizer::infill_tokens)
+        .def_prop_ro("reads_images", &Tokenizer::reads_images)
+        .def("image_tokens", &Tokenizer::image_tokens, "width"_a, "height"_a, "index"_a, WithoutGil())
         .def_prop_ro("bos", &Tokenizer::bos)
         .def_prop_ro("eos", &Tokenizer::eos)
         .def_prop_ro("adds_bos", &Tokenizer::adds_bos)

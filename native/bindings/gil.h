@@ -7,6 +7,7 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <vector>
 
 namespace pydflash {
 
@@ -48,7 +49,13 @@ public:
     Result operator()(Arguments... arguments) const {
         const GilHeld held;
         const nanobind::object result = held.call(*function_, nanobind::make_tuple(std::move(arguments)...));
-        if constexpr (!std::is_void_v<Result>) return nanobind::cast<Result>(result);
+        if constexpr (std::is_same_v<Result, std::vector<uint8_t>>) {
+            const auto bytes = nanobind::cast<nanobind::bytes>(result);
+            const auto* data = static_cast<const uint8_t*>(bytes.data());
+            return Result(data, data + bytes.size());
+        } else if constexpr (!std::is_void_v<Result>) {
+            return nanobind::cast<Result>(result);
+        }
     }
 
 private:

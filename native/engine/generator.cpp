@@ -12,6 +12,13 @@
 
 namespace pydflash {
 
+namespace {
+
+// After so long, a step begins no more tiles of images. One tile can take much longer on a CPU.
+constexpr double kEncodingSeconds = 0.1;
+
+}  // namespace
+
 class Generator::Engine {
 public:
     Engine(const std::string& path, const DraftOptions& draft, const TargetOptions& options,
@@ -21,7 +28,8 @@ public:
           target_(model, options, sources_.features()),
           jobs_(options.n_parallel),
           cache_(target_, sources_, options),
-          prompts_(model, target_, sources_, jobs_),
+          images_(model, target_, jobs_),
+          prompts_(model, target_, sources_, images_, jobs_),
           scorer_(target_, sources_, prompts_, jobs_, info),
           rounds_(model, target_, sources_, prompts_, jobs_) {
         const Device& device = model.output_device();
@@ -65,6 +73,7 @@ public:
         if (!waiting.empty() && running() < std::ssize(jobs_)) prompts_.drop_paused();
         if (const std::vector<int> paused = prompts_.paused_slots(); paused.empty()) {
             while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
+            encode_images();
             score_prompts();
             read_and_decode();
         } else {
@@ -86,6 +95,7 @@ public:
         for (int slot = 0; slot < std::ssize(jobs_); slot++) {
             if (!jobs_[slot]) sources_.release(slot);
         }
+        images_.release();
         return events;
     }
 
@@ -131,21 +141,27 @@ private:
             if (!jobs_[slot]) free.push_back(slot);
         }
         const Job& job = *waiting.front();
-        const int slot = cache_.choose_slot(free, job.request);
+        const int slot = cache_.choose_slot(free, job);
         jobs_[slot] = std::move(waiting.front());
         waiting.pop_front();
         guarded({slot}, [&] {
             const Stopwatch rewinding;
-            jobs_[slot]->stats.cached_tokens = cache_.prepare(slot, free, job.request);
+            jobs_[slot]->stats.cached_tokens = cache_.prepare(slot, free, job);
             jobs_[slot]->stats.prompt_seconds = rewinding.seconds();
         });
+    }
+
+    void encode_images() {
+        const Stopwatch stopwatch;
+        for (std::optional<int> slot; stopwatch.seconds() < kEncodingSeconds && (slot = images_.next_slot());)
+            guarded({*slot}, [&] { images_.advance(*slot); });
     }
 
     // What is left after a shift is read like a new prompt, so any target and drafter can shift.
     void shift_contexts() {
         for (int slot = 0; slot < std::ssize(jobs_); slot++) {
             if (jobs_[slot] && jobs_[slot]->shift_context())
-                guarded({slot}, [&] { cache_.rewind_for(slot, jobs_[slot]->tokens); });
+                guarded({slot}, [&] { cache_.rewind_for(slot, *jobs_[slot]); });
         }
     }
 
@@ -223,6 +239,7 @@ private:
     TargetContext target_;
     std::vector<std::unique_ptr<Job>> jobs_;
     PromptCache cache_;
+    ImageEncoder images_;
     PromptReader prompts_;
     Scorer scorer_;
     Rounds rounds_;

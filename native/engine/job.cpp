@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "llama/projector.h"
 
 namespace pydflash {
 namespace {
@@ -15,7 +16,9 @@ const Request& checked(const Request& request, const GeneratorInfo& info) {
     require(std::ssize(request.prompt) < info.n_ctx, "the prompt has ", request.prompt.size(),
             " tokens, but the context of ", info.n_ctx, " takes at most ", info.n_ctx - 1,
             std::ssize(request.prompt) < info.n_ctx_train ? "; raise n_ctx (-c)" : "");
-    for (int32_t token : request.prompt) in_range("a token of the prompt", token, 0, info.vocab_size - 1);
+    for (int32_t token : request.prompt) {
+        if (token != kImageToken) in_range("a token of the prompt", token, 0, info.vocab_size - 1);
+    }
     in_range("max_tokens", request.max_tokens, -1, INT32_MAX);
     for (const std::string& stop : request.stop) require(!stop.empty(), "a stop string is empty");
     for (int32_t token : request.stop_token_ids)
@@ -37,9 +40,27 @@ const Request& checked(const Request& request, const GeneratorInfo& info) {
     return request;
 }
 
-Request without_scored_tokens(Request request) {
+// Only the target's pass tells an image's rows from tokens, by the job's layout.
+Request as_read(Request request, const Projector* projector) {
     if (request.prompt_logprobs) request.prompt.resize(request.prompt_logprobs_start.value_or(1));
+    if (projector) std::ranges::replace(request.prompt, kImageToken, projector->placeholder());
     return request;
+}
+
+ImageLayout layout_of(const Request& request, const Projector* projector) {
+    require(projector || request.images.empty(), "the model has no projector to read images with");
+    ImageLayout layout = projector ? projector->lay_out(request.prompt, request.images) : ImageLayout();
+    const auto rest = std::span(request.prompt).subspan(layout.end());
+    require(!std::ranges::count(rest, kImageToken),
+            "a token of the prompt is -1, which stands for an image's row, but no image comes with it");
+    require(!request.prompt_logprobs || request.prompt_logprobs_start.value_or(1) > layout.end(),
+            "an image has no log-probabilities, so only a continuation after it can be scored");
+    return layout;
+}
+
+std::vector<int32_t> text_tokens(std::vector<int32_t> prompt) {
+    std::erase(prompt, kImageToken);
+    return prompt;
 }
 
 }  // namespace
@@ -47,11 +68,12 @@ Request without_scored_tokens(Request request) {
 Job::Job(uint64_t id, const Request& given, const TargetModel& model, GrammarCache& grammars,
          const GeneratorInfo& info, int max_rows)
     : id(id),
-      request(without_scored_tokens(checked(given, info))),
+      request(as_read(checked(given, info), model.projector())),
+      images(layout_of(given, model.projector())),
       tokens(request.prompt),
       model_(model),
       to_score_(given.prompt.begin() + tokens.size(), given.prompt.end()),
-      sampler_(model, grammars, given, given.prompt, info.n_ctx),
+      sampler_(model, grammars, given, text_tokens(given.prompt), info.n_ctx),
       stops_(request.stop),
       reasoning_(request.markup),
       n_ctx_(info.n_ctx),
@@ -93,7 +115,8 @@ bool Job::shift_context() {
     if (finished() || std::ssize(tokens) < n_ctx_) return false;
     const int64_t wanted =
         request.n_keep < 0 ? stats.prompt_tokens : int64_t{request.n_keep} + model_.adds_bos();
-    const int kept = std::min<int64_t>(wanted, std::max(0, n_ctx_ - 4)), others = n_ctx_ - kept;
+    const int kept = std::max<int>(images.end(), std::min<int64_t>(wanted, std::max(0, n_ctx_ - 4)));
+    const int others = n_ctx_ - kept;
     const int dropped = std::min(request.n_discard ? request.n_discard : others / 2, others - 1);
     tokens.erase(tokens.begin() + kept, tokens.begin() + kept + dropped);
     limit_ -= dropped;

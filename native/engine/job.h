@@ -1,6 +1,7 @@
 // One request, from its checks to its last token.
 #pragma once
 
+#include "llama/image_layout.h"
 #include "sampling/reasoning.h"
 #include "sampling/sampler.h"
 #include "sampling/stop_finder.h"
@@ -15,7 +16,9 @@ public:
         const GeneratorInfo& info, int max_rows);
 
     const uint64_t id;
-    const Request request;  // its prompt ends before the first token to score
+    const Request
+        request;  // its prompt ends before the first token to score, and has placeholders for images
+    const ImageLayout images;
     Stats stats;
     std::vector<int32_t> tokens;  // the prompt and the text so far
 

@@ -12,14 +12,14 @@ public:
     PromptCache(TargetContext& target, Sources& sources, const TargetOptions& options);
 
     // Which of the free slots a request should take. It shares only with those that had its cache_salt.
-    int choose_slot(std::span<const int> free, const Request& request) const;
+    int choose_slot(std::span<const int> free, const Job& job) const;
 
     // Leaves in one of the free slots the longest start of the prompt that can be had, and returns its
     // length.
-    int prepare(int slot, std::span<const int> free, const Request& request);
+    int prepare(int slot, std::span<const int> free, const Job& job);
 
     // The same with the slot's own cache alone, of which the rest is lost.
-    int rewind_for(int slot, std::span<const int32_t> prompt);
+    int rewind_for(int slot, const Job& job);
 
     void clear(int slot);
 
@@ -40,10 +40,10 @@ private:
         size_t bytes() const;
     };
 
-    int shared_with(int slot, const Request& request) const;
+    int shared_with(int slot, const Job& job) const;
     bool ends_chat(int slot, int shared) const;
-    std::optional<int> best_slot(std::span<const int> free, const Request& request) const;
-    std::shared_ptr<const Saved> better_than(int slot, const Request& request) const;
+    std::optional<int> best_slot(std::span<const int> free, const Job& job) const;
+    std::shared_ptr<const Saved> better_than(int slot, const Job& job) const;
     Saved copy_of(int slot);
     void save(int slot);
     void rewind(int slot, int kept, int length);

@@ -35,10 +35,11 @@ int unit_of_rows(const TargetModel& model, const TargetContext& target) {
 }  // namespace
 
 PromptReader::PromptReader(const TargetModel& model, TargetContext& target, Sources& sources,
-                           const std::vector<std::unique_ptr<Job>>& jobs)
+                           const ImageEncoder& images, const std::vector<std::unique_ptr<Job>>& jobs)
     : model_(model),
       target_(target),
       sources_(sources),
+      images_(images),
       jobs_(jobs),
       observe_([&sources](int slot, const FeatureRows& features) { sources.observe(slot, features); }),
       pauses_(model.on_cpu() && target.verifier().mixes_prompts()),
@@ -52,14 +53,16 @@ int PromptReader::unread(int slot) const {
 bool PromptReader::ready(int slot) const {
     const Job& job = *jobs_[slot];
     const bool may_run_up = target_.verifier().mixes_prompts() && !target_.checkpoint_due(slot) &&
-                            !job.started() && job.request.max_tokens != 0;
+                            !job.started() && job.request.max_tokens != 0 &&
+                            std::ssize(target_.tokens(slot)) >= job.images.end();
     return unread(slot) <= (may_run_up ? std::min(kLongestRunUp, target_.max_rows() - 1) : 0);
 }
 
 std::vector<int> PromptReader::reading_slots() const {
     std::vector<int> slots;
     for (int slot = 0; slot < std::ssize(jobs_); slot++) {
-        if (jobs_[slot] && !jobs_[slot]->finished() && !ready(slot)) slots.push_back(slot);
+        if (jobs_[slot] && !jobs_[slot]->finished() && !ready(slot) && !images_.holds_up(slot))
+            slots.push_back(slot);
     }
     return slots;
 }
@@ -92,14 +95,18 @@ double PromptReader::rider_seconds(double round_seconds) const {
                            : std::clamp(seconds, kLeastGpuRiderSeconds, kGpuStepSeconds);
 }
 
-// Prompts with little left go first, so that a long one holds nobody up.
-std::vector<PromptChunk> PromptReader::chunks_of(int rows) const {
+// Prompts with little left go first, so that a long one holds nobody up. An image that must be read at
+// once may have more than `rows`, and then has a pass to itself.
+std::vector<PromptChunk> PromptReader::chunks_of(int rows, bool riding) const {
     std::vector<int> slots = reading_slots();
     std::ranges::stable_sort(slots, {}, [&](int slot) { return unread(slot); });
     std::vector<PromptChunk> chunks;
     for (int slot : slots) {
-        if (rows == 0) break;
-        rows -= chunks.emplace_back(target_.next_chunk(slot, jobs_[slot]->tokens, rows)).tokens.size();
+        if (rows <= 0) break;
+        PromptChunk chunk = target_.next_chunk(slot, jobs_[slot]->tokens, rows);
+        if (std::ssize(chunk.tokens) > rows && (riding || !chunks.empty())) break;
+        rows -= chunk.tokens.size();
+        images_.attach(chunks.emplace_back(std::move(chunk)));
     }
     return chunks;
 }
@@ -138,7 +145,7 @@ std::vector<PromptChunk> PromptReader::plan_riders(int rows, double round_second
     const int wanted =
         std::max(unit_, (rows + rows_within(rider_seconds(round_seconds))) / unit_ * unit_ - rows);
     return 2 * room < std::min(wanted, widest) ? std::vector<PromptChunk>()
-                                               : chunks_of(std::min(wanted, room));
+                                               : chunks_of(std::min(wanted, room), /*riding=*/true);
 }
 
 PromptReader::Reading PromptReader::describe(std::span<const PromptChunk> chunks) const {
@@ -165,7 +172,8 @@ void PromptReader::begin_pausable(std::span<const PromptChunk> chunks) {
         const Job& job = *jobs_[chunk.slot];
         const std::span<const int32_t> text = pass.texts.emplace_back(
             job.tokens.begin(), job.tokens.begin() + chunk.length + chunk.tokens.size() + 1);
-        pass.chunks.push_back({chunk.slot, chunk.length, text.subspan(chunk.length, chunk.tokens.size())});
+        pass.chunks.push_back(
+            {chunk.slot, chunk.length, text.subspan(chunk.length, chunk.tokens.size()), chunk.embeddings});
         pass.will_draft.push_back(job.budget() > 0);
     }
     target_.verifier().begin_prefill(pass.chunks);

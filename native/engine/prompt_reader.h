@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/stopwatch.h"
+#include "engine/image_encoder.h"
 #include "engine/sources.h"
 
 namespace pydflash {
@@ -10,9 +11,9 @@ class PromptReader {
 public:
     // `jobs` holds each slot's job, or null.
     PromptReader(const TargetModel& model, TargetContext& target, Sources& sources,
-                 const std::vector<std::unique_ptr<Job>>& jobs);
+                 const ImageEncoder& images, const std::vector<std::unique_ptr<Job>>& jobs);
 
-    // The slots whose jobs need chunks read, and those that can have a round.
+    // The slots whose jobs have chunks to read now, and those that can have a round.
     std::vector<int> reading_slots() const;
     std::vector<int> ready_slots() const;
 
@@ -71,7 +72,7 @@ private:
     bool ready(int slot) const;
     int rows_within(double seconds) const;
     double rider_seconds(double round_seconds) const;
-    std::vector<PromptChunk> chunks_of(int rows) const;
+    std::vector<PromptChunk> chunks_of(int rows, bool riding = false) const;
     Reading describe(std::span<const PromptChunk> chunks) const;
     void advance_drafters(std::span<const PromptChunk> chunks);
     void record(const Reading& reading, double seconds);
@@ -79,6 +80,7 @@ private:
     const TargetModel& model_;
     TargetContext& target_;
     Sources& sources_;
+    const ImageEncoder& images_;
     const std::vector<std::unique_ptr<Job>>& jobs_;
     const Verifier::Observe observe_;
     const bool pauses_;

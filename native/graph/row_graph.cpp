@@ -60,11 +60,8 @@ Value RowGraph::contiguous(Value v) {
 // Both are stored side by side. The load names them as inputs only so that it comes after the stores.
 Value RowGraph::concatenated(Value first, Value second) {
     const int width = first.size() + second.size();
-    float* both =
-        static_cast<float*>(constants
-                                .emplace_back(executor.allocate(
-                                    sizeof(float) * std::max(kMaxPassRows, executor.prompt_rows()) * width))
-                                .get());
+    float* both = static_cast<float*>(
+        constants.emplace_back(executor.allocate(sizeof(float) * max_rows * width)).get());
     first = computed(first), second = computed(second);
     output(first, both, width, false), output(second, both + first.size(), width, false);
     return add(
@@ -113,13 +110,13 @@ Value RowGraph::computed(Value v) {
     return source({Op::kLoad}, v.width, v.count, v);
 }
 
-Value RowGraph::embedding(const Matrix& table, bool on_host, bool by_position) {
+Value RowGraph::embedding(const Matrix& table, bool on_host, EmbeddingIndex index) {
     require<Unsupported>(executor.reads_weights(table.type), "it has a table of type ",
                          type_name(table.type));
-    Step step{.op = Op::kEmbedding, .kind = by_position, .table = table};
+    Step step{.op = Op::kEmbedding, .kind = static_cast<int>(index), .table = table};
     if (on_host && !executor.on_host()) {
         require<Unsupported>(embeddings.size() < kMaxEmbeddings, "it has too many tables on the host");
-        embeddings.push_back({table, by_position});
+        embeddings.push_back({table, index == EmbeddingIndex::kPosition});
         step.count = embeddings.size();
     }
     return source(step, table.cols, 1);
@@ -139,15 +136,18 @@ Value RowGraph::constant(const std::vector<float>& values) {
 }
 
 // Layers mostly share their angles, which are then worked out once a pass.
-Value RowGraph::angles(const std::vector<float>& frequencies, float gain) {
-    std::vector<float> key = frequencies;
+Value RowGraph::angles(const std::vector<float>& frequencies, float gain, const std::vector<int>& axes) {
+    std::vector<float> table = frequencies;
+    table.insert(table.end(), axes.begin(), axes.end());
+    std::vector<float> key = table;
+    key.push_back(axes.size());
     key.push_back(gain);
     for (const auto& [known, value] : angles_) {
         if (known == key) return value;
     }
     const int count = frequencies.size();
-    const Value made =
-        source({.op = Op::kAngles, .count = count, .a = gain}, 2 * count, 1, constant(frequencies));
+    const Value made = source({.op = Op::kAngles, .kind = !axes.empty(), .count = count, .a = gain},
+                              2 * count, 1, constant(table));
     return angles_.emplace_back(key, made).second;
 }
 

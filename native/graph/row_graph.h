@@ -59,8 +59,9 @@ public:
     Value gathered(Value v, const std::vector<float>& indices, int width);
     Value gathered(Value first, Value second, const std::vector<float>& indices, int width);
 
-    Value embedding(const Matrix& table, bool on_host, bool by_position);
-    Value angles(const std::vector<float>& frequencies, float gain);
+    Value embedding(const Matrix& table, bool on_host, EmbeddingIndex index);
+    // With M-RoPE, `axes` says which of a row's four positions turns each pair.
+    Value angles(const std::vector<float>& frequencies, float gain, const std::vector<int>& axes = {});
     Value input(const float* rows, int width) const { return {-1, rows, 0, width, 1, width, width}; }
     const void* on_device(const void* data, size_t bytes);  // a copy that lasts as long as the program
     Value constant(const std::vector<float>& values);
@@ -83,6 +84,7 @@ public:
 
     Executor& executor;
     const int max_positions;
+    int max_rows = std::max(kMaxPassRows, executor.prompt_rows());  // that a pass of it may have
     std::vector<Node> nodes;
     std::vector<Mask> masks;
     std::vector<HostEmbedding> embeddings;

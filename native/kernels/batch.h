@@ -13,6 +13,8 @@ struct BatchRow {
     int token, position;
     int depth;  // in its slot's tree
     int cells[kMaxCaches];
+    int rope[4];    // M-RoPE's positions, of which plain RoPE reads the first. After an image they lag behind
+    int image_row;  // its row in the table of this pass's image embeddings; 0 for a token
 
     struct Visible {
         int begin, end;  // positions
@@ -76,7 +78,10 @@ struct alignas(16) Batch {
     // The table's row that a kEmbedding reads.
     PYDFLASH_INLINE const uint8_t* embedding(const Step& step, int i) const {
         if (step.count) return (*this)[embedding_rows[step.count - 1]] + i * step.table.stride;
-        return step.table.row(step.kind ? row(i).position : row(i).token);
+        const BatchRow& own = row(i);
+        const auto index = static_cast<EmbeddingIndex>(step.kind);
+        if (index == EmbeddingIndex::kImageRow) return step.table.row(own.image_row);
+        return step.table.row(index == EmbeddingIndex::kPosition ? own.position : own.token);
     }
 };
 

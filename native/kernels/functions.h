@@ -91,8 +91,9 @@ PYDFLASH_INLINE int as_index(float value, int count) {
 }
 
 // Element i of a kAngles.
-PYDFLASH_INLINE float rope_angle(const Step& step, int position, int i) {
-    const float angle = position * step.x.data[i % step.count];
+PYDFLASH_INLINE float rope_angle(const Step& step, const BatchRow& row, int i) {
+    const int pair = i % step.count, axis = step.kind ? static_cast<int>(step.x.data[step.count + pair]) : 0;
+    const float angle = row.rope[axis] * step.x.data[pair];
     return step.a * (i < step.count ? cosf(angle) : sinf(angle));
 }
 

@@ -45,9 +45,9 @@ struct View {
 enum class Op : uint8_t {
     // Sources, with which a fused kernel starts.
     kLoad,        // x
-    kEmbedding,   // the table's row for the token, or with `kind` 1 for the position. `count`: see
-                  // HostEmbedding
-    kAngles,      // RoPE's a * cos(position * x) and then a * sin(position * x), for `count` frequencies x
+    kEmbedding,   // the table's row for the EmbeddingIndex `kind`. `count`: see HostEmbedding
+    kAngles,      // RoPE's a * cos(position * x) and then a * sin(position * x), for `count` frequencies x.
+                  // With `kind` 1, they are followed by the axis of BatchRow::rope that each one reads
     kGather,      // x[y], for indices below `count`
     kSumVectors,  // the sum of the `count` vectors of x, each times its y if there is one
     kBlockConv,   // DFlash2's convolution of x along a block's rows: `count` taps of y + table, with
@@ -81,6 +81,8 @@ enum class Op : uint8_t {
     kStoreCache,        // to the row's cell of `table`, in cache `kind`; with `count` 1, a NaN stays one
     kStoreActivations,  // to `table.data`, in the format `kind`: `count` vectors of `width` a row
 };
+
+enum class EmbeddingIndex { kToken, kPosition, kImageRow };
 
 enum class Function {
     kSilu,

@@ -12,6 +12,7 @@
 #include "llama/fallback_verifier.h"
 #include "llama/fused_verifier.h"
 #include "llama/load_check.h"
+#include "llama/projector.h"
 #include "pydflash/models.h"
 #include "runtime/backends.h"
 
@@ -101,6 +102,11 @@ std::map<std::string, size_t> TargetContext::device_bytes() const {
         for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown())
             add(buffer_type, parts.total());
     }
+    if (const Projector* projector = model_.projector()) {
+        for (const auto& [device, bytes] : projector->device_bytes()) {
+            if (all.contains(device)) all[device] += bytes;
+        }
+    }
     return all;
 }
 
@@ -174,14 +180,15 @@ void TargetContext::plan_checkpoints(int slot, std::span<const int32_t> prompt) 
     }
     // The reply is written anew, or the last few tokens change.
     std::set<int> lengths(borders.begin(), borders.end());
-    lengths.insert({settled, length - kCheckpointMargin});
+    const ImageLayout& tiles = images(slot);
+    lengths.insert({tiles.whole_prefix(settled), tiles.whole_prefix(length - kCheckpointMargin)});
     const int cached = own.tokens.size();
     lengths.erase(lengths.begin(), lengths.upper_bound(cached));
     lengths.insert(last_checkpoint(own.checkpoints, cached));
 
     // The last message is replaced, or only its end is, such as a question after a document.
     const int last_message = last_border(prompt.first(std::max(0, settled - 1)));
-    for (int at : {last_message, length - n_ubatch() - kEarlyCheckpointMargin}) {
+    for (int at : {last_message, tiles.whole_prefix(length - n_ubatch() - kEarlyCheckpointMargin)}) {
         if (at > cached && at - *std::prev(lengths.upper_bound(at)) >= kLongestOpening) lengths.insert(at);
     }
     own.planned.assign(lengths.upper_bound(cached), lengths.end());
@@ -194,6 +201,8 @@ PromptChunk TargetContext::next_chunk(int slot, std::span<const int32_t> prompt,
     int end = std::min<int>(begin + std::min(rows, verifier_->chunk_rows()), prompt.size() - 1);
     if (checkpoint_due(slot) && (model_.recurrent() || !verifier_->mixes_prompts()))
         end = std::min(end, own.planned.front());
+    if (const ImageTile* cut = context_->bidirectional_rows ? images(slot).tile_at(end) : nullptr)
+        end = cut->begin > begin ? cut->begin : cut->end;
     return {slot, begin, prompt.subspan(begin, end - begin)};
 }
 
@@ -232,19 +241,21 @@ void TargetContext::save_checkpoint(int slot, int length) {
 
 size_t TargetContext::SavedSlot::bytes() const {
     size_t total = state.bytes + tokens.size() * sizeof(int32_t);
+    for (const ImageTile& tile : images.tiles) total += tile.rows() * sizeof(RopePosition);
     for (const SlotState& checkpoint : checkpoints) total += checkpoint.bytes;
     return total;
 }
 
 TargetContext::SavedSlot TargetContext::save(int slot) {
     return {tokens(slot), slots_[slot].checkpoints,
-            verifier_->save(slot, tokens(slot).size(), SlotState::kWhole)};
+            verifier_->save(slot, tokens(slot).size(), SlotState::kWhole), images(slot)};
 }
 
 void TargetContext::restore(int slot, const SavedSlot& saved) {
     rewind(slot, 0);
     verifier_->restore(slot, saved.state);
     slots_[slot] = {saved.tokens, saved.checkpoints};
+    set_images(slot, saved.images);
 }
 
 void TargetContext::commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) {

@@ -12,6 +12,7 @@ public:
         std::vector<int32_t> tokens;
         std::vector<SlotState> checkpoints;  // in the order of their lengths
         SlotState state;
+        ImageLayout images;
 
         size_t bytes() const;
     };
@@ -42,6 +43,11 @@ public:
 
     const std::vector<int32_t>& tokens(int slot) const { return slots_[slot].tokens; }
 
+    // A slot's images include those in the unread rest of its prompt. They are set after a rewind(), which
+    // must not end inside a tile.
+    const ImageLayout& images(int slot) const { return context_->images[slot]; }
+    void set_images(int slot, ImageLayout images) { context_->images[slot] = std::move(images); }
+
     // How many of a slot's first `wanted` tokens can stay in its cache; rewind() takes such a number.
     int reusable(int slot, int wanted) const;
     int reusable(const SavedSlot& saved, int wanted) const;
@@ -63,7 +69,7 @@ public:
     void restore(int slot, const SavedSlot& saved);
 
     // At most `rows` tokens that go on from the slot's cache. A prompt's last token is left for the first
-    // round.
+    // round. A tile whose rows see each other is never cut: a chunk ends before it, or else has all of it.
     PromptChunk next_chunk(int slot, std::span<const int32_t> prompt, int rows) const;
 
     // Reads chunks in a pass of their own.

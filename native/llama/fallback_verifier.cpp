@@ -126,9 +126,14 @@ void FallbackVerifier::zero_cache_of(int slot) {
     for (const auto& [other, state] : others) restore(other, state);
 }
 
+// llama.cpp knows a cell by its RoPE position.
+bool FallbackVerifier::drop_from(int slot, int position) {
+    return llama_memory_seq_rm(context_.memory(), slot, context_.images[slot].rope(position)[0], -1);
+}
+
 void FallbackVerifier::rewind(int slot, int kept) {
     if (kept == 0 && poisoned_.erase(slot)) zero_cache_of(slot);
-    if (!llama_memory_seq_rm(context_.memory(), slot, kept, -1))
+    if (!drop_from(slot, kept))
         throw std::runtime_error("llama.cpp could not rewind its cache: " + take_logged_errors());
 }
 
@@ -145,7 +150,7 @@ void FallbackVerifier::restore(int slot, const SlotState& state) {
     const bool done =
         llama_state_seq_set_data_ext(context_.get(), static_cast<const uint8_t*>(state.data.get()),
                                      state.bytes, slot, flags_of(state.extent)) &&
-        (state.extent == SlotState::kWhole || llama_memory_seq_rm(context_.memory(), slot, state.length, -1));
+        (state.extent == SlotState::kWhole || drop_from(slot, state.length));
     if (!done) throw std::runtime_error("llama.cpp could not restore its cache: " + take_logged_errors());
 }
 

@@ -25,7 +25,9 @@ public:
     int prompt_rows() const override;
     void prefill(std::span<const PromptChunk> chunks, const Observe& observe) override;
 
-    int oldest(int slot) const override { return llama_memory_seq_pos_min(context_.memory(), slot); }
+    int oldest(int slot) const override {
+        return context_.images[slot].position_from(llama_memory_seq_pos_min(context_.memory(), slot));
+    }
     void rewind(int slot, int kept) override;
     size_t state_bytes(int slot) override { return llama_state_seq_get_size_ext(context_.get(), slot, 0); }
     SlotState save(int slot, int length, SlotState::Extent extent) override;
@@ -41,6 +43,7 @@ private:
 
     int widest(const SlotDraft& draft, int wanted) const;
     void zero_cache_of(int slot);
+    bool drop_from(int slot, int position);
 
     const TargetModel& model_;
     LlamaContext& context_;

@@ -32,7 +32,7 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
               model.window()),
       prompt_rows_(std::min({options.n_batch, executor_.prompt_rows(), context.n_ctx})) {
     prompt_rows_ = std::min<int64_t>(prompt_rows_, int64_t{memory_.room()} * options.n_parallel);
-    const int rows = std::max(context.max_rows, prompt_rows_);
+    const int rows = std::max({context.max_rows, prompt_rows_, context.bidirectional_rows});
     const std::vector<int>& layers = context.wanted_features().layers;
     const int hidden = model.hidden_size(), feature_width = layers.size() * hidden,
               vocab = model.vocab_size();
@@ -44,7 +44,13 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     const TokenGraph source(context);
     context.keep_only_cache();
     RowGraph graph(executor_, context.n_ctx);
+    graph.max_rows = rows;
     Importer importer(model, source, memory_, graph);
+    if (!options.mmproj.empty()) {
+        require<Unsupported>(source.input_embeddings(), "it takes an image's rows in a way of its own");
+        importer.image_rows = image_rows_.emplace(model, rows).table();
+        scratch_bytes_ += image_rows_->bytes();
+    }
     if (model.is_mtp()) {
         mtp_inputs_ = floats(rows, hidden);
         importer.mtp_state = graph.input(static_cast<float*>(mtp_inputs_.get()), hidden);
@@ -126,6 +132,7 @@ void FusedVerifier::add_subtree(const SlotDraft& draft, std::span<const int> nod
             sequence.ancestors[tree.depths[node]][cache] = cells[node];
         sequence.oldest[cache] = memory_.tables[cache].oldest(draft.slot);
     }
+    if (image_rows_) image_rows_->add(sequence, context_.images[draft.slot], {});
 }
 
 // No row of a chunk is ever rejected, so its cells are committed at once.
@@ -133,6 +140,7 @@ void FusedVerifier::add_chunk(const PromptChunk& chunk) {
     Pass::Sequence& sequence = sequences_.emplace_back(Pass::Sequence{chunk.slot, chunk.length, chunk.slot});
     sequence.prompt = true;
     for (int i = 0; i < std::ssize(chunk.tokens); i++) add_row(chunk.tokens[i], i, -1);
+    if (image_rows_) image_rows_->add(sequence, context_.images[chunk.slot], chunk.embeddings);
     for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
         CellTable& table = memory_.tables[cache];
         sequence.cells[cache] = table.reserve(chunk.slot, chunk.tokens.size());
@@ -166,6 +174,7 @@ void FusedVerifier::lay_out(std::span<const SlotDraft> drafts, std::span<const P
     rows_.clear();
     inputs_.clear();
     row_count_ = 0;
+    if (image_rows_) image_rows_->begin_pass();
     for (const SlotDraft& draft : drafts) {
         rows_.push_back(
             {row_count_, static_cast<int>(draft.run_up.size()), std::vector<int>(draft.tree.size())});

@@ -1,6 +1,7 @@
 // Verifies drafts and reads prompts with our own kernels, on llama.cpp's weights and cache.
 #pragma once
 
+#include "llama/image_rows.h"
 #include "llama/kv_cache.h"
 #include "llama/llama_context.h"
 
@@ -65,6 +66,7 @@ private:
     int prompt_rows_;
     size_t scratch_bytes_ = 0;
     Memory logits_, features_, mtp_inputs_;
+    std::optional<ImageRows> image_rows_;
     std::optional<Pass> pass_;
 
     // Of the last pass. The drafts' rows come first, and then the chunks'.

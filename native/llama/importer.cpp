@@ -42,10 +42,12 @@ bool is_overflow_guard(Tensor t) {
     return true;
 }
 
-// Whether M-RoPE turns a pair by the fourth position, which is 0 for text.
-bool stands_still(int pair, const int32_t* sections, bool interleaved) {
-    const int three = sections[0] + sections[1] + sections[2], place = pair % (three + sections[3]);
-    return interleaved ? place >= 3 * sections[place % 3] : place >= three;
+// Which of its four positions M-RoPE turns a pair by.
+int rope_axis(int pair, const int32_t* sections, bool interleaved) {
+    int place = pair % (sections[0] + sections[1] + sections[2] + sections[3]), axis = 0;
+    if (interleaved) return place < 3 * sections[place % 3] ? place % 3 : 3;
+    while (place >= sections[axis]) place -= sections[axis++];
+    return axis;
 }
 
 }  // namespace
@@ -65,13 +67,16 @@ Value Importer::value(Tensor t) {
     if (const auto known = values_.find(t); known != values_.end()) return known->second;
     const char* skipped = test_hooks().skipped_op;
     if (skipped && std::string_view(skipped) == ggml_op_desc(t)) return values_[t] = value(t->src[0]);
-    return values_[t] = translate(t);
+    const Value result = translate(t);
+    return values_[t] = t == source_.input_embeddings() ? token_or_image(result) : result;
 }
 
 Value Importer::translate(Tensor t) {
     expect_plain(t->type == GGML_TYPE_F32 || (t->type == GGML_TYPE_I32 && viewed(t)->op == GGML_OP_ARGSORT),
                  t);
     expect_plain(!ggml_is_empty(t), t);
+    if (is_view(t) && viewed(t) == source_.input_embeddings() && viewed(t)->op == GGML_OP_PAD)
+        return part_of_padded_embedding(t);
     if (is_view(t)) return view(t);
     const auto apply = [&](Step step) { return graph_.apply(step, value(t->src[0])); };
     switch (t->op) {
@@ -141,7 +146,7 @@ Value Importer::translate(Tensor t) {
 }
 
 Value Importer::leaf(Tensor t) {
-    if (source_.input(t) == Input::kEmbeddingScale) return graph_.constant({source_.embedding_scale()});
+    if (source_.input(t) == Input::kEmbeddingScale) return by_kind_of_row(source_.embedding_scale(), 1);
     if (source_.input(t) == Input::kMtpState) return mtp_state;
     if (source_.input(t) == Input::kAttentionTemperature) return attention_temperature();
     const Matrix weights = matrix(t);
@@ -153,7 +158,7 @@ Value Importer::attention_temperature() {
     const std::vector<float> table =
         source_.attention_temperatures(model_.dry_run() ? 1 : graph_.max_positions);
     const Matrix rows{graph_.constant(table).weights, GGML_TYPE_F32, graph_.max_positions, 1, sizeof(float)};
-    return graph_.embedding(rows, /*on_host=*/false, /*by_position=*/true);
+    return graph_.embedding(rows, /*on_host=*/false, EmbeddingIndex::kPosition);
 }
 
 Matrix Importer::matrix(Tensor t, bool may_be_on_host) const {
@@ -280,7 +285,9 @@ Value Importer::rows(Tensor t) {
                            (model.arch == LLM_ARCH_GEMMA3N || model.arch == LLM_ARCH_GEMMA4);
     if (input == Input::kToken || input == Input::kPosition || per_layer) {
         const Matrix rows = matrix(table, /*may_be_on_host=*/true);
-        return graph_.embedding(rows, !model_.holds(viewed(table)), input == Input::kPosition);
+        return graph_.embedding(
+            rows, !model_.holds(viewed(table)),
+            input == Input::kPosition ? EmbeddingIndex::kPosition : EmbeddingIndex::kToken);
     }
     // A value for each of the chosen experts, of all or within each group.
     const Value values = value(table);
@@ -325,16 +332,16 @@ Value Importer::rope(Tensor t) {
         divisors.resize(dims / 2);
         ggml_backend_tensor_get(t->src[2], divisors.data(), 0, divisors.size() * sizeof(float));
     }
-    std::vector<float> frequencies = rope.frequencies(dims, divisors);
-    for (int pair = 0; pair < dims / 2 && mode & GGML_ROPE_TYPE_MROPE; pair++) {
-        if (stands_still(pair, integers + 11, mode == GGML_ROPE_TYPE_IMROPE)) frequencies[pair] = 0;
-    }
+    std::vector<int> axes;
+    for (int pair = 0; pair < dims / 2 && mode & GGML_ROPE_TYPE_MROPE; pair++)
+        axes.push_back(rope_axis(pair, integers + 11, mode == GGML_ROPE_TYPE_IMROPE));
     const Value v = value(t->src[0]);
     if (!dims) return graph_.contiguous(v);
     const int skipped = integers[15];  // values at the start of each head
-    const Value turned = graph_.apply({Op::kRope, mode == GGML_ROPE_TYPE_NORMAL, dims / 2},
-                                      v.part(skipped, v.width - skipped, v.count, v.stride),
-                                      graph_.angles(frequencies, rope.magnitude()));
+    const Value turned =
+        graph_.apply({Op::kRope, mode == GGML_ROPE_TYPE_NORMAL, dims / 2},
+                     v.part(skipped, v.width - skipped, v.count, v.stride),
+                     graph_.angles(rope.frequencies(dims, divisors), rope.magnitude(), axes));
     if (!skipped) return turned;
     std::vector<float> indices;
     for (int i = 0; i < v.size(); i++)

@@ -15,7 +15,8 @@ class Importer {
 public:
     Importer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph);
 
-    Value mtp_state;  // the input of an MTP layer
+    Value mtp_state;    // the input of an MTP layer
+    Matrix image_rows;  // see ImageRows::table(); without rows, the pass reads only tokens
 
     Value value(const ggml_tensor* tensor);
 
@@ -35,7 +36,13 @@ private:
     Value chosen_groups(Tensor t);
     Value attention_temperature();
 
-    // These are in trace_layout.cpp.
+    // These are in importer_inputs.cpp.
+    Value by_kind_of_row(float token, float image);
+    Value image_embedding(int offset);
+    Value token_or_image(Value token);
+    Value part_of_padded_embedding(Tensor t);
+
+    // These are in importer_layout.cpp.
     Value view(Tensor t);
     Value repeated(Tensor t, Tensor shape);
     Value broadcast(Tensor t, Tensor shape);

@@ -10,6 +10,7 @@
 #include "core/checks.h"
 #include "core/ggml_log.h"
 #include "kernels/program.h"
+#include "llama/projector.h"
 #include "llama/token_graph.h"
 #include "runtime/backends.h"
 
@@ -64,6 +65,8 @@ void set_rope(llama_context_params& params, const RopeOptions& rope) {
 LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
                            Layout layout)
     : n_ctx(in_range("n_ctx", options.n_ctx ? options.n_ctx : model.trained_context(), 2, kMaxContext)),
+      bidirectional_rows(options.mmproj.empty() ? 0
+                                                : std::min(model.projector()->bidirectional_rows(), n_ctx)),
       model_(model),
       features_(features),
       wants_final_hidden_(std::ranges::count(features.layers, model.layers())),
@@ -80,7 +83,10 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     require(options.n_batch >= slots, "n_batch (", options.n_batch, ") must be at least n_parallel (", slots,
             ")");
     params.n_ubatch = std::min<int>(in_range("n_ubatch", options.n_ubatch, 1, 1 << 20), params.n_batch);
+    params.n_batch = std::max<int>(params.n_batch, bidirectional_rows);
+    params.n_ubatch = std::max<int>(params.n_ubatch, bidirectional_rows);
     params.n_seq_max = slots;
+    images.resize(slots);
     // llama.cpp aborts when it reserves these two architectures' graphs for several streams.
     const llm_arch arch = model.get()->arch;
     params.kv_unified = layout == kFallback && (arch == LLM_ARCH_KIMI_LINEAR || arch == LLM_ARCH_MINIMAX_01);
@@ -98,8 +104,9 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
             std::min(features.max_depth, std::max(1, options.max_draft.value_or(kMaxRolledBack)));
         params.n_rs_seq = max_depth = std::clamp<int>(params.n_ubatch - 2, 0, asked);
     }
-    max_outputs_ = params.n_outputs_max =
-        std::min<int>(params.n_batch, std::max({max_rows, slots, wants_final_hidden_ ? 128 : 1}));
+    max_outputs_ = params.n_outputs_max = std::min<int>(
+        params.n_batch,
+        std::max({max_rows, slots, wants_final_hidden_ ? std::max(128, bidirectional_rows) : 1}));
 
     // An F32 target on the CPU keeps float32 throughout, which ggml's flash attention would not.
     const bool float32 = model.on_cpu() && model.all_float32();
@@ -189,13 +196,18 @@ void LlamaContext::decode(std::span<const Row> rows, bool with_logits) {
 
     llama_batch_ext batch(get());
     for (const Row& row : rows) {
-        batch.tokens.push_back(
-            {.id = row.token, .output = with_logits, .seq_ids = {row.slot}, .pos = {row.position}});
+        batch.tokens.push_back({.id = row.embedding ? LLAMA_TOKEN_NULL : row.token,
+                                .output = with_logits,
+                                .seq_ids = {row.slot},
+                                .pos = images[row.slot].rope(row.position)});
+        if (row.embedding)
+            batch.set_token_embd(batch.tokens.size() - 1, {row.embedding, 1, batch.n_embd_inp});
         if (!model_.is_mtp()) continue;
         const float* state = features_.mtp_input(row.slot, row.position, row.node).state;
         batch.set_token_state(batch.tokens.size() - 1, {state, 1, batch.n_embd_state});
     }
     take_logged_errors();
+    if (bidirectional_rows) llama_set_causal_attn(get(), !rows.front().embedding);
     const int status = llama_process(get(), LLAMA_PROCESS_TYPE_DECODE, &batch);
     llama_synchronize(get());
     if (status != 0)
@@ -204,15 +216,16 @@ void LlamaContext::decode(std::span<const Row> rows, bool with_logits) {
 }
 
 // The final hidden state comes only with logits, which are dear. A drafter that wants only the newest one
-// gets it from the first round.
+// gets it from the first round. A batch holds either text or rows of one tile.
 void LlamaContext::prefill(const PromptChunk& chunk, const Verifier::Observe& observe) {
-    const auto& [slot, length, tokens] = chunk;
+    const auto& [slot, length, tokens, embeddings] = chunk;
     const bool with_logits = wants_final_hidden_ && !features_.newest_only;
     const int count = tokens.size(), most = with_logits ? max_outputs_ : count;
-    for (int first = 0; first < count; first += most) {
+    for (int next = 0; next < count;) {
         std::vector<Row> rows;
-        for (int i = first; i < std::min(count, first + most); i++)
-            rows.push_back({tokens[i], length + i, slot});
+        const ImageTile* tile = images[slot].tile_at(length + next);
+        for (; next < count && std::ssize(rows) < most && images[slot].tile_at(length + next) == tile; next++)
+            rows.push_back({tokens[next], length + next, slot, -1, tile ? embeddings.at(next) : nullptr});
         decode(rows, with_logits);
         std::vector<int> all(rows.size());
         std::iota(all.begin(), all.end(), 0);

@@ -3,6 +3,7 @@
 
 #include <llama.h>
 
+#include "llama/image_layout.h"
 #include "llama/model.h"
 #include "llama/verifier.h"
 
@@ -21,6 +22,7 @@ public:
         int position;
         int slot;
         int node = -1;
+        const float* embedding = nullptr;  // in place of the token, for an image's row
     };
 
     LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
@@ -32,9 +34,13 @@ public:
     const Features& wanted_features() const { return features_; }
 
     llama_context_params params = llama_context_default_params();
-    int n_ctx;      // of a slot
-    int max_rows;   // in one pass
-    int max_depth;  // of a draft
+    int n_ctx;               // of a slot
+    int max_rows;            // in one pass
+    int max_depth;           // of a draft
+    int bidirectional_rows;  // see Projector. A pass takes so many, whatever n_batch and n_ubatch are
+
+    // Of each slot: the images of its text, and of the rest of its prompt.
+    std::vector<ImageLayout> images;
 
     // Runs rows, and waits.
     void decode(std::span<const Row> rows, bool with_logits);

@@ -11,6 +11,7 @@
 #include "core/gguf_file.h"
 #include "core/threads.h"
 #include "llama/load_params.h"
+#include "llama/projector.h"
 #include "runtime/backends.h"
 #include "runtime/pass.h"
 
@@ -97,6 +98,7 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     } catch (const Unsupported& reason) {
         fallback_reason_ = reason.what();
     }
+    if (!options.mmproj.empty()) projector_ = std::make_shared<Projector>(*this, options);
 }
 
 TargetModel::TargetModel(const TargetModel& whole, Role role)

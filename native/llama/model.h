@@ -12,6 +12,8 @@ struct llama_vocab;
 
 namespace pydflash {
 
+class Projector;
+
 class TargetModel final : public Tokenizer {
 public:
     // A model may also draft for another, whole or with its layer for multi-token prediction (MTP) alone.
@@ -29,6 +31,8 @@ public:
     const llama_vocab* vocab() const { return vocab_; }
     const std::string& path() const { return path_; }
     const std::vector<llama_adapter_lora*>& adapters() const { return adapters_; }  // none in a dry run
+
+    const Projector* projector() const { return projector_.get(); }  // null without options.mmproj
 
     bool drafts() const { return role_ >= kDrafter; }
     bool is_mtp() const { return role_ == kMtp; }
@@ -80,6 +84,8 @@ public:
     bool adds_bos() const override;
     std::string chat_template(const char* name = nullptr) const override;
     std::map<std::string, int32_t> infill_tokens() const override;
+    bool reads_images() const override { return projector_ != nullptr; }
+    std::vector<int32_t> image_tokens(int width, int height, int index) const override;
 
 private:
     std::string path_;
@@ -92,6 +98,7 @@ private:
     std::shared_ptr<llama_model> model_;
     const llama_vocab* vocab_;
     std::vector<llama_adapter_lora*> adapters_;
+    std::shared_ptr<const Projector> projector_;
     mutable std::once_flag found_special_;
     mutable std::vector<int32_t> cut_first_;  // the special tokens, in the order that a text is searched
 };

@@ -23,6 +23,7 @@ KnownParts known_parts(const ggml_tensor* node) {
         case GGML_OP_RMS_NORM:
         case GGML_OP_SOFT_MAX:
         case GGML_OP_ARGSORT: return {1, 1};
+        case GGML_OP_PAD:  // only at the end of a token's embedding
         case GGML_OP_SCALE:
         case GGML_OP_CLAMP: return {1, 2};
         case GGML_OP_DSV4_HC_PRE:

@@ -49,6 +49,8 @@ TokenGraph::TokenGraph(const LlamaContext& context)
     params.n_outputs = 1;
     params.res = result_.get();
     model.build_graph(params);
+    if (const ggml_tensor* rows = result_->t_inp_embd; rows && rows->op != GGML_OP_NONE)
+        input_embeddings_ = model.hparams.n_embd_inp() == model.hparams.n_embd ? rows : rows->src[0];
     context.memory()->seq_rm(0, -1, -1);
 }
 

@@ -25,6 +25,9 @@ public:
 
     const ggml_tensor* feature(int layer) const;
 
+    // The token's embedding, whose place an image's row would take. Null if the graph has no such place.
+    const ggml_tensor* input_embeddings() const { return input_embeddings_; }
+
     // What one of the graph's inputs holds.
     enum class Input {
         kUnknown,
@@ -42,6 +45,7 @@ public:
 private:
     const int layers_;
     std::unique_ptr<llm_graph_result> result_;
+    const ggml_tensor* input_embeddings_ = nullptr;
 };
 
 }  // namespace pydflash

@@ -5,6 +5,7 @@
 
 #include "core/checks.h"
 #include "llama/model.h"
+#include "llama/projector.h"
 #include "text/splitter.h"
 
 // Defined by ggml/hooks.cmake. If it is set, llama.cpp calls it in place of std::regex.
@@ -167,6 +168,11 @@ std::map<std::string, int32_t> TargetModel::infill_tokens() const {
                                              {"separator", llama_vocab_fim_sep(vocab_)}};
     std::erase_if(tokens, [](const auto& token) { return token.second == LLAMA_TOKEN_NULL; });
     return tokens;
+}
+
+std::vector<int32_t> TargetModel::image_tokens(int width, int height, int index) const {
+    require(projector_ != nullptr, "the model has no projector to read images with");
+    return projector_->tokens(width, height, index);
 }
 
 }  // namespace pydflash

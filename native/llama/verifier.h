@@ -46,6 +46,7 @@ struct PromptChunk {
     int slot;
     int length;
     std::span<const int32_t> tokens;
+    std::vector<const float*> embeddings;  // of each row that is an image's, and else null; or empty
 };
 
 // A copy of a slot's cache in host memory, as it was after `length` tokens. A checkpoint has only the part

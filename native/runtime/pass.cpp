@@ -9,11 +9,14 @@
 namespace pydflash {
 namespace {
 
-// The positions that a row sees. `end` is the position after its sequence's deepest row.
-BatchRow::Visible visible_from(int position, const Mask& mask, int oldest, int end) {
+// The positions that a row sees. `end` is the position after its sequence's deepest row, and
+// `own_end` is RowInput::visible_end.
+BatchRow::Visible visible_from(int position, const Mask& mask, int oldest, int end, int own_end) {
     const int reach = mask.chunked ? position % mask.window : mask.window - 1;
     const int first = std::max(oldest, position - reach);
-    const int last = mask.causal ? position : position + std::min(reach, end - 1 - position);
+    const int last = own_end       ? own_end - 1
+                     : mask.causal ? position
+                                   : position + std::min(reach, end - 1 - position);
     return {first, last + 1, partition_of(first), partition_of(last) + 1};
 }
 
@@ -84,8 +87,16 @@ void Pass::add_sequence(const Sequence& sequence) {
                                            sequence.depths[i]);
         for (int c = 0; c < kMaxCaches; c++)
             row.cells[c] = sequence.cells[c].empty() ? 0 : sequence.cells[c][i];
-        for (size_t m = 0; m < masks.size(); m++)
-            row.visible[m] = visible_from(row.position, masks[m], sequence.oldest[masks[m].cache], end);
+        const RowInput input = sequence.inputs.empty()
+                                   ? RowInput{{row.position, row.position, row.position, 0}}
+                                   : sequence.inputs[i];
+        std::ranges::copy(input.rope, row.rope);
+        row.image_row = input.image_row;
+        for (size_t m = 0; m < masks.size(); m++) {
+            const int cache = masks[m].cache;
+            row.visible[m] =
+                visible_from(row.position, masks[m], sequence.oldest[cache], end, input.visible_end[cache]);
+        }
     }
 
     if (!sequence.prompt) round_rows_ = rows_.size();

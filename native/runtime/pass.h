@@ -24,6 +24,13 @@ struct Scheduled {
 
 class Pass {
 public:
+    // For a row that is not simply a token which sees the positions up to its own.
+    struct RowInput {
+        std::array<int32_t, 4> rope;  // these two are BatchRow's
+        int image_row = 0;
+        std::array<int, kMaxCaches> visible_end{};  // the position after the last that it sees; 0: as usual
+    };
+
     // One sequence's rows. They come in depth-first order, so the rows of a branch follow each other.
     struct Sequence {
         int slot = 0;
@@ -39,6 +46,8 @@ public:
         // The rows are a chain of a prompt's tokens. They get no logits, and the pass itself takes them into
         // the recurrent states.
         bool prompt = false;
+
+        std::vector<RowInput> inputs;  // of each row, or empty
     };
 
     Pass(std::shared_ptr<Executor> executor, Scheduled scheduled);

@@ -8,6 +8,7 @@ from pydflash.cli import info
 from pydflash.cli.answer import Answerer
 from pydflash.cli.chat import Chat
 from pydflash.cli.drafts import COLOURS, MARKS, has_colour
+from pydflash.cli.images import image_names, read_image, require_projector, user_message
 from pydflash.cli.prompt import add_prompt_flags, read_prompt, system_messages
 from pydflash.generation import Generator, Options
 from pydflash.generation.chat.prompt import ChatPrompt
@@ -59,11 +60,18 @@ def main(argv: Sequence[str]) -> int:
     chatting = prompt is None or (args.conversation and not args.single_turn)
     if chatting and args.conversation is False:
         parser.error("-no-cnv needs a prompt: -p, -f, or standard input")
+    if args.images and args.conversation is False:
+        parser.error("--image needs the chat template, which -no-cnv turns off")
+    images = [read_image(name) for name in args.images]
+    if not images and not chatting and args.mmproj is None:
+        args.mmproj = False  # It would only take time and memory.
 
     with logging_as_asked(args, StandardError()), make_generator(args) as generator:
+        if images:
+            require_projector(generator.info)
         # A model with no template continues a lone prompt. Whatever needs a template gets ChatML.
         as_chat = args.conversation is not False and (
-            generator.info.has_chat_template or chatting or needs_template
+            generator.info.has_chat_template or chatting or needs_template or images
         )
         if as_chat and args.reasoning_budget not in (None, -1):
             options["markup"] = _reasoning_markup(generator, options, args)
@@ -71,9 +79,9 @@ def main(argv: Sequence[str]) -> int:
         answerer = Answerer(generator, options, as_json=args.json, styles=styles)
         system = system_messages(args)
         if prompt is None or chatting:
-            Chat(answerer, system).run(prompt, args.single_turn)
+            Chat(answerer, system, images).run(prompt, args.single_turn)
         elif as_chat:
-            answerer.answer([*system, {"role": "user", "content": prompt}])
+            answerer.answer([*system, user_message(prompt, images)])
         else:
             answerer.answer(prompt)
     return 0
@@ -99,6 +107,15 @@ def _parser() -> Parser:
 
     group = parser.add_argument_group("prompt")
     add_prompt_flags(group)
+    group.add_argument(
+        "--image",
+        dest="images",
+        action="extend",
+        default=[],
+        type=image_names,
+        metavar="FILE,...",
+        help="goes in front of the prompt, or of a chat's first message",
+    )
     for names, value, help in (
         (
             "-cnv --conversation",

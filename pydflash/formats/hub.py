@@ -76,6 +76,17 @@ def find_sidecar(target: HubModel, kinds: Sequence[str], tag: str) -> HubModel |
     return _find(target.repo, choose, lambda _: False)[0]
 
 
+def find_projector(target: HubModel) -> HubModel | None:
+    """The projector beside a GGUF target that `find` gave. Only what that has learned is used: no request."""
+    snapshot, present = _cached_files(target.repo)
+    projectors = repository.gguf_groups(_saved_listing(target.repo) or present)["mmproj"]
+    if not (files := repository.nearest(projectors, target.files[0], "")):
+        return None
+    return HubModel(
+        target.repo, tuple(files), snapshot / files[0] if snapshot and files[0] in present else None
+    )
+
+
 def download(model: HubModel) -> Path:
     """The model's folder, or its first GGUF file."""
     paths = [_download(model.repo, file) for file in model.files]

@@ -17,9 +17,12 @@ MEMORY = 768 << 20
 _PACKAGE = Path(__file__).parents[1]
 
 
-def probe_load(path: Path, extension: Path, draft: Path | None = None) -> str | None:
+def probe_load(
+    path: Path, extension: Path, draft: Path | None = None, projector: Path | None = None
+) -> str | None:
     """What went wrong, if anything. `extension` is the file of `pydflash._native`."""
-    command = [sys.executable, "-P", "-S", __file__, str(extension.parent), str(path), str(draft or "")]
+    command = [sys.executable, "-P", "-S", __file__, str(extension.parent), str(path)]
+    command += [str(draft or ""), str(projector or "")]
     # Without these, ggml starts gdb when it aborts, and every probe waits for the GPU's driver to load.
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": ""}
     environment["PYDFLASH_KERNELS"] = (
@@ -40,7 +43,7 @@ def probe_load(path: Path, extension: Path, draft: Path | None = None) -> str | 
     return ": ".join([f"llama.cpp did not survive a probe load ({ending})", *map(str.strip, last_line)])
 
 
-def _child(extension_folder: str, path: str, draft: str) -> None:
+def _child(extension_folder: str, path: str, draft: str, projector: str) -> None:
     # A bare package spares the child pydflash's own imports, NumPy among them.
     package = sys.modules["pydflash"] = types.ModuleType("pydflash")
     package.__path__ = [extension_folder, str(_PACKAGE)]
@@ -51,8 +54,9 @@ def _child(extension_folder: str, path: str, draft: str) -> None:
         _limit(resource.RLIMIT_DATA, int(usage.read_text().split()[5]) * resource.getpagesize() + MEMORY)
     options = TargetOptions()
     options.device, options.n_ctx, options.n_threads = "cpu", 64, 1
+    options.set_mmproj(projector)
     try:
-        dry_run(path, draft, options) if draft else check_target(path)
+        dry_run(path, draft, options) if draft or projector else check_target(path)
     except (ValueError, RuntimeError, MemoryError) as error:
         sys.stdout.buffer.write(str(error).removeprefix(f"{path}: ").encode(errors="replace"))
         sys.exit(1)

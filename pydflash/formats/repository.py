@@ -38,8 +38,8 @@ def choose(files: Listing, tag: str, kinds: Sequence[str]) -> list[str]:
     """The files of the first of `kinds` that the repository has; none if it has none.
 
     A kind is "model" for a GGUF language model, one of `SIDECARS`, "checkpoint", "tokenizer" for a
-    checkpoint without its weights, "settings" for its config.json alone, "adapter" for a PEFT adapter, or
-    "gguf" for any GGUF file in a repository that seems to hold no model.
+    checkpoint without its weights, "settings" for its config.json alone, "adapter" for a PEFT adapter,
+    "mmproj" for a projector, or "gguf" for any GGUF file in a repository that seems to hold no model.
     `tag` is a quantisation, a GGUF file's path, or empty.
     """
     if tag.endswith(".gguf"):
@@ -53,7 +53,7 @@ def choose(files: Listing, tag: str, kinds: Sequence[str]) -> list[str]:
             found = _matching(list(files), "config.json")
         elif kind == "adapter":
             found = [] if tag else adapter_files(files)
-        elif kind in SIDECARS:
+        elif kind in (*SIDECARS, "mmproj"):
             found = nearest(groups[kind], model[0] if model else "", tag)
         elif kind == "gguf":
             found = [] if groups["model"] else _tagged([file for k in SIDECARS for file in groups[k]], tag)
@@ -65,9 +65,9 @@ def choose(files: Listing, tag: str, kinds: Sequence[str]) -> list[str]:
 
 
 def gguf_groups(files: Listing) -> dict[str, list[str]]:
-    """The GGUF models, and each kind of sidecar, by their first parts. Files near the top come first.
+    """The GGUF models, projectors and each kind of sidecar, by their first parts.
 
-    Image projectors and importance matrices are left out.
+    Files near the top come first. Importance matrices are left out.
     """
     firsts = {part_names(file)[0] for file in files if file.endswith(".gguf") and not _is_accessory(file)}
     sizes = {file: sum(files.get(part, 0) for part in part_names(file)) for file in firsts}
@@ -78,6 +78,9 @@ def gguf_groups(files: Listing) -> dict[str, list[str]]:
     for file in sorted(firsts, key=lambda file: (file.count("/"), file)):
         small = parameters[file] < most_parameters / 2 and sizes[file] < 0.9 * most_bytes
         groups[_kind(file, small)].append(file)
+    groups["mmproj"] = sorted(
+        file for file in files if fnmatch(PurePosixPath(file).name.lower(), "*mmproj*.gguf")
+    )
     return groups
 
 

@@ -89,10 +89,10 @@ def resolve_adapter(model: StrPath, *, target: StrPath | None = None) -> Path:
     base = adapter.base_settings(path, locate(target, "target", weights=False) if target else None)
 
     def build(output: Path) -> None:
-        print(f"converting {_label(model, path)} into {output.parent}", file=sys.stderr)
+        print(f"converting {label_of(model, path)} into {output.parent}", file=sys.stderr)
         adapter.write_adapter(path, base, output, "f32")
 
-    return cached(path, _label(model, path), f"adapter for {base}", build)
+    return cached(path, label_of(model, path), f"adapter for {base}", build)
 
 
 def has_mtp_layer(path: Path) -> bool:
@@ -168,7 +168,9 @@ def convert(
         if target is not None or not (source / "config.json").is_file():
             raise ValueError("mmproj takes a checkpoint with a config.json, and no target")
         converter.require(source, "a projector is asked for")
-        converter.convert_model(source, output, type, name=_label(name, source), private=private, mmproj=True)
+        converter.convert_model(
+            source, output, type, name=label_of(name, source), private=private, mmproj=True
+        )
     elif adapter.is_adapter(source):
         adapter.write_adapter(source, adapter.base_settings(source, target), output, type)
     elif model := reader.read_if_supported(source, "any", target):
@@ -178,7 +180,7 @@ def convert(
     elif target is not None:
         raise ValueError(f"target is only for drafters and adapters, and {source} is neither")
     else:
-        converter.convert_model(source, output, type, name=_label(name, source), private=private)
+        converter.convert_model(source, output, type, name=label_of(name, source), private=private)
     return output
 
 
@@ -285,7 +287,7 @@ def _model_in(folder: Path, choices: Sequence[str]) -> Path:
     return locate(folder / models[0], "any")
 
 
-def _label(model: StrPath, source: Path) -> str:
+def label_of(model: StrPath, source: Path) -> str:
     """The last part of a model's path or hub name."""
     return Path(os.path.abspath(source if os.path.exists(model) else model)).name
 
@@ -293,7 +295,7 @@ def _label(model: StrPath, source: Path) -> str:
 def _converted(
     model: StrPath, source: Path, role: Role, type: str | None, target: Path | None = None
 ) -> Path:
-    label = _label(model, source)
+    label = label_of(model, source)
     variant = f"{role} {type}" + (f" for {target_depth(target)} layers" if target else "")
     rounded = f", quantised to {type.upper()}" if type else ""
 

@@ -90,12 +90,15 @@ class Generator:
         )
         if not isinstance(chat_template, str | None):
             raise TypeError(f"chat_template must be a string, not {type(chat_template).__name__}")
+        access = loading.media_access(more)
         models = loading.choose_models(target, draft, spec_type)
+        mmproj = loading.choose_projector(target, models.target, more.get("mmproj"))
+        options.set_mmproj(mmproj or "")
         native, draft_file = loading.load(models, options, bool(draft_screen), sample_from_anchor)
 
-        tokenizer = Tokenizer(native.tokenizer, chat_template, bool(jinja))
+        tokenizer = Tokenizer(native.tokenizer, chat_template, bool(jinja), access)
         self._engine = Engine(native, tokenizer, models.function)
-        self.info = describe(native.info, models.target, draft_file, tokenizer.has_chat_template)
+        self.info = describe(native.info, models.target, draft_file, tokenizer.has_chat_template, mmproj)
         self.defaults = cast(Options, file_defaults(read_header(models.target).keys))
         """The sampling options that the target's file recommends. A request's own take their place."""
 

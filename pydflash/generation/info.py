@@ -53,14 +53,21 @@ class GeneratorInfo:
     """The tensors that are placed apart from their layers, as given or fitted."""
     n_ctx_train: int = 0
     """The context that the target was trained on, times any stretch by `rope_freq_scale`."""
+    mmproj: pathlib.Path | None = None
+    """The projector. Without one, images are refused."""
 
 
 def describe(
-    native: _native.GeneratorInfo, target: pathlib.Path, draft: pathlib.Path | None, has_chat_template: bool
+    native: _native.GeneratorInfo,
+    target: pathlib.Path,
+    draft: pathlib.Path | None,
+    has_chat_template: bool,
+    mmproj: pathlib.Path | None,
 ) -> GeneratorInfo:
     values: dict[str, Any] = {
         "target": target,
         "draft": draft,
+        "mmproj": mmproj,
         "has_chat_template": has_chat_template,
         "draft_sources": tuple(native.draft_sources),
         "override_tensor": tuple(native.override_tensor),

@@ -11,6 +11,7 @@ from pydflash.core.arguments import assign
 from pydflash.errors import BadTypeError, DraftWarning, ModelError, warn
 from pydflash.formats.cache import cache_dir
 from pydflash.formats.pair import resolve_pair
+from pydflash.formats.projector import projector_beside, resolve_projector, try_projector
 from pydflash.formats.resolve import StrPath, resolve_adapter
 from pydflash.generation.drafters import (
     DraftFunction,
@@ -22,6 +23,7 @@ from pydflash.generation.drafters import (
     warn_of_unused_mtp,
 )
 from pydflash.generation.foreign_names import LOAD_HINTS, unknown_option
+from pydflash.generation.images.sources import MediaAccess
 from pydflash.generation.info import GeneratorInfo
 
 _ROPE = ("rope_", "yarn_")
@@ -56,6 +58,18 @@ class LoadOptions(TypedDict, total=False):
     cache_ram: int | None
     """MiB of host memory for the caches of conversations that have lost their slot."""
 
+    mmproj: StrPath | Literal[False] | None
+    """The projector that reads images. By default it is the one in the target's repository or checkpoint."""
+    mmproj_offload: bool | None
+    image_min_tokens: int | None
+    image_max_tokens: int | None
+    media_path: StrPath | None
+    """The folder that an image's file: URL may name files in."""
+    media_allow_urls: bool | None
+    """Whether an image's http: or https: URL is downloaded, if its address is a public one."""
+    media_allow_private_urls: bool | None
+    """The same for any address."""
+
 
 def target_options(
     target: StrPath | None,
@@ -88,7 +102,9 @@ def target_options(
 
 
 def _assign_load_options(native: _native.TargetOptions, options: Mapping[str, Any], target: StrPath) -> None:
-    values = dict(options)
+    values = {
+        name: value for name, value in options.items() if name != "mmproj" and not name.startswith("media_")
+    }
     for adapter in values.pop("lora", None) or ():
         match adapter:
             case (str() | os.PathLike() as path, int() | float() as scale):
@@ -126,6 +142,33 @@ def choose_models(
     target_file, draft_file = resolve_pair(target, False if plain or callable(draft) else draft, kinds)
     mtp = draft is None and draft_file is None and spec_type is None and own_mtp_loads(target_file)
     return Models(target_file, draft_file, function, types, mtp, wants_drafter=not plain)
+
+
+def media_access(options: LoadOptions) -> MediaAccess:
+    given: dict[str, Any] = {
+        name: value for name, value in options.items() if name.startswith("media_") and value
+    }
+    return MediaAccess(**given)
+
+
+def choose_projector(
+    target: StrPath | None, target_file: Path, mmproj: StrPath | Literal[False] | None
+) -> Path | None:
+    """A projector that was not asked for must not keep a model from reading text."""
+    if mmproj is False or (mmproj is None and target is None):
+        return None
+    if not isinstance(mmproj, str | os.PathLike | None):
+        raise BadTypeError(f"mmproj must be a path, a hub name or False, not {type(mmproj).__name__}")
+    try:
+        file = projector_beside(target or "") if mmproj is None else resolve_projector(mmproj)
+        if file:
+            try_projector(target_file, file)
+    except (ModelError, FileNotFoundError) as error:
+        if mmproj is not None:
+            raise
+        warn(f"images cannot be read: {error}; mmproj=False (--no-mmproj) skips the projector", UserWarning)
+        return None
+    return file
 
 
 def load(

@@ -35,6 +35,8 @@ class Stats:
     verify_seconds: float = 0.0
     sources: Mapping[str, SourceStats] = field(default_factory=dict, hash=False)
     """By the names in `GeneratorInfo.draft_sources`. A token that two sources proposed counts for both."""
+    encoded_images: int = 0
+    """Of the prompt's images, those that no cache had. `prompt_seconds` includes their encoding."""
 
     @property
     def tokens_per_round(self) -> float:

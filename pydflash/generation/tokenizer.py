@@ -9,8 +9,10 @@ from pydflash import _native
 from pydflash.core.arguments import whole_number
 from pydflash.core.text import well_formed
 from pydflash.errors import BadTypeError, BadValueError
-from pydflash.generation.chat.request import ChatInputs, allow_signals
+from pydflash.generation.chat.request import ChatInputs, InterruptCheck, allow_signals
 from pydflash.generation.chat.tools import Tool, tool_dicts
+from pydflash.generation.images.prompt import ChatImages, PromptTokens, images_of
+from pydflash.generation.images.sources import MediaAccess
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """A string that is used as it is, token ids, or chat messages."""
@@ -20,8 +22,13 @@ class Tokenizer:
     """A target's tokenizer and chat template. Threads may share it."""
 
     def __init__(
-        self, tokenizer: _native.Tokenizer, chat_template: str | None = None, jinja: bool = True
+        self,
+        tokenizer: _native.Tokenizer,
+        chat_template: str | None = None,
+        jinja: bool = True,
+        access: MediaAccess | None = None,
     ) -> None:
+        self._access = access or MediaAccess()
         self._tokenizer, self._chat_template, self._jinja = tokenizer, well_formed(chat_template or ""), jinja
         self.has_chat_template = bool(chat_template or tokenizer.chat_template)
         """Without one, a chat is rendered as ChatML."""
@@ -43,7 +50,7 @@ class Tokenizer:
         template_kwargs: Mapping[str, Any] | None,
     ) -> list[int]:
         rendered = self._render(prompt, tools, template_kwargs)
-        return self.encode_rendered(rendered) if rendered else self._encode_plain(prompt)
+        return self.encode_rendered(*rendered) if rendered else self._encode_plain(prompt)
 
     def encode_into(
         self,
@@ -54,14 +61,21 @@ class Tokenizer:
     ) -> None:
         """Sets a request's prompt. A chat's reply shows the control tokens around reasoning and calls."""
         rendered = self._render(prompt, tools, template_kwargs)
-        request.prompt = self.encode_rendered(rendered) if rendered else self._encode_plain(prompt)
+        request.prompt = tokens = self.encode_rendered(*rendered) if rendered else self._encode_plain(prompt)
+        for image in images_of(tokens):
+            request.add_image(image.width, image.height, image.hash, image.rgb)
         if rendered and not (request.grammar or request.markup.shown_tokens):
-            turn = rendered.turn(_native.ReplyShape(None, False, None, True), allow_signals)
+            turn = rendered[0].turn(_native.ReplyShape(None, False, None, True), allow_signals)
             request.markup.shown_tokens = self._single_tokens(
                 json.loads(turn.description())["preserved_tokens"]
             )
 
-    def encode_rendered(self, chat: _native.RenderedChat) -> list[int]:
+    def encode_rendered(
+        self, chat: _native.RenderedChat, images: ChatImages, check: InterruptCheck = allow_signals
+    ) -> list[int]:
+        """`chat` was rendered from the messages of `images`."""
+        if images:
+            return images.encode(chat, self._tokenizer, self._access, check)
         return chat.tokens(self._tokenizer)
 
     def markup(
@@ -113,12 +127,14 @@ class Tokenizer:
         prompt: Any,
         tools: Sequence[Tool] | None,
         template_kwargs: Mapping[str, Any] | None,
-    ) -> _native.RenderedChat | None:
+    ) -> tuple[_native.RenderedChat, ChatImages] | None:
         """None if the prompt is no chat."""
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return ChatInputs(prompt, tool_dicts(tools), template_kwargs or {}).render(self.renderer)
+            images = ChatImages(prompt)
+            inputs = ChatInputs(images.messages, tool_dicts(tools), template_kwargs or {})
+            return inputs.render(self.renderer), images
         if tools or template_kwargs:
             raise BadValueError("tools and chat_template_kwargs need a prompt of chat messages")
         return None
@@ -133,7 +149,8 @@ class Tokenizer:
         if not isinstance(prompt, list | tuple):
             kind = type(prompt).__name__
             raise BadTypeError(f"a prompt must be a string, or a list of token ids or messages, not {kind}")
-        return [whole_number(token, "a token of the prompt") for token in prompt]
+        tokens = [whole_number(token, "a token of the prompt") for token in prompt]
+        return PromptTokens(tokens, images) if (images := images_of(prompt)) else tokens
 
     def _single_tokens(self, texts: Sequence[str]) -> list[int]:
         """The tokens of those texts that are one token."""

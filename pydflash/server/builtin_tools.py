@@ -72,6 +72,6 @@ ANTHROPIC = {
 """By their types, less the date that ends each."""
 
 
-def check_needs_no_images(kind: str) -> None:
+def check_supported(kind: str) -> None:
     if kind.startswith(("computer", "browser", "video_read")):
-        raise ValueError(f"a tool of the type {kind} needs a model that sees images; only text is supported")
+        raise ValueError(f"a tool of the type {kind} is not supported; declare its actions as functions")

@@ -5,6 +5,7 @@ from typing import cast
 from pydflash.errors import BadValueError, ModelError, OptionError
 from pydflash.generation import Generator
 from pydflash.generation.chat.conversation import ChatFields, ChatOptions, Conversation
+from pydflash.server.chat_request import with_notes_for_images
 from pydflash.server.conversation import ChatBody
 from pydflash.server.errors import refuse
 from pydflash.server.intake import check_abandoned
@@ -27,6 +28,8 @@ def conversation(generator: Generator, settings: Settings, body: ChatBody) -> Co
     options = cast(ChatOptions, {**body.options(generator, settings), **defaults, **given})
     variables = settings.defaults.get("chat_template_kwargs")
     messages = [message.for_template() for message in body.messages]
+    if not generator.info.mmproj:
+        messages = list(map(with_notes_for_images, messages))
     try:
         return Conversation(
             generator.tokenizer, messages, options, {"chat_template_kwargs": variables}, check_abandoned

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import PrivateAttr
 
+from pydflash.generation.images.prompt import is_image_part
 from pydflash.server.conversation import ChatBody
 from pydflash.server.custom_tools import CustomTool
 from pydflash.server.fields import Fields
@@ -14,12 +15,24 @@ Json = dict[str, Any]
 
 
 def media_note(kind: object) -> str | None:
-    """What the model reads in place of a tool's result of this type, if that is not text.
+    """What the model reads in place of a tool's result of this type, if it cannot read that.
 
     To refuse it would end the conversation for good, since each later request holds the result again.
     """
     found = re.search("image|screenshot|audio|video|file|document|browser", str(kind))
-    return found and f"[The tool's {found[0]} output is left out, because this model reads only text.]"
+    return found and f"[The tool's {found[0]} output is left out, because this model cannot read it.]"
+
+
+def image_part(url: object) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def with_notes_for_images(message: Json) -> Json:
+    """A tool's result as a model without a projector reads it. Other messages stay as they are."""
+    if message["role"] != "tool" or not isinstance(parts := message.get("content"), list):
+        return message
+    note = {"type": "text", "text": media_note("image")}
+    return message | {"content": [note if is_image_part(part) else part for part in parts]}
 
 
 class _AllowedTools(Fields):
@@ -75,7 +88,7 @@ def _reduce(message: Json) -> None:
                 call |= {"type": "function", "function": {"name": name, "arguments": {"input": text}}}
     parts = _items(message.get("content")) if message.get("role") == "tool" else []
     for place, part in enumerate(parts):
-        if isinstance(part, dict) and (note := media_note(part.get("type"))):
+        if isinstance(part, dict) and not is_image_part(part) and (note := media_note(part.get("type"))):
             parts[place] = {"type": "text", "text": note}
 
 

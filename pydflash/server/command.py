@@ -19,6 +19,8 @@ from pydflash.terminal.parser import Parser
 
 _CACHE_MIB = 8192  # or a quarter of a small machine's memory
 
+_MAX_BODY_WITH_IMAGES = 64 << 20
+
 _SETTINGS = """
     hosts cors_origins max_body max_queue shutdown_timeout timeout sse_ping_interval prefill_assistant
     reasoning_format reasoning_budget reasoning_budget_message slots path api_prefix lora
@@ -62,6 +64,8 @@ def _serve(args: argparse.Namespace) -> None:
         flags.make_generator(args) as generator,
     ):
         settings = replace(settings, defaults=generator.defaults | settings.defaults)
+        if generator.info.mmproj and args.max_body is None:
+            settings = replace(settings, max_body=_MAX_BODY_WITH_IMAGES)
         _check_defaults(generator, settings)
         server = Server(generator, settings)
         for host in (each.getsockname()[0] for each in sockets if each.family != socket.AF_UNIX):
@@ -130,8 +134,9 @@ def _parser() -> Parser:
         metavar="URL,...",
         help="the web pages that may call the server; * is any (default: localhost, only the server's own)",
     )
+    usual = f"{Settings.max_body >> 20} MiB, or {_MAX_BODY_WITH_IMAGES >> 20} with a projector"
+    add("--max-body", type=_count, metavar="BYTES", help=f"the largest request (default: {usual})")
     for name, value, meaning in [
-        ("max_body", "BYTES", "the largest request"),
         ("max_queue", "N", "the most replies that wait for a slot"),
         ("shutdown_timeout", "S", "the seconds that replies get to finish after SIGTERM"),
     ]:
@@ -168,6 +173,9 @@ def _parser() -> Parser:
         choices=("auto", "deepseek", "deepseek-legacy", "none"),
         help="none leaves the reasoning in the content",
     )
+    add("--media-path", type=_folder, metavar="FOLDER", help="let images' file: URLs name files in it")
+    add("--media-allow-urls", action="store_true", help="download images' URLs from public addresses")
+    add("--media-allow-private-urls", action="store_true", help="and from any other, this machine's too")
     add_log_flags(parser)
     flags.add_model_flags(parser)
     flags.add_sampling_flags(parser)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from pydflash.generation.images.prompt import is_image_part
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields, Sampling, expecting
 
@@ -87,6 +88,8 @@ class ChatBody(Sampling):
 
 
 def _characters(value: object) -> int:
+    if is_image_part(value):
+        return 1
     if isinstance(value, dict | list):
         return sum(map(_characters, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str) else 1

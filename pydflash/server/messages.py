@@ -10,8 +10,8 @@ from pydantic import Field, field_validator
 from pydflash.generation import Output, Stats
 from pydflash.server import builtin_tools, wire
 from pydflash.server.blocks import Block, BlockReply, Translated
-from pydflash.server.chat_request import ChatRequest, media_note
-from pydflash.server.errors import ApiError
+from pydflash.server.chat_request import ChatRequest, image_part, media_note
+from pydflash.server.errors import ApiError, refuse
 from pydflash.server.fields import Fields, note_ignored
 from pydflash.server.foreign_fields import unsupported
 from pydflash.server.reply import Json, timings
@@ -27,8 +27,9 @@ def _as_blocks(content: object) -> object:
 
 
 class ContentBlock(Fields):
-    type: Literal["text", "thinking", "tool_use", "tool_result", "skipped"]
+    type: Literal["text", "image", "thinking", "tool_use", "tool_result", "skipped"]
     text: str = ""
+    url: str = ""
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -52,6 +53,10 @@ class ContentBlock(Fields):
                 "content": content,
             }:
                 return cls._quoted(data, content)
+            case {"type": "image", "source": {"type": "base64", "data": str(encoded)}}:
+                return {"type": "image", "url": f"data:;base64,{encoded}"}
+            case {"type": "image", "source": {"type": "url", "url": url}}:
+                return {"type": "image", "url": url}
             case {"type": kind} if note := media_note(kind):
                 return cls._media(kind, note)
         return data
@@ -60,12 +65,15 @@ class ContentBlock(Fields):
     def _quoted(cls, data: dict[str, Any], content: object) -> dict[str, Any]:
         """A document as text, below its title and source."""
         headings = [data[name] for name in ("title", "source", "context") if isinstance(data.get(name), str)]
-        body = _text(ContentBlock.of({"type": "tool_result", "content": content}).content)
+        blocks = ContentBlock.of({"type": "tool_result", "content": content}).content
+        body = "\n".join(filter(None, (block.text or media_note(block.type) for block in blocks)))
         return {"type": "text", "text": "\n".join([*headings, body])}
 
     @classmethod
     def _media(cls, kind: str, note: str) -> dict[str, Any]:
-        raise ValueError(f"a block of the type {kind} is not supported; only text is")
+        raise ValueError(
+            f"a block of the type {kind} is not supported; only text is, and images by base64 or URL"
+        )
 
 
 class ResultBlock(ContentBlock):
@@ -78,6 +86,14 @@ def _text(blocks: Sequence[ContentBlock]) -> str:
     return "\n".join(block.text for block in blocks if block.text)
 
 
+def _parts(blocks: Sequence[ContentBlock]) -> list[Json]:
+    return [
+        image_part(block.url) if block.type == "image" else {"type": "text", "text": block.text}
+        for block in blocks
+        if block.type in ("text", "image")
+    ]
+
+
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: list[ContentBlock]
@@ -88,13 +104,14 @@ class Turn(Fields):
         """Results come first, since templates expect them right after their calls."""
         results = [block for block in self.content if block.type == "tool_result"]
         for result in results:
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": _text(result.content)}
+            has_image = any(block.type == "image" for block in result.content)
+            content = _parts(result.content) if has_image else _text(result.content)
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
         if not results or len(results) < len(self.content):
             uses = (block for block in self.content if block.type == "tool_use")
-            texts = [{"type": "text", "text": block.text} for block in self.content if block.type == "text"]
             yield {
                 "role": self.role,
-                "content": texts or "",
+                "content": _parts(self.content) or "",
                 "reasoning_content": "".join(block.thinking for block in self.content) or None,
                 "tool_calls": [
                     {"id": use.id, "function": {"name": use.name, "arguments": use.input}} for use in uses
@@ -112,7 +129,7 @@ class Tool(Fields):
     @classmethod
     def _known(cls, data: dict[str, Any]) -> dict[str, Any]:
         kind = str(data.get("type"))
-        builtin_tools.check_needs_no_images(kind)
+        builtin_tools.check_supported(kind)
         if function := builtin_tools.ANTHROPIC.get(kind.rpartition("_")[0]):
             own = {"description": function["description"], "input_schema": function["parameters"]}
             return data | own | {"type": "custom"}
@@ -162,6 +179,8 @@ class MessagesBody(Translated):
         if (self.model_extra or {}).get("mcp_servers"):
             raise unsupported("mcp_servers")
         note_ignored("tool of the type", [tool.type for tool in self.tools if tool.type != "custom"])
+        if any(block.type == "image" for block in self.system):
+            raise refuse("system", "it takes only text")
         system = _STAMP.sub(r"\1fffff;", _text(self.system))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in turn.as_messages()]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator
 
 from pydflash.server.blocks import Translated
-from pydflash.server.chat_request import ChatRequest, media_note
+from pydflash.server.chat_request import ChatRequest, image_part, media_note
 from pydflash.server.errors import refuse
 from pydflash.server.fields import Fields, expecting, note_ignored
 from pydflash.server.toolbox import Key, Reference, Tool, Toolbox
@@ -29,26 +29,40 @@ _COMPACTED = "[The conversation before this point is left out, because its summa
 
 
 class Part(Fields):
-    type: Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text"]
+    type: Literal[
+        "input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text", "input_image"
+    ]
     text: str = ""
     refusal: str = ""
+    image_url: str = ""
 
     @classmethod
     def _known(cls, data: Json) -> Json:
-        if media_note(data.get("type")):
-            raise ValueError(f"a part of the type {data['type']} is not supported; only text is")
+        match data:
+            case {"type": "input_image" | "computer_screenshot", "image_url": str(url)}:
+                return {"type": "input_image", "image_url": url}
+            case {"type": kind} if note := media_note(kind):
+                return cls._media(kind, note)
         return data
+
+    @classmethod
+    def _media(cls, kind: str, note: str) -> Json:
+        raise ValueError(f"a part of the type {kind} is not supported; only text is, and images by image_url")
+
+    def for_chat(self) -> Json:
+        if self.type == "input_image":
+            return image_part(self.image_url)
+        return {"type": "text", "text": self.text or self.refusal}
 
 
 class ResultPart(Part):
     @classmethod
-    def _known(cls, data: Json) -> Json:
-        note = media_note(data.get("type"))
-        return {"type": "text", "text": note} if note else data
+    def _media(cls, kind: str, note: str) -> Json:
+        return {"type": "text", "text": note}
 
 
 def _parts(parts: list[Part] | list[ResultPart]) -> list[Json]:
-    return [{"type": "text", "text": part.text or part.refusal} for part in parts]
+    return [part.for_chat() for part in parts]
 
 
 class Reasoning(Fields):

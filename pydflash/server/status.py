@@ -86,7 +86,7 @@ def props(generator: Generator, settings: Settings, model: Json) -> Json:
         "model_path": str(generator.info.target),
         "model_ftype": model["meta"]["ftype"],
         "media_marker": "",
-        "modalities": {"vision": False, "video": False, "audio": False},
+        "modalities": {"vision": bool(generator.info.mmproj), "video": False, "audio": False},
         "endpoint_slots": settings.slots,
         "endpoint_props": False,
         "endpoint_metrics": True,

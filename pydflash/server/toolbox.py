@@ -70,7 +70,7 @@ class Tool(Reference):
     @classmethod
     def _known(cls, data: Json) -> Json:
         if data.get("execution") != "server":
-            builtin_tools.check_needs_no_images(str(data.get("type")))
+            builtin_tools.check_supported(str(data.get("type")))
         if data.get("type") in ("function", "custom", "namespace") and not data.get("name"):
             raise ValueError("it needs a name")
         return data

@@ -280,6 +280,8 @@ def _summary(info: GeneratorInfo) -> Iterator[str]:
     if info.device != "cpu" and (info.n_gpu_layers >= 0 or info.override_tensor):
         layers = "all layers" if info.n_gpu_layers < 0 else f"at most {counted(info.n_gpu_layers, 'layer')}"
         yield f"split:   {layers} on the GPU, {counted(len(info.override_tensor), 'tensor override')}"
+    if info.mmproj:
+        yield f"images:  {info.mmproj.name}"
     yield f"kernels: {describe_kernels(info.kernels, info.inexact_reason)}"
     if info.draft is None:
         yield f"drafter: {' and '.join(info.draft_sources) or 'none'}"

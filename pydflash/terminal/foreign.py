@@ -21,12 +21,11 @@ class Foreign:
     """By the reason."""
 
 
-_NO_MEDIA = ", which reads only text; a request with an image is refused"
 _PRESET = "name the model with -hf"
 
 SHARED = Foreign(
     implied="""
-        --no-display-prompt --no-warmup --no-mmproj --no-mmproj-auto --simple-io --swa-full
+        --no-display-prompt --no-warmup --simple-io --swa-full
         --op-offload --repack --no-skip-chat-parsing
     """,
     ignored={
@@ -61,11 +60,8 @@ SHARED = Foreign(
             --spec-ngram-map-k4v-size-n= --spec-ngram-map-k4v-min-hits= --spec-ngram-size-n=
             --spec-ngram-min-hits= -lcs= --lookup-cache-static= -lcd= --lookup-cache-dynamic=
         """,
-        _NO_MEDIA: "-mm= --mmproj= -mmu= --mmproj-url=",
-        ", which reads only text": """
-            --mmproj-auto --mmproj-offload --no-mmproj-offload -mmdev= --mmproj-device= --image-min-tokens=
-            --image-max-tokens= --video-fps= --video-timestamp-interval= --video-ffmpeg-dir=
-        """,
+        ", whose projector runs beside the target": "-mmdev= --mmproj-device=",
+        ", which reads no video": "--video-fps= --video-timestamp-interval= --video-ffmpeg-dir=",
     },
     refused={
         "it would change the text": """
@@ -73,12 +69,14 @@ SHARED = Foreign(
             --special -gan= --grp-attn-n= -gaw= --grp-attn-w= --in-prefix= --in-suffix= --in-prefix-bos
             --spec-synth-len= --spec-synth-rates=
         """,
-        "it reads only text": "--image= --audio= --video= -bf= --binary-file=",
+        "only the main command takes images": "--image=",
+        "it reads only text and images": "--audio= --video= -bf= --binary-file=",
         "--reasoning-format none leaves the reasoning in the content": "--skip-chat-parsing",
         "-cnv chats": "-i --interactive -if --interactive-first",
         "it runs on this machine's devices alone": "--rpc=",
         "the parts of a split model must lie side by side": "--ple= --shard=",
         "download the model, or name it with -hf": "-mu= --model-url= -dr= --docker-repo=",
+        "download the projector, and name it with --mmproj": "-mmu= --mmproj-url=",
         "`hf cache ls` lists the hub's models": "-cl --cache-list",
         "--help lists the flags": "--completion-bash",
         _PRESET: """
@@ -106,11 +104,9 @@ OF_SERVER = Foreign(
             -kvu --kv-unified -no-kvu --no-kv-unified --no-cache-idle-slots -nocb --no-cont-batching
             --cache-reuse= -sps= --slot-prompt-similarity= --slot-save-path= --props --sleep-idle-seconds=
             --threads-http= --tags= --cors-methods= --cors-headers= --cors-credentials --no-cors-credentials
+            --mtmd-batch-max-tokens=
         """,
-        ", which reads and writes only text": """
-            --mtmd-batch-max-tokens= --media-path= --media-allow-private-urls --tts-lang= --tts-voice=
-            --pooling= --embd-normalize=
-        """,
+        ", which writes only text": "--tts-lang= --tts-voice= --pooling= --embd-normalize=",
         ", which has no chat page": """
             --ui --webui --no-ui --no-webui --ui-config= --webui-config= --ui-config-file=
             --webui-config-file= --ui-mcp-proxy --webui-mcp-proxy --no-ui-mcp-proxy --no-webui-mcp-proxy

@@ -19,6 +19,7 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
     """With the other model flags, `load_keywords` reads them."""
     _add_memory_flags(parser)
     _add_model_changes(parser)
+    _add_projector_flags(parser)
 
     flag = flag_adder(parser.add_argument_group("prompt cache"))
     checkpoints = "-ctxcp --ctx-checkpoints --swa-checkpoints"
@@ -98,6 +99,23 @@ def _add_model_changes(parser: argparse.ArgumentParser) -> None:
     flag("--yarn-beta-slow", "yarn_beta_slow", float, "X", "where it ends")
 
 
+def _add_projector_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("images")
+    flag = flag_adder(group)
+    flag("-mm --mmproj", "mmproj", str, "MODEL", "the projector (default: the one beside a hub model)")
+    for names, dest, value, help in (
+        ("--mmproj-auto", "mmproj_auto", True, "look for that one (default)"),
+        ("--no-mmproj --no-mmproj-auto", "mmproj_auto", False, "load no projector"),
+        ("--mmproj-offload", "mmproj_offload", True, "run it on the target's GPU (default)"),
+        ("--no-mmproj-offload", "mmproj_offload", False, "run it on the CPU"),
+    ):
+        group.add_argument(*names.split(), dest=dest, action="store_const", const=value, help=help)
+    flag(
+        "--image-min-tokens", "image_min_tokens", values.integer, "N", "of an image, if its size decides them"
+    )
+    flag("--image-max-tokens", "image_max_tokens", values.integer, "N", "(default for both: the projector's)")
+
+
 def load_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """`Generator`'s keywords that follow from several flags."""
     keywords: dict[str, Any] = {}
@@ -105,6 +123,8 @@ def load_keywords(args: argparse.Namespace) -> dict[str, Any]:
         keywords["n_gpu_layers"] = -1
     if args.fit is False and args.n_ctx in (None, "auto"):
         keywords["n_ctx"] = 0
+    if args.mmproj_auto is False:
+        keywords["mmproj"] = False
     if args.load_mode is None and args.direct_io:
         keywords["load_mode"] = "dio"
     elif args.load_mode is None and args.mlock:

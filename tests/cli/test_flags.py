@@ -156,7 +156,7 @@ def test_escapes_are_llama_cpps():
         ("-ng 1", "no flag -ng"),
         ("-n5", "no flag -n5"),
         ("--control-vector a.gguf", "does not have --control-vector: it would change the text"),
-        ("--image a.png", "reads only text"),
+        ("--audio a.wav", "reads only text and images"),
         ("-ot exps", "a pattern and a device"),
         ("-ncmoe -1", "a number of layers"),
         ("--lora-scaled a.gguf", "FILE:SCALE"),

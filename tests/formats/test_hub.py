@@ -20,7 +20,7 @@ import pytest
 from pydflash import formats
 from pydflash.formats.hub import is_name
 from tests.formats import dialects
-from tests.support import drafters, targets
+from tests.support import drafters, targets, vision
 
 COMMIT = "c" * 40
 PROGRAM = """if True:
@@ -118,6 +118,21 @@ def hub(tmp_path):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+def test_the_projector_beside_a_model_is_taken_when_images_may_come(hub, tmp_path):
+    vision.qwen2vl().save((repo := hub.repo("lab/seeing")) / "tiny-Q8_0.gguf")
+    vision.qwen_projector().save(repo / "mmproj-F16.gguf")
+    (repo / "mmproj-F32.gguf").write_text("unused")
+    (image := tmp_path / "a.png").write_bytes(vision.picture(size=(16, 16)))
+    ask = "pydflash -dev none -t 1 -c 128 -p a -n 1 -hf lab/seeing"
+
+    hub.resolve(ask)
+    assert hub.downloaded() == {"tiny-Q8_0.gguf"}
+    [seen] = hub.resolve(f"{ask} --image {image}")
+    assert "images:  mmproj-F16.gguf" in seen and "error" not in seen
+    hub.requests.clear()
+    assert "images:  mmproj-F16.gguf" in hub.resolve(f"{ask} --image {image}")[0] and not hub.requests
 
 
 def test_only_what_is_needed_is_downloaded_and_then_no_request_is_made(hub):

@@ -12,6 +12,10 @@ namespace pydflash {
 constexpr int kMaxSlots = 128;
 constexpr int kMaxTreeBudget = 255;
 constexpr int kMaxLogprobs = 100;
+constexpr int kMaxImages = 256;  // in a prompt
+
+// In a prompt, this stands for each row of an image's embeddings.
+constexpr int32_t kImageToken = -1;
 
 // What is unset is the model's own.
 struct RopeOptions {
@@ -56,6 +60,11 @@ struct TargetOptions {
 
     // Where the result of the check against llama.cpp is remembered. Empty: each load checks again.
     std::string check_folder;
+
+    std::string mmproj;          // the file of the projector that reads images; empty: there is none
+    bool mmproj_offload = true;  // it runs on the target's GPU
+    int image_min_tokens = -1,
+        image_max_tokens = -1;  // where an image's size decides them; -1: the projector's
 };
 
 // Given all tokens so far, returns a tree whose anchor is the last of them, with up to `budget` more nodes.
@@ -118,6 +127,15 @@ struct SamplingOptions {
 
 enum class Speculation { kAuto, kChain, kTree, kOff };
 
+struct Image {
+    int width = 0, height = 0;
+    std::string hash;  // The caches take images with the same hash for the same, so use one such as SHA-256.
+
+    // Gives three bytes for each pixel, row by row. It is called during a step, and only if no cache has the
+    // image.
+    std::function<std::vector<uint8_t>()> rgb;
+};
+
 struct Request : SamplingOptions {
     std::vector<int32_t> prompt;
     int max_tokens = -1;  // -1: until the context is full; 0: the prompt is only read into the cache
@@ -142,6 +160,9 @@ struct Request : SamplingOptions {
     // before `prompt_logprobs_start` can then come from the prompt cache.
     std::optional<int> prompt_logprobs;
     std::optional<int> prompt_logprobs_start;  // unset: 1, since the first token has none
+
+    // The prompt holds the Tokenizer::image_tokens() of each of these, in this order.
+    std::vector<Image> images;
 };
 
 // A token that two sources proposed counts for both.
@@ -156,6 +177,7 @@ struct Stats {
     double prompt_seconds = 0, decode_seconds = 0;
     double draft_seconds = 0, verify_seconds = 0;  // parts of decode_seconds
     std::vector<SourceStats> sources;
+    int encoded_images = 0;  // those that no cache had
 };
 
 // Of the target's own distribution, before temperature and filters, unless post_sampling_probs is set.
@@ -232,6 +254,11 @@ public:
     virtual std::string chat_template(const char* name = nullptr) const = 0;
     // Those that it has of prefix, suffix, middle, repository and separator.
     virtual std::map<std::string, int32_t> infill_tokens() const = 0;
+
+    virtual bool reads_images() const = 0;
+    // An image's place in a prompt, after `index` others: kImageToken for each row, and the tokens around
+    // those.
+    virtual std::vector<int32_t> image_tokens(int width, int height, int index) const = 0;
 };
 
 // Requests wait in order for a slot, and those that have one advance together. One thread may use it at a

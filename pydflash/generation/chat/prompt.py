@@ -1,6 +1,7 @@
 """A chat request in the model's own format: its prompt, and how the reply is held to the format and read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from pydflash import _native
@@ -11,6 +12,7 @@ from pydflash.generation.chat.reader import Parser, Reader
 from pydflash.generation.chat.reasoning import ReasoningParser
 from pydflash.generation.chat.request import ChatInputs, Function, InterruptCheck, Json, allow_signals
 from pydflash.generation.chat.turn import Turn, generic_turn
+from pydflash.generation.images.prompt import ChatImages
 from pydflash.generation.options import Options
 from pydflash.generation.tokenizer import Tokenizer
 
@@ -24,7 +26,8 @@ class ChatPrompt:
         self, tokenizer: Tokenizer, request: ChatInputs, check: InterruptCheck = allow_signals
     ) -> None:
         self._tokenizer, self._request, self._check = tokenizer, request, check
-        self._rendered = request.render(tokenizer.renderer, check)
+        self._images = ChatImages(request.messages)
+        self._rendered = replace(request, messages=self._images.messages).render(tokenizer.renderer, check)
         names, functions = request.callable_names, list(map(Function.of, request.tools))
         self._places = [place for place, one in enumerate(functions) if names is None or one.name in names]
         self._functions = [functions[place] for place in self._places]
@@ -33,10 +36,10 @@ class ChatPrompt:
 
     @property
     def text(self) -> str:
-        return self._rendered.text().decode(errors="replace")
+        return self._images.shown(self._rendered.text()).decode(errors="replace")
 
     def encode(self) -> list[int]:
-        return self._tokenizer.encode_rendered(self._rendered)
+        return self._tokenizer.encode_rendered(self._rendered, self._images, self._check)
 
     def markup(self, reasoning_budget: int = -1, budget_message: str = "") -> _native.Markup:
         """The reply's tags. A reasoning of `reasoning_budget` tokens is ended with `budget_message`."""

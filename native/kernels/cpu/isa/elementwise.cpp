@@ -101,7 +101,7 @@ private:
                 widen(worker_.batch.embedding(step, row_), step.table.type, step.table.cols, x_);
                 return void(__builtin_memcpy(v, x_ + first_, count * sizeof(float)));
             case Op::kAngles:
-                for (int i = 0; i < count; i++) v[i] = rope_angle(step, own_.position, first_ + i);
+                for (int i = 0; i < count; i++) v[i] = rope_angle(step, own_, first_ + i);
                 return;
             case Op::kGather:
                 read(step.y, v);

@@ -225,8 +225,7 @@ __device__ __noinline__ Eight rare_step(const Step& step, const Batch& batch, Pl
             });
         }
         case Op::kAngles:
-            return one_by_one(place,
-                              [&](int at) { return rope_angle(step, batch.row(place.row).position, at); });
+            return one_by_one(place, [&](int at) { return rope_angle(step, batch.row(place.row), at); });
         case Op::kGather: {
             const Eight ids = read(step.y, place);
             PYDFLASH_EACH(i)

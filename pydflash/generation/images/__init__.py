@@ -1,0 +1,1 @@
+"""Images in a chat: where they may come from, how they are decoded, and their place in the prompt."""
