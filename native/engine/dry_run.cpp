@@ -12,21 +12,12 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
     const TargetModel model(target, options, /*dry_run=*/true, "", role_of(target, draft));
     DryRun result;
     std::optional<DraftFile> file;
+    std::unique_ptr<Drafter> drafter;
     Features features = lookup_features(options);
     if (const auto make = draft.empty() ? nullptr : find_kind(target, draft).make) {
         try {
-            const std::unique_ptr<Drafter> drafter = make(model, draft, options);
+            drafter = make(model, draft, options);
             features = drafter->features();
-            const int n_ctx = options.n_ctx ? options.n_ctx : model.trained_context();
-            drafter->start(std::min(n_ctx, model.longest_context()), options.n_parallel);
-            GeneratorInfo info;
-            drafter->describe(info);
-            result.draft_cache_bytes = info.draft_cache_bytes;
-            result.scratch_bytes = info.draft_scratch_bytes;
-            // An MTP layer in the target's own file is among the target's weights.
-            const bool own_file = role_of(target, draft) == TargetModel::kTarget;
-            result.added_bytes =
-                info.draft_cache_bytes + info.draft_scratch_bytes + (own_file ? info.draft_weight_bytes : 0);
         } catch (const ModelError& error) {
             result.problems.push_back(error.what());
         }
@@ -54,6 +45,22 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
     result.inexact_reason = context->fallback_reason();
     result.kernels = result.inexact_reason.empty() ? model.executor()->name() : "ggml";
 
+    if (drafter && result.problems.empty()) {
+        try {
+            drafter->start(*context, options.n_parallel);
+            GeneratorInfo info;
+            drafter->describe(info);
+            result.draft_cache_bytes = info.draft_cache_bytes;
+            result.scratch_bytes += info.draft_scratch_bytes;
+            // An MTP layer in the target's own file is among the target's weights.
+            const bool own_file = role_of(target, draft) == TargetModel::kTarget;
+            result.added_bytes =
+                info.draft_cache_bytes + info.draft_scratch_bytes + (own_file ? info.draft_weight_bytes : 0);
+        } catch (const ModelError& error) {
+            result.problems.push_back(error.what());
+        }
+        drafter.reset();  // before the context that it may use
+    }
     if (file && file->backbone) {
         const auto shapes = Network::cache_shapes(*file->backbone, model.output_device(), context->n_ctx(),
                                                   options.n_parallel, /*checkpoints=*/true);

@@ -37,7 +37,7 @@ Features Sources::features() const {
 void Sources::start(const TargetContext& target, GeneratorInfo& info) {
     slots_.resize(info.n_parallel);
     for (const auto& drafter : drafters_) {
-        drafter->start(target.n_ctx(), info.n_parallel);
+        drafter->start(target, info.n_parallel);
         drafter->describe(info);
         info.draft_sources.push_back(info.draft_kind);
     }

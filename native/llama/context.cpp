@@ -62,6 +62,7 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
             auto fused = std::make_unique<FusedVerifier>(model, *context_, options);
             replay_bytes_ = fused->replay_bytes();
             scratch_bytes_ = fused->scratch_bytes();
+            memory_ = &fused->memory();
             verifier_ = std::move(fused);
         } catch (const Unsupported& reason) {
             fallback_reason_ = reason.what();

@@ -5,6 +5,8 @@
 
 namespace pydflash {
 
+class MemoryParts;
+
 class TargetContext {
 public:
     // A slot in host memory.
@@ -29,6 +31,10 @@ public:
     int max_depth() const { return context_->max_depth; }
     bool has_features() const { return !context_->wanted_features().layers.empty(); }
     Verifier& verifier() const { return *verifier_; }
+
+    // For a drafter that reads this cache. memory() is null unless our kernels keep it.
+    const LlamaContext& llama_context() const { return *context_; }
+    const MemoryParts* memory() const { return memory_; }
 
     // Keys, values and recurrent states. In a dry run, the context has them unallocated.
     size_t cache_bytes() const;
@@ -96,6 +102,7 @@ private:
     const int max_checkpoints_, checkpoint_step_;
     std::optional<LlamaContext> context_;
     std::unique_ptr<Verifier> verifier_;
+    const MemoryParts* memory_ = nullptr;
     std::string fallback_reason_;
     size_t replay_bytes_ = 0, scratch_bytes_ = 0;
     std::vector<Slot> slots_;

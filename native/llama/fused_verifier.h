@@ -39,6 +39,8 @@ public:
     }
     void restore(int slot, const SlotState& state) override { memory_.restore(slot, state); }
 
+    const MemoryParts& memory() const { return memory_; }
+
     // What is kept of a pass so that the recurrent states can follow its accepted paths.
     size_t replay_bytes() const { return pass_ ? pass_->scheduled().replay_bytes : 0; }
 

@@ -18,6 +18,9 @@ public:
     Value mtp_state;    // the input of an MTP layer
     Matrix image_rows;  // see ImageRows::table(); without rows, the pass reads only tokens
 
+    // For an assistant: the target's cache, which its attention reads in place of the one in the graph.
+    const MemoryParts* borrowed = nullptr;
+
     Value value(const ggml_tensor* tensor);
 
 private:

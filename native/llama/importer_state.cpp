@@ -52,7 +52,9 @@ Value Importer::attention(Tensor t) {
     visible.cache = cache;
     visible.group = q->ne[2] / k->ne[2];
     if (viewed(k) == viewed(v)) graph_.require_host("latent attention");
-    const Value queries = value(q), keys = stored(viewed(k), cache), values = stored(viewed(v), cache);
+    const Value queries = value(q);
+    const Value keys = borrowed ? Value{} : stored(viewed(k), cache),
+                values = borrowed ? Value{} : stored(viewed(v), cache);
     const auto heads_of = [&](Tensor side) {
         const bool heads_adjoin = side->ne[2] == 1 || side->nb[2] == ggml_row_size(side->type, side->ne[0]);
         expect_plain(heads_adjoin && !side->view_offs, t);
@@ -64,6 +66,12 @@ Value Importer::attention(Tensor t) {
                            .cells = memory_.tables[cache].map(),
                            .scale = parameter(t, 0),
                            .soft_cap = parameter(t, 2)};
+    if (borrowed) {
+        const CellTable& table = borrowed->tables.at(cache);
+        launch.keys = table.last_keys;
+        launch.values = table.last_values;
+        launch.cells = table.map();
+    }
     if (const float max_bias = parameter(t, 1); max_bias > 0) {
         graph_.require_host("ALiBi");
         launch.slopes = graph_.constant(alibi_slopes(q->ne[2], max_bias)).weights;

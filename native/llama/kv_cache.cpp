@@ -141,6 +141,9 @@ void MemoryParts::find_tensors(const RowGraph& graph) {
             states_.push_back({layer->conv_states, kept, kept});
         } else if (const auto* layer = std::get_if<RecurrenceLaunch>(&node.work)) {
             states_.push_back({layer->states, layer->slot_stride, int64_t{layer->rows()} * layer->width});
+        } else if (const auto* attention = std::get_if<AttentionLaunch>(&node.work)) {
+            tables[attention->cache].last_keys = attention->keys;
+            tables[attention->cache].last_values = attention->values;
         }
         for (const Step& store : node.stores) {
             if (store.op == Op::kStoreCache) tables[store.kind].tensors.push_back(store.table);

@@ -44,7 +44,8 @@ public:
     // Appends where each layer keeps the keys and the values of some positions.
     void add_regions(int slot, int begin, int end, std::vector<Region>& regions) const;
 
-    std::vector<Matrix> tensors;  // each layer's keys and values, with a row for each cell
+    std::vector<Matrix> tensors;    // each layer's keys and values, with a row for each cell
+    Matrix last_keys, last_values;  // those that the last of its layers reads, by heads
 
 private:
     struct Slot {

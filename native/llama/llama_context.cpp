@@ -63,7 +63,7 @@ void set_rope(llama_context_params& params, const RopeOptions& rope) {
 }  // namespace
 
 LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
-                           Layout layout)
+                           Layout layout, const LlamaContext* target)
     : n_ctx(in_range("n_ctx", options.n_ctx ? options.n_ctx : model.trained_context(), 2, kMaxContext)),
       bidirectional_rows(options.mmproj.empty() ? 0
                                                 : std::min(model.projector()->bidirectional_rows(), n_ctx)),
@@ -120,6 +120,7 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     if (options.flash_attn)
         params.flash_attn_type =
             *options.flash_attn ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    params.ctx_other = target ? target->get() : nullptr;
     params.pooling_type = LLAMA_POOLING_TYPE_NONE;
     params.offload_kqv = options.kv_offload;
     set_rope(params, options.rope);
@@ -142,7 +143,7 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
                         model.get()->arch_name(), ".rope.dimension_sections is all zeros");
     enable_features();
     settings_ = std::make_shared<llama_cparams>(context->get_cparams());
-    if (layout == kFused) {
+    if (layout == kFused && !target) {
         make_cache();
     } else {
         memory_ = {context_, context->get_memory()};

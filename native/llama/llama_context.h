@@ -25,8 +25,9 @@ public:
         const float* embedding = nullptr;  // in place of the token, for an image's row
     };
 
+    // An assistant uses the cache of the `target`'s context.
     LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
-                 Layout layout);
+                 Layout layout, const LlamaContext* target = nullptr);
 
     llama_context* get() const { return context_.get(); }
     llama_memory_i* memory() const { return memory_.get(); }

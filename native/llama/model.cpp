@@ -77,8 +77,11 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     require<ModelError>(llama_vocab_type(vocab_) != LLAMA_VOCAB_TYPE_NONE && vocab_size() > 0, path,
                         " has no tokenizer");
     const bool names_mtp = llama_model_n_layer_nextn(model) > 0;
-    require<ModelError>(!params.load_mtp || (names_mtp && model->layers[layers()].nextn.eh_proj), path,
-                        " has no MTP layer that llama.cpp reads");
+    require<ModelError>(!is_assistant() || role == kMtp, path,
+                        ": this is an assistant; name it with -md or draft=, beside its target");
+    require<ModelError>(
+        !params.load_mtp || is_assistant() || (names_mtp && model->layers[layers()].nextn.eh_proj), path,
+        " has no MTP layer that llama.cpp reads");
     require<ModelError>(role == kMtp || !names_mtp || has_trunk(*model), path,
                         ": this is only an MTP layer; name it with -md or draft=, beside its target");
     for (const auto& [file, scale] : options.lora) {
@@ -116,8 +119,12 @@ int TargetModel::vocab_size() const {
     return llama_vocab_n_tokens(vocab_);
 }
 
+bool TargetModel::is_assistant() const {
+    return model_->arch == LLM_ARCH_GEMMA4_ASSISTANT;
+}
+
 int TargetModel::hidden_size() const {
-    return llama_model_n_embd(get());
+    return is_assistant() ? llama_model_n_embd_out(get()) : llama_model_n_embd(get());
 }
 
 int TargetModel::layers() const {

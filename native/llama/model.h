@@ -36,9 +36,10 @@ public:
 
     bool drafts() const { return role_ >= kDrafter; }
     bool is_mtp() const { return role_ == kMtp; }
+    bool is_assistant() const;  // Gemma 4's kind of MTP layers, which read the target's cache
 
     int vocab_size() const;
-    int hidden_size() const;
+    int hidden_size() const;  // for an assistant, that of the states which it takes and gives
     int layers() const;
     size_t weight_bytes() const;
     int trained_context() const;

@@ -16,8 +16,10 @@ Role = Literal["target", "drafter", "tokenizer", "any"]
 FORMAT_VERSION = 1
 LUCEBOX = ("qwen35-dflash-draft", "dflash-draft", "gemma4-dflash-draft")
 DRAFTERS = {*LUCEBOX, *(kind.architecture for kind in _native.drafter_kinds() if kind.architecture)}
+ASSISTANT = "gemma4-assistant"
+"""A drafter that llama.cpp loads, and that has only layers for multi-token prediction."""
 
-_OTHER_DRAFTERS = {"eagle3": "EAGLE-3", "lilicorr": "LiLiCorr", "gemma4-assistant": "Gemma 4 assistant"}
+_OTHER_DRAFTERS = {"eagle3": "EAGLE-3", "lilicorr": "LiLiCorr"}
 """Kinds that pydflash does not run, by the word that marks their files."""
 
 LIMITS = {
@@ -39,7 +41,7 @@ def checked_header(path: Path, role: Role, *, vocabulary: bool = False) -> Heade
     with naming(path):
         header = read_header(path)
         refuse_other_drafters(header.architecture, *(key for key in header.keys if key.startswith("dflash.")))
-        check_role(role, header.architecture in DRAFTERS)
+        check_role(role, header.architecture in (*DRAFTERS, ASSISTANT))
         version = Config(header.keys).integer("pydflash.format_version", FORMAT_VERSION)
         if version > FORMAT_VERSION:
             raise ModelError(
@@ -75,7 +77,9 @@ def target_depth(target: Path) -> int:
 
 def layers_run(architecture: str, config: Config) -> int:
     """llama.cpp does not run a model's layers for multi-token prediction."""
-    unused = config.integer(f"{architecture}.nextn_predict_layers", 0, low=0)
+    unused = (
+        0 if architecture == ASSISTANT else config.integer(f"{architecture}.nextn_predict_layers", 0, low=0)
+    )
     return config.integer(f"{architecture}.block_count", low=unused + 1) - unused
 
 

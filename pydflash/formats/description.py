@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydflash import _native
 from pydflash.formats import converter, hub
-from pydflash.formats.check import DRAFTERS, LUCEBOX, Role, checked_header, layers_run
+from pydflash.formats.check import ASSISTANT, DRAFTERS, LUCEBOX, Role, checked_header, layers_run
 from pydflash.formats.config import Config, Keys
 from pydflash.formats.files import naming
 from pydflash.formats.resolve import StrPath
@@ -112,7 +112,7 @@ def describe_path(path: Path, role: Role, target: Path | None = None) -> Descrip
     return Description(
         path=hub.shown(path),
         format=format,
-        role="drafter" if architecture in DRAFTERS or role == "drafter" else "target",
+        role="drafter" if architecture in (*DRAFTERS, ASSISTANT) or role == "drafter" else "target",
         kind=kind,
         layers=layers,
         hidden_size=hidden,

@@ -85,7 +85,7 @@ def resolve_pair(
     A `draft` of None is the one of `kinds` that comes with the target, and False is none.
     """
     target = DEFAULT_TARGET if target is None else target
-    if draft is None and tuple(kinds) == ("mtp",):
+    if draft is None and "mtp" in kinds:
         with hub.showing_previews(), native_file(without_weights(target, "target"), "target") as file:
             has_own_layer = has_mtp_layer(file)
         if has_own_layer:
@@ -104,7 +104,7 @@ def resolve_pair(
 
 def _drafter_of(target: StrPath, kinds: Sequence[str]) -> StrPath:
     """The bundled drafter, a sidecar of the target's repository, or the one MTP layer in its folder."""
-    is_mtp = tuple(kinds) == ("mtp",)
+    is_mtp = "mtp" in kinds
     if target == DEFAULT_TARGET and not is_mtp:
         return bundled_drafter()
     if found := on_hub(target, TARGET_CHOICES):

@@ -10,8 +10,8 @@ from pydflash.formats import converter, hub
 from pydflash.formats.cache import cached, check_once
 from pydflash.formats.files import is_public
 from pydflash.formats.header import read_header
-from pydflash.formats.resolve import TARGET_CHOICES, StrPath, label_of, locate, on_hub
 from pydflash.formats.probe import probe_load
+from pydflash.formats.resolve import TARGET_CHOICES, StrPath, label_of, locate, on_hub
 
 
 def resolve_projector(model: StrPath) -> Path:

@@ -21,7 +21,7 @@ class GeneratorInfo:
     n_parallel: int
     max_tree_budget: int
     draft_kind: str | None
-    """One of dflash, dflash2, dspark, arctic, simple, mtp and function; None if there is no drafter."""
+    """One of dflash, dflash2, dspark, arctic, simple, mtp, assistant and function; None without a drafter."""
     draft_path: str | None
     """Whether the drafter's head runs "fused", or on "ggml"'s own ops."""
     draft_max: int

@@ -160,7 +160,6 @@ def test_other_kinds_of_drafter_are_refused_by_their_names(resolve, tmp_path):
             (Checkpoint({"architectures": ["LlamaForCausalLMEagle3"]}, model.tensors), "EAGLE-3"),
             (Checkpoint(model.config | {"speculators_model_type": "eagle3"}, model.tensors), "EAGLE-3"),
             (Target("eagle3", {}, model.tensors), "EAGLE-3"),
-            (Target("gemma4-assistant", {}, model.tensors), "Gemma 4 assistant"),
             (Checkpoint(model.config | {"architectures": ["LiLiCorrDraftModel"]}, model.tensors), "LiLiCorr"),
             (Checkpoint({"dflash_config": {"projector_type": "lilicorr"}}, model.tensors), "LiLiCorr"),
             (lilicorr_file, "LiLiCorr"),

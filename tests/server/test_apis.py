@@ -221,9 +221,7 @@ def test_claude_codes_stamp_does_not_defeat_the_cache(api):
 
 def test_errors_have_each_apis_shape(api):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    with pytest.raises(
-        anthropic.BadRequestError, match="part 0 of message 0 is an image"
-    ) as refused:
+    with pytest.raises(anthropic.BadRequestError, match="part 0 of message 0 is an image") as refused:
         message(api, messages=[{"role": "user", "content": [image]}])
     assert (refused.value.body["type"], refused.value.body["error"]["type"]) == (
         "error",

@@ -86,10 +86,10 @@ public:
         info.draft_cache_bytes = backbone_->cache_bytes();
     }
 
-    void start(int n_ctx, int slots) override {
+    void start(const TargetContext& target, int slots) override {
         blaming(file_.path, [&] {
             backbone_.emplace(model(), embedding_, device_,
-                              Backbone::Options{n_ctx, slots, n_threads_, true, executor_});
+                              Backbone::Options{target.n_ctx(), slots, n_threads_, true, executor_});
         });
     }
 
@@ -160,7 +160,7 @@ public:
         : HeadDrafter(target, std::move(file), screen), final_layer_(target.layers()) {}
 
     Features features() const override { return file_.features(final_layer_); }
-    void start(int, int slots) override { newest_.resize(slots); }
+    void start(const TargetContext&, int slots) override { newest_.resize(slots); }
     void observe(int slot, const FeatureRows& features) override {
         const size_t width = file_.hidden;
         const float* hidden = features.data + features.rows.back() * width;

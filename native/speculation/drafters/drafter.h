@@ -41,7 +41,7 @@ public:
     virtual void describe(GeneratorInfo& info) const = 0;
 
     // Comes once, before any other work.
-    virtual void start(int /*n_ctx*/, int /*slots*/) {}
+    virtual void start(const TargetContext& /*target*/, int /*slots*/) {}
 
     // The features of a slot's next committed tokens.
     virtual void observe(int /*slot*/, const FeatureRows&) {}

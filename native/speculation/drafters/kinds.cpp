@@ -4,11 +4,12 @@
 
 namespace pydflash {
 
-extern const DrafterKind kDflash2, kDspark, kDflash, kArctic, kMtp, kSimple;
+extern const DrafterKind kDflash2, kDspark, kDflash, kArctic, kMtp, kAssistant, kSimple;
 
 std::span<const DrafterKind* const> drafter_kinds() {
     // A file is of the first kind that matches it.
-    static constexpr const DrafterKind* kKinds[] = {&kDflash2, &kDspark, &kDflash, &kArctic, &kMtp, &kSimple};
+    static constexpr const DrafterKind* kKinds[] = {&kDflash2, &kDspark,    &kDflash, &kArctic,
+                                                    &kMtp,     &kAssistant, &kSimple};
     return kKinds;
 }
 

@@ -8,8 +8,8 @@
 #include <map>
 #include <utility>
 
+#include "speculation/drafters/cached_drafter.h"
 #include "speculation/drafters/kind.h"
-#include "speculation/drafters/step_drafter.h"
 
 namespace pydflash {
 namespace {
@@ -17,12 +17,12 @@ namespace {
 constexpr int kMaxWaiting = 64;  // hidden states that a slot holds while it does not draft
 constexpr int kMaxCopied = 32;   // more of them are read where they lie
 
-class MtpDrafter final : public StepDrafter {
+class MtpDrafter final : public CachedDrafter {
 public:
     MtpDrafter(const TargetModel& target, const std::string& path, const TargetOptions& options)
-        : StepDrafter(path == target.path() ? std::make_unique<TargetModel>(target, TargetModel::kMtp)
-                                            : load(target, path, options, TargetModel::kMtp),
-                      target, options),
+        : CachedDrafter(path == target.path() ? std::make_unique<TargetModel>(target, TargetModel::kMtp)
+                                              : load(target, path, options, TargetModel::kMtp),
+                        target, options),
           target_(target),
           width_(target.hidden_size()) {
         require<ModelError>(model_->hidden_size() == target.hidden_size(), path,
@@ -31,17 +31,17 @@ public:
     }
 
     Features features() const override {
-        return {.layers = {Features::kMtpState}, .max_depth = StepDrafter::features().max_depth};
+        return {.layers = {Features::kMtpState}, .max_depth = CachedDrafter::features().max_depth};
     }
 
     void describe(GeneratorInfo& info) const override {
-        StepDrafter::describe(info);
+        CachedDrafter::describe(info);
         info.draft_kind = "mtp";
         if (model_->get() == target_.get()) info.draft_weight_bytes = 0;
     }
 
-    void start(int n_ctx, int slots) override {
-        StepDrafter::start(n_ctx, slots);
+    void start(const TargetContext& target, int slots) override {
+        CachedDrafter::start(target, slots);
         slots_.assign(slots, {.inputs = {State(width_)}});
     }
 
@@ -95,7 +95,7 @@ public:
             slot.first = ++kept;
             slot.inputs.clear();
         }
-        StepDrafter::rewind(index, kept, length);
+        CachedDrafter::rewind(index, kept, length);
     }
 
     // The layer itself needs no checkpoints, since it can go back to any token.
@@ -104,7 +104,7 @@ public:
     }
 
     SavedDrafter save(int index) override {
-        SavedDrafter cache = StepDrafter::save(index);
+        SavedDrafter cache = CachedDrafter::save(index);
         const Slot& slot = slots_[index];
         const size_t bytes =
             cache.bytes + (slot.inputs.size() + slot.at_checkpoints.size()) * width_ * sizeof(float);
@@ -113,7 +113,7 @@ public:
 
     void restore(int index, const SavedDrafter& saved) override {
         const auto& [cache, slot] = std::any_cast<const std::pair<SavedDrafter, Slot>&>(saved.state);
-        StepDrafter::restore(index, cache);
+        CachedDrafter::restore(index, cache);
         slots_[index] = slot;
     }
 

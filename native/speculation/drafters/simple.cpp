@@ -1,17 +1,17 @@
 // An ordinary language model as the drafter, which llama.cpp calls draft-simple.
+#include "speculation/drafters/cached_drafter.h"
 #include "speculation/drafters/kind.h"
-#include "speculation/drafters/step_drafter.h"
 
 namespace pydflash {
 namespace {
 
-class SimpleDrafter final : public StepDrafter {
+class SimpleDrafter final : public CachedDrafter {
 public:
     SimpleDrafter(const TargetModel& target, const std::string& path, const TargetOptions& options)
-        : StepDrafter(load(target, path, options, TargetModel::kDrafter), target, options) {}
+        : CachedDrafter(load(target, path, options, TargetModel::kDrafter), target, options) {}
 
     void describe(GeneratorInfo& info) const override {
-        StepDrafter::describe(info);
+        CachedDrafter::describe(info);
         info.draft_kind = "simple";
     }
 
