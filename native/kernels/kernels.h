@@ -155,45 +155,13 @@ struct TreeIndices {
     int64_t* next_sibling = nullptr;
 };
 
-// One device's kernels with their scratch. An object serves one call at a time, between begin() and end().
-class Kernels {
-public:
-    virtual ~Kernels() = default;
-
-    // Sets aside all the scratch that rows of up to `cols`, lists of up to `k` and a screen of `screened`
-    // tokens can need.
-    virtual void reserve(int cols, int k, int screened) = 0;
-    virtual size_t scratch_bytes() const = 0;
-    virtual size_t cached_graphs() const { return 0; }
-
-    virtual Memory allocate(size_t bytes) = 0;
-
-    // Work goes to `stream`, or to a stream of our own if it is null, after `event` if there is one.
-    virtual void begin(void* stream, void* event) = 0;
-    virtual void end() noexcept = 0;
-    virtual bool capturing() const = 0;
-
-    // Copies between the host and the device. Downloaded bytes are there once wait() returns.
-    virtual void upload(void* to, const void* from, size_t bytes) = 0;
-    virtual void download(void* to, const void* from, size_t bytes) = 0;
-    virtual void wait() = 0;
-
-    virtual void top_k(const TopK& args) = 0;
-    virtual void lattice(const Lattice& args) = 0;
-    virtual void gather(const Gather& args) = 0;
-    virtual void take(const Take& args) = 0;
-    virtual void activate(const Activation& args) = 0;
-    virtual void project(const Matrix& matrix, const Rows& x, float* out) = 0;  // out: [x.count, matrix.rows]
-};
-
 // What the CUDA kernels' library offers. Its functions throw, with CUDA's reason.
 struct CudaLibrary {
     int (*device_count)();
     std::string (*describe)(int device);
     bool (*has_code_for)(int device);
     void (*memory)(int device, size_t* free, size_t* total);
-    std::unique_ptr<Kernels> (*kernels)(int device);
-    std::shared_ptr<Executor> (*executor)(int device);
+    std::unique_ptr<Executor> (*executor)(int device);
     void (*tree_indices)(int device, const TreeIndices& args, void* stream);  // without a stream, it waits
 };
 

@@ -170,6 +170,10 @@ void* cpu_symbol(const char* name) {
     return dlsym(cpu().library, name);
 }
 
+CpuTraits cpu_traits() {
+    return reinterpret_cast<CpuTraits>(cpu_symbol("ggml_get_type_traits_cpu"));
+}
+
 bool kernels_enabled() {
     const char* value = getenv("PYDFLASH_KERNELS");
     if (!value || !*value || !strcasecmp(value, "on")) return true;

@@ -1,12 +1,16 @@
 // The libraries that are loaded at run time from the folder of this one.
 #pragma once
 
+#include "kernels/cpu/pass_kernels.h"
 #include "kernels/kernels.h"
 
 namespace pydflash {
 
 // A function of the CPU backend that was picked for this machine.
 void* cpu_symbol(const char* name);
+
+// ggml's dot products and roundings for this machine.
+CpuTraits cpu_traits();
 
 // False if PYDFLASH_KERNELS is "off", which leaves all work to ggml's own kernels. It is read whenever a
 // model loads.

@@ -67,7 +67,7 @@ Array Call::stage(std::string_view name, const Array& array, bool read, bool wri
 
 Array Call::temporary(ggml_type type, std::vector<int64_t> shape) {
     Array array(nullptr, type, std::move(shape), runtime_.kernel_gpu());
-    array.data = workspace_->arena.take(*workspace_->kernels, array.bytes());
+    array.data = workspace_->arena.take(*workspace_->executor, array.bytes());
     return array;
 }
 

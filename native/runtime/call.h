@@ -15,7 +15,7 @@ public:
     Call(const Call&) = delete;
     ~Call();
 
-    Kernels* operator->() const { return workspace_->kernels.get(); }
+    Executor* operator->() const { return workspace_->executor.get(); }
 
     // The array where the kernels can use it. What they write is copied back by finish_batch().
     Array in(std::string_view name, const Array& array) { return stage(name, array, true, false); }

@@ -6,8 +6,9 @@ namespace pydflash {
 
 // Runs `copy` on a GPU's own stream, and waits for it.
 template <class Copy>
-void copy_now(Kernels& gpu, Copy copy) {
-    const std::unique_ptr<Kernels, void (*)(Kernels*)> ending(&gpu, [](Kernels* kernels) { kernels->end(); });
+void copy_now(Executor& gpu, Copy copy) {
+    const std::unique_ptr<Executor, void (*)(Executor*)> ending(&gpu,
+                                                                [](Executor* executor) { executor->end(); });
     gpu.begin(nullptr, nullptr);
     copy();
     gpu.wait();

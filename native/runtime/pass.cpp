@@ -26,7 +26,7 @@ std::shared_ptr<Executor> make_executor(const Device& device, int n_threads) {
     require<Unsupported>(kernels_enabled(), "PYDFLASH_KERNELS is off");
     require<Unsupported>(device.fused, "pydflash has no kernels for ", device.name);
     if (device.cuda >= 0) return cuda_library().executor(device.cuda);
-    return cpu_executor(n_threads, reinterpret_cast<CpuTraits>(cpu_symbol("ggml_get_type_traits_cpu")));
+    return std::make_shared<CpuExecutor>(n_threads, cpu_traits());
 }
 
 Pass::Pass(std::shared_ptr<Executor> executor, Scheduled scheduled)

@@ -2,12 +2,11 @@
 
 #include "core/checks.h"
 #include "core/threads.h"
-#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/rows.h"
 #include "runtime/backends.h"
 #include "runtime/copy_now.h"
+#include "runtime/ggml_executor.h"
 #include "runtime/ggml_graph.h"
-#include "runtime/ggml_kernels.h"
 
 namespace pydflash {
 namespace {
@@ -25,7 +24,7 @@ Matrix as_matrix(const Array& array) {
 
 }  // namespace
 
-void* Arena::take(Kernels& kernels, size_t bytes) {
+void* Arena::take(Executor& executor, size_t bytes) {
     bytes = (std::max<size_t>(bytes, 1) + 255) / 256 * 256;
     while (chunk_ < chunks_.size() && used_ + bytes > chunks_[chunk_].second) {
         chunk_++;
@@ -33,7 +32,7 @@ void* Arena::take(Kernels& kernels, size_t bytes) {
     }
     if (chunk_ == chunks_.size()) {
         const size_t size = std::max(bytes, this->bytes());  // at least doubles the arena
-        chunks_.emplace_back(kernels.allocate(size), size);
+        chunks_.emplace_back(executor.allocate(size), size);
     }
     used_ += bytes;
     return static_cast<uint8_t*>(chunks_[chunk_].first.get()) + used_ - bytes;
@@ -57,11 +56,10 @@ Runtime::Runtime(const Placement& placement)
 
 Runtime::Workspace Runtime::start() const {
     if (!device.is_cpu()) require_own_gpus(started_at);
-    if (fused && device.cuda >= 0) return {cuda_library().kernels(device.cuda)};
-    const auto traits = reinterpret_cast<CpuKernels::Traits>(cpu_symbol("ggml_get_type_traits_cpu"));
-    if (fused) return {std::make_unique<CpuKernels>(n_threads, traits)};
-    return {ggml_kernels(device, n_threads, traits),
-            device.cuda >= 0 ? cuda_library().kernels(device.cuda) : nullptr};
+    if (fused && device.cuda >= 0) return {cuda_library().executor(device.cuda)};
+    if (fused) return {std::make_unique<CpuExecutor>(n_threads, cpu_traits())};
+    return {ggml_executor(device, n_threads, cpu_traits()),
+            device.cuda >= 0 ? cuda_library().executor(device.cuda) : nullptr};
 }
 
 const Matrix* Runtime::add_matrix(std::string_view name, const Array& array, std::optional<ggml_type> type) {
@@ -99,7 +97,7 @@ const Matrix* Runtime::add_bytes(Matrix host, Memory memory) {
 }
 
 const Matrix* Runtime::add(Weight on_host) {
-    return &weights_.emplace_back(uploaded(on_host, *workspace_->kernels)).matrix;
+    return &weights_.emplace_back(uploaded(on_host, *workspace_->executor)).matrix;
 }
 
 Array Runtime::to_host(std::string_view name, const Array& array) {
@@ -113,7 +111,7 @@ Array Runtime::to_host(std::string_view name, const Array& array) {
     return host;
 }
 
-Runtime::Weight Runtime::uploaded(Weight weight, Kernels& kernels) const {
+Runtime::Weight Runtime::uploaded(Weight weight, Executor& executor) const {
     Matrix& matrix = weight.matrix;
     const void* from = matrix.data;
     const auto source = weight.memory;
@@ -127,8 +125,8 @@ Runtime::Weight Runtime::uploaded(Weight weight, Kernels& kernels) const {
         matrix.data = matrix.tensor->data;
         weight.memory = storage;
     } else if (kernel_gpu() != Array::kHost || !source) {
-        const Memory memory = kernels.allocate(weight.bytes());
-        copy_now(kernels, [&] { kernels.upload(memory.get(), from, weight.bytes()); });
+        const Memory memory = executor.allocate(weight.bytes());
+        copy_now(executor, [&] { executor.upload(memory.get(), from, weight.bytes()); });
         matrix.data = memory.get();
         weight.memory = memory;
     }
@@ -158,8 +156,8 @@ void Runtime::reserve(int cols, int k, size_t bytes) {
 }
 
 void Runtime::reserve(Workspace& workspace) const {
-    workspace.kernels->reserve(max_cols_, max_k_, screened_tokens);
-    workspace.arena.take(*workspace.kernels, temporary_bytes_);
+    workspace.executor->reserve(max_cols_, max_k_, screened_tokens);
+    workspace.arena.take(*workspace.executor, temporary_bytes_);
     workspace.arena.reset();
 }
 
@@ -172,12 +170,12 @@ size_t Runtime::weight_bytes() const {
 
 size_t Runtime::scratch_bytes() const {
     const std::lock_guard lock(mutex_);
-    return workspace_ ? workspace_->kernels->scratch_bytes() + workspace_->arena.bytes() : 0;
+    return workspace_ ? workspace_->executor->scratch_bytes() + workspace_->arena.bytes() : 0;
 }
 
 size_t Runtime::cached_graphs() const {
     const std::lock_guard lock(mutex_);
-    return workspace_ ? workspace_->kernels->cached_graphs() : 0;
+    return workspace_ ? workspace_->executor->cached_graphs() : 0;
 }
 
 uint64_t Runtime::generation() const {
@@ -219,7 +217,7 @@ void Runtime::unpark() {
     reserve(fresh);
     std::vector<Weight> moved;
     for (const auto& weight : weights_)
-        moved.push_back(weight.borrowed ? weight : uploaded(weight, *fresh.kernels));
+        moved.push_back(weight.borrowed ? weight : uploaded(weight, *fresh.executor));
     std::ranges::move(moved, weights_.begin());
     workspace_ = std::move(fresh);
     generation_++;

@@ -12,7 +12,7 @@ namespace pydflash {
 // A bump allocator for scratch. Nothing is ever moved, so captured graphs stay valid.
 class Arena {
 public:
-    void* take(Kernels& kernels, size_t bytes);
+    void* take(Executor& executor, size_t bytes);
     void reset() { chunk_ = used_ = 0; }
     size_t bytes() const;
 
@@ -67,18 +67,18 @@ private:
 
     // The kernels and whatever points into the weights. It is replaced whole whenever they move.
     struct Workspace {
-        std::unique_ptr<Kernels> kernels;
-        std::unique_ptr<Kernels> copier;  // brings arrays from the GPU to kernels that work on the host
+        std::unique_ptr<Executor> executor;
+        std::unique_ptr<Executor> copier;  // brings arrays from the GPU to kernels that work on the host
         Arena arena;
 
-        Kernels& gpu() const { return copier ? *copier : *kernels; }
+        Executor& gpu() const { return copier ? *copier : *executor; }
     };
 
     // Where the kernels' arrays lie. The ggml path's are on the host, whatever its device.
     int kernel_gpu() const { return fused ? device.cuda : Array::kHost; }
     Workspace start() const;
     void reserve(Workspace& workspace) const;
-    Weight uploaded(Weight on_host, Kernels& kernels) const;
+    Weight uploaded(Weight on_host, Executor& executor) const;
     Weight downloaded(Weight on_device) const;
     const Matrix* add(Weight on_host);
 

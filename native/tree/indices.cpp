@@ -1,6 +1,6 @@
 #include "core/checks.h"
 #include "core/threads.h"
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/executor.h"
 #include "pydflash/tree.h"
 #include "runtime/backends.h"
 #include "runtime/call.h"

@@ -1,4 +1,4 @@
-// What the heads' kernels and the executor need of a GPU.
+// Choosing a GPU, and finding out what it can do.
 #pragma once
 
 #include "kernels/cuda/common.cuh"
@@ -22,8 +22,5 @@ private:
 
 // A queue without a stream, for the calling thread's device.
 Queue describe_queue(int device);
-
-std::unique_ptr<Kernels> make_kernels(int device);
-std::shared_ptr<Executor> make_executor(int device);
 
 }  // namespace pydflash::cuda

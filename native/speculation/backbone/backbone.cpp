@@ -13,7 +13,7 @@ Embeddings embeddings_for(const BackboneModel& model, const Array& of_target, co
     expect(result.table, "embedding", Elements::kWeights, {kAny, model.hidden});
     if (const int gpu = result.table.gpu; gpu != Array::kHost) {
         require(gpu == device.cuda, "embedding is on cuda:", gpu, ", but the backbone is on ", device.name);
-        result.copier = cuda_library().kernels(gpu);
+        result.copier = cuda_library().executor(gpu);
     }
     if (const Array& own = model.mask_embedding) {
         Embeddings{{own.data, own.type, {1, model.hidden}}, result.scale}.read(0, result.mask_row.data());

@@ -35,7 +35,7 @@ struct Embeddings {
     Array table;
     float scale;
     std::vector<float> mask_row;
-    std::shared_ptr<Kernels> copier;  // fetches the rows of a table that lies on a GPU
+    std::shared_ptr<Executor> copier;  // fetches the rows of a table that lies on a GPU
 
     void read(int32_t token, float* out) const;
 };

@@ -1,6 +1,9 @@
-// A GPU's memory, copies and stream, for programs.
+// A GPU's memory, transfers and stream, and what its programs' kernels take.
+#include "kernels/cuda/executor.cuh"
+
+#include <utility>
+
 #include "kernels/any_type.h"
-#include "kernels/cuda/device.cuh"
 #include "kernels/cuda/pass/attention.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
 #include "kernels/cuda/pass/executable.cuh"
@@ -10,6 +13,8 @@
 
 namespace pydflash::cuda {
 namespace {
+
+constexpr size_t kStagingBytes = 4 << 20;
 
 struct Copies {
     static constexpr int kMost = 256;
@@ -24,160 +29,177 @@ __global__ void copy_rows_kernel(float* to, const float* from, int width,
     if (col < stride) to[copy.to * stride + col] = from[copy.from * stride + col];
 }
 
-// Page-locked host memory, which copies reach without blocking and kernels can write.
-class Pinned {
-public:
-    // What it held is lost if it has to grow.
-    template <class T>
-    T* at_least(size_t count) {
-        if (count * sizeof(T) > bytes_) {
-            void* memory;
-            check(cudaMallocHost(&memory, count * sizeof(T)), "allocate pinned memory");
-            memory_.reset(memory, cudaFreeHost), bytes_ = count * sizeof(T);
-        }
-        return static_cast<T*>(memory_.get());
-    }
-
-private:
-    Memory memory_;
-    size_t bytes_ = 0;
-};
-
-class CudaExecutor final : public Executor {
-public:
-    explicit CudaExecutor(int device) : device(device) {
-        const OnDevice on(device);
-        queue = describe_queue(device);
-        queue.carveout = 100;  // the rings take it all
-        // Code for an older GPU keeps to that GPU's shared memory, so it runs here as it would there.
-        if (queue.arch == 75) queue.limit_shared_memory(64 << 10, 64 << 10);
-        if (queue.arch == 86 || queue.arch == 89) queue.limit_shared_memory(99 << 10, 100 << 10);
-        check(cudaStreamCreateWithFlags(&queue.stream, cudaStreamNonBlocking), "create a stream");
-        stream_.reset(queue.stream, cudaStreamDestroy);
-    }
-
-    const char* name() const override { return "cuda"; }
-    bool on_host() const override { return false; }
-    bool reads_weights(ggml_type type) const override { return decodes(type); }
-    bool keeps_cache(ggml_type type) const override { return is_cache_type(type); }
-    int queries_per_task() const override { return kQueriesPerTask; }
-    int queries_per_prompt_task() const override { return kQueriesPerPromptTask; }
-    int prompt_rows() const override { return 2048; }
-
-    int activation_format(const Matrix& matrix, int experts) const override {
-        return cuda::activation_format(matrix, experts);
-    }
-
-    // A matmul reads whole groups of vectors, and drops the results of those that are not there.
-    size_t activation_bytes(int, int cols, int vectors) const override {
-        return Activations::group_bytes(cols) * ceil_div(vectors, Activations::kGroup);
-    }
-
-    int split_k(const MatmulLaunch& product) const override { return cuda::split_k(queue, product); }
-
-    std::unique_ptr<Executable> load(const Program& program, size_t max_batch_bytes) override {
-        return make_executable(*this, device, queue, program, max_batch_bytes);
-    }
-
-    Memory allocate(size_t bytes) override {
-        const OnDevice on(device);
-        void* memory;
-        if (cudaMalloc(&memory, std::max<size_t>(bytes, 1)) != cudaSuccess) {
-            cudaGetLastError();
-            throw OutOfMemory("could not allocate " + std::to_string(bytes >> 20) +
-                              " MiB on the GPU for a pass");
-        }
-        const Memory owned(memory, [device = device](void* p) {
-            const OnDevice on(device);
-            cudaFree(p);
-        });
-        check(cudaMemsetAsync(memory, 0, bytes, queue.stream), "clear memory");
-        return owned;
-    }
-
-    void upload(void* to, const void* from, size_t bytes) override {
-        if (!bytes) return;
-        const OnDevice on(device);
-        if (bytes <= kStagingBytes) {
-            if (staged_ + bytes > kStagingBytes) wait();
-            from = memcpy(staging_.at_least<uint8_t>(kStagingBytes) + staged_, from, bytes);
-            staged_ += GGML_PAD(bytes, 64);
-        }
-        check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, queue.stream), "copy to the GPU");
-    }
-
-    void copy_rows(float* to, const float* from, int width, std::span<const RowCopy> copies) override {
-        const OnDevice on(device);
-        for (size_t first = 0; first < copies.size(); first += Copies::kMost) {
-            const int count = std::min<size_t>(Copies::kMost, copies.size() - first);
-            Copies some;
-            std::copy_n(copies.begin() + first, count, some.rows);
-            queue.launch(copy_rows_kernel, dim3(ceil_div(width, 256), count), 256, 0, to, from, width, some);
-        }
-    }
-
-    void wait() override {
-        check(cudaStreamSynchronize(queue.stream), "finish its work");
-        staged_ = 0;
-    }
-
-    void* stream() const override { return queue.stream; }
-
-    std::unique_ptr<Snapshots> snapshots(size_t usual_bytes, int at_once) override {
-        return make_snapshots(*this, device, usual_bytes, at_once);
-    }
-
-    std::function<double()> timed(const std::function<void()>& work) override {
-        return time_work(*this, device, work);
-    }
-
-    const float* fetch(const float* values, size_t count) override {
-        const OnDevice on(device);
-        float* to = fetched_.at_least<float>(count);
-        check(cudaMemcpyAsync(to, values, count * sizeof(float), cudaMemcpyDeviceToHost, queue.stream),
-              "copy from the GPU");
-        wait();
-        return to;
-    }
-
-    // The heads' top-k writes its results straight to the host.
-    std::span<const Key> best(const float* logits, int rows, int vocab, int k) override {
-        const OnDevice on(device);
-        if (!heads_) (heads_ = make_kernels(device))->reserve(1, kMaxTopK, 0);
-        constexpr size_t kMost = kMaxPassRows * kMaxTopK;
-        const TopK args{.base = Rows::floats(const_cast<float*>(logits), rows, vocab),
-                        .vocab = vocab,
-                        .k = k,
-                        .nan_ranks_first = true,
-                        .ids = {best_ids_.at_least<int32_t>(kMost)},
-                        .values = best_values_.at_least<float>(kMost)};
-        heads_->begin(queue.stream, nullptr);
-        if (k) heads_->top_k(args);
-        heads_->wait();
-        heads_->end();
-        staged_ = 0;
-        best_.resize(rows * k);
-        for (size_t i = 0; i < best_.size(); i++) best_[i] = make_key(args.values[i], args.ids[i]);
-        return best_;
-    }
-
-    const int device;
-    Queue queue;
-
-private:
-    static constexpr size_t kStagingBytes = 4 << 20;
-
-    std::shared_ptr<CUstream_st> stream_;
-    std::unique_ptr<Kernels> heads_;
-    Pinned staging_, fetched_, best_ids_, best_values_;
-    size_t staged_ = 0;
-    std::vector<Key> best_;
-};
-
 }  // namespace
 
-std::shared_ptr<Executor> make_executor(int device) {
-    return std::make_shared<CudaExecutor>(device);
+CudaExecutor::CudaExecutor(int device) : device_(device) {
+    const OnDevice on(device);
+    queue_ = describe_queue(device);
+    check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "create a stream");
+    own_stream_.reset(queue_.stream, cudaStreamDestroy);
+    cudaEvent_t event;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    last_call_.reset(event, cudaEventDestroy);
+    staging_.at_least<uint8_t>(kStagingBytes);  // now, since a call that is being captured could not
+
+    program_queue_ = queue_;
+    program_queue_.carveout = 100;  // the rings take it all
+    // Code for an older GPU keeps to that GPU's shared memory, so it runs here as it would there.
+    if (queue_.arch == 75) program_queue_.limit_shared_memory(64 << 10, 64 << 10);
+    if (queue_.arch == 86 || queue_.arch == 89) program_queue_.limit_shared_memory(99 << 10, 100 << 10);
+}
+
+// It waits for the zeros, since the memory's first user may be on a caller's stream.
+Memory CudaExecutor::allocate(size_t bytes) {
+    const OnDevice on(device_);
+    void* memory;
+    const cudaError_t error = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
+    if (error == cudaErrorMemoryAllocation) {
+        cudaGetLastError();
+        throw OutOfMemory("could not allocate " + std::to_string(bytes >> 20) + " MiB on the GPU");
+    }
+    check(error, "allocate memory");
+    const Memory owned(memory, [device = device_](void* p) {
+        const OnDevice on(device);
+        cudaFree(p);
+    });
+    check(cudaMemsetAsync(memory, 0, bytes, own_stream_.get()), "clear memory");
+    check(cudaStreamSynchronize(own_stream_.get()), "finish its work");
+    return owned;
+}
+
+// Small copies go through pinned memory, so that they do not block. Null for one that cannot.
+uint8_t* CudaExecutor::stage(size_t bytes) {
+    if (staged_ + bytes > kStagingBytes) {
+        if (bytes > kStagingBytes || capturing_) return nullptr;
+        wait();
+    }
+    return staging_.at_least<uint8_t>(kStagingBytes) + std::exchange(staged_, staged_ + GGML_PAD(bytes, 64));
+}
+
+void CudaExecutor::upload(void* to, const void* from, size_t bytes) {
+    if (!bytes) return;
+    const OnDevice on(device_);
+    if (uint8_t* staged = stage(bytes)) from = memcpy(staged, from, bytes);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, busy().stream), "copy to the GPU");
+}
+
+void CudaExecutor::download(void* to, const void* from, size_t bytes) {
+    const OnDevice on(device_);
+    if (uint8_t* staged = stage(bytes)) {
+        downloads_.push_back({to, staged, bytes});
+        to = staged;
+    }
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, busy().stream), "copy from the GPU");
+}
+
+void CudaExecutor::copy_rows(float* to, const float* from, int width, std::span<const RowCopy> copies) {
+    const OnDevice on(device_);
+    for (size_t first = 0; first < copies.size(); first += Copies::kMost) {
+        const int count = std::min<size_t>(Copies::kMost, copies.size() - first);
+        Copies some;
+        std::copy_n(copies.begin() + first, count, some.rows);
+        program_queue_.launch(copy_rows_kernel, dim3(ceil_div(width, 256), count), 256, 0, to, from, width,
+                              some);
+    }
+}
+
+void CudaExecutor::wait() {
+    check(cudaStreamSynchronize(queue_.stream), "finish its work");
+    for (const Download& copy : downloads_) memcpy(copy.to, copy.from, copy.bytes);
+    downloads_.clear();
+    staged_ = 0;
+    waited_ = true;
+}
+
+void CudaExecutor::begin(void* stream, void* event) {
+    on_.emplace(device_);
+    const cudaStream_t chosen = stream ? static_cast<cudaStream_t>(stream) : own_stream_.get();
+    cudaStreamCaptureStatus status;
+    check(cudaStreamIsCapturing(chosen, &status), "use the stream");
+    capturing_ = status != cudaStreamCaptureStatusNone;
+    queue_.stream = chosen;
+    // The scratch may still be in use by the call before this one, on another stream.
+    if (!capturing_ && pending_) check(cudaStreamWaitEvent(chosen, last_call_.get()), "order two streams");
+    if (event) check(cudaStreamWaitEvent(chosen, static_cast<cudaEvent_t>(event)), "order two streams");
+    waited_ = false;
+}
+
+void CudaExecutor::end() noexcept {
+    if (staged_ && !capturing_) cudaStreamSynchronize(queue_.stream);  // a call that failed midway
+    downloads_.clear();
+    staged_ = 0;
+    if (!capturing_ && (pending_ = !waited_)) cudaEventRecord(last_call_.get(), queue_.stream);
+    queue_.stream = own_stream_.get();
+    capturing_ = false;
+    on_.reset();
+}
+
+std::unique_ptr<Snapshots> CudaExecutor::snapshots(size_t usual_bytes, int at_once) {
+    return make_snapshots(*this, device_, usual_bytes, at_once);
+}
+
+std::function<double()> CudaExecutor::timed(const std::function<void()>& work) {
+    return time_work(*this, device_, work);
+}
+
+const float* CudaExecutor::fetch(const float* values, size_t count) {
+    const OnDevice on(device_);
+    float* to = fetched_.at_least<float>(count);
+    check(cudaMemcpyAsync(to, values, count * sizeof(float), cudaMemcpyDeviceToHost, queue_.stream),
+          "copy from the GPU");
+    wait();
+    return to;
+}
+
+bool CudaExecutor::reads_weights(ggml_type type) const {
+    return decodes(type);
+}
+
+bool CudaExecutor::keeps_cache(ggml_type type) const {
+    return is_cache_type(type);
+}
+
+int CudaExecutor::activation_format(const Matrix& matrix, int experts) const {
+    return cuda::activation_format(matrix, experts);
+}
+
+// A matmul reads whole groups of vectors, and drops the results of those that are not there.
+size_t CudaExecutor::activation_bytes(int, int cols, int vectors) const {
+    return Activations::group_bytes(cols) * ceil_div(vectors, Activations::kGroup);
+}
+
+int CudaExecutor::split_k(const MatmulLaunch& matmul) const {
+    return cuda::split_k(program_queue_, matmul);
+}
+
+int CudaExecutor::queries_per_task() const {
+    return kQueriesPerTask;
+}
+
+int CudaExecutor::queries_per_prompt_task() const {
+    return kQueriesPerPromptTask;
+}
+
+std::unique_ptr<Executable> CudaExecutor::load(const Program& program, size_t max_batch_bytes) {
+    return make_executable(*this, device_, program_queue_, program, max_batch_bytes);
+}
+
+// The heads' top-k writes its results straight to the host.
+std::span<const Key> CudaExecutor::best(const float* logits, int rows, int vocab, int k) {
+    const OnDevice on(device_);
+    if (!heads_) reserve(1, kMaxTopK, 0);
+    constexpr size_t kMost = kMaxPassRows * kMaxTopK;
+    const TopK args{.base = Rows::floats(const_cast<float*>(logits), rows, vocab),
+                    .vocab = vocab,
+                    .k = k,
+                    .nan_ranks_first = true,
+                    .ids = {best_ids_.at_least<int32_t>(kMost)},
+                    .values = best_values_.at_least<float>(kMost)};
+    if (k) top_k(args);
+    wait();
+    best_.resize(rows * k);
+    for (size_t i = 0; i < best_.size(); i++) best_[i] = make_key(args.values[i], args.ids[i]);
+    return best_;
 }
 
 }  // namespace pydflash::cuda

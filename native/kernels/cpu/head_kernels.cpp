@@ -1,10 +1,9 @@
-#include "kernels/cpu/kernels.h"
-
+// The heads' kernels on the CPU: one threaded pass over a matrix serves all rows.
 #include <algorithm>
 
 #include "core/threads.h"
+#include "kernels/cpu/executor.h"
 #include "kernels/cpu/products.h"
-#include "kernels/cpu/rows.h"
 #include "kernels/cpu/top_k.h"
 
 namespace pydflash {
@@ -67,19 +66,7 @@ struct OneThread {
 
 }  // namespace
 
-Memory CpuKernels::allocate(size_t bytes) {
-    return allocate_host(bytes);
-}
-
-void CpuKernels::upload(void* to, const void* from, size_t bytes) {
-    std::memcpy(to, from, bytes);
-}
-
-void CpuKernels::download(void* to, const void* from, size_t bytes) {
-    std::memcpy(to, from, bytes);
-}
-
-void CpuKernels::top_k(const TopK& args) {
+void CpuExecutor::top_k(const TopK& args) {
     if (args.lookup.table.data) gather(args.lookup);
     if (args.projection.data) project(args.projection, args.x, args.projected);
     if (!args.head.data) return select(args, nullptr, 0);
@@ -98,7 +85,7 @@ void CpuKernels::top_k(const TopK& args) {
     });
 }
 
-void CpuKernels::select(const TopK& args, const float* products, size_t stride) {
+void CpuExecutor::select(const TopK& args, const float* products, size_t stride) {
     const int rows = args.rows(), threads = threads_for(16.0 * args.vocab * rows);
     const std::vector<Best> best = scan(args, args.k, threads, [&](int first, int count, auto&, float* out) {
         for (int row = 0; row < rows; row++, out += kTile) {
@@ -109,7 +96,7 @@ void CpuKernels::select(const TopK& args, const float* products, size_t stride) 
     for (int row = 0; row < rows; row++) best[row].write(args, row);
 }
 
-void CpuKernels::project(const Matrix& matrix, const Rows& x, float* out) {
+void CpuExecutor::project(const Matrix& matrix, const Rows& x, float* out) {
     const Products products(matrix, x);
     const int threads = threads_for(0.2 * matrix.rows * x.cols * x.count);
     parallel_ranges((matrix.rows + kTile - 1) / kTile, threads, [&](int first_tile, int end_tile, int) {
@@ -124,7 +111,7 @@ void CpuKernels::project(const Matrix& matrix, const Rows& x, float* out) {
     });
 }
 
-void CpuKernels::lattice(const Lattice& args) {
+void CpuExecutor::lattice(const Lattice& args) {
     const Tiles& tiles = best_tiles();
     const int k = args.k, rank = args.successor.cols;
     const int threads = threads_for(1.0 * (args.sequences - 1) * args.positions * k * rank * 16);
@@ -154,7 +141,7 @@ void CpuKernels::lattice(const Lattice& args) {
     });
 }
 
-void CpuKernels::gather(const Gather& args) {
+void CpuExecutor::gather(const Gather& args) {
     for (int row = 0; row < args.out.count; row++) {
         float* to = reinterpret_cast<float*>(args.out.row(row));
         if (const int64_t id = args.id(row); id >= 0 && id < args.table.rows) {
@@ -165,11 +152,11 @@ void CpuKernels::gather(const Gather& args) {
     }
 }
 
-void CpuKernels::take(const Take& args) {
+void CpuExecutor::take(const Take& args) {
     for (int i = 0; i < args.count; i++) args.apply(i);
 }
 
-void CpuKernels::activate(const Activation& args) {
+void CpuExecutor::activate(const Activation& args) {
     parallel_for(args.out.count, threads_for(20.0 * (args.out.count - 1) * args.out.cols),
                  [&](int row) { args.apply(row, OneThread{}); });
 }

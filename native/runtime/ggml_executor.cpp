@@ -1,4 +1,4 @@
-#include "runtime/ggml_kernels.h"
+#include "runtime/ggml_executor.h"
 
 #include <span>
 
@@ -135,10 +135,10 @@ struct PairScores : Graph {
     }
 };
 
-class GgmlKernels final : public CpuKernels {
+class GgmlExecutor final : public CpuExecutor {
 public:
-    GgmlKernels(const Device& device, int n_threads, Traits traits)
-        : CpuKernels(n_threads, traits), backend_(start_backend(device, n_threads)) {}
+    GgmlExecutor(const Device& device, int n_threads, CpuTraits traits)
+        : CpuExecutor(n_threads, traits), backend_(start_backend(device, n_threads)) {}
 
     size_t scratch_bytes() const override {
         return all_.bytes() + best_.bytes() + tables_.bytes() + pairs_.bytes();
@@ -254,8 +254,8 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Kernels> ggml_kernels(const Device& device, int n_threads, CpuKernels::Traits traits) {
-    return std::make_unique<GgmlKernels>(device, n_threads, traits);
+std::unique_ptr<Executor> ggml_executor(const Device& device, int n_threads, CpuTraits traits) {
+    return std::make_unique<GgmlExecutor>(device, n_threads, traits);
 }
 
 }  // namespace pydflash
