@@ -21,29 +21,20 @@ target_include_directories(llama_mtmd SYSTEM INTERFACE "${llama_source}/tools/mt
 target_link_libraries(llama_mtmd INTERFACE "${mtmd_archive}" pydflash-llama -Wl,--exclude-libs,libpydflash-mtmd.a)
 
 # The vector code is compiled once for each instruction set, and picked at run time.
-function(add_tiles name)
-    add_library(pydflash_tiles_${name} OBJECT kernels/cpu/tiles.cpp)
-    target_link_libraries(pydflash_tiles_${name} PRIVATE pydflash_headers)
-    target_compile_definitions(pydflash_tiles_${name} PRIVATE PYDFLASH_TILES=tiles_${name})
-    target_compile_options(pydflash_tiles_${name} PRIVATE ${warnings} ${kernel_sanitizers} -fopenmp-simd
-                           -ffp-contract=fast ${ARGN})
-    target_sources(pydflash PRIVATE $<TARGET_OBJECTS:pydflash_tiles_${name}>)
-endfunction()
-
-function(add_pass_kernels name)
+function(add_isa_kernels name)
     set(flags ${kernel_sanitizers} ${ARGN})
     # Checks build the sets that they will not run as plain, unoptimised code, which takes a tenth of the time.
     if((PYDFLASH_SANITIZE AND NOT name STREQUAL best_instruction_set) OR (quick AND NOT name IN_LIST instruction_sets))
         set(flags -O0)
     endif()
     file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/isa/*.cpp)
-    add_library(pydflash_pass_${name} OBJECT ${sources})
-    target_link_libraries(pydflash_pass_${name} PRIVATE pydflash_headers)
-    target_compile_definitions(pydflash_pass_${name} PRIVATE PYDFLASH_ISA=${name})
-    target_compile_options(pydflash_pass_${name} PRIVATE ${warnings} -fopenmp-simd -ffp-contract=off -fno-math-errno
+    add_library(pydflash_isa_${name} OBJECT ${sources})
+    target_link_libraries(pydflash_isa_${name} PRIVATE pydflash_headers)
+    target_compile_definitions(pydflash_isa_${name} PRIVATE PYDFLASH_ISA=${name})
+    target_compile_options(pydflash_isa_${name} PRIVATE ${warnings} -fopenmp-simd -ffp-contract=off -fno-math-errno
                            -fno-trapping-math ${flags})
-    set_target_properties(pydflash_pass_${name} PROPERTIES UNITY_BUILD ON)
-    target_sources(pydflash PRIVATE $<TARGET_OBJECTS:pydflash_pass_${name}>)
+    set_target_properties(pydflash_isa_${name} PROPERTIES UNITY_BUILD ON)
+    target_sources(pydflash PRIVATE $<TARGET_OBJECTS:pydflash_isa_${name}>)
 endfunction()
 
 # Most of a file's compile time goes to its headers, so each top folder is compiled as one unit (a unity build).
@@ -81,20 +72,17 @@ endforeach()
 list(GET instruction_sets -1 best_instruction_set)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/(bindings|llama/chat|kernels/cpu/isa)/[^/]*$|/tiles\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/(bindings|llama/chat|kernels/cpu/isa)/[^/]*$")
 add_library(pydflash SHARED ${sources})
 add_library(pydflash::pydflash ALIAS pydflash)
 compile_by_folder(pydflash ${sources})
-add_tiles(base)
-add_pass_kernels(base)
+add_isa_kernels(base)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_tiles(avx2 -mavx2 -mfma -mf16c)
-    add_tiles(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512vl)
-    add_pass_kernels(avx2 -mavx2 -mfma -mf16c)
-    add_pass_kernels(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
+    add_isa_kernels(avx2 -mavx2 -mfma -mf16c)
+    add_isa_kernels(avx_vnni -mavx2 -mfma -mf16c -mavxvnni)
     set(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512vl -mavx512bw -mprefer-vector-width=512)
-    add_pass_kernels(avx512 ${avx512})
-    add_pass_kernels(avx512_vnni ${avx512} -mavx512vnni)
+    add_isa_kernels(avx512 ${avx512})
+    add_isa_kernels(avx512_vnni ${avx512} -mavx512vnni)
 endif()
 
 # The chat code is a library of its own, because it sees common/, whose unicode.h would hide that of src/.

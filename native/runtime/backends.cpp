@@ -12,7 +12,6 @@
 #include "core/forks.h"
 #include "core/ggml_log.h"
 #include "core/ggml_threads.h"
-#include "kernels/cpu/instruction_set.h"
 #include "pydflash/device.h"
 
 namespace pydflash {
@@ -44,7 +43,7 @@ struct Cpu {
 
     Cpu() {
         ggml_log_set(capture_log, nullptr);
-        instruction_set();  // A bad PYDFLASH_CPU_KERNELS is refused here, and not inside a kernel.
+        best_kernels();  // A bad PYDFLASH_CPU_KERNELS is refused here, and not inside a kernel.
         fs::path best;
         int best_score = 0;
         for (const fs::path& path : fs::directory_iterator(library_folder())) {

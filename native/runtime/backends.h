@@ -1,7 +1,7 @@
 // The libraries that are loaded at run time from the folder of this one.
 #pragma once
 
-#include "kernels/cpu/pass_kernels.h"
+#include "kernels/cpu/isa_kernels.h"
 #include "kernels/kernels.h"
 
 namespace pydflash {

@@ -48,7 +48,7 @@ struct Matmul : Graph {
         scales_.resize(rows.count);
         for (int i = 0; i < rows.count; i++) {
             const std::span<float> row(&values_[static_cast<size_t>(i) * rows.cols], rows.cols);
-            best_tiles().widen(rows.row(i), rows.type, rows.cols, row.data());
+            best_kernels().widen(rows.row(i), rows.type, rows.cols, row.data());
             const float largest = largest_magnitude(row);
             const bool finite = std::isfinite(largest);
             // Brings the largest value to between 16 and 32.

@@ -36,11 +36,11 @@ Best best_logits(const float* logits, int vocab, int k, bool with_sum) {
     for (int first = 0; first < vocab; first += kTile) {
         const int count = std::min(kTile, vocab - first);
         if (!with_sum && count == kTile && best.keys.back() &&
-            !best_tiles().above(logits + first, key_value(best.keys.back())))
+            !best_kernels().above(logits + first, key_value(best.keys.back())))
             continue;
         float tile[kTile];
         std::copy_n(logits + first, count, tile);
-        best.reduce(best_tiles(), args, 0, tile, first, count);
+        best.reduce(args, 0, tile, first, count);
     }
     return best;
 }

@@ -13,8 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/cpu/instruction_set.h"
-#include "kernels/cpu/pass_kernels.h"
+#include "kernels/cpu/isa_kernels.h"
 #include "runtime/backends.h"
 
 using namespace pydflash;

@@ -224,7 +224,7 @@ private:
     const Program& program_;
     const int n_threads_;
     const CpuTraits traits_;
-    const PassKernels& kernels_ = best_kernels();
+    const IsaKernels& kernels_ = best_kernels();
     std::vector<Memory> scratch_;  // for each thread
 
     // The lists of the present launch.

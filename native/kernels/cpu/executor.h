@@ -1,7 +1,7 @@
 // The CPU as a device. Its work is done when a call returns, so it needs no stream.
 #pragma once
 
-#include "kernels/cpu/pass_kernels.h"
+#include "kernels/cpu/isa_kernels.h"
 #include "kernels/cpu/rows.h"
 #include "kernels/cpu/snapshots.h"
 

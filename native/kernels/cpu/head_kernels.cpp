@@ -23,7 +23,7 @@ std::vector<Best> scan(const TopK& args, int k, int threads, Fill fill) {
             const int first = tile * kTile, count = std::min(kTile, args.vocab - first);
             fill(first, count, scratch, products.data());
             for (int row = 0; row < rows; row++) {
-                parts[part][row].reduce(best_tiles(), args, row, &products[row * kTile], first, count);
+                parts[part][row].reduce(args, row, &products[row * kTile], first, count);
             }
         }
     });
@@ -112,26 +112,25 @@ void CpuExecutor::project(const Matrix& matrix, const Rows& x, float* out) {
 }
 
 void CpuExecutor::lattice(const Lattice& args) {
-    const Tiles& tiles = best_tiles();
     const int k = args.k, rank = args.successor.cols;
     const int threads = threads_for(1.0 * (args.sequences - 1) * args.positions * k * rank * 16);
     parallel_for(args.sequences, threads, [&](int sequence) {
         std::vector<float> before(rank), after(static_cast<size_t>(k) * rank);
         const auto fill = [&](int row, int p) {
             for (int c = 0; c < k && (args.tokens || p == 0); c++) {
-                tiles.widen(args.successor.row(args.ids[row * k + c]), args.successor.type, rank,
-                            &after[c * rank]);
+                best_kernels().widen(args.successor.row(args.ids[row * k + c]), args.successor.type, rank,
+                                     &after[c * rank]);
             }
             if (args.predecessor.data) {
                 const int token = std::max(0, args.previous_token(row, p));
-                tiles.widen(args.predecessor.row(token), args.predecessor.type, rank, before.data());
+                best_kernels().widen(args.predecessor.row(token), args.predecessor.type, rank, before.data());
             } else {
                 std::ranges::fill(before, 1.0f);
             }
             for (int r = 0; r < rank && args.query; r++)
                 before[r] *= args.query[static_cast<size_t>(row) * rank + r];
-            tiles.floats(after.data(), rank, k, before.data(), 1, rank,
-                         args.pairs + (static_cast<size_t>(row) * k + p) * k);
+            multiply_floats(float_matrix(after.data(), k, rank), before.data(), 1,
+                            args.pairs + (static_cast<size_t>(row) * k + p) * k);
         };
         if (args.tokens) {
             walk(args, sequence, fill);
@@ -145,7 +144,7 @@ void CpuExecutor::gather(const Gather& args) {
     for (int row = 0; row < args.out.count; row++) {
         float* to = reinterpret_cast<float*>(args.out.row(row));
         if (const int64_t id = args.id(row); id >= 0 && id < args.table.rows) {
-            best_tiles().widen(args.table.row(id), args.table.type, args.table.cols, to);
+            best_kernels().widen(args.table.row(id), args.table.type, args.table.cols, to);
         } else {
             std::fill_n(to, args.table.cols, 0.0f);
         }

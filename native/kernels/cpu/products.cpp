@@ -1,7 +1,5 @@
 #include "kernels/cpu/products.h"
 
-#include "kernels/cpu/instruction_set.h"
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -11,13 +9,19 @@
 
 namespace pydflash {
 
-const Tiles& best_tiles() {
-#ifdef __x86_64__
-    if (instruction_set() == InstructionSet::kBase) return tiles_base;
-    return instruction_set() >= InstructionSet::kAvx512 ? tiles_avx512 : tiles_avx2;
-#else
-    return tiles_base;
-#endif
+void multiply_floats(const Matrix& matrix, const float* x, int rows, float* out) {
+    constexpr int kAtOnce = 64;
+    const void* inputs[kAtOnce];
+    float* outputs[kAtOnce];
+    for (int first = 0; first < rows; first += kAtOnce) {
+        const int count = std::min(kAtOnce, rows - first);
+        for (int i = 0; i < count; i++) {
+            inputs[i] = x + static_cast<size_t>(first + i) * matrix.cols;
+            outputs[i] = out + (first + i) * kTile;
+        }
+        best_kernels().matmul({matrix, 0, matrix.rows, kFloatActivations, count, inputs, outputs}, nullptr,
+                              nullptr);
+    }
 }
 
 Products::Products(const Matrix& matrix, const Rows& x, CpuTraits traits, const float* mean)
@@ -28,7 +32,7 @@ Products::Products(const Matrix& matrix, const Rows& x, CpuTraits traits, const 
       x_(static_cast<size_t>(x.count) * x.cols) {
     for (int row = 0; row < rows_; row++) {
         float* values = &x_[static_cast<size_t>(row) * x.cols];
-        tiles_.widen(x.row(row), x.type, x.cols, values);
+        best_kernels().widen(x.row(row), x.type, x.cols, values);
         if (mean) biases_.push_back(std::inner_product(values, values + x.cols, mean, 0.0f));
     }
     const auto rows_within = [&](float low, float high) {
@@ -84,19 +88,21 @@ void Products::tile(int first, int count, std::vector<float>& scratch, float* ou
     const int cols = matrix_.cols;
     if (!inputs_.empty()) {
         multiply_rounded(first, count, scratch, out);
-    } else if (matrix_.type == GGML_TYPE_F32) {
-        tiles_.floats(reinterpret_cast<const float*>(matrix_.row(first)), cols, count, x_.data(), rows_, cols,
-                      out);
+    } else if (matrix_.type == GGML_TYPE_F32 || matrix_.type == GGML_TYPE_F16 ||
+               matrix_.type == GGML_TYPE_BF16) {
+        multiply_floats({matrix_.row(first), matrix_.type, count, cols, matrix_.stride}, x_.data(), rows_,
+                        out);
     } else {
         scratch.resize(4 * cols);
         for (int i = 0; i < count; i += 4) {
             const int tokens = std::min(4, count - i);
             for (int t = 0; t < tokens; t++) {
                 const uint8_t* row = matrix_.row(first + i + t);
-                matrix_.type == kScreenType ? read_screen(row, cols, &scratch[t * cols])
-                                            : tiles_.widen(row, matrix_.type, cols, &scratch[t * cols]);
+                matrix_.type == kScreenType
+                    ? read_screen(row, cols, &scratch[t * cols])
+                    : best_kernels().widen(row, matrix_.type, cols, &scratch[t * cols]);
             }
-            tiles_.floats(scratch.data(), cols, tokens, x_.data(), rows_, cols, out + i);
+            multiply_floats(float_matrix(scratch.data(), tokens, cols), x_.data(), rows_, out + i);
         }
     }
     for (size_t row = 0; row < biases_.size(); row++) {
@@ -107,9 +113,9 @@ void Products::tile(int first, int count, std::vector<float>& scratch, float* ou
 float Products::exact_product(const Matrix& matrix, int token, int row, std::vector<float>& scratch) const {
     float product;
     scratch.resize(matrix.cols);
-    tiles_.widen(matrix.row(token), matrix.type, matrix.cols, scratch.data());
-    tiles_.floats(scratch.data(), 0, 1, &x_[static_cast<size_t>(row) * matrix.cols], 1, matrix.cols,
-                  &product);
+    best_kernels().widen(matrix.row(token), matrix.type, matrix.cols, scratch.data());
+    multiply_floats(float_matrix(scratch.data(), 1, matrix.cols), &x_[static_cast<size_t>(row) * matrix.cols],
+                    1, &product);
     return product;
 }
 

@@ -3,14 +3,17 @@
 
 #include <vector>
 
-#include "kernels/cpu/pass_kernels.h"
+#include "kernels/cpu/isa_kernels.h"
 #include "kernels/cpu/rows.h"
-#include "kernels/cpu/tiles.h"
 
 namespace pydflash {
 
-// The best code that this CPU runs.
-const Tiles& best_tiles();
+inline Matrix float_matrix(const float* values, int rows, int cols) {
+    return {values, GGML_TYPE_F32, rows, cols, sizeof(float) * cols};
+}
+
+// A matrix of floats times `rows` rows of x. The products go to out[row * kTile + the matrix's row].
+void multiply_floats(const Matrix& matrix, const float* x, int rows, float* out);
 
 class Products {
 public:
@@ -30,7 +33,6 @@ private:
     void round_for_ggml();
     void multiply_rounded(int first, int count, std::vector<float>& scratch, float* out) const;
 
-    const Tiles& tiles_ = best_tiles();
     const Matrix& matrix_;
     const CpuTraits traits_;
     const int rows_, format_;

@@ -14,7 +14,7 @@ std::vector<float> mean_row(const Matrix& head) {
     std::vector<float> mean(head.cols), row(head.cols);
     const int step = std::max(1, head.rows / 4096), count = (head.rows + step - 1) / step;
     for (int i = 0; i < head.rows; i += step) {
-        best_tiles().widen(head.row(i), head.type, head.cols, row.data());
+        best_kernels().widen(head.row(i), head.type, head.cols, row.data());
         for (int j = 0; j < head.cols; j++) mean[j] += std::isfinite(row[j]) ? row[j] / count : 0;
     }
     return mean;
@@ -52,7 +52,7 @@ Screen make_screen(const Matrix& head, int n_threads) {
     parallel_ranges(head.rows, n_threads, [&](int first, int end, int) {
         std::vector<float> row(blocks * ScreenBlock::kWeights);
         for (int i = first; i < end; i++) {
-            best_tiles().widen(head.row(i), head.type, head.cols, row.data());
+            best_kernels().widen(head.row(i), head.type, head.cols, row.data());
             for (int j = 0; j < head.cols; j++) row[j] -= mean[j];
             ScreenBlock* out = static_cast<ScreenBlock*>(memory.get()) + static_cast<size_t>(i) * blocks;
             for (int b = 0; b < 2 * blocks; b++)

@@ -19,11 +19,11 @@ void Best::merge(const Best& other) {
     sum.add(other.sum);
 }
 
-void Best::reduce(const Tiles& tiles, const TopK& args, int row, float* logits, int first, int count) {
+void Best::reduce(const TopK& args, int row, float* logits, int first, int count) {
     float other[kTile];
     if (args.base.data) {
-        tiles.widen(args.base.row(row) + first * ggml_type_size(args.base.type), args.base.type, count,
-                    other);
+        best_kernels().widen(args.base.row(row) + first * ggml_type_size(args.base.type), args.base.type,
+                             count, other);
         for (int i = 0; i < count; i++) logits[i] += other[i];
     }
     for (int i = 0; i < count; i++) logits[i] *= args.transform.multiplier;
@@ -38,13 +38,13 @@ void Best::reduce(const Tiles& tiles, const TopK& args, int row, float* logits, 
         write_floats(capped, count, args.cache.type,
                      args.cache.row(slot) + first * ggml_type_size(args.cache.type));
     }
-    if (args.log_sums) tiles.add_exponentials(capped, 1 / args.temperature, &sum.max, &sum.sum);
+    if (args.log_sums) best_kernels().add_exponentials(capped, 1 / args.temperature, &sum.max, &sum.sum);
     if (args.sampling.temperatures) {
         const Draw draw = args.sampling.draw(row);
         for (int i = 0; i < count; i++) logits[i] = draw.rank(capped[i], args.id_map(first + i));
     }
-    // Tokens come in rising order, so one that ties with the bar loses.
-    uint64_t passing = keys.back() ? tiles.above(logits, key_value(keys.back())) : ~0ull;
+    // Tokens come in rising order, so one that ties with the threshold loses.
+    uint64_t passing = keys.back() ? best_kernels().above(logits, key_value(keys.back())) : ~0ull;
     for (passing &= ~0ull >> (kTile - count); passing; passing &= passing - 1) {
         const int i = std::countr_zero(passing);
         offer(make_key(logits[i], first + i));

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/cpu/tiles.h"
+#include "kernels/cpu/isa_kernels.h"
 #include "kernels/kernels.h"
 
 namespace pydflash {
@@ -19,7 +19,7 @@ struct Best {
     void merge(const Best& other);
 
     // Takes in the products for the tokens first..first + count, from a tile that it overwrites.
-    void reduce(const Tiles& tiles, const TopK& args, int row, float* products, int first, int count);
+    void reduce(const TopK& args, int row, float* products, int first, int count);
 
     void write(const TopK& args, int row) const;
 };

@@ -78,7 +78,7 @@ void matmul(const MatmulTask& task, CpuTraits traits, float* scratch) {
     }
 }
 
-const PassKernels kernels{multiplies_bytes, round_to_bytes, elementwise, matmul,
-                          attention,        delta_rule,     recurrence};
+const IsaKernels kernels{widen,     multiplies_bytes, round_to_bytes, elementwise, matmul,
+                         attention, delta_rule,       recurrence,     above,       add_exponentials};
 
 }  // namespace pydflash::PYDFLASH_ISA

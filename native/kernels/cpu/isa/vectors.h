@@ -4,7 +4,7 @@
 // copy of it to a CPU that cannot run it.
 #pragma once
 
-#include "kernels/cpu/pass_kernels.h"
+#include "kernels/cpu/isa_kernels.h"
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -143,6 +143,8 @@ inline void widen(const uint8_t* from, ggml_type type, int count, float* out) {
         __builtin_memcpy(out, from, count * sizeof(float));
     } else if (type == GGML_TYPE_F16 && count % kLanes == 0) {
         for (int i = 0; i < count; i += kLanes) store(out + i, load_floats<GGML_TYPE_F16>(from + 2 * i));
+    } else if (type == GGML_TYPE_BF16 && count % kLanes == 0) {
+        for (int i = 0; i < count; i += kLanes) store(out + i, load_floats<GGML_TYPE_BF16>(from + 2 * i));
     } else {
         ggml_get_type_traits(type)->to_float(from, out, count);
     }
@@ -167,5 +169,8 @@ void attention(const Worker& worker, const AttentionLaunch& launch, const Attent
 void delta_rule(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head, bool replay);
 void recurrence(const Worker& worker, const RecurrenceLaunch& layer, const Walk& walk, int first, int end,
                 bool advance);
+
+uint64_t above(const float* logits, float threshold);
+void add_exponentials(const float* logits, float scale, float* max, float* sum);
 
 }  // namespace pydflash::PYDFLASH_ISA

@@ -1,4 +1,5 @@
-// The vector code of a program's launches. The files in isa/ are compiled once for each instruction set.
+// All the CPU's vector code. The files in isa/ are compiled once for each instruction set, and best_kernels()
+// picks one at run time.
 #pragma once
 
 #include <ggml-cpu.h>
@@ -25,6 +26,8 @@ constexpr int kRowTile = 16;         // the most weight rows in one vector
 constexpr int kManyInputs = 17;      // from here on, it pays to multiply four such tiles at once
 constexpr int kQueriesPerTask = 64;  // in attention
 
+constexpr int kTile = 64;  // tokens whose logits a top-k holds at once
+
 // Some rows of a matrix, times each of `vectors` inputs.
 struct MatmulTask {
     Matrix matrix;
@@ -41,14 +44,16 @@ struct Worker {
     float* scratch;
 };
 
-struct PassKernels {
+struct IsaKernels {
+    void (*widen)(const uint8_t* from, ggml_type type, int count, float* out);  // to float32
     bool (*multiplies_bytes)(ggml_type type);
     void (*round_to_bytes)(const float* values, int count, ByteRun* out);
 
     // Runs steps on the values first..first + count of a row.
     void (*elementwise)(const Worker& worker, const Step* steps, int size, int row, int first, int count);
 
-    // `scratch` must hold kRowTile rows of the matrix.
+    // For quantised weights, `scratch` must hold kRowTile rows of the matrix. Floats need no scratch or
+    // traits.
     void (*matmul)(const MatmulTask& task, CpuTraits traits, float* scratch);
     void (*attention)(const Worker& worker, const AttentionLaunch& launch, const AttentionTask& task,
                       int key_head);
@@ -61,28 +66,35 @@ struct PassKernels {
     // on.
     void (*recurrence)(const Worker& worker, const RecurrenceLaunch& layer, const Walk& walk, int first,
                        int end, bool advance);
+
+    // Of a tile of logits: bit i is set unless logits[i] <= threshold.
+    uint64_t (*above)(const float* logits, float threshold);
+
+    // Adds exp(logits[i] * scale) for a whole tile to sum * exp(max).
+    void (*add_exponentials)(const float* logits, float scale, float* max, float* sum);
 };
 
-// The kernels of the best instruction set that this CPU runs.
-const PassKernels& best_kernels();
+// The kernels of the best instruction set that this CPU runs. PYDFLASH_CPU_KERNELS may name a lesser one.
+const IsaKernels& best_kernels();
+const char* instruction_set_name();
 
 // The format in which those kernels want the inputs of a matrix.
 int cpu_activation_format(ggml_type type, CpuTraits traits);
 
 namespace base {
-extern const PassKernels kernels;
+extern const IsaKernels kernels;
 }
 namespace avx2 {
-extern const PassKernels kernels;
+extern const IsaKernels kernels;
 }
 namespace avx_vnni {
-extern const PassKernels kernels;
+extern const IsaKernels kernels;
 }
 namespace avx512 {
-extern const PassKernels kernels;
+extern const IsaKernels kernels;
 }
 namespace avx512_vnni {
-extern const PassKernels kernels;
+extern const IsaKernels kernels;
 }
 
 }  // namespace pydflash
