@@ -177,7 +177,7 @@ void Job::count(uint8_t sources, int SourceStats::* tokens) {
     if (sources & 1 << kLookupSource) stats.sources.back().*tokens += 1;
 }
 
-std::vector<int> Job::walk(const Draft& merged, const std::function<Logits(int)>& logits) {
+std::vector<int> Job::walk(const SlotDraft& merged, const std::function<Logits(int)>& logits) {
     const Tree& draft = merged.tree;
     for (uint8_t sources : merged.sources) count(sources, &SourceStats::drafted_tokens);
     stats.rounds += started();

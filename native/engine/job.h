@@ -55,7 +55,7 @@ public:
 
     // Walks a draft whose rows' logits `logits(node)` gives. Returns the nodes that are committed, the anchor
     // first.
-    std::vector<int> walk(const Draft& draft, const std::function<Logits(int)>& logits);
+    std::vector<int> walk(const SlotDraft& draft, const std::function<Logits(int)>& logits);
 
     // Scores a draft, verified or not, against the text that follows. The result comes from take_outcomes().
     void watch(Tree draft);

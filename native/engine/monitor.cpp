@@ -21,7 +21,7 @@ void Monitor::time_drafter(int drafter, int slots, const std::function<void()>& 
     policy_.record_draft(drafter, slots, drafting.seconds());
 }
 
-void Monitor::watch(Job& job, const Drafted& drafted) {
+void Monitor::watch(Job& job, const SlotDraft& drafted) {
     if (drafted.error) job.fail(drafted.error);
     if (!drafted.finite && !std::exchange(warned_of_nan_, true))
         job.warn("the drafter's scores are not finite, so its drafts are useless; the text is not affected");

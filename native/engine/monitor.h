@@ -16,7 +16,7 @@ public:
 
     void start_round();
     void time_drafter(int drafter, int slots, const std::function<void()>& work);
-    void watch(Job& job, const Drafted& drafted);
+    void watch(Job& job, const SlotDraft& drafted);
     void end_drafting() { draft_seconds_ = round_.seconds(); }
     void time_pass(std::span<const SlotDraft> drafts, const std::function<void()>& pass);
 

@@ -32,13 +32,12 @@ Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources
       sources_(sources),
       prompts_(prompts),
       jobs_(jobs),
-      monitor_(policy, jobs, target.has_features()),
-      drafts_(jobs.size()) {}
+      monitor_(policy, jobs, target.has_features()) {}
 
 void Rounds::run(std::vector<int> slots, bool riders) {
     riders_.clear();
     monitor_.start_round();
-    std::vector<SlotDraft> drafts = draft(std::move(slots));
+    std::vector<SlotDraft> drafts = draft(slots);
     monitor_.end_drafting();
     const std::vector<int> passes = verifier_.plan(drafts);
     for (int first = 0; int count : passes) {
@@ -56,61 +55,66 @@ void Rounds::run(std::vector<int> slots, bool riders) {
 }
 
 // Each slot's draft is a tree whose root, the anchor, is its newest token.
-std::vector<SlotDraft> Rounds::draft(std::vector<int> slots) {
+std::vector<SlotDraft> Rounds::draft(const std::vector<int>& slots) {
+    std::vector<SlotDraft> drafts;
     int most_rows = 0;
     for (int slot : slots) {
-        if (sources_.follow(slot, *jobs_[slot])) policy.start_request(slot);
-        most_rows += 1 + jobs_[slot]->budget();
-        drafts_[slot] = {Tree(jobs_[slot]->tokens.back())};
+        const Job& job = *jobs_[slot];
+        if (sources_.follow(slot, job)) policy.start_request(slot);
+        drafts.push_back({.slot = slot,
+                          .length = static_cast<int>(job.tokens.size()) - 1,
+                          .tree = Tree(job.tokens.back()),
+                          .width = 1 + job.budget(),
+                          .fixed = !job.automatic()});
+        most_rows += drafts.back().width;
     }
     policy.start_round(slots, most_rows);
 
     std::vector<int> to_measure;
     for (int drafter = 0; drafter < sources_.drafters(); drafter++) {
-        if (ask_drafter(drafter, slots)) to_measure.push_back(drafter);
+        if (ask_drafter(drafter, drafts)) to_measure.push_back(drafter);
     }
-    std::erase_if(slots, [&](int slot) { return jobs_[slot]->finished(); });
-    if (slots.empty()) return {};
+    std::erase_if(drafts, [&](const SlotDraft& draft) { return jobs_[draft.slot]->finished(); });
+    if (drafts.empty()) return {};
 
     // A drafter's gain is what the trees would lose without it. The trees to verify are merged last.
     std::vector<double> values_without;
-    for (int drafter : to_measure)
-        values_without.push_back(policy.allocate(proposals(slots, merge(slots, drafter))).value);
-    std::vector<Draft> merged = merge(slots);
-    const auto [chosen, width] = policy.choose(proposals(slots, merged));
-    std::vector<int> measured = slots;
-    std::erase_if(measured, [&](int slot) { return !jobs_[slot]->automatic() || !jobs_[slot]->depth(); });
+    for (int drafter : to_measure) values_without.push_back(policy.allocate(merge(drafts, drafter)).value);
+    drafts = merge(std::move(drafts));
+    const auto [chosen, width] = policy.choose(drafts);
+    std::vector<int> measured;
+    for (const SlotDraft& draft : drafts) {
+        if (!draft.fixed && jobs_[draft.slot]->depth()) measured.push_back(draft.slot);
+    }
     for (size_t i = 0; i < to_measure.size(); i++) {
         for (int slot : measured)
             sources_.gain(slot, to_measure[i]).record((chosen.value - values_without[i]) / measured.size());
     }
 
-    std::vector<SlotDraft> drafts;
-    for (size_t i = 0; i < slots.size(); i++) {
-        const Job& job = *jobs_[slots[i]];
-        Draft& own = drafts_[slots[i]] = std::move(merged[i]);
-        own.truncate(chosen.sizes[i]);
-        drafts.push_back({slots[i], static_cast<int>(job.tokens.size()) - 1, own.tree,
-                          std::min(1 + job.budget(), job.automatic() ? width : INT32_MAX)});
-        drafts.back().run_up = prompts_.run_up(slots[i]);
+    for (size_t i = 0; i < drafts.size(); i++) {
+        SlotDraft& draft = drafts[i];
+        draft.truncate(chosen.sizes[i]);
+        if (!draft.fixed) draft.width = std::min(draft.width, width);
+        draft.run_up = prompts_.run_up(draft.slot);
     }
     return drafts;
 }
 
 // Hands a drafter's trees to the slots' mergers. Says whether its gain is to be worked out in this round.
-bool Rounds::ask_drafter(int drafter, const std::vector<int>& slots) {
+bool Rounds::ask_drafter(int drafter, std::span<SlotDraft> drafts) {
     std::vector<DrafterGain*> gains;
     bool monitored = false;  // a drafter that rested too soon would never earn the warning that it is useless
-    for (int slot : slots) {
-        if (!jobs_[slot]->automatic() || !jobs_[slot]->depth()) continue;
-        gains.push_back(&sources_.gain(slot, drafter));
-        monitored |= monitor_.judges(*jobs_[slot]);
+    for (const SlotDraft& draft : drafts) {
+        if (draft.fixed || !jobs_[draft.slot]->depth()) continue;
+        gains.push_back(&sources_.gain(draft.slot, drafter));
+        monitored |= monitor_.judges(*jobs_[draft.slot]);
     }
     // The policy is asked first, so that monitored drafts use up its probes.
     const bool wanted = !gains.empty() && (policy.wants(drafter, gains) || monitored);
 
     std::vector<DraftRequest> requests;
-    for (int slot : slots) {
+    for (const SlotDraft& draft : drafts) {
+        const int slot = draft.slot;
         const Job& job = *jobs_[slot];
         if (!takes_draft(job, wanted)) continue;
         // Other sources may raise a node's probability, so the drafter's threshold is lower than the round's.
@@ -125,7 +129,7 @@ bool Rounds::ask_drafter(int drafter, const std::vector<int>& slots) {
     }
     if (requests.empty()) return false;
 
-    std::vector<Drafted> guesses;
+    std::vector<SlotDraft> guesses;
     monitor_.time_drafter(drafter, requests.size(),
                           [&] { guesses = sources_.drafter(drafter).draft(requests); });
     for (size_t i = 0; i < guesses.size(); i++) {
@@ -136,20 +140,21 @@ bool Rounds::ask_drafter(int drafter, const std::vector<int>& slots) {
         if (Merger* merger = sources_.merger(slot)) {
             merger->offer(drafter, std::move(tree));
         } else {
-            drafts_[slot].tree = std::move(tree);
-            drafts_[slot].sources.resize(drafts_[slot].tree.size(), 1 << drafter);
+            SlotDraft& draft = *std::ranges::find(drafts, slot, &SlotDraft::slot);
+            draft.tree = std::move(tree);
+            draft.sources.resize(draft.tree.size(), 1 << drafter);
         }
     }
     return wanted &&
            (policy.wants_gain(drafter) || std::ranges::min(gains, {}, &DrafterGain::samples)->samples < 4);
 }
 
-std::vector<Draft> Rounds::merge(const std::vector<int>& slots, int without) {
-    std::vector<Draft> drafts(slots.size());
-    parallel_for(slots.size(), slot_threads_, [&](int i) {
-        const int slot = slots[i];
-        const Job& job = *jobs_[slot];
-        Merger* merger = sources_.merger(slot);
+// Gives each draft the tree of all its sources, if it has several.
+std::vector<SlotDraft> Rounds::merge(std::vector<SlotDraft> drafts, int without) {
+    parallel_for(drafts.size(), slot_threads_, [&](int i) {
+        const Job& job = *jobs_[drafts[i].slot];
+        Merger* merger = sources_.merger(drafts[i].slot);
+        if (!merger) return;
         const MergeOptions options{
             .budget = job.started() ? job.budget() : 0,
             .branching = job.branching(),
@@ -158,19 +163,11 @@ std::vector<Draft> Rounds::merge(const std::vector<int>& slots, int without) {
             .lookup_threshold = job.automatic() || job.branching() ? 0 : kChainThreshold,
             .p_min = job.request.draft_p_min,
             .without = job.automatic() ? without : -1};
-        drafts[i] = merger ? merger->merge(options) : drafts_[slot];
+        SlotDraft merged = merger->merge(options);
+        drafts[i].tree = std::move(merged.tree);
+        drafts[i].sources = std::move(merged.sources);
     });
     return drafts;
-}
-
-std::vector<Policy::Proposal> Rounds::proposals(const std::vector<int>& slots,
-                                                const std::vector<Draft>& drafts) const {
-    std::vector<Policy::Proposal> all;
-    for (size_t i = 0; i < slots.size(); i++) {
-        const Job& job = *jobs_[slots[i]];
-        all.push_back({slots[i], drafts[i].tree.logprobs, 1 + job.budget(), !job.automatic()});
-    }
-    return all;
 }
 
 // One pass of the target. Each request then follows its draft for as long as the draft holds the target's
@@ -186,8 +183,7 @@ void Rounds::verify(std::span<const SlotDraft> drafts, bool only_pass) {
     std::vector<std::vector<int>> paths;
     for (int i = 0; i < std::ssize(drafts); i++) {
         const int slot = drafts[i].slot;
-        paths.push_back(
-            jobs_[slot]->walk(drafts_[slot], [&](int node) { return verifier_.logits(i, node); }));
+        paths.push_back(jobs_[slot]->walk(drafts[i], [&](int node) { return verifier_.logits(i, node); }));
         if (target_.has_features()) sources_.observe(slot, verifier_.features(i, paths.back()));
     }
     if (only_pass && verifier_.cost_model() == CostModel::kByTile) begin_drafts(drafts);

@@ -21,11 +21,9 @@ public:
     Policy policy;
 
 private:
-    bool ask_drafter(int drafter, const std::vector<int>& slots);
-    std::vector<Draft> merge(const std::vector<int>& slots, int without = -1);
-    std::vector<Policy::Proposal> proposals(const std::vector<int>& slots,
-                                            const std::vector<Draft>& drafts) const;
-    std::vector<SlotDraft> draft(std::vector<int> slots);
+    bool ask_drafter(int drafter, std::span<SlotDraft> drafts);
+    std::vector<SlotDraft> merge(std::vector<SlotDraft> drafts, int without = -1);
+    std::vector<SlotDraft> draft(const std::vector<int>& slots);
     void verify(std::span<const SlotDraft> drafts, bool only_pass);
     void begin_drafts(std::span<const SlotDraft> verified);
     void learn(int draft, const SlotDraft& verified, const std::vector<int>& path);
@@ -37,7 +35,6 @@ private:
     PromptReader& prompts_;
     const std::vector<std::unique_ptr<Job>>& jobs_;
     Monitor monitor_;
-    std::vector<Draft> drafts_;  // of each slot, in this round
     std::vector<PromptChunk> riders_;
 };
 

@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "llama/cost_model.h"
+#include "llama/draft.h"
 #include "llama/logits.h"
-#include "pydflash/tree.h"
 #include "runtime/feature_rows.h"
 
 namespace pydflash {
@@ -27,18 +27,6 @@ struct Features {
     // Only for a model that is an MTP layer: the hidden state that it reads with a token. `node` is -1 in a
     // prefill.
     std::function<MtpInput(int slot, int position, int node)> mtp_input;
-};
-
-// One slot's part in a pass.
-struct SlotDraft {
-    int slot;
-    int length;  // of its committed text, after which the anchor stands
-    Tree tree;
-    int width;  // the most nodes that its drafts have for now, which a pass of the fallback may be padded to
-    int known = 0;  // its first nodes, which have run already; see Verifier::resumes()
-
-    // The last tokens of a prompt before the anchor, which the pass reads too. They count towards `length`.
-    std::vector<int32_t> run_up;
 };
 
 // Some of a slot's prompt, which follows the `length` tokens in its cache.

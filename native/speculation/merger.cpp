@@ -26,11 +26,6 @@ constexpr float kPickMargin = 3;  // by which a pick's logit is taken to lead
 
 }  // namespace
 
-void Draft::truncate(int nodes) {
-    tree.tokens.resize(nodes), tree.parents.resize(nodes), tree.depths.resize(nodes);
-    tree.logprobs.resize(nodes), sources.resize(nodes);
-}
-
 Merger::Merger(Calibration& calibration, Recycler* recycler, std::span<const int32_t> prompt, int limit,
                float temperature, uint64_t seed)
     : calibration_(calibration),
@@ -151,7 +146,7 @@ void Merger::move_on(Place& place, int32_t token, uint8_t sources) const {
     place.streaks[kLookupSource] = extended(place.streaks[kLookupSource], sources & 1 << kLookupSource);
 }
 
-Draft Merger::merge(const MergeOptions& options) {
+SlotDraft Merger::merge(const MergeOptions& options) {
     // The frontier holds the best child that each node has left; in a tie, the earlier node's wins. Most
     // nodes stay leaves, so a node's children are only looked for once a hopeful guess at the best one leads.
     struct Child {
@@ -165,7 +160,7 @@ Draft Merger::merge(const MergeOptions& options) {
         int next = 0, end = 0;  // its children that are left, in `children`
         bool has_child = false;
     };
-    Draft draft{Tree(anchor_)};
+    SlotDraft draft{.tree = Tree(anchor_)};
     Tree& tree = draft.tree;
     std::vector<Node> nodes = {{1}};
     std::vector<Place> places;

@@ -3,18 +3,10 @@
 
 #include <optional>
 
-#include "pydflash/tree.h"
+#include "llama/draft.h"
 #include "speculation/calibration.h"
 
 namespace pydflash {
-
-// A tree, and for each node a bit for each source that proposed it.
-struct Draft {
-    Tree tree;
-    std::vector<uint8_t> sources = {0};
-
-    void truncate(int nodes);
-};
 
 struct MergeOptions {
     int budget;  // nodes besides the anchor
@@ -38,7 +30,7 @@ public:
 
     // Takes the most probable remaining path until the budget is spent, so a smaller budget gives a prefix.
     // It only reads the calibration and the recycler, so several slots may merge at once.
-    Draft merge(const MergeOptions& options);
+    SlotDraft merge(const MergeOptions& options);
 
     // Recycles the target's row for a node of the last tree that was merged, or for the anchor. A `pick`
     // ranks first, whatever its logit is.

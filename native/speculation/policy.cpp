@@ -58,16 +58,16 @@ bool Policy::wants(int drafter, std::span<DrafterGain* const> gains) {
     return own.pays || own.probing;
 }
 
-Policy::Allocation Policy::allocate(std::span<const Proposal> proposals) const {
+Policy::Allocation Policy::allocate(std::span<const SlotDraft> drafts) const {
     // The slots share a pass, so their nodes compete for its rows.
     Allocation best;
     std::vector<std::pair<float, int>> nodes;
-    for (int proposal = 0; proposal < std::ssize(proposals); proposal++) {
-        best.sizes.push_back(proposals[proposal].fixed ? proposals[proposal].logprobs.size() : 1);
-        for (float logprob : proposals[proposal].logprobs.subspan(best.sizes.back()))
-            nodes.emplace_back(logprob, proposal);
+    for (int draft = 0; draft < std::ssize(drafts); draft++) {
+        best.sizes.push_back(drafts[draft].fixed ? drafts[draft].tree.logprobs.size() : 1);
+        for (float logprob : std::span(drafts[draft].tree.logprobs).subspan(best.sizes.back()))
+            nodes.emplace_back(logprob, draft);
     }
-    if (proposals.size() > 1) std::ranges::sort(nodes, std::greater<>());
+    if (drafts.size() > 1) std::ranges::sort(nodes, std::greater<>());
 
     const int least = std::accumulate(best.sizes.begin(), best.sizes.end(), 0);
     best.value = -tokens_per_second_ * verifying.seconds(least);
@@ -84,17 +84,17 @@ Policy::Allocation Policy::allocate(std::span<const Proposal> proposals) const {
 }
 
 // A change of shape costs several slow rounds, so the width goes by the trees of late, and not by this one.
-int Policy::steady_width(std::span<const Proposal> proposals) {
-    const int slots = std::ranges::count(proposals, false, &Proposal::fixed);
+int Policy::steady_width(std::span<const SlotDraft> drafts) {
+    const int slots = std::ranges::count(drafts, false, &SlotDraft::fixed);
     if (!slots) return width_;
     int widest = 1;
     for (double& gain : mean_gains_) gain *= kThroughputFade;
-    for (const Proposal& proposal : proposals) {
-        if (proposal.fixed) continue;
-        widest = std::max(widest, proposal.widest);
+    for (const SlotDraft& draft : drafts) {
+        if (draft.fixed) continue;
+        widest = std::max(widest, draft.width);
         mean_gains_.resize(std::max<size_t>(mean_gains_.size(), widest));
-        for (size_t node = 1; node < proposal.logprobs.size(); node++)
-            mean_gains_[node] += (1 - kThroughputFade) * std::exp(proposal.logprobs[node]) / slots;
+        for (size_t node = 1; node < draft.tree.logprobs.size(); node++)
+            mean_gains_[node] += (1 - kThroughputFade) * std::exp(draft.tree.logprobs[node]) / slots;
     }
     // One node more than a power of two is not worth a shape of its own.
     if (widest > 16 && std::has_single_bit<unsigned>(widest - 1)) widest--;
@@ -110,22 +110,22 @@ int Policy::steady_width(std::span<const Proposal> proposals) {
     return width_ = best;
 }
 
-std::pair<Policy::Allocation, int> Policy::choose(std::span<const Proposal> proposals) {
-    Allocation chosen = allocate(proposals);
-    int width = fixed_shapes_ ? steady_width(proposals) : 1;
-    for (size_t i = 0; i < proposals.size(); i++) {
-        if (proposals[i].fixed) continue;
-        if (fixed_shapes_) chosen.sizes[i] = std::min<int>(width, proposals[i].logprobs.size());
+std::pair<Policy::Allocation, int> Policy::choose(std::span<const SlotDraft> drafts) {
+    Allocation chosen = allocate(drafts);
+    int width = fixed_shapes_ ? steady_width(drafts) : 1;
+    for (size_t i = 0; i < drafts.size(); i++) {
+        if (drafts[i].fixed) continue;
+        if (fixed_shapes_) chosen.sizes[i] = std::min<int>(width, drafts[i].tree.logprobs.size());
         width = std::max(width, chosen.sizes[i]);
     }
 
     const int rows =
         fixed_shapes_ ? slots_ * width : std::accumulate(chosen.sizes.begin(), chosen.sizes.end(), 0);
     const double passes = std::max(1.0, (draft_seconds_ + verifying.seconds(rows)) / plain_seconds_);
-    for (size_t i = 0; i < proposals.size(); i++) {
-        Throughput& throughput = throughputs_[proposals[i].slot];
+    for (size_t i = 0; i < drafts.size(); i++) {
+        Throughput& throughput = throughputs_[drafts[i].slot];
         throughput = {throughput.tokens * kThroughputFade, throughput.passes * kThroughputFade + passes};
-        for (float logprob : proposals[i].logprobs.first(chosen.sizes[i]))
+        for (float logprob : std::span(drafts[i].tree.logprobs).first(chosen.sizes[i]))
             throughput.tokens += std::exp(logprob);
     }
     return {chosen, width};

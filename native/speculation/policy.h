@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "llama/cost_model.h"
+#include "llama/draft.h"
 #include "speculation/costs.h"
 
 namespace pydflash {
@@ -21,16 +22,8 @@ struct DrafterGain {
 
 class Policy {
 public:
-    // One slot's tree.
-    struct Proposal {
-        int slot;
-        std::span<const float> logprobs;  // of its nodes, the anchor's first; they fall unless it is fixed
-        int widest;                       // the most nodes that the slot may have
-        bool fixed;                       // the request chose its own mode, so the tree is verified whole
-    };
-
     struct Allocation {
-        std::vector<int> sizes;  // nodes of each proposal to verify
+        std::vector<int> sizes;  // nodes of each draft to verify
         double value;            // the tokens that they promise, less those that their time is worth
     };
 
@@ -50,10 +43,11 @@ public:
     bool paid(int drafter) const { return drafters_[drafter].pays; }  // when `wants` was last asked
     bool wants_gain(int drafter) const { return drafters_[drafter].probing || round_ % 4 == 0; }
 
-    Allocation allocate(std::span<const Proposal> proposals) const;
+    // Unless a draft is fixed, its nodes come from the most to the least probable.
+    Allocation allocate(std::span<const SlotDraft> drafts) const;
 
     // The same, as the round's choice. Also gives the width that a pass of the fallback pads these slots to.
-    std::pair<Allocation, int> choose(std::span<const Proposal> proposals);
+    std::pair<Allocation, int> choose(std::span<const SlotDraft> drafts);
 
     void record_draft(int drafter, int slots, double seconds);
     void record_round(int rows, std::optional<double> seconds);  // none if they say nothing about its rows
@@ -73,7 +67,7 @@ private:
         int64_t last_round = -2;
     };
 
-    int steady_width(std::span<const Proposal> proposals);
+    int steady_width(std::span<const SlotDraft> drafts);
 
     const bool fixed_shapes_;
     std::vector<Throughput> throughputs_;

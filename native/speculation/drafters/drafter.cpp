@@ -35,8 +35,8 @@ public:
 
 protected:
     // `rows[i]` is request i's place among the batch's slots; the others are idle.
-    std::vector<Drafted> trees(DraftBatch batch, std::span<const DraftRequest> requests,
-                               const std::vector<int>& rows) const {
+    std::vector<SlotDraft> trees(DraftBatch batch, std::span<const DraftRequest> requests,
+                                 const std::vector<int>& rows) const {
         const size_t slots = batch.hidden.shape[0];
         batch.anchors.resize(slots), batch.temperatures.resize(slots), batch.seeds.resize(slots),
             batch.anchor_positions.resize(slots);
@@ -48,11 +48,12 @@ protected:
             batch.branching |= requests[i].branching;
         }
         const std::vector<TreeScores> scores = head_->draft(batch);
-        std::vector<Drafted> drafts(requests.size());
+        std::vector<SlotDraft> drafts(requests.size());
         parallel_for(requests.size(), slot_threads_, [&](int i) {
             const TreeScores& own = scores[rows[i]];
-            drafts[i] = {build_tree(own, requests[i].tree),
-                         std::isfinite(own.scores[0] + (own.confidence.empty() ? 0 : own.confidence[0]))};
+            drafts[i].tree = build_tree(own, requests[i].tree);
+            drafts[i].finite =
+                std::isfinite(own.scores[0] + (own.confidence.empty() ? 0 : own.confidence[0]));
         });
         return drafts;
     }
@@ -129,7 +130,7 @@ public:
         begun_.assign(anchors.begin(), anchors.end());
     }
 
-    std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
+    std::vector<SlotDraft> draft(std::span<const DraftRequest> requests) override {
         std::vector<Anchor> anchors;
         for (const DraftRequest& request : requests) anchors.push_back({request.slot, request.tokens.back()});
         if (anchors != std::exchange(begun_, {})) block_ = backbone_->run(anchors);
@@ -168,7 +169,7 @@ public:
         newest_[slot].assign(hidden, hidden + width);
     }
 
-    std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
+    std::vector<SlotDraft> draft(std::span<const DraftRequest> requests) override {
         std::vector<float> hidden;
         std::vector<int> rows;
         for (const DraftRequest& request : requests) {
@@ -192,10 +193,10 @@ public:
     Features features() const override { return {{}, false, max_depth_}; }
     void describe(GeneratorInfo& info) const override { info.draft_kind = "function"; }
 
-    std::vector<Drafted> draft(std::span<const DraftRequest> requests) override {
-        std::vector<Drafted> drafts;
+    std::vector<SlotDraft> draft(std::span<const DraftRequest> requests) override {
+        std::vector<SlotDraft> drafts;
         for (const DraftRequest& request : requests) {
-            Drafted& drafted = drafts.emplace_back(Tree(request.tokens.back()));
+            SlotDraft& drafted = drafts.emplace_back(SlotDraft{.tree = Tree(request.tokens.back())});
             try {
                 drafted.tree = checked(function_(request.tokens, request.tree.budget), request);
             } catch (...) {

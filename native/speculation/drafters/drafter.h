@@ -21,12 +21,6 @@ struct DraftRequest {
     double tokens_per_second = 0;
 };
 
-struct Drafted {
-    Tree tree;
-    bool finite = true;  // false if the drafter's numbers broke down
-    std::exception_ptr error;
-};
-
 // What a drafter knows of a slot, in host memory.
 struct SavedDrafter {
     std::any state;
@@ -65,8 +59,8 @@ public:
     // These slots will probably be the next to draft, so a GPU may start on them while the host works on.
     virtual void begin_draft(std::span<const Anchor>) {}
 
-    // Requests come in the order of their slots.
-    virtual std::vector<Drafted> draft(std::span<const DraftRequest> requests) = 0;
+    // Requests come in the order of their slots. It sets each draft's tree, and says what went wrong.
+    virtual std::vector<SlotDraft> draft(std::span<const DraftRequest> requests) = 0;
 };
 
 // A target that is named as its own drafter drafts with its MTP layer, if it has one.

@@ -114,7 +114,7 @@ std::vector<int> StepDrafter::leaves_to_grow(const Growth& growth) const {
     return leaves;
 }
 
-std::vector<Drafted> StepDrafter::draft(std::span<const DraftRequest> requests) {
+std::vector<SlotDraft> StepDrafter::draft(std::span<const DraftRequest> requests) {
     std::vector<Growth> growths;
     std::vector<Growth*> growing;
     growths.reserve(requests.size());
@@ -145,9 +145,9 @@ std::vector<Drafted> StepDrafter::draft(std::span<const DraftRequest> requests) 
         if (growing.empty() || promised < pass_seconds_ * throughput) break;
     }
 
-    std::vector<Drafted> drafts;
+    std::vector<SlotDraft> drafts;
     for (const Growth& growth : growths)
-        drafts.push_back({best_tree(growth.guesses, growth.request.tree), growth.finite});
+        drafts.push_back({.tree = best_tree(growth.guesses, growth.request.tree), .finite = growth.finite});
     return drafts;
 }
 

@@ -10,7 +10,7 @@ public:
     StepDrafter(std::unique_ptr<TargetModel> model, const TargetModel& target, const TargetOptions& options);
 
     Features features() const override { return {.max_depth = max_depth_}; }
-    std::vector<Drafted> draft(std::span<const DraftRequest> requests) override;
+    std::vector<SlotDraft> draft(std::span<const DraftRequest> requests) override;
 
 protected:
     static constexpr int kCandidates = 8;   // children of a guess
