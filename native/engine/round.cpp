@@ -186,7 +186,7 @@ void Rounds::verify(std::span<const SlotDraft> drafts, bool only_pass) {
         paths.push_back(jobs_[slot]->walk(drafts[i], [&](int node) { return verifier_.logits(i, node); }));
         if (target_.has_features()) sources_.observe(slot, verifier_.features(i, paths.back()));
     }
-    if (only_pass && verifier_.cost_model() == CostModel::kByTile) begin_drafts(drafts);
+    if (only_pass && verifier_.asynchronous()) begin_drafts(drafts);
     for (int i = 0; i < std::ssize(drafts); i++) learn(i, drafts[i], paths[i]);
     target_.commit(drafts, paths);
     for (const SlotDraft& draft : drafts) sources_.advance(draft.slot, jobs_[draft.slot]->tokens, false);

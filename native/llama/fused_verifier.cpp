@@ -84,9 +84,8 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     if (checkpoints || options.cache_ram) memory_.expect_snapshots(options.cache_ram ? context.n_ctx : 0);
 }
 
-CostModel FusedVerifier::cost_model() const {
-    const bool tiles = test_hooks().tiles < 0 ? !executor_.on_host() : test_hooks().tiles;
-    return tiles ? CostModel::kByTile : CostModel::kByRow;
+bool FusedVerifier::like_a_gpu() const {
+    return test_hooks().tiles < 0 ? !executor_.on_host() : test_hooks().tiles;
 }
 
 std::vector<int> FusedVerifier::plan(std::vector<SlotDraft>& drafts) {

@@ -13,7 +13,8 @@ public:
     FusedVerifier(const TargetModel& model, LlamaContext& context, const TargetOptions& options);
 
     std::vector<int> plan(std::vector<SlotDraft>& drafts) override;
-    CostModel cost_model() const override;
+    CostModel cost_model() const override { return like_a_gpu() ? CostModel::kByTile : CostModel::kByRow; }
+    bool asynchronous() const override { return like_a_gpu(); }
 
     bool resumes() const override { return !model_.recurrent(); }
     void discard(std::span<const SlotDraft>) override {}
@@ -55,6 +56,7 @@ private:
         std::vector<int> nodes;
     };
 
+    bool like_a_gpu() const;
     void add_subtree(const SlotDraft& draft, std::span<const int> nodes);
     void add_chunk(const PromptChunk& chunk);
     void add_row(int32_t token, int depth, int node);

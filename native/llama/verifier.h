@@ -58,6 +58,9 @@ public:
 
     virtual CostModel cost_model() const = 0;
 
+    // Whether its device works on by itself while the host does something else.
+    virtual bool asynchronous() const { return false; }
+
     // Whether a tree may stay uncommitted, and grow by children of its `known` nodes, which alone then run.
     // commit() can come at any later time, for any of the slots.
     virtual bool resumes() const { return false; }

@@ -31,6 +31,7 @@ public:
     }
 
     const char* kernels() const override { return executor_->name(); }
+    bool keeps_block() const override { return true; }
     void wait() override { executor_->wait(); }
 
     void append(int slot, const FeatureRows& features) override {

@@ -25,6 +25,7 @@ public:
         return waiting_[slot].size() / network_.model.feature_width();
     }
     void discard(int slot) override { waiting_[slot].clear(); }
+    bool keeps_block() const override { return false; }
     void wait() override { ggml_backend_synchronize(backend_.get()); }
 
     void append(int slot, const FeatureRows& features) override;

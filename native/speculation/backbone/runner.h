@@ -41,6 +41,10 @@ public:
 
     // Anchors come in the order of their slots.
     virtual Block run(std::span<const Anchor> anchors) = 0;
+
+    // Whether a block outlasts other slots' append() and flush(). ggml's graphs may reuse its memory.
+    virtual bool keeps_block() const = 0;
+
     virtual std::vector<float> read_last_block() = 0;
     virtual void wait() = 0;
 

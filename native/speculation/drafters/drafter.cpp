@@ -123,8 +123,7 @@ public:
     }
 
     void begin_draft(std::span<const Anchor> anchors) override {
-        // On ggml's kernels, another slot's prefill may reuse the block's memory.
-        if (backbone_->kernels() == std::string_view("ggml")) return;
+        if (!backbone_->keeps_block()) return;
         begun_.clear();
         block_ = backbone_->run(anchors);
         begun_.assign(anchors.begin(), anchors.end());
