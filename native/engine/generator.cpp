@@ -9,6 +9,7 @@
 #include "engine/round.h"
 #include "engine/scorer.h"
 #include "pydflash/models.h"
+#include "sampling/grammar/grammar_cache.h"
 
 namespace pydflash {
 

@@ -65,7 +65,7 @@ std::vector<int32_t> text_tokens(std::vector<int32_t> prompt) {
 
 }  // namespace
 
-Job::Job(uint64_t id, const Request& given, const TargetModel& model, GrammarCache& grammars,
+Job::Job(uint64_t id, const Request& given, const TargetModel& model, ConstraintFactory& constraints,
          const GeneratorInfo& info, int max_rows)
     : id(id),
       request(as_read(checked(given, info), model.projector())),
@@ -73,7 +73,7 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, GrammarCac
       tokens(request.prompt),
       model_(model),
       to_score_(given.prompt.begin() + tokens.size(), given.prompt.end()),
-      sampler_(model, grammars, given, text_tokens(given.prompt), info.n_ctx),
+      sampler_(model, constraints, given, text_tokens(given.prompt), info.n_ctx),
       stops_(request.stop),
       reasoning_(request.markup),
       n_ctx_(info.n_ctx),
@@ -81,7 +81,7 @@ Job::Job(uint64_t id, const Request& given, const TargetModel& model, GrammarCac
     if (!request.context_shift) limit_ = std::min<int64_t>(limit_, n_ctx_);
     stats.prompt_tokens = given.prompt.size();
     if (request.prompt_logprobs)
-        scoring_sampler_.emplace(model, grammars, SamplingOptions{.logprobs = request.prompt_logprobs},
+        scoring_sampler_.emplace(model, constraints, SamplingOptions{.logprobs = request.prompt_logprobs},
                                  tokens, n_ctx_);
     for (const std::string& name : info.draft_sources) stats.sources.push_back({name});
     if (request.speculation == Speculation::kOff) return;

@@ -12,7 +12,7 @@ namespace pydflash {
 class Job {
 public:
     // Checks the request against what the generator can do. `max_rows` is the widest pass.
-    Job(uint64_t id, const Request& request, const TargetModel& model, GrammarCache& grammars,
+    Job(uint64_t id, const Request& request, const TargetModel& model, ConstraintFactory& constraints,
         const GeneratorInfo& info, int max_rows);
 
     const uint64_t id;

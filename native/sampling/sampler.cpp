@@ -51,7 +51,7 @@ std::vector<Key> best_keys(const float* logits, int vocab, int k) {
     return best_logits(logits, vocab, k, false).keys;
 }
 
-Sampler::Sampler(const TargetModel& model, GrammarCache& grammars, const SamplingOptions& options,
+Sampler::Sampler(const TargetModel& model, ConstraintFactory& constraints, const SamplingOptions& options,
                  std::span<const int32_t> prompt, int n_ctx)
     : options_(options),
       vocab_(model.vocab_size()),
@@ -77,21 +77,15 @@ Sampler::Sampler(const TargetModel& model, GrammarCache& grammars, const Samplin
     const Markup& markup = options.markup;
     for (int32_t token : markup.shown_tokens) in_range("a shown token", token, 0, vocab_ - 1);
     for (int32_t token : markup.reasoning_closing) in_range("a closing token", token, 0, vocab_ - 1);
-    if (!options.grammar.empty()) {
-        grammar_ = grammars.matcher(options.grammar);
-    } else if (!markup.grammar.empty()) {
-        grammar_ = grammars.matcher(markup.grammar);
-        grammar_->show(markup.shown_tokens);
-        require(grammar_->accept_text(markup.lead_in),
-                "the reply's start breaks the grammar that it must follow");
-    }
+    constraint_ = constraints.make(options);
 }
 
 Sampler::~Sampler() = default;
 
 bool Sampler::allows(int32_t token) {
     const auto bias = bias_.find(token);
-    return (bias == bias_.end() || bias->second > kBanningBias) && (!grammar_ || grammar_->allows(token));
+    return (bias == bias_.end() || bias->second > kBanningBias) &&
+           (!constraint_ || constraint_->allows(token));
 }
 
 void Sampler::remember(int32_t token) {
@@ -127,7 +121,7 @@ void Sampler::find_candidates(const Logits& row, bool constrained) {
     const float* logits = row.all();
     const auto add = [&](int32_t token) { offer(token, logits[token]); };
     if (constrained) {
-        const std::vector<bool> allowed = grammar_->allowed_tokens();
+        const std::vector<bool> allowed = constraint_->allowed_tokens();
         for (int32_t token = 0; token < vocab_; token++) {
             if (allowed[token]) add(token);
         }
@@ -164,8 +158,8 @@ int32_t Sampler::next(const Logits& logits, int position, std::optional<int32_t>
         " are not finite (NaN or infinity): its weights are damaged, or its activations overflow");
     left_begin_ = left_end_ = nullptr;
     int32_t token = forced ? *forced : pick(logits, position, false);
-    if (grammar_ && !grammar_->allows(token)) token = pick(logits, position, true);
-    if (grammar_) grammar_->accept(token);
+    if (constraint_ && !constraint_->allows(token)) token = pick(logits, position, true);
+    if (constraint_) constraint_->accept(token);
     remember(token);
     return token;
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "llama/logits.h"
+#include "sampling/constraint.h"
 #include "sampling/filters.h"
-#include "sampling/grammar/grammar_cache.h"
 
 struct llama_token_data;
 
@@ -15,7 +15,7 @@ std::vector<Key> best_keys(const float* logits, int vocab, int k);
 class Sampler {
 public:
     // Checks the options.
-    Sampler(const TargetModel& model, GrammarCache& grammars, const SamplingOptions& options,
+    Sampler(const TargetModel& model, ConstraintFactory& constraints, const SamplingOptions& options,
             std::span<const int32_t> prompt, int n_ctx);
     Sampler(const Sampler&) = delete;  // its filters point back to it
     ~Sampler();
@@ -47,7 +47,7 @@ private:
     std::map<int32_t, float> bias_;
     Filters filters_;
     std::vector<int32_t> history_;
-    std::optional<Matcher> grammar_;
+    std::unique_ptr<TokenConstraint> constraint_;
     std::vector<llama_token_data> candidates_;
     const llama_token_data *left_begin_ = nullptr, *left_end_ = nullptr;  // those that the filters have left
 };

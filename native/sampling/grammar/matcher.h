@@ -8,6 +8,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "sampling/constraint.h"
 #include "sampling/grammar/grammar.h"
 
 namespace pydflash {
@@ -29,7 +30,7 @@ struct Pieces {
     std::vector<int> place;  // of each token in `sorted`
 };
 
-class Matcher {
+class Matcher final : public TokenConstraint {
 public:
     Matcher(std::shared_ptr<const Grammar> grammar, std::shared_ptr<const Pieces> pieces);
 
@@ -37,9 +38,9 @@ public:
     void show(std::span<const int32_t> tokens) { shown_.assign(tokens.begin(), tokens.end()); }
 
     // Each throws if the grammar has cost more than its limits, which ends the matcher's use.
-    bool allows(int32_t token);
-    std::vector<bool> allowed_tokens();
-    void accept(int32_t token);
+    bool allows(int32_t token) override;
+    std::vector<bool> allowed_tokens() override;
+    void accept(int32_t token) override;
     bool accept_text(std::string_view bytes);  // says whether the grammar allows it
 
 private:
