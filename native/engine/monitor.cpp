@@ -7,6 +7,7 @@ namespace {
 
 // A drafter is judged once, by its first drafts. A tree's first level has several tries, so it says more.
 constexpr int kEvidenceToJudge = 48, kTreeEvidence = 6, kChainEvidence = 2;
+constexpr int kMostTriesPerHit = 8;
 
 }  // namespace
 
@@ -60,7 +61,7 @@ void Monitor::judge(Job& job, const std::vector<int>& followed) {
     const int weight = job.branching() ? kTreeEvidence : kChainEvidence;
     evidence_ += weight;
     if (!followed.empty()) hits_ += followed[0] == 1 ? weight : weight / 2;  // node 1 is its best guess
-    if (evidence_ >= kEvidenceToJudge && hits_ * 8 < evidence_)
+    if (evidence_ >= kEvidenceToJudge && hits_ * kMostTriesPerHit < evidence_)
         job.warn("the drafter is almost never right; it was probably trained for another target");
 }
 

@@ -15,6 +15,12 @@ constexpr float kChainThreshold = 0.1;
 // worth a scan.
 constexpr int kScannedNodes = 8;
 
+// Other sources may raise a node's probability, so a drafter's threshold is lower than the round's.
+constexpr float kDrafterThresholdShare = 0.25;
+
+// A drafter's gain is measured in every round until it has so many samples.
+constexpr int kFirstGains = 4;
+
 // Whether a drafter runs for a job. In `auto`, that is the policy's choice.
 bool takes_draft(const Job& job, bool auto_wants) {
     return job.depth() && (!job.automatic() || auto_wants);
@@ -117,10 +123,9 @@ bool Rounds::ask_drafter(int drafter, std::span<SlotDraft> drafts) {
         const int slot = draft.slot;
         const Job& job = *jobs_[slot];
         if (!takes_draft(job, wanted)) continue;
-        // Other sources may raise a node's probability, so the drafter's threshold is lower than the round's.
         const TreeOptions tree{job.branching() ? job.budget() : job.depth(), !job.branching(),
-                               job.automatic() ? policy.threshold() / 4 : 0, job.request.draft_p_min,
-                               job.depth()};
+                               job.automatic() ? policy.threshold() * kDrafterThresholdShare : 0,
+                               job.request.draft_p_min, job.depth()};
         requests.push_back({slot, job.tokens, tree, job.branching() || sources_.merger(slot),
                             job.request.temperature, job.seed()});
         if (!job.automatic()) continue;
@@ -145,8 +150,8 @@ bool Rounds::ask_drafter(int drafter, std::span<SlotDraft> drafts) {
             draft.sources.resize(draft.tree.size(), 1 << drafter);
         }
     }
-    return wanted &&
-           (policy.wants_gain(drafter) || std::ranges::min(gains, {}, &DrafterGain::samples)->samples < 4);
+    return wanted && (policy.wants_gain(drafter) ||
+                      std::ranges::min(gains, {}, &DrafterGain::samples)->samples < kFirstGains);
 }
 
 // Gives each draft the tree of all its sources, if it has several.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/checks.h"
+#include "core/dump.h"
 
 namespace pydflash {
 namespace {
@@ -21,6 +22,11 @@ Features lookup_features(const TargetOptions& options) {
 Sources::Sources(const TargetModel& model, const DraftOptions& draft, const TargetOptions& options) {
     if (auto drafter = make_drafter(model, draft, options)) drafters_.push_back(std::move(drafter));
     if (draft.lookup) lookup_ = lookup_features(options);
+}
+
+Sources::~Sources() {
+    if (!dumps("calibration")) return;
+    for (const auto& client : clients_) std::fputs(client->calibration.describe().c_str(), stderr);
 }
 
 Features Sources::features() const {

@@ -15,6 +15,7 @@ Features lookup_features(const TargetOptions& options);
 class Sources {
 public:
     Sources(const TargetModel& model, const DraftOptions& draft, const TargetOptions& options);
+    ~Sources();
 
     Features features() const;
 

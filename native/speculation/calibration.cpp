@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/checks.h"
+
 namespace pydflash {
 namespace {
 
@@ -11,14 +13,16 @@ constexpr int kStreakBounds[] = {-11, -5, -3, -2, -1, 1, 4, 8, 16, 32};
 constexpr int kLengthBounds[] = {1, 2, 3, 4, 6, 8, 12, 20, 40, 80};
 constexpr float kNoiseBounds[] = {-0.7, 0, 0.7, 1.4, 2.2, 3.2};
 constexpr float kGuessBounds[] = {0.01, 0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98};
+constexpr int kLeastShare = 512, kLargeShareBounds[] = {44001, 55001};  // of 65,535
+constexpr int kSettledMatch = 20;  // after so many tokens, it no longer matters that a match resumed
 
 template <class T, size_t N>
 int bucket(const T (&bounds)[N], T value) {
     return std::ranges::count_if(bounds, [&](T bound) { return value >= bound; });
 }
 
-// The log-odds that learning starts from. They are smoothed from where it settled on 30 greedy answers of
-// SmolLM2-135M: chat, code, sums and edits. Those for noise, common tokens and long runs of misses are
+// The log-odds that learning starts from. They are smoothed from where it settles on greedy answers of
+// SmolLM2-135M, which benchmarks/priors.py prints. Those for noise, common tokens and long runs of misses are
 // guesses.
 struct LookupPrior {
     float streak[11];
@@ -89,7 +93,7 @@ Feature LookupFeatures::streak(Streak streak) const {
 // Shares go by powers of two, and more finely above one half.
 Feature LookupFeatures::recycled(int order, const Recycler::Entry& entry, int slot) const {
     const uint16_t share = entry.shares[slot];
-    const int size = std::bit_width<unsigned>(share >> 9) + (share > 44000) + (share > 55000);
+    const int size = std::bit_width<unsigned>(share / kLeastShare) + bucket(kLargeShareBounds, int{share});
     return PLACE(LookupPrior, recycled) + (order * 2 + (entry.rows > 1)) * 10 + size;
 }
 
@@ -98,7 +102,7 @@ Feature LookupFeatures::common(int rank) const {
 }
 
 Feature LookupFeatures::match(const Match& longest, bool in_prompt) const {
-    const int kind = longest.resumes && longest.length < 20 ? 2 : in_prompt;
+    const int kind = longest.resumes && longest.length < kSettledMatch ? 2 : in_prompt;
     return PLACE(LookupPrior, match) + kind * 11 + bucket(kLengthBounds, longest.length);
 }
 
@@ -146,6 +150,33 @@ void Calibration::learn(std::span<const Candidate> candidates, int32_t token) {
                 std::clamp(factors_[feature] * (1 + step + step * step / 2), 1 / kMaxFactor, kMaxFactor);
         }
     }
+}
+
+std::string Calibration::describe() const {
+    std::string text;
+    const auto add_line = [&](const char* prior, const char* member, int first, size_t bytes) {
+        text += concat(prior, ".", member);
+        for (float factor : std::span(factors_).subspan(first, bytes / sizeof(float)))
+            text += concat(" ", std::log(factor));
+        text += "\n";
+    };
+#define LINE(Prior, member) add_line(name, #member, PLACE(Prior, member), sizeof(Prior::member))
+    int first_ = 0;
+    for (const char* name : {"kLookupAlone", "kLookupBesideDrafter"}) {
+        LINE(LookupPrior, streak);
+        LINE(LookupPrior, recycled);
+        LINE(LookupPrior, match);
+        LINE(LookupPrior, votes);
+        LINE(LookupPrior, noise);
+        LINE(LookupPrior, common);
+        first_ += kLookupFeatures;
+    }
+    const char* name = "kDrafter";
+    LINE(DrafterPrior, bias);
+    LINE(DrafterPrior, streak);
+    LINE(DrafterPrior, guess);
+#undef LINE
+    return text;
 }
 
 float total_odds(std::span<const Candidate> candidates) {

@@ -5,6 +5,8 @@
 // adds up, in log-odds, where sources agree.
 #pragma once
 
+#include <string>
+
 #include "speculation/lookup/recycler.h"
 
 namespace pydflash {
@@ -68,6 +70,9 @@ public:
 
     // One step of gradient descent, on the token that did come next.
     void learn(std::span<const Candidate> candidates, int32_t token);
+
+    // The log-odds that it has now, with a line for each table of the priors.
+    std::string describe() const;
 
 private:
     std::vector<float> factors_, rates_;

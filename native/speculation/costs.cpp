@@ -8,17 +8,31 @@
 namespace pydflash {
 namespace {
 
-constexpr int kFirstSamples = 3;
-constexpr double kDoubt = 0.85;  // what is believed of the rows' cost, where it is not certain
+constexpr int kMostTiledRows = 128;  // wider passes cost by the row, even where rows come in tiles
 constexpr double kLeastSeconds = 1e-9;
+
+// A timing is stale after this many later ones. Each of its first samples makes that four times as many.
+constexpr int kShortestLife = 4, kSamplesThatExtendLife = 5;
 constexpr int64_t kLongAgo = INT32_MIN;
+
+// The guesses for a size that has no timing are on the cheap side, which earns it a try.
+constexpr double kDoubt = 0.85;  // what is believed of the rows' cost, where it is not certain
+constexpr double kNarrowerPower = 0.7, kNarrowerTiledPower = 0.4,
+                 kWiderTiledPower = 0.1;  // cost = rows^power
+constexpr double kWiderRowShare = 0.25;   // the part of a pass's cost that grows with its rows
+
+// The least of a size's first samples counts. A later one has a bounded ratio to the estimate, and moves it
+// and the machine's load by these powers of that ratio.
+constexpr int kFirstSamples = 3, kMostSamples = 100;
+constexpr double kLeastSurprise = 0.5, kMostSurprise = 1.25;
+constexpr double kLoadRate = 0.15, kLeastCostRate = 0.04;
 constexpr double kBusySlowdown = 2;  // timings that were this much slower came from a busy machine
 
 }  // namespace
 
 int Costs::next_step(int size) const {
     const int power = std::bit_floor<unsigned>(size);
-    return (tiled_ && size < 128) || size >= power + power / 2 ? 2 * power : power + power / 2;
+    return (tiled_ && size < kMostTiledRows) || size >= power + power / 2 ? 2 * power : power + power / 2;
 }
 
 std::pair<int, int> Costs::steps_around(int size) const {
@@ -29,7 +43,7 @@ std::pair<int, int> Costs::steps_around(int size) const {
 
 // The fewer timings a size had, the sooner it is tried again.
 bool Costs::stale(const Entry& entry) const {
-    return time_ - entry.time > 4 << 2 * std::min(entry.samples, 5);
+    return time_ - entry.time > kShortestLife << 2 * std::min(entry.samples, kSamplesThatExtendLife);
 }
 
 double Costs::cost_of_step(int step) const {
@@ -63,9 +77,9 @@ double Costs::cost_of_step(int step) const {
     }
     const auto& from = below ? *below : above ? *above : *entries_.begin();
     const double ratio = 1.0 * step / from.first;
-    const double factor = ratio < 1 ? std::pow(ratio, tiled_ ? 0.4 : 0.7)
-                          : tiled_  ? std::pow(ratio, 0.1)
-                                    : 0.75 + 0.25 * ratio;
+    const double factor = ratio < 1 ? std::pow(ratio, tiled_ ? kNarrowerTiledPower : kNarrowerPower)
+                          : tiled_  ? std::pow(ratio, kWiderTiledPower)
+                                    : 1 - kWiderRowShare + kWiderRowShare * ratio;
     return std::min(ceiling, from.second.cost * factor);
 }
 
@@ -98,11 +112,11 @@ bool Costs::record(int size, double measured) {
     if (entry.samples < kFirstSamples) {
         entry.cost = entry.samples ? std::min(entry.cost, sample) : sample;
     } else {
-        const double surprise = std::clamp(sample / entry.cost, 0.5, 1.25);
-        scale_ *= std::pow(surprise, 0.15);
-        entry.cost *= std::pow(surprise, std::max(0.04, 1.0 / entry.samples));
+        const double surprise = std::clamp(sample / entry.cost, kLeastSurprise, kMostSurprise);
+        scale_ *= std::pow(surprise, kLoadRate);
+        entry.cost *= std::pow(surprise, std::max(kLeastCostRate, 1.0 / entry.samples));
     }
-    entry.samples = std::min(entry.samples + 1, 100);
+    entry.samples = std::min(entry.samples + 1, kMostSamples);
     entry.time = ++time_;
     return was_busy;
 }

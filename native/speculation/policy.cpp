@@ -8,17 +8,23 @@
 namespace pydflash {
 namespace {
 
-constexpr float kLeastProbability = 0.003;
+// The threshold is this share of a row's cost in tokens, so that `allocate` has some nodes to spare.
+constexpr double kThresholdShare = 0.5;
+constexpr float kLeastProbability = 0.003, kMostProbability = 0.5;
+
 constexpr double kThroughputFade = 0.9;  // a round
 constexpr double kProbeShare = 0.01;     // of the time, for a drafter that does not pay
 constexpr double kSavedProbes = 5;       // so that a short run of bad luck does not stop a good drafter
 constexpr double kFirstProbes = 2;
+constexpr double kProbesPerPayingRound = 0.2;
+constexpr int kGainSamples = 12;  // that a drafter's mean gain remembers
+constexpr double kShortestTime = 1e-9;
 constexpr double kSteadyMargin = 1.08;  // by which another fixed shape must be better
 
 }  // namespace
 
 void DrafterGain::record(double sample) {
-    samples = std::min(samples + 1, 12);
+    samples = std::min(samples + 1, kGainSamples);
     tokens += (sample - tokens) / samples;
 }
 
@@ -30,7 +36,7 @@ Policy::Policy(CostModel cost_model, int slots, int drafters)
 
 void Policy::start_round(std::span<const int> slots, int most_rows) {
     slots_ = slots.size(), draft_seconds_ = 0;
-    plain_seconds_ = std::max(verifying.seconds(slots_), 1e-9);
+    plain_seconds_ = std::max(verifying.seconds(slots_), kShortestTime);
     tokens_per_second_ = 0;
     for (int slot : slots)
         tokens_per_second_ +=
@@ -42,7 +48,8 @@ void Policy::start_round(std::span<const int> slots, int most_rows) {
         rows = verifying.next_step(rows);
         row_seconds = std::min(row_seconds, (verifying.seconds(rows) - plain_seconds_) / (rows - slots_));
     }
-    threshold_ = std::clamp<float>(0.5 * row_seconds * tokens_per_second_, kLeastProbability, 0.5);
+    threshold_ = std::clamp<float>(kThresholdShare * row_seconds * tokens_per_second_, kLeastProbability,
+                                   kMostProbability);
 }
 
 bool Policy::wants(int drafter, std::span<DrafterGain* const> gains) {
@@ -51,7 +58,8 @@ bool Policy::wants(int drafter, std::span<DrafterGain* const> gains) {
     double tokens = 0;
     for (const DrafterGain* gain : gains) tokens += gain->samples ? gain->tokens : INFINITY;
     own.pays = tokens > seconds * tokens_per_second_;
-    const double earned = own.pays ? 0.2 : kProbeShare * plain_seconds_ / std::max(seconds, 1e-9);
+    const double earned =
+        own.pays ? kProbesPerPayingRound : kProbeShare * plain_seconds_ / std::max(seconds, kShortestTime);
     own.probes = std::min(own.probes + earned, kSavedProbes);
     own.probing = !own.pays && own.probes >= 1;
     own.probes -= own.probing;

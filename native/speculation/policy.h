@@ -41,7 +41,7 @@ public:
     // share of the time, which shows when it would again.
     bool wants(int drafter, std::span<DrafterGain* const> gains);
     bool paid(int drafter) const { return drafters_[drafter].pays; }  // when `wants` was last asked
-    bool wants_gain(int drafter) const { return drafters_[drafter].probing || round_ % 4 == 0; }
+    bool wants_gain(int drafter) const { return drafters_[drafter].probing || round_ % kRoundsPerGain == 0; }
 
     // Unless a draft is fixed, its nodes come from the most to the least probable.
     Allocation allocate(std::span<const SlotDraft> drafts) const;
@@ -55,6 +55,8 @@ public:
     Costs verifying;
 
 private:
+    static constexpr int kRoundsPerGain = 4;  // measuring one costs a second merge
+
     // A request's recent tokens, and their time in plain passes.
     struct Throughput {
         double tokens = 1, passes = 1;
