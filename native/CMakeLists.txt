@@ -4,7 +4,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${library_folder}")
-set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
+set(warnings -Wall -Wextra -Werror=switch -Wno-missing-field-initializers -Wno-psabi)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(pydflash_headers INTERFACE)

@@ -8,6 +8,9 @@
 #include <optional>
 #include <utility>
 
+#include "core/dump.h"
+#include "graph/print.h"
+
 namespace pydflash {
 namespace {
 
@@ -45,8 +48,9 @@ private:
 
 // The tile that a step needs one thread block to hold, or 0 if any multiple of kChunk will do.
 int tile_for(const Step& step) {
-    if (step.op == Op::kStoreActivations) return step.count > 1 && step.width % kChunk ? step.width : 0;
-    if (step.op < Op::kRmsNorm || step.op >= Op::kStore) return 0;
+    if (step.op == Op::kStoreActivations)
+        return step.activations.vectors > 1 && step.width % kChunk ? step.width : 0;
+    if (!step.is(OpTraits::kVector)) return 0;
     return step.width >= 8 && step.width <= kChunk && std::has_single_bit<unsigned>(step.width) ? 0
                                                                                                 : step.width;
 }
@@ -55,9 +59,10 @@ int tile_for(const Step& step) {
 bool runs_in(const Step& step, int tile, int size) {
     if (const int own = tile_for(step)) return own == tile;
     if (tile == 0 || tile == size || tile % kChunk == 0) return true;
-    if (step.op == Op::kStoreCache) return tile % std::max<int>(8, ggml_blck_size(step.table.type)) == 0;
+    if (step.op == Op::kStoreCache)
+        return tile % std::max<int>(8, ggml_blck_size(step.store_cache.cells.type)) == 0;
     if (step.op == Op::kStoreActivations) return step.width == tile;
-    return step.op < Op::kRmsNorm || step.op == Op::kStore || tile % step.width == 0;
+    return !step.is(OpTraits::kVector) || tile % step.width == 0;
 }
 
 class Scheduler {
@@ -182,8 +187,7 @@ private:
 
     void place_step(int node) {
         std::vector<Value>& in = nodes_[node].inputs;
-        const Op op = as<Step>(node)->op;
-        if ((op == Op::kAdd || op == Op::kMultiply) && in[0].size() == in[1].size() &&
+        if (op_traits(as<Step>(node)->op).commutes && in[0].size() == in[1].size() &&
             level(in[1]) > level(in[0]))
             std::swap(in[0], in[1]);
 
@@ -269,8 +273,9 @@ private:
                 for (const Step& store : nodes_[node].stores) {
                     const bool activations = store.op == Op::kStoreActivations;
                     own.store_offsets.push_back(
-                        activations ? scratch.take(graph_.executor.activation_bytes(store.kind, store.width,
-                                                                                    rows(node) * store.count),
+                        activations ? scratch.take(graph_.executor.activation_bytes(
+                                                       store.activations.format, store.width,
+                                                       rows(node) * store.activations.vectors),
                                                    own.level, last_matmul[node])
                                     : 0);
                 }
@@ -325,21 +330,21 @@ private:
         const std::vector<Value>& in = nodes_[node].inputs;
         if (in[0] && !placed_[node].continues) steps.push_back({.op = Op::kLoad, .x = view(in[0])});
         Step step = *as<Step>(node);
-        const bool elementwise =
-            step.op >= Op::kAdd && step.op < Op::kRmsNorm && step.op != Op::kAddExpertBias;
-        step.x = elementwise ? broadcast(in[1], node) : view(in[1]);
+        step.x = op_traits(step.op).binary ? broadcast(in[1], node) : view(in[1]);
         step.y = view(in[2]);
         if (step.op == Op::kMergePartitions) {
             const View whole = merged(in[1].node);
             step.x.part_stride = in[1].count * in[1].stride;
-            step.table = {.data = whole.data, .stride = sizeof(float) * whole.row_stride};
+            step.merge.merged = whole.data;
+            step.merge.merged_stride = whole.row_stride;
         }
         steps.push_back(step);
 
         if (placed_[node].last_read >= 0) steps.push_back({.op = Op::kStore, .x = result(node)});
         for (size_t i = 0; i < nodes_[node].stores.size(); i++) {
             Step& store = steps.emplace_back(nodes_[node].stores[i]);
-            if (store.op == Op::kStoreActivations) store.table.data = base_ + placed_[node].store_offsets[i];
+            if (store.op == Op::kStoreActivations)
+                store.activations.data = base_ + placed_[node].store_offsets[i];
         }
     }
 
@@ -353,7 +358,7 @@ private:
             if (segment.format == kFloatActivations) segment.x = view(in[0]);
             const std::vector<Step>& stores = nodes_[in[0].node].stores;
             for (size_t s = 0; s < stores.size(); s++) {
-                if (stores[s].op == Op::kStoreActivations && stores[s].kind == segment.format &&
+                if (stores[s].op == Op::kStoreActivations && stores[s].activations.format == segment.format &&
                     stores[s].width == in[0].width)
                     segment.activations = base_ + placed_[in[0].node].store_offsets[s];
             }
@@ -412,7 +417,10 @@ private:
 }  // namespace
 
 Scheduled schedule(RowGraph graph, int round_rows, int max_rows) {
-    return Scheduler(graph, round_rows, std::max(round_rows, max_rows)).run();
+    if (dumps("graph")) std::fputs(to_string(graph).c_str(), stderr);
+    Scheduled scheduled = Scheduler(graph, round_rows, std::max(round_rows, max_rows)).run();
+    if (dumps("program")) std::fputs(to_string(scheduled.program).c_str(), stderr);
+    return scheduled;
 }
 
 size_t scratch_bytes_of(RowGraph graph, int round_rows, int max_rows) {

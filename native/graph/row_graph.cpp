@@ -31,20 +31,20 @@ bool RowGraph::is_whole(const Value& v) const {
 }
 
 Value RowGraph::apply(Step step, Value v, Value x, Value y) {
-    if (step.op >= Op::kRmsNorm) {
+    const OpTraits traits = op_traits(step.op);
+    if (traits.op_class == OpTraits::kVector) {
         require<Unsupported>(v.width <= kMaxVectorWidth, "it has a norm over ", v.width, " values");
         require<Unsupported>(
             step.op != Op::kHadamard || (v.width >= 8 && std::has_single_bit<unsigned>(v.width)),
             "it has a Hadamard transform of ", v.width, " values");
-        step.width = v.width;
     }
-    const bool commutes = step.op == Op::kAdd || step.op == Op::kMultiply;
-    if (commutes && x.size() > v.size()) std::swap(v, x);
-    if (commutes || step.op == Op::kDivide || step.op == Op::kGate) {
+    if (traits.commutes && x.size() > v.size()) std::swap(v, x);
+    if (traits.binary) {
         require<Unsupported>((x.width == v.width || x.width == 1) && (x.count == v.count || x.count == 1),
                              "it broadcasts ", x.count, " x ", x.width, " values over ", v.count, " x ",
                              v.width);
     }
+    step.width = v.width;
     return add({step, v.width, v.count, {v, x, y}});
 }
 
@@ -54,7 +54,7 @@ Value RowGraph::source(Step step, int width, int count, Value x, Value y) {
 }
 
 Value RowGraph::contiguous(Value v) {
-    return v.contiguous() ? v : source({Op::kLoad}, v.width, v.count, v);
+    return v.contiguous() ? v : source(ops::load(), v.width, v.count, v);
 }
 
 // Both are stored side by side. The load names them as inputs only so that it comes after the stores.
@@ -70,7 +70,7 @@ Value RowGraph::concatenated(Value first, Value second) {
 
 Value RowGraph::gathered(Value v, const std::vector<float>& indices, int width) {
     require<Unsupported>(v.size() <= kMaxGathered, "it rearranges ", v.size(), " values of a token");
-    return source({Op::kGather, 0, v.size()}, width, indices.size() / width, v, constant(indices));
+    return source(ops::gather(v.size()), width, indices.size() / width, v, constant(indices));
 }
 
 // Each side is gathered to the full size, and multiplied by 0 where the other's values belong.
@@ -81,10 +81,10 @@ Value RowGraph::gathered(Value first, Value second, const std::vector<float>& in
             mask.push_back(index >= begin && index < begin + v.size());
             own.push_back(mask.back() ? index - begin : 0);
         }
-        return apply({Op::kMultiply}, gathered(v, own, width), constant(mask).in_vectors_of(width));
+        return apply(ops::multiply(), gathered(v, own, width), constant(mask).in_vectors_of(width));
     };
     const Value left = side(first, 0);
-    return apply({Op::kAdd}, left, side(second, first.size()));
+    return apply(ops::add(), left, side(second, first.size()));
 }
 
 // The vectors are transposed, and then added up in stages, so that no thread has a long sum to itself.
@@ -99,7 +99,7 @@ Value RowGraph::sums(Value v) {
         while (terms % now) now--;
         if (now == 1) now = terms;
         terms /= now;
-        rest = source({Op::kSumVectors, 0, now}, terms * count, 1, rest.in_vectors_of(terms * count));
+        rest = source(ops::sum_vectors(now), terms * count, 1, rest.in_vectors_of(terms * count));
     }
     return rest.in_vectors_of(1);
 }
@@ -107,17 +107,17 @@ Value RowGraph::sums(Value v) {
 // The value as the whole result of a step, which can be given stores.
 Value RowGraph::computed(Value v) {
     if (is_whole(v) && std::holds_alternative<Step>(nodes[v.node].work)) return v;
-    return source({Op::kLoad}, v.width, v.count, v);
+    return source(ops::load(), v.width, v.count, v);
 }
 
 Value RowGraph::embedding(const Matrix& table, bool on_host, EmbeddingIndex index) {
     require<Unsupported>(executor.reads_weights(table.type), "it has a table of type ",
                          type_name(table.type));
-    Step step{.op = Op::kEmbedding, .kind = static_cast<int>(index), .table = table};
+    Step step{.op = Op::kEmbedding, .embedding = {table, index, -1}};
     if (on_host && !executor.on_host()) {
         require<Unsupported>(embeddings.size() < kMaxEmbeddings, "it has too many tables on the host");
         embeddings.push_back({table, index == EmbeddingIndex::kPosition});
-        step.count = embeddings.size();
+        step.embedding.on_host = embeddings.size() - 1;
     }
     return source(step, table.cols, 1);
 }
@@ -146,8 +146,8 @@ Value RowGraph::angles(const std::vector<float>& frequencies, float gain, const 
         if (known == key) return value;
     }
     const int count = frequencies.size();
-    const Value made = source({.op = Op::kAngles, .kind = !axes.empty(), .count = count, .a = gain},
-                              2 * count, 1, constant(table));
+    const Value made =
+        source({.op = Op::kAngles, .angles = {count, gain, !axes.empty()}}, 2 * count, 1, constant(table));
     return angles_.emplace_back(key, made).second;
 }
 
@@ -161,10 +161,12 @@ Value RowGraph::activations(const Matrix& matrix, int experts, Value x) {
     const int format = executor.activation_format(matrix, experts);
     std::vector<Step>& stores = nodes[x.node].stores;
     const bool stored = std::ranges::any_of(stores, [&](const Step& store) {
-        return store.op == Op::kStoreActivations && store.kind == format && store.width == x.width;
+        return store.op == Op::kStoreActivations && store.activations.format == format &&
+               store.width == x.width;
     });
     if (format != kFloatActivations && !stored)
-        stores.push_back({Op::kStoreActivations, format, x.count, x.width});
+        stores.push_back(
+            {.op = Op::kStoreActivations, .width = x.width, .activations = {nullptr, format, x.count}});
     return x;
 }
 
@@ -184,7 +186,7 @@ Value RowGraph::expert_matmul(const Matrix& matrices, int experts, Value x, Valu
 Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache, bool keep_nan) {
     require<Unsupported>(executor.keeps_cache(cells.type), "its cache is of type ", type_name(cells.type));
     v = computed(v);
-    nodes[v.node].stores.push_back({.op = Op::kStoreCache, .kind = cache, .count = keep_nan, .table = cells});
+    nodes[v.node].stores.push_back({.op = Op::kStoreCache, .store_cache = {cells, cache, keep_nan}});
     nodes[v.node].needed_by_prefill = true;
     return v;
 }
@@ -202,7 +204,7 @@ Value RowGraph::attention(AttentionLaunch attention, const Mask& mask, Value q, 
     const int width = attention.values.cols, entry = width + AttentionLaunch::kExtra;
     const int partitions = partition_of(max_positions - 1) + 1;
     const Value partial = add({attention, entry, partitions * q.count, {computed(q), keys, values, sinks}});
-    return source({Op::kMergePartitions, attention.mask}, width, q.count,
+    return source({.op = Op::kMergePartitions, .merge = {attention.mask}}, width, q.count,
                   partial.part(0, width, q.count, entry), sinks);
 }
 

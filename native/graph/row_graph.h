@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/checks.h"
+#include "graph/ops.h"
 #include "kernels/executor.h"
 
 namespace pydflash {

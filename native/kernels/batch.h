@@ -77,11 +77,11 @@ struct alignas(16) Batch {
 
     // The table's row that a kEmbedding reads.
     PYDFLASH_INLINE const uint8_t* embedding(const Step& step, int i) const {
-        if (step.count) return (*this)[embedding_rows[step.count - 1]] + i * step.table.stride;
+        const auto& [table, index, on_host] = step.embedding;
+        if (on_host >= 0) return (*this)[embedding_rows[on_host]] + i * table.stride;
         const BatchRow& own = row(i);
-        const auto index = static_cast<EmbeddingIndex>(step.kind);
-        if (index == EmbeddingIndex::kImageRow) return step.table.row(own.image_row);
-        return step.table.row(index == EmbeddingIndex::kPosition ? own.position : own.token);
+        if (index == EmbeddingIndex::kImageRow) return table.row(own.image_row);
+        return table.row(index == EmbeddingIndex::kPosition ? own.position : own.token);
     }
 };
 

@@ -76,12 +76,12 @@ PYDFLASH_INLINE void activate(Function function, float* v, int count) {
 }
 
 // The clamps of a kGate, which come before its function.
-PYDFLASH_INLINE void clamp_gate(const Step& step, float* gate, float* up, int count) {
-    if (static_cast<Gating>(step.count) == Gating::kPlain) return;
-    const float shift = static_cast<Gating>(step.count) == Gating::kClampedPlusOne;
+PYDFLASH_INLINE void clamp_gate(const params::Gate& how, float* gate, float* up, int count) {
+    if (how.clamping == params::Gate::kNone) return;
+    const float shift = how.clamping == params::Gate::kClampedPlusOne, limit = how.limit;
     for (int i = 0; i < count; i++) {
-        gate[i] = clamped(gate[i], -INFINITY, step.b);
-        up[i] = clamped(up[i], -step.b, step.b) + shift;
+        gate[i] = clamped(gate[i], -INFINITY, limit);
+        up[i] = clamped(up[i], -limit, limit) + shift;
     }
 }
 
@@ -92,9 +92,10 @@ PYDFLASH_INLINE int as_index(float value, int count) {
 
 // Element i of a kAngles.
 PYDFLASH_INLINE float rope_angle(const Step& step, const BatchRow& row, int i) {
-    const int pair = i % step.count, axis = step.kind ? static_cast<int>(step.x.data[step.count + pair]) : 0;
+    const int pairs = step.angles.pairs, pair = i % pairs;
+    const int axis = step.angles.has_axes ? static_cast<int>(step.x.data[pairs + pair]) : 0;
     const float angle = row.rope[axis] * step.x.data[pair];
-    return step.a * (i < step.count ? cosf(angle) : sinf(angle));
+    return step.angles.gain * (i < pairs ? cosf(angle) : sinf(angle));
 }
 
 // A channel of the convolution's input, `back` tokens before a visit: a row of its path, or the slot's state.

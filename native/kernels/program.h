@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/views.h"
+#include "kernels/ops.h"
 
 namespace pydflash {
 
@@ -23,89 +23,6 @@ constexpr int kMaxEmbeddings = 4;
 constexpr int kMaxConvTaps = 4;
 constexpr int kMaxGpuHeadWidth = 512, kMaxHostHeadWidth = 640;  // latent attention has keys of 576
 constexpr int kMaxRecurrenceWidth = 256;
-
-// Float32 values of each row, as vectors of `width`: a hidden state is one vector, and queries are one a
-// head.
-struct View {
-    float* data = nullptr;
-    int64_t row_stride = 0;  // 0 for weights, which all rows share
-    int width = 1;
-    int stride = 0;  // between vectors; 0 repeats one
-    int step = 1;    // inside a vector; 0 repeats one value
-    int parts = 1;   // a matmul with split-K leaves partial sums, which its readers add up in order
-    int64_t part_stride = 0;
-
-    PYDFLASH_INLINE float* at(int row, int element) const {
-        const int vector = element / width;
-        return data + row * row_stride + vector * stride + (element - vector * width) * step;
-    }
-};
-
-// What a step does to the values `v` that pass through a fused kernel. Letters name the fields of Step.
-enum class Op : uint8_t {
-    // Sources, with which a fused kernel starts.
-    kLoad,        // x
-    kEmbedding,   // the table's row for the EmbeddingIndex `kind`. `count`: see HostEmbedding
-    kAngles,      // RoPE's a * cos(position * x) and then a * sin(position * x), for `count` frequencies x.
-                  // With `kind` 1, they are followed by the axis of BatchRow::rope that each one reads
-    kGather,      // x[y], for indices below `count`
-    kSumVectors,  // the sum of the `count` vectors of x, each times its y if there is one
-    kBlockConv,   // DFlash2's convolution of x along a block's rows: `count` taps of y + table, with
-                  // a value of y for `kind` channels
-    kMergePartitions,  // Attention's partial results x under mask `kind`, with the heads' sinks y if there
-                       // are
-                       // any. Rows from Batch::split_rows on are merged already, in `table`
-
-    // Element by element.
-    kAdd,            // v + x
-    kMultiply,       // v * x
-    kDivide,         // v / x
-    kAddExpertBias,  // v + x[y], where y holds each vector's expert
-    kAffine,         // a * v + b
-    kClamp,          // to a..b
-    kActivate,       // the Function `kind` of v
-    kGate,           // the same, times x; `count` is the Gating, whose limit is b
-
-    // On each vector of `width`.
-    kRmsNorm,    // with epsilon a
-    kLayerNorm,  // likewise
-    kSoftmax,
-    kNormalize,  // v / max(sum + a, b)
-    kArgsort,    // indices, largest value first
-    kRope,       // turns the first 2 * `count` values by the angles x; pairs are halves, or with `kind` 1
-                 // neighbours
-    kHadamard,
-
-    // Stores, which leave v as it is.
-    kStore,             // to x
-    kStoreCache,        // to the row's cell of `table`, in cache `kind`; with `count` 1, a NaN stays one
-    kStoreActivations,  // to `table.data`, in the format `kind`: `count` vectors of `width` a row
-};
-
-enum class EmbeddingIndex { kToken, kPosition, kImageRow };
-
-enum class Function {
-    kSilu,
-    kSigmoid,
-    kTanh,
-    kRelu,
-    kGelu,
-    kGeluErf,
-    kGeluQuick,
-    kSoftplus,
-    kExp,
-    kSquare,
-    kSqrt
-};
-enum class Gating { kPlain, kClamped, kClampedPlusOne };
-
-struct Step {
-    Op op = Op::kLoad;
-    int kind = 0, count = 0, width = 0;
-    float a = 0, b = 0;
-    View x, y;
-    Matrix table;
-};
 
 // Steps that run on a row's `size` values without leaving registers. The values are cut into independent
 // tiles: of `tile` values each, or where that is 0, of any multiple of kChunk.
@@ -255,8 +172,7 @@ struct RecurrenceLaunch {
 
 using Launch = std::variant<ElementwiseLaunch, MatmulLaunch, AttentionLaunch, DeltaLaunch, RecurrenceLaunch>;
 
-// A table that a GPU cannot read. The rows that a pass needs of it travel with the batch, and a kEmbedding
-// names it by `count`, from 1.
+// A table that a GPU cannot read. The rows that a pass needs of it travel with the batch.
 struct HostEmbedding {
     Matrix table;
     bool by_position = false;

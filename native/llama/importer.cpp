@@ -93,14 +93,15 @@ Value Importer::translate(Tensor t) {
         case GGML_OP_DSV4_HC_PRE: {  // a weighted sum of residual streams
             expect_plain(parameter(t, 0) == 1, t);
             const Value streams = value(t->src[0]);
-            return graph_.source({Op::kSumVectors, 0, streams.count}, streams.width, 1, streams,
+            return graph_.source(ops::sum_vectors(streams.count), streams.width, 1, streams,
                                  value(t->src[1]));
         }
         case GGML_OP_SUM_ROWS: return graph_.sums(value(t->src[0]));
-        case GGML_OP_MEAN: return graph_.apply(affine(1.f / t->src[0]->ne[0]), graph_.sums(value(t->src[0])));
+        case GGML_OP_MEAN:
+            return graph_.apply(ops::affine(1.f / t->src[0]->ne[0]), graph_.sums(value(t->src[0])));
         case GGML_OP_SUB: {
-            const Value negated = graph_.apply(affine(-1), broadcast(t->src[1], t));
-            return graph_.apply({Op::kAdd}, value(t->src[0]), negated);
+            const Value negated = graph_.apply(ops::affine(-1), broadcast(t->src[1], t));
+            return graph_.apply(ops::add(), value(t->src[0]), negated);
         }
         case GGML_OP_ADD:
             if (const Value sum = sum_of_experts(t)) return sum;
@@ -111,29 +112,30 @@ Value Importer::translate(Tensor t) {
             return binary(Op::kDivide, t);
         case GGML_OP_ADD_ID: {
             const Value v = value(t->src[0]), biases = value(t->src[1]);
-            return graph_.apply({Op::kAddExpertBias, 0, biases.count, v.width}, v, biases, value(t->src[2]));
+            return graph_.apply(ops::add_expert_bias(biases.count), v, biases, value(t->src[2]));
         }
-        case GGML_OP_SCALE: return apply(affine(parameter(t, 0), parameter(t, 1)));
-        case GGML_OP_CLAMP: return apply(clamp_to(parameter(t, 0), parameter(t, 1)));
+        case GGML_OP_SCALE: return apply(ops::affine(parameter(t, 0), parameter(t, 1)));
+        case GGML_OP_CLAMP: return apply(ops::clamp(parameter(t, 0), parameter(t, 1)));
         case GGML_OP_UNARY:
-            return ggml_get_unary_op(t) == GGML_UNARY_OP_XIELU ? xielu(t) : apply(activation(function_of(t)));
-        case GGML_OP_SQR: return apply(activation(Function::kSquare));
-        case GGML_OP_SQRT: return apply(activation(Function::kSqrt));
+            return ggml_get_unary_op(t) == GGML_UNARY_OP_XIELU ? xielu(t)
+                                                               : apply(ops::activate(function_of(t)));
+        case GGML_OP_SQR: return apply(ops::activate(Function::kSquare));
+        case GGML_OP_SQRT: return apply(ops::activate(Function::kSqrt));
         case GGML_OP_GLU: return gate(t);
-        case GGML_OP_RMS_NORM: return apply({.op = Op::kRmsNorm, .a = parameter(t, 0)});
-        case GGML_OP_NORM: return apply({.op = Op::kLayerNorm, .a = parameter(t, 0)});
+        case GGML_OP_RMS_NORM: return apply(ops::rms_norm(parameter(t, 0)));
+        case GGML_OP_NORM: return apply(ops::layer_norm(parameter(t, 0)));
         case GGML_OP_L2_NORM: {
-            const Value norms =
-                graph_.apply(activation(Function::kSqrt), graph_.sums(apply(activation(Function::kSquare))));
-            return graph_.apply({Op::kDivide}, value(t->src[0]),
-                                graph_.apply(clamp_to(parameter(t, 0), INFINITY), norms));
+            const Value norms = graph_.apply(ops::activate(Function::kSqrt),
+                                             graph_.sums(apply(ops::activate(Function::kSquare))));
+            return graph_.apply(ops::divide(), value(t->src[0]),
+                                graph_.apply(ops::clamp(parameter(t, 0), INFINITY), norms));
         }
         case GGML_OP_SOFT_MAX:
             expect_plain(!t->src[1] && !t->src[2] && parameter(t, 0) == 1, t);
-            return apply({Op::kSoftmax});
+            return apply(ops::softmax());
         case GGML_OP_ARGSORT:
             expect_plain(ggml_get_op_params_i32(t, 0) == GGML_SORT_ORDER_DESC && t->ne[0] <= 1024, t);
-            return apply({Op::kArgsort});
+            return apply(ops::argsort());
         case GGML_OP_ROPE: return rope(t);
         case GGML_OP_MUL_MAT:
         case GGML_OP_MUL_MAT_ID: return matmul(t);
@@ -197,21 +199,24 @@ Value Importer::sum_of_experts(Tensor t) {
     }
     const bool weighted = all->op == GGML_OP_MUL && all->src[1]->ne[0] == 1 && all->src[1]->ne[1] == used;
     const Value terms = value(weighted ? all->src[0] : all);
-    return graph_.source({Op::kSumVectors, 0, used}, terms.width, 1, terms,
+    return graph_.source(ops::sum_vectors(used), terms.width, 1, terms,
                          weighted ? value(all->src[1]) : Value{});
 }
 
 // The router's weights over their sum, which is kept from zero by a floor or an epsilon.
 Value Importer::normalized(Tensor t) {
     Tensor sum = t->src[1];
-    Step step{.op = Op::kNormalize, .b = -INFINITY};
+    params::Normalize bounds{.epsilon = 0, .floor = -INFINITY};
     if (sum->op == GGML_OP_CLAMP && parameter(sum, 1) == INFINITY) {
-        step.b = parameter(sum, 0), sum = sum->src[0];
+        bounds.floor = parameter(sum, 0);
+        sum = sum->src[0];
     } else if (sum->op == GGML_OP_SCALE && parameter(sum, 0) == 1) {
-        step.a = parameter(sum, 1), sum = sum->src[0];
+        bounds.epsilon = parameter(sum, 1);
+        sum = sum->src[0];
     }
-    return sum->op == GGML_OP_SUM_ROWS && sum->src[0] == t->src[0] ? graph_.apply(step, value(t->src[0]))
-                                                                   : Value{};
+    return sum->op == GGML_OP_SUM_ROWS && sum->src[0] == t->src[0]
+               ? graph_.apply(ops::normalize(bounds), value(t->src[0]))
+               : Value{};
 }
 
 // A router keeps the scores of its best groups of experts, and gives the others minus infinity.
@@ -222,10 +227,11 @@ Value Importer::chosen_groups(Tensor t) {
                      viewed(chosen)->op == GGML_OP_ARGSORT && !offset_in_viewed(chosen),
                  t);
     // Sorting the groups' order once more gives each group's rank.
-    const Value ranks = graph_.apply({Op::kArgsort}, graph_.apply(affine(-1), value(viewed(chosen))));
-    const Value left_out = graph_.apply(clamp_to(0, 1), graph_.apply(affine(1, 1 - chosen->ne[0]), ranks));
-    const Value penalties = graph_.apply(affine(-FLT_MAX), left_out);
-    return graph_.apply({Op::kAdd}, value(kept->src[0]), penalties.in_vectors_of(1));
+    const Value ranks = graph_.apply(ops::argsort(), graph_.apply(ops::affine(-1), value(viewed(chosen))));
+    const Value left_out =
+        graph_.apply(ops::clamp(0, 1), graph_.apply(ops::affine(1, 1 - chosen->ne[0]), ranks));
+    const Value penalties = graph_.apply(ops::affine(-FLT_MAX), left_out);
+    return graph_.apply(ops::add(), value(kept->src[0]), penalties.in_vectors_of(1));
 }
 
 // beta * x, plus a * x^2 for a positive x, and else b * (exp(min(x, epsilon)) - 1 - x).
@@ -237,12 +243,13 @@ Value Importer::xielu(Tensor t) {
         for (const Step& step : steps) v = graph_.apply(step, v);
         return v;
     };
-    Value sum = of_x({affine(beta)});
+    Value sum = of_x({ops::affine(beta)});
     for (const Value& term :
-         {of_x({activation(Function::kRelu), activation(Function::kSquare), affine(a)}),
-          of_x({clamp_to(-INFINITY, std::min(epsilon, 0.f)), activation(Function::kExp), affine(b, -b)}),
-          of_x({clamp_to(-INFINITY, 0), affine(-b)})})
-        sum = graph_.apply({Op::kAdd}, sum, term);
+         {of_x({ops::activate(Function::kRelu), ops::activate(Function::kSquare), ops::affine(a)}),
+          of_x({ops::clamp(-INFINITY, std::min(epsilon, 0.f)), ops::activate(Function::kExp),
+                ops::affine(b, -b)}),
+          of_x({ops::clamp(-INFINITY, 0), ops::affine(-b)})})
+        sum = graph_.apply(ops::add(), sum, term);
     expect_plain(std::abs(epsilon) < 1e-4f,
                  t);  // since the second term does not quite vanish for a positive x
     return sum;
@@ -255,10 +262,8 @@ Value Importer::gate(Tensor t) {
         up = gate.part(swapped ? 0 : width, width, gate.count, gate.stride);
         gate = gate.part(swapped ? width : 0, width, gate.count, gate.stride);
     }
-    const auto apply = [&](Function function, Gating gating = Gating::kPlain) {
-        return graph_.apply(
-            {Op::kGate, static_cast<int>(function), static_cast<int>(gating), 0, 0, parameter(t, 3)}, gate,
-            up);
+    const auto apply = [&](Function function, params::Gate::Clamping clamping = params::Gate::kNone) {
+        return graph_.apply(ops::gate({function, clamping, parameter(t, 3)}), gate, up);
     };
     switch (ggml_get_glu_op(t)) {
         case GGML_GLU_OP_SWIGLU: return apply(Function::kSilu);
@@ -266,10 +271,10 @@ Value Importer::gate(Tensor t) {
         case GGML_GLU_OP_REGLU: return apply(Function::kRelu);
         case GGML_GLU_OP_GEGLU_ERF: return apply(Function::kGeluErf);
         case GGML_GLU_OP_GEGLU_QUICK: return apply(Function::kGeluQuick);
-        case GGML_GLU_OP_SWIGLU_CLAMP: return apply(Function::kSilu, Gating::kClamped);
+        case GGML_GLU_OP_SWIGLU_CLAMP: return apply(Function::kSilu, params::Gate::kClamped);
         case GGML_GLU_OP_SWIGLU_OAI:
             expect_plain(parameter(t, 2) == 1.702f, t);
-            return apply(Function::kGeluQuick, Gating::kClampedPlusOne);
+            return apply(Function::kGeluQuick, params::Gate::kClampedPlusOne);
         default: refuse(t);
     }
 }
@@ -296,16 +301,16 @@ Value Importer::rows(Tensor t) {
     if (ids.count > 1) {
         std::vector<float> firsts;
         for (int group = 0; group < ids.count; group++) firsts.push_back(group * table->ne[1]);
-        ids = graph_.apply({Op::kAdd}, ids, graph_.constant(firsts).in_vectors_of(1));
+        ids = graph_.apply(ops::add(), ids, graph_.constant(firsts).in_vectors_of(1));
     }
-    return graph_.source({Op::kGather, 0, values.count}, 1, ids.size(), values, ids);
+    return graph_.source(ops::gather(values.count), 1, ids.size(), values, ids);
 }
 
 Value Importer::matmul(Tensor t) {
     const Value x = value(t->src[1]);
     if (t->op == GGML_OP_MUL_MAT_ID)
         return graph_.expert_matmul(matrix(t->src[0]), t->src[0]->ne[2], x, value(t->src[2]));
-    if (ggml_get_op_params_i32(t, 1) == GGML_HINT_SRC0_IS_HADAMARD) return graph_.apply({Op::kHadamard}, x);
+    if (ggml_get_op_params_i32(t, 1) == GGML_HINT_SRC0_IS_HADAMARD) return graph_.apply(ops::hadamard(), x);
     expect_plain(!ggml_get_op_params_i32(t, 1), t);
     if (viewed(t->src[0])->op != GGML_OP_NONE) return matmul_of_results(t);
     const int matrices = ggml_nrows(t->src[0]) / t->src[0]->ne[1];
@@ -339,7 +344,7 @@ Value Importer::rope(Tensor t) {
     if (!dims) return graph_.contiguous(v);
     const int skipped = integers[15];  // values at the start of each head
     const Value turned =
-        graph_.apply({Op::kRope, mode == GGML_ROPE_TYPE_NORMAL, dims / 2},
+        graph_.apply(ops::rope({.pairs = dims / 2, .neighbours = mode == GGML_ROPE_TYPE_NORMAL}),
                      v.part(skipped, v.width - skipped, v.count, v.stride),
                      graph_.angles(rope.frequencies(dims, divisors), rope.magnitude(), axes));
     if (!skipped) return turned;

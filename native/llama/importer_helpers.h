@@ -42,16 +42,4 @@ inline float parameter(Tensor t, int i) {
     return ggml_get_op_params_f32(t, i);
 }
 
-inline Step activation(Function function) {
-    return {Op::kActivate, static_cast<int>(function)};
-}
-
-inline Step affine(float factor, float addend = 0) {
-    return {.op = Op::kAffine, .a = factor, .b = addend};
-}
-
-inline Step clamp_to(float low, float high) {
-    return {.op = Op::kClamp, .a = low, .b = high};
-}
-
 }  // namespace pydflash::importing

@@ -27,8 +27,8 @@ Value Importer::image_embedding(int offset) {
 
 Value Importer::token_or_image(Value token) {
     if (!image_rows.rows) return token;
-    const Value kept = graph_.apply({Op::kMultiply}, token, by_kind_of_row(1, 0));
-    return graph_.apply({Op::kAdd}, kept, image_embedding(0));
+    const Value kept = graph_.apply(ops::multiply(), token, by_kind_of_row(1, 0));
+    return graph_.apply(ops::add(), kept, image_embedding(0));
 }
 
 // Where an image's rows are wider than a hidden state (DeepStack), llama.cpp pads a token's embedding to

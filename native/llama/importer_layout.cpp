@@ -100,8 +100,8 @@ Value Importer::matmul_of_results(Tensor t) {
         }
         return graph_.gathered(value(side), indices, ggml_nelements(t));
     };
-    const Value left = factors(a, 0), terms = graph_.apply({Op::kMultiply}, left, factors(b, 1));
-    return graph_.source({Op::kSumVectors, 0, terms.count}, terms.width, 1, terms).in_vectors_of(t->ne[0]);
+    const Value left = factors(a, 0), terms = graph_.apply(ops::multiply(), left, factors(b, 1));
+    return graph_.source(ops::sum_vectors(terms.count), terms.width, 1, terms).in_vectors_of(t->ne[0]);
 }
 
 }  // namespace pydflash

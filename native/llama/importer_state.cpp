@@ -153,7 +153,7 @@ Value Importer::selective_scan(Tensor t) {
     layer.head_rows = x->ne[0];
     layer.groups = t->src[4]->ne[1];
     layer.decay_per_column = rates->ne[0] > 1;
-    const Value step = graph_.apply(activation(Function::kSoftplus), value(t->src[2]));
+    const Value step = graph_.apply(ops::activate(Function::kSoftplus), value(t->src[2]));
     return graph_.recurrence(layer, {value(x), step, value(t->src[4]), value(t->src[5])});
 }
 
@@ -166,7 +166,7 @@ Value Importer::channel_delta_rule(Tensor t) {
     RecurrenceLaunch layer = recurrence_on(t->src[5], RecurrenceLaunch::kDeltaRule);
     layer.heads = v->ne[1];
     layer.head_rows = v->ne[0];
-    const Value decay = graph_.apply(activation(Function::kExp), value(t->src[3]));
+    const Value decay = graph_.apply(ops::activate(Function::kExp), value(t->src[3]));
     return graph_.recurrence(layer, {value(q), value(k), value(v), decay, value(t->src[4])});
 }
 

@@ -146,7 +146,8 @@ void MemoryParts::find_tensors(const RowGraph& graph) {
             tables[attention->cache].last_values = attention->values;
         }
         for (const Step& store : node.stores) {
-            if (store.op == Op::kStoreCache) tables[store.kind].tensors.push_back(store.table);
+            if (store.op == Op::kStoreCache)
+                tables[store.store_cache.cache].tensors.push_back(store.store_cache.cells);
         }
     }
 }

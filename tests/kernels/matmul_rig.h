@@ -65,12 +65,12 @@ public:
 
         RowGraph graph(*executor, 1);
         const Value input = graph.input(inputs_.get(), shape.inputs() * shape.cols).in_vectors_of(shape.cols);
-        Value x = graph.source({Op::kLoad}, shape.cols, shape.inputs(), input);
+        Value x = graph.source(ops::load(), shape.cols, shape.inputs(), input);
         std::vector<Value> results;
         for (int repeat = 0; repeat < shape.repeats; repeat++) {
             // Each copy waits for the one before it, as layers do: a load names a result that it does not
             // read.
-            if (repeat) x = graph.source({Op::kLoad}, x.width, x.count, input, results[0]);
+            if (repeat) x = graph.source(ops::load(), x.width, x.count, input, results[0]);
             results.clear();
             for (const Weights& own : weights) {
                 const Matrix matrix{graph.on_device(own.bytes.data(), own.bytes.size()), own.type,
@@ -82,7 +82,7 @@ public:
             }
         }
         for (int offset = 0; const Value& result : results) {
-            const Value read = graph.source({Op::kLoad}, result.width, result.count, result);
+            const Value read = graph.source(ops::load(), result.width, result.count, result);
             graph.output(read, outputs_.get() + offset, width_, /*needed_by_prefill=*/true);
             offset += result.size();
         }

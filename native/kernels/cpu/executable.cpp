@@ -41,8 +41,10 @@ size_t scratch_bytes(const Program& program) {
             for (const Segment& segment : matmul->segments)
                 bytes = std::max(bytes, kRowTile * segment.matrix.stride);
         } else if (const auto* rows = std::get_if<ElementwiseLaunch>(&launch)) {
-            for (const FusedKernel& fused : rows->kernels)
-                bytes = std::max(bytes, sizeof(float) * (kMaxVectorWidth + fused.steps[0].table.cols));
+            for (const FusedKernel& fused : rows->kernels) {
+                if (const Step& source = fused.steps[0]; source.op == Op::kEmbedding)
+                    bytes = std::max(bytes, sizeof(float) * (kMaxVectorWidth + source.embedding.table.cols));
+            }
         }
     }
     return bytes;

@@ -24,6 +24,20 @@ void softmax(float* v, int width) {
     scale(v, width, 1 / sum_of(v, width));
 }
 
+void rms_norm(float* v, int width, float epsilon) {
+    scale(v, width, 1 / sqrtf(dot(v, v, width) / width + epsilon));
+}
+
+void layer_norm(float* v, int width, float epsilon) {
+    const float mean = sum_of(v, width) / width;
+    for (int i = 0; i < width; i++) v[i] -= mean;
+    rms_norm(v, width, epsilon);
+}
+
+void divide_by_sum(float* v, int width, params::Normalize bounds) {
+    scale(v, width, 1 / max(sum_of(v, width) + bounds.epsilon, bounds.floor));
+}
+
 void argsort(float* v, int width, Key* keys) {
     for (int i = 0; i < width; i++) keys[i] = make_key(v[i], i);
     for (int i = 0; i < width; i++) {
@@ -39,6 +53,10 @@ void rotate(float* __restrict a, float* __restrict b, const float* angles, int p
         const float x = a[kStep * i], y = b[kStep * i], cos = angles[i], sin = angles[pairs + i];
         a[kStep * i] = x * cos - y * sin, b[kStep * i] = x * sin + y * cos;
     }
+}
+
+void rope(float* v, int, params::Rope how, const float* angles) {
+    how.neighbours ? rotate<2>(v, v + 1, angles, how.pairs) : rotate<1>(v, v + how.pairs, angles, how.pairs);
 }
 
 void hadamard(float* v, int width) {
@@ -65,13 +83,72 @@ public:
           x_(v_ + kMaxVectorWidth) {}
 
     void run(const Step& step) {
-        if (step.op < Op::kAdd) return source(step);
-        if (step.op < Op::kRmsNorm) return elementwise(step);
-        if (step.op >= Op::kStore) return store(step);
-        for (int at = 0; at < count_; at += step.width) on_vector(step, v_ + at);
+        float* __restrict v = v_, * __restrict x = x_;
+        const int count = count_, width = step.width;
+        if (op_traits(step.op).binary) read(step.x, x);
+        switch (step.op) {
+            case Op::kLoad: return read(step.x, v);
+            case Op::kEmbedding:
+                widen(worker_.batch.embedding(step, row_), step.embedding.table.type,
+                      step.embedding.table.cols, x);
+                return void(__builtin_memcpy(v, x + first_, count * sizeof(float)));
+            case Op::kAngles:
+                for (int i = 0; i < count; i++) v[i] = rope_angle(step, own_, first_ + i);
+                return;
+            case Op::kGather: return gather(step, v);
+            case Op::kSumVectors: return sum_vectors(step, v);
+            case Op::kBlockConv: return block_conv(step, v);
+            case Op::kMergePartitions:
+                return each_stretch(width, [&](int head, int column, int at, int length) {
+                    merge_partitions(step, head, column, v + at, length);
+                });
+
+            case Op::kAddExpertBias: read_expert_biases(step, x); [[fallthrough]];
+            case Op::kAdd:
+                for (int i = 0; i < count; i++) v[i] += x[i];
+                return;
+            case Op::kGate:
+                clamp_gate(step.gate, v, x, count);
+                activate(step.gate.function, v, count);
+                [[fallthrough]];
+            case Op::kMultiply:
+                for (int i = 0; i < count; i++) v[i] *= x[i];
+                return;
+            case Op::kDivide:
+                for (int i = 0; i < count; i++) v[i] /= x[i];
+                return;
+            case Op::kAffine:
+                for (int i = 0; i < count; i++) v[i] = step.affine.factor * v[i] + step.affine.addend;
+                return;
+            case Op::kClamp:
+                for (int i = 0; i < count; i++) v[i] = clamped(v[i], step.clamp.low, step.clamp.high);
+                return;
+            case Op::kActivate: return activate(step.function, v, count);
+
+            case Op::kRmsNorm: return each_vector(v, width, rms_norm, step.norm.epsilon);
+            case Op::kLayerNorm: return each_vector(v, width, layer_norm, step.norm.epsilon);
+            case Op::kSoftmax: return each_vector(v, width, softmax);
+            case Op::kNormalize: return each_vector(v, width, divide_by_sum, step.normalize);
+            case Op::kArgsort: return each_vector(v, width, argsort, reinterpret_cast<Key*>(x));
+            case Op::kRope: return each_vector(v, width, rope, step.rope, step.x.at(row_, 0));
+            case Op::kHadamard: return each_vector(v, width, hadamard);
+
+            case Op::kStore: return void(__builtin_memcpy(step.x.at(row_, first_), v, count * sizeof(float)));
+            case Op::kStoreCache: {
+                const Matrix& cells = step.store_cache.cells;
+                uint8_t* cell = const_cast<uint8_t*>(cells.row(own_.cells[step.store_cache.cache]));
+                return narrow(v, count, cells.type, cell, first_);
+            }
+            case Op::kStoreActivations: return store_activations(step, v);
+        }
     }
 
 private:
+    template <class F, class... Args>
+    PYDFLASH_INLINE void each_vector(float* v, int width, F f, Args... args) const {
+        for (int at = 0; at < count_; at += width) f(v + at, width, args...);
+    }
+
     // Calls f(vector, column, place in the tile, length) for each stretch that lies in one vector of
     // `width`.
     template <class F>
@@ -92,55 +169,40 @@ private:
         });
     }
 
-    void source(const Step& step) {
-        float* __restrict v = v_;
-        const int count = count_;
-        switch (step.op) {
-            case Op::kLoad: return read(step.x, v);
-            case Op::kEmbedding:
-                widen(worker_.batch.embedding(step, row_), step.table.type, step.table.cols, x_);
-                return void(__builtin_memcpy(v, x_ + first_, count * sizeof(float)));
-            case Op::kAngles:
-                for (int i = 0; i < count; i++) v[i] = rope_angle(step, own_, first_ + i);
-                return;
-            case Op::kGather:
-                read(step.y, v);
-                if (step.x.width == step.count || step.x.stride == step.x.width) {
-                    const float* values = step.x.at(row_, 0);
-                    for (int i = 0; i < count; i++) v[i] = values[as_index(v[i], step.count)];
-                } else {
-                    for (int i = 0; i < count; i++) v[i] = *step.x.at(row_, as_index(v[i], step.count));
-                }
-                return;
-            case Op::kSumVectors:
-                for (int i = 0; i < count; i++) v[i] = 0;
-                for (int j = 0; j < step.count; j++) {
-                    const float *term = step.x.at(row_, j * step.width + first_),
-                                weight = step.y.data ? *step.y.at(row_, j) : 1;
-                    for (int i = 0; i < count; i++) v[i] += term[i] * weight;
-                }
-                return;
-            case Op::kBlockConv: return block_conv(step);
-            default:
-                return each_stretch(step.width, [&](int head, int column, int at, int length) {
-                    merge_partitions(step, head, column, v + at, length);
-                });
+    void gather(const Step& step, float* __restrict v) const {
+        const int count = count_, size = step.indexed.count;
+        read(step.y, v);
+        if (step.x.width == size || step.x.stride == step.x.width) {
+            const float* values = step.x.at(row_, 0);
+            for (int i = 0; i < count; i++) v[i] = values[as_index(v[i], size)];
+        } else {
+            for (int i = 0; i < count; i++) v[i] = *step.x.at(row_, as_index(v[i], size));
         }
     }
 
-    void block_conv(const Step& step) {
-        for (int i = 0; i < count_; i++) v_[i] = 0;
-        for (int tap = 0; tap < step.count && tap <= own_.depth; tap++) {
+    void sum_vectors(const Step& step, float* __restrict v) const {
+        const int count = count_;
+        for (int i = 0; i < count; i++) v[i] = 0;
+        for (int j = 0; j < step.sum.count; j++) {
+            const float* term = step.x.at(row_, j * step.width + first_);
+            const float weight = step.y.data ? *step.y.at(row_, j) : 1;
+            for (int i = 0; i < count; i++) v[i] += term[i] * weight;
+        }
+    }
+
+    void block_conv(const Step& step, float* v) const {
+        for (int i = 0; i < count_; i++) v[i] = 0;
+        for (int tap = 0; tap < step.conv.taps && tap <= own_.depth; tap++) {
             const float *x = step.x.at(row_ - tap, first_), *by_group = step.y.at(row_, tap * step.y.width);
-            const float* base = reinterpret_cast<const float*>(step.table.row(tap)) + first_;
-            each_stretch(step.kind, [&](int group, int, int at, int length) {
-                for (int i = at; i < at + length; i++) v_[i] += (base[i] + by_group[group]) * x[i];
+            const float* base = step.conv.base + tap * step.width + first_;
+            each_stretch(step.conv.group, [&](int group, int, int at, int length) {
+                for (int i = at; i < at + length; i++) v[i] += (base[i] + by_group[group]) * x[i];
             });
         }
     }
 
     void merge_partitions(const Step& step, int head, int column, float* __restrict v, int length) const {
-        const BatchRow::Visible& visible = own_.visible[step.kind];
+        const BatchRow::Visible& visible = own_.visible[step.merge.mask];
         const auto entry = [&](int partition) {
             return step.x.at(row_, head * step.width) + partition * step.x.part_stride;
         };
@@ -158,77 +220,27 @@ private:
         scale(v, length, 1 / weights);
     }
 
-    void elementwise(const Step& step) {
-        float* __restrict v = v_, * __restrict x = x_;
-        const int count = count_;
-        const float a = step.a, b = step.b;
-        if (step.op == Op::kAddExpertBias) {
-            each_stretch(step.width, [&](int vector, int column, int at, int length) {
-                const int expert = as_index(*step.y.at(row_, vector), step.count);
-                __builtin_memcpy(x + at, step.x.at(0, expert * step.width + column), length * sizeof(float));
-            });
-        } else if (step.x.data) {
-            read(step.x, x);
-        }
-        switch (step.op) {
-            case Op::kGate:
-                clamp_gate(step, v, x, count);
-                activate(static_cast<Function>(step.kind), v, count);
-                [[fallthrough]];
-            case Op::kMultiply:
-                for (int i = 0; i < count; i++) v[i] *= x[i];
-                return;
-            case Op::kDivide:
-                for (int i = 0; i < count; i++) v[i] /= x[i];
-                return;
-            case Op::kAffine:
-                for (int i = 0; i < count; i++) v[i] = a * v[i] + b;
-                return;
-            case Op::kClamp:
-                for (int i = 0; i < count; i++) v[i] = clamped(v[i], a, b);
-                return;
-            case Op::kActivate: return activate(static_cast<Function>(step.kind), v, count);
-            default:
-                for (int i = 0; i < count; i++) v[i] += x[i];
-        }
-    }
-
-    void on_vector(const Step& step, float* v) const {
-        const int width = step.width;
-        switch (step.op) {
-            case Op::kLayerNorm: {
-                const float mean = sum_of(v, width) / width;
-                for (int i = 0; i < width; i++) v[i] -= mean;
-                [[fallthrough]];
-            }
-            case Op::kRmsNorm: return scale(v, width, 1 / sqrtf(dot(v, v, width) / width + step.a));
-            case Op::kSoftmax: return softmax(v, width);
-            case Op::kNormalize: return scale(v, width, 1 / max(sum_of(v, width) + step.a, step.b));
-            case Op::kArgsort: return argsort(v, width, reinterpret_cast<Key*>(x_));
-            case Op::kRope:
-                return step.kind ? rotate<2>(v, v + 1, step.x.at(row_, 0), step.count)
-                                 : rotate<1>(v, v + step.count, step.x.at(row_, 0), step.count);
-            default: return hadamard(v, width);
-        }
-    }
-
-    void store(const Step& step) const {
-        if (step.op == Op::kStore)
-            return void(__builtin_memcpy(step.x.at(row_, first_), v_, count_ * sizeof(float)));
-        uint8_t* data = static_cast<uint8_t*>(const_cast<void*>(step.table.data));
-        const auto narrow = [&](ggml_type type, int at, int length, uint8_t* row, int column) {
-            worker_.traits(type)->from_float(v_ + at, row + ggml_row_size(type, column), length);
-        };
-        if (step.op == Op::kStoreCache)
-            return narrow(step.table.type, 0, count_, data + own_.cells[step.kind] * step.table.stride,
-                          first_);
+    void read_expert_biases(const Step& step, float* out) const {
         each_stretch(step.width, [&](int vector, int column, int at, int length) {
-            const size_t index = static_cast<size_t>(row_) * step.count + vector;
-            if (step.kind == kByteActivations)
-                return round_to_bytes(v_ + at, length,
-                                      reinterpret_cast<ByteRun*>(data) + (index * step.width + column) / 32);
-            const auto type = static_cast<ggml_type>(step.kind - kGgmlActivations);
-            narrow(type, at, length, data + index * ggml_row_size(type, step.width), column);
+            const int expert = as_index(*step.y.at(row_, vector), step.indexed.count);
+            __builtin_memcpy(out + at, step.x.at(0, expert * step.width + column), length * sizeof(float));
+        });
+    }
+
+    // Writes values into a row of another type, from `column` on.
+    void narrow(const float* values, int count, ggml_type type, uint8_t* row, int column) const {
+        worker_.traits(type)->from_float(values, row + ggml_row_size(type, column), count);
+    }
+
+    void store_activations(const Step& step, const float* v) const {
+        const params::StoreActivations& to = step.activations;
+        each_stretch(step.width, [&](int vector, int column, int at, int length) {
+            const size_t index = static_cast<size_t>(row_) * to.vectors + vector;
+            if (to.format == kByteActivations)
+                return round_to_bytes(
+                    v + at, length, reinterpret_cast<ByteRun*>(to.data) + (index * step.width + column) / 32);
+            const auto type = static_cast<ggml_type>(to.format - kGgmlActivations);
+            narrow(v + at, length, type, to.data + index * ggml_row_size(type, step.width), column);
         });
     }
 

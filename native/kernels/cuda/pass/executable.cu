@@ -31,8 +31,8 @@ Memory on_device(Executor& executor, const std::vector<T>& items) {
 // A launch as a pass of more than kMaxPassRows rows runs it, where matmuls leave no partial sums.
 Launch with_whole_sums(Launch launch) {
     if (auto* rows = std::get_if<ElementwiseLaunch>(&launch)) {
-        for (FusedKernel& pipeline : rows->kernels) {
-            for (Step& step : pipeline.steps) step.x.parts = step.y.parts = 1;
+        for (FusedKernel& fused : rows->kernels) {
+            for (Step& step : fused.steps) step.x.parts = step.y.parts = 1;
         }
     } else if (auto* product = std::get_if<MatmulLaunch>(&launch)) {
         for (Segment& segment : product->segments) segment.out.parts = 1;
@@ -40,14 +40,13 @@ Launch with_whole_sums(Launch launch) {
     return launch;
 }
 
-// The pipelines for the rows whose attention has merged its spans itself.
-ElementwiseLaunch with_merged_spans(ElementwiseLaunch launch) {
-    for (FusedKernel& pipeline : launch.kernels) {
-        Step& source = pipeline.steps[0];
+// The fused kernels for the rows whose attention has merged its partitions itself.
+ElementwiseLaunch with_merged_partitions(ElementwiseLaunch launch) {
+    for (FusedKernel& fused : launch.kernels) {
+        Step& source = fused.steps[0];
         if (source.op != Op::kMergePartitions) continue;
-        float* merged = static_cast<float*>(const_cast<void*>(source.table.data));
-        source = {.op = Op::kLoad,
-                  .x = {merged, static_cast<int64_t>(source.table.stride / sizeof(float)), pipeline.size}};
+        const View merged{source.merge.merged, source.merge.merged_stride, fused.size};
+        source = {.op = Op::kLoad, .x = merged};
     }
     return launch;
 }
@@ -60,12 +59,12 @@ public:
         std::vector<DeltaLaunch> layers;
         const auto add_steps = [&](const ElementwiseLaunch& rows) {
             const size_t first = steps.size();
-            for (const FusedKernel& pipeline : rows.kernels)
-                steps.insert(steps.end(), pipeline.steps.begin(), pipeline.steps.end());
+            for (const FusedKernel& fused : rows.kernels)
+                steps.insert(steps.end(), fused.steps.begin(), fused.steps.end());
             return first;
         };
-        const auto merges = [](const FusedKernel& pipeline) {
-            return pipeline.steps[0].op == Op::kMergePartitions;
+        const auto merges = [](const FusedKernel& fused) {
+            return fused.steps[0].op == Op::kMergePartitions;
         };
         for (const Launch& launch : launches) {
             Entry& entry = entries_.emplace_back(Entry{launch});
@@ -74,7 +73,7 @@ public:
                 layers.push_back(*layer);
             } else if (const auto* rows = std::get_if<ElementwiseLaunch>(&launch)) {
                 entry.place = add_steps(*rows);
-                if (std::ranges::any_of(rows->kernels, merges)) entry.merged = with_merged_spans(*rows);
+                if (std::ranges::any_of(rows->kernels, merges)) entry.merged = with_merged_partitions(*rows);
                 entry.merged_place = add_steps(entry.merged);
             }
         }
@@ -108,7 +107,7 @@ private:
     struct Entry {
         Launch launch;
         size_t place = 0;          // in the steps or the layers
-        ElementwiseLaunch merged;  // if the launch merges spans
+        ElementwiseLaunch merged;  // if the launch merges partitions
         size_t merged_place = 0;
     };
 
@@ -117,14 +116,13 @@ private:
     }
 
     void enqueue_rows(const Target& target, const ElementwiseLaunch& launch, const Entry& entry) const {
-        const auto enqueue = [&](const ElementwiseLaunch& pipelines, size_t place, int first_row,
-                                 int end_row) {
+        const auto enqueue = [&](const ElementwiseLaunch& kernels, size_t place, int first_row, int end_row) {
             if (first_row == end_row) return;
             Target some = target;
             some.first_row = first_row;
             some.rows = end_row - first_row;
-            if (!launch_usual_pipelines(some, pipelines))
-                launch_pipelines(some, pipelines, static_cast<Step*>(steps_.get()) + place);
+            if (!launch_fast_elementwise(some, kernels))
+                launch_elementwise(some, kernels, static_cast<Step*>(steps_.get()) + place);
         };
         const int border = entry.merged.kernels.empty() ? target.rows : split_rows(target);
         enqueue(launch, entry.place, 0, border);

@@ -21,14 +21,14 @@ struct Target {
     // grids to the batch. All others are CUDA graphs.
     const Batch* prompts = nullptr;
 
-    int first_row = 0;  // only pipelines can leave rows out
+    int first_row = 0;  // only fused kernels can leave rows out
 };
 
-// `steps` is a copy on the device of all the pipelines' steps, in order.
-void launch_pipelines(const Target& target, const ElementwiseLaunch& launch, const Step* steps);
+// `steps` is a copy on the device of all the fused kernels' steps, in order.
+void launch_elementwise(const Target& target, const ElementwiseLaunch& launch, const Step* steps);
 
-// The quicker way, which launches nothing and gives false if one of the pipelines is not of the usual form.
-bool launch_usual_pipelines(const Target& target, const ElementwiseLaunch& launch);
+// The quicker way, which launches nothing and gives false if one of the fused kernels has no fast path.
+bool launch_fast_elementwise(const Target& target, const ElementwiseLaunch& launch);
 
 // For a round's rows. `layers` is on the device, and all are shaped like `shape`. Any number of `walks`
 // works, and the true one is quickest.

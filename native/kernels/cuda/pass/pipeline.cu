@@ -1,5 +1,5 @@
-// Interprets any pipeline. A block takes one tile of one row, and each thread holds 8 of its values through
-// all the steps.
+// Interprets any fused kernel. A block takes one tile of one row, and each thread holds 8 of its values
+// through all the steps.
 #include "kernels/cuda/pass/activations.cuh"
 #include "kernels/cuda/pass/any_row.cuh"
 #include "kernels/cuda/pass/cache_rows.cuh"
@@ -9,13 +9,13 @@
 namespace pydflash::cuda {
 namespace {
 
-constexpr int kMaxPipelines = 16, kUsualThreads = 128;
+constexpr int kMaxFused = 16, kUsualThreads = 128;
 
 struct Args {
     struct Entry {
         const Step* steps;
         int count, size, tile, first_block;
-    } pipelines[kMaxPipelines];
+    } kernels[kMaxFused];
 
     const Batch* batch;
     int first_row, count;
@@ -74,7 +74,7 @@ __device__ __forceinline__ Eight read(const View& view, Place place) {
 }
 
 __device__ __forceinline__ bool reads_x_in_place(const Step& step) {
-    return step.op == Op::kLoad || (step.op >= Op::kAdd && step.op <= Op::kDivide) || step.op == Op::kGate;
+    return step.op == Op::kLoad || op_traits(step.op).binary;
 }
 
 // Combines a value of each thread over vectors of `width`: a few lanes of a warp, or else the whole block.
@@ -120,16 +120,18 @@ struct Exchange {
 __device__ __forceinline__ void rope(const Step& step, Place place, Eight& own) {
     const Exchange others(own);
     const float* angles = step.x.at(place.row, 0);
-    const int column = place.first % step.width, pairs = step.count;
+    const int column = place.first % step.width, pairs = step.rope.pairs;
     float cos[8], sin[8];
     PYDFLASH_EACH(i) {
-        const int at = column + i, pair = min(pairs - 1, step.kind ? at / 2 : at < pairs ? at : at - pairs);
+        const int at = column + i, pair = min(pairs - 1, step.rope.neighbours ? at / 2
+                                                         : at < pairs         ? at
+                                                                              : at - pairs);
         cos[i] = angles[pair], sin[i] = angles[pairs + pair];
     }
     PYDFLASH_EACH(i) {
-        const bool second = step.kind ? i % 2 : column + i >= pairs,
+        const bool second = step.rope.neighbours ? i % 2 : column + i >= pairs,
                    turned = i < place.count && column + i < 2 * pairs;
-        const float other = others[turned ? i + (second ? -1 : 1) * (step.kind ? 1 : pairs) : i];
+        const float other = others[turned ? i + (second ? -1 : 1) * (step.rope.neighbours ? 1 : pairs) : i];
         if (turned) own.v[i] = rotated(own.v[i], other, second, cos[i], sin[i]);
     }
 }
@@ -138,16 +140,16 @@ __device__ __forceinline__ void rope(const Step& step, Place place, Eight& own) 
 // work.
 __device__ __noinline__ Eight argsort(int width, Place place, Eight own) {
     extern __shared__ float exchanged[];
-    __shared__ int piece_size;
+    __shared__ int tile_size;
     uint32_t* keys = reinterpret_cast<uint32_t*>(exchanged);
     float* order = exchanged + 8 * blockDim.x;
     __syncthreads();
-    if (threadIdx.x == 0) piece_size = 0;
+    if (threadIdx.x == 0) tile_size = 0;
     PYDFLASH_EACH(i) keys[8 * threadIdx.x + i] = make_key(own.v[i], 0) >> 32;
     __syncthreads();
-    if (place.count) atomicMax(&piece_size, 8 * threadIdx.x + place.count);
+    if (place.count) atomicMax(&tile_size, 8 * threadIdx.x + place.count);
     __syncthreads();
-    for (int at = threadIdx.x; at < piece_size; at += blockDim.x) {
+    for (int at = threadIdx.x; at < tile_size; at += blockDim.x) {
         const int first = at / width * width;
         const uint32_t key = keys[at];
         int rank = 0;
@@ -176,15 +178,16 @@ __device__ __noinline__ Eight hadamard(int width, Eight own) {
     return own;
 }
 
-__device__ __forceinline__ Eight merge_spans(const Step& step, const BatchRow& row, Place place) {
+__device__ __forceinline__ Eight merge_partitions(const Step& step, const BatchRow& row, Place place) {
     if (!place.count) return {};
-    return SpanMerger(step.x, step.y, step.width, row.visible[step.kind], place.row, place.first).merge<4>();
+    return SpanMerger(step.x, step.y, step.width, row.visible[step.merge.mask], place.row, place.first)
+        .merge<4>();
 }
 
 __device__ __noinline__ Eight sum_vectors(const Step& step, Place place) {
     Eight sum{};
 #pragma unroll 1
-    for (int j = 0; j < step.count; j++) {
+    for (int j = 0; j < step.sum.count; j++) {
         const float weight = step.y.data ? read_value(step.y, place.row, j) : 1;
         const Eight term = read(step.x, {place.row, place.first + j * step.width, place.count});
         add_weighted(sum, weight, term);
@@ -194,14 +197,14 @@ __device__ __noinline__ Eight sum_vectors(const Step& step, Place place) {
 
 __device__ __noinline__ Eight block_conv(const Step& step, int depth, Place place) {
     Eight sum{};
-    for (int tap = 0; tap < step.count && tap <= depth && place.count; tap++) {
+    for (int tap = 0; tap < step.conv.taps && tap <= depth && place.count; tap++) {
         const auto by_group = [&](int channel) {
-            return read_value(step.y, place.row, tap * step.y.width + channel / step.kind);
+            return read_value(step.y, place.row, tap * step.y.width + channel / step.conv.group);
         };
-        const View base{reinterpret_cast<float*>(const_cast<uint8_t*>(step.table.row(tap))), 0, step.width};
+        const View base{const_cast<float*>(step.conv.base) + tap * step.width, 0, step.width};
         const Eight x = read(step.x, {place.row - tap, place.first, place.count}), fixed = read(base, place);
         Eight varying;
-        if ((step.kind | place.first) % 8 == 0) {
+        if ((step.conv.group | place.first) % 8 == 0) {
             const float shared = by_group(place.first);
             PYDFLASH_EACH(i) varying.v[i] = shared;
         } else {
@@ -212,56 +215,66 @@ __device__ __noinline__ Eight block_conv(const Step& step, int depth, Place plac
     return sum;
 }
 
-// The steps that come once in a pass or in few models. They are a function call, so that the usual ones stay
+// The steps that come once in a pass or in few models are function calls, so that the common ones stay
 // together in the instruction cache.
-__device__ __noinline__ Eight rare_step(const Step& step, const Batch& batch, Place place, Eight own) {
-    switch (step.op) {
-        case Op::kEmbedding: {
-            const uint8_t* row = batch.embedding(step, place.row);
-            if (place.first % 8 == 0)
-                return place.count ? read_eight(step.table.type, row, place.first, step.table.cols) : own;
-            return one_by_one(place, [&](int at) {
-                return read_eight(step.table.type, row, at / 8 * 8, step.table.cols).v[at % 8];
-            });
-        }
-        case Op::kAngles:
-            return one_by_one(place, [&](int at) { return rope_angle(step, batch.row(place.row), at); });
-        case Op::kGather: {
-            const Eight ids = read(step.y, place);
-            PYDFLASH_EACH(i)
-            own.v[i] = place.count ? *step.x.at(place.row, as_index(ids.v[i], step.count)) : 0;
-            for (int part = 1; part < step.x.parts && place.count; part++) PYDFLASH_EACH(i)
-            own.v[i] += step.x.at(place.row, as_index(ids.v[i], step.count))[part * step.x.part_stride];
-            return own;
-        }
-        case Op::kAddExpertBias: {
-            const auto in_table = [&](int at) {
-                return as_index(*step.y.at(place.row, at / step.width), step.count) * step.width +
-                       at % step.width;
-            };
-            const Eight bias = (step.width | place.first) % 8 == 0 && place.count
-                                   ? read(step.x, {0, in_table(place.first), place.count})
-                                   : one_by_one(place, [&](int at) { return *step.x.at(0, in_table(at)); });
-            PYDFLASH_EACH(i) own.v[i] += bias.v[i];
-            return own;
-        }
-        case Op::kSoftmax: {
-            float top = -INFINITY;
-            PYDFLASH_EACH(i) top = i < place.count ? fmaxf(top, own.v[i]) : top;
-            top = reduce(top, step.width, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
-            PYDFLASH_EACH(i) own.v[i] = power_of_two(kLog2E * (own.v[i] - top));
-            [[fallthrough]];
-        }
-        default: {
-            float sum = 0;
-            PYDFLASH_EACH(i) sum += i < place.count ? own.v[i] : 0;
-            sum = vector_sum(sum, step.width);
-            const float inverse = 1 / (step.op == Op::kNormalize ? fmaxf(sum + step.a, step.b) : sum);
-            PYDFLASH_EACH(i)
-            own.v[i] = step.op == Op::kLayerNorm ? own.v[i] - sum / step.width : own.v[i] * inverse;
-            return own;
-        }
-    }
+__device__ __noinline__ Eight embedding(const Step& step, const Batch& batch, Place place) {
+    const uint8_t* row = batch.embedding(step, place.row);
+    const Matrix& table = step.embedding.table;
+    if (place.first % 8 == 0)
+        return place.count ? read_eight(table.type, row, place.first, table.cols) : Eight{};
+    return one_by_one(place,
+                      [&](int at) { return read_eight(table.type, row, at / 8 * 8, table.cols).v[at % 8]; });
+}
+
+__device__ __noinline__ Eight angles(const Step& step, const BatchRow& row, Place place) {
+    return one_by_one(place, [&](int at) { return rope_angle(step, row, at); });
+}
+
+__device__ __noinline__ Eight gather(const Step& step, Place place) {
+    if (!place.count) return {};
+    const Eight ids = read(step.y, place);
+    Eight own;
+    PYDFLASH_EACH(i) own.v[i] = read_value(step.x, place.row, as_index(ids.v[i], step.indexed.count));
+    return own;
+}
+
+__device__ __noinline__ Eight expert_biases(const Step& step, Place place) {
+    const auto in_table = [&](int at) {
+        return as_index(*step.y.at(place.row, at / step.width), step.indexed.count) * step.width +
+               at % step.width;
+    };
+    return (step.width | place.first) % 8 == 0 && place.count
+               ? read(step.x, {0, in_table(place.first), place.count})
+               : one_by_one(place, [&](int at) { return *step.x.at(0, in_table(at)); });
+}
+
+__device__ __noinline__ float sum_of(int width, Place place, Eight own) {
+    float sum = 0;
+    PYDFLASH_EACH(i) sum += i < place.count ? own.v[i] : 0;
+    return vector_sum(sum, width);
+}
+
+__device__ __noinline__ Eight softmax(int width, Place place, Eight own) {
+    float top = -INFINITY;
+    PYDFLASH_EACH(i) top = i < place.count ? fmaxf(top, own.v[i]) : top;
+    top = reduce(top, width, -INFINITY, [](float a, float b) { return fmaxf(a, b); });
+    PYDFLASH_EACH(i) own.v[i] = power_of_two(kLog2E * (own.v[i] - top));
+    const float inverse = 1 / sum_of(width, place, own);
+    PYDFLASH_EACH(i) own.v[i] *= inverse;
+    return own;
+}
+
+__device__ __noinline__ Eight normalize(const Step& step, Place place, Eight own) {
+    const float inverse =
+        1 / fmaxf(sum_of(step.width, place, own) + step.normalize.epsilon, step.normalize.floor);
+    PYDFLASH_EACH(i) own.v[i] *= inverse;
+    return own;
+}
+
+__device__ __noinline__ Eight without_mean(int width, Place place, Eight own) {
+    const float mean = sum_of(width, place, own) / width;
+    PYDFLASH_EACH(i) own.v[i] -= mean;
+    return own;
 }
 
 __device__ __noinline__ Eight rare_function(Function function, Eight own) {
@@ -275,28 +288,38 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
     if (reads_x_in_place(step)) x = read(step.x, place);
     switch (step.op) {
         case Op::kLoad: own = x; return;
+        case Op::kEmbedding: own = embedding(step, batch, place); return;
+        case Op::kAngles: own = angles(step, row, place); return;
+        case Op::kGather: own = gather(step, place); return;
+        case Op::kAddExpertBias: x = expert_biases(step, place); [[fallthrough]];
         case Op::kAdd: PYDFLASH_EACH(i) own.v[i] += x.v[i]; return;
         case Op::kMultiply: PYDFLASH_EACH(i) own.v[i] *= x.v[i]; return;
         case Op::kDivide: PYDFLASH_EACH(i) own.v[i] = __fdividef(own.v[i], x.v[i]); return;
-        case Op::kAffine: PYDFLASH_EACH(i) own.v[i] = step.a * own.v[i] + step.b; return;
-        case Op::kClamp: PYDFLASH_EACH(i) own.v[i] = clamped(own.v[i], step.a, step.b); return;
-        case Op::kGate: clamp_gate(step, own.v, x.v, 8); [[fallthrough]];
-        case Op::kActivate:
-            if (static_cast<Function>(step.kind) == Function::kSilu) {
+        case Op::kAffine:
+            PYDFLASH_EACH(i) own.v[i] = step.affine.factor * own.v[i] + step.affine.addend;
+            return;
+        case Op::kClamp:
+            PYDFLASH_EACH(i) own.v[i] = clamped(own.v[i], step.clamp.low, step.clamp.high);
+            return;
+        case Op::kGate: clamp_gate(step.gate, own.v, x.v, 8); [[fallthrough]];
+        case Op::kActivate: {
+            const Function function = step.op == Op::kGate ? step.gate.function : step.function;
+            if (function == Function::kSilu) {
                 activate(Function::kSilu, own.v, 8);
             } else {
-                own = rare_function(static_cast<Function>(step.kind), own);
+                own = rare_function(function, own);
             }
             if (step.op == Op::kGate) PYDFLASH_EACH(i) own.v[i] *= x.v[i];
             return;
-        case Op::kLayerNorm:
-            own = rare_step(step, batch, place, own);
-            [[fallthrough]];  // which takes out the mean
+        }
+        case Op::kLayerNorm: own = without_mean(step.width, place, own); [[fallthrough]];
         case Op::kRmsNorm:
             return divide_by_rms(own, vector_sum(sum_of_squares(own, place.count), step.width), step.width,
-                                 step.a);
+                                 step.norm.epsilon);
+        case Op::kSoftmax: own = softmax(step.width, place, own); return;
+        case Op::kNormalize: own = normalize(step, place, own); return;
         case Op::kRope: return rope(step, place, own);
-        case Op::kMergePartitions: own = merge_spans(step, row, place); return;
+        case Op::kMergePartitions: own = merge_partitions(step, row, place); return;
         case Op::kSumVectors: own = sum_vectors(step, place); return;
         case Op::kBlockConv: own = block_conv(step, row.depth, place); return;
         case Op::kArgsort: own = argsort(step.width, place, own); return;
@@ -310,19 +333,19 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
             }
             return;
         }
-        case Op::kStoreCache:
-            return store_cache_run(step.table.type,
-                                   const_cast<uint8_t*>(step.table.row(row.cells[step.kind])), place.first,
-                                   own.v, place.count, /*keep_nan=*/step.count);
+        case Op::kStoreCache: {
+            const params::StoreCache& to = step.store_cache;
+            return store_cache_run(to.cells.type, const_cast<uint8_t*>(to.cells.row(row.cells[to.cache])),
+                                   place.first, own.v, place.count, to.keep_nan);
+        }
         case Op::kStoreActivations: {
             if (!__shfl_sync(kAllLanes, place.count, 0)) return;
             const int first = place.first - 8 * lane_id(), vector = first / step.width;
             PYDFLASH_EACH(i) x.v[i] = i < place.count ? own.v[i] : 0;
-            return store_activations({step.kind}, static_cast<uint8_t*>(const_cast<void*>(step.table.data)),
-                                     step.width, place.row * step.count + vector,
+            return store_activations({step.activations.format}, step.activations.data, step.width,
+                                     place.row * step.activations.vectors + vector,
                                      (first - vector * step.width) / kChunk, x.v);
         }
-        default: own = rare_step(step, batch, place, own);
     }
 }
 
@@ -334,16 +357,17 @@ __device__ __forceinline__ void prefetch_weights(const Step* steps, int count, P
     }
 }
 
-__global__ void __launch_bounds__(kMaxVectorWidth / 8) run_pipelines(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kMaxVectorWidth / 8)
+    interpret_elementwise(const __grid_constant__ Args args) {
     __shared__ __align__(16) uint8_t step_bytes[kMaxSteps * sizeof(Step)];
     __shared__ BatchRow row;
     pdl_trigger();
     const Batch& batch = *args.batch;
     int index = 0;
-    while (index + 1 < args.count && blockIdx.x >= args.pipelines[index + 1].first_block) index++;
-    const Args::Entry& pipeline = args.pipelines[index];
-    for (int i = threadIdx.x; i < pipeline.count * sizeof(Step) / 8; i += blockDim.x)
-        reinterpret_cast<uint64_t*>(step_bytes)[i] = reinterpret_cast<const uint64_t*>(pipeline.steps)[i];
+    while (index + 1 < args.count && blockIdx.x >= args.kernels[index + 1].first_block) index++;
+    const Args::Entry& fused = args.kernels[index];
+    for (int i = threadIdx.x; i < fused.count * sizeof(Step) / 8; i += blockDim.x)
+        reinterpret_cast<uint64_t*>(step_bytes)[i] = reinterpret_cast<const uint64_t*>(fused.steps)[i];
     const int own_row = args.first_row + blockIdx.y;
     if (own_row >= batch.rows.size) return;
     if (threadIdx.x < sizeof(BatchRow) / 4)
@@ -352,38 +376,37 @@ __global__ void __launch_bounds__(kMaxVectorWidth / 8) run_pipelines(const __gri
     __syncthreads();
 
     const Step* steps = reinterpret_cast<const Step*>(step_bytes);
-    const int start = (blockIdx.x - pipeline.first_block) * pipeline.tile, first = start + 8 * threadIdx.x;
-    const Place place{own_row, first, min(8, max(0, min(pipeline.size, start + pipeline.tile) - first))};
-    prefetch_weights(steps, pipeline.count, place);
+    const int start = (blockIdx.x - fused.first_block) * fused.tile, first = start + 8 * threadIdx.x;
+    const Place place{own_row, first, min(8, max(0, min(fused.size, start + fused.tile) - first))};
+    prefetch_weights(steps, fused.count, place);
     pdl_wait();
 
     Eight own{};
 #pragma unroll 1
-    for (int i = 0; i < pipeline.count; i++) run_step(steps[i], batch, row, place, own);
+    for (int i = 0; i < fused.count; i++) run_step(steps[i], batch, row, place, own);
 }
 
 }  // namespace
 
-void launch_pipelines(const Target& target, const ElementwiseLaunch& launch, const Step* steps) {
-    for (size_t first = 0; first < launch.kernels.size(); first += kMaxPipelines) {
-        const auto pipelines =
-            std::span(launch.kernels)
-                .subspan(first, std::min<size_t>(kMaxPipelines, launch.kernels.size() - first));
+void launch_elementwise(const Target& target, const ElementwiseLaunch& launch, const Step* steps) {
+    for (size_t first = 0; first < launch.kernels.size(); first += kMaxFused) {
+        const auto kernels = std::span(launch.kernels)
+                                 .subspan(first, std::min<size_t>(kMaxFused, launch.kernels.size() - first));
         int threads = kUsualThreads, exchanged = 0, blocks = 0;
-        for (const FusedKernel& pipeline : pipelines) {
-            threads = std::max(threads, 32 * ceil_div(pipeline.tile, kChunk));
-            for (const Step& step : pipeline.steps)
+        for (const FusedKernel& fused : kernels) {
+            threads = std::max(threads, 32 * ceil_div(fused.tile, kChunk));
+            for (const Step& step : fused.steps)
                 exchanged = std::max(exchanged, step.op == Op::kArgsort                            ? 2
                                                 : step.op == Op::kRope || step.op == Op::kHadamard ? 1
                                                                                                    : 0);
         }
         Args args{.batch = target.batch, .first_row = target.first_row};
-        for (const FusedKernel& pipeline : pipelines) {
-            const int tile = pipeline.tile ? pipeline.tile : 8 * threads, count = pipeline.steps.size();
-            args.pipelines[args.count++] = {steps, count, pipeline.size, tile, blocks};
-            steps += count, blocks += ceil_div(pipeline.size, tile);
+        for (const FusedKernel& fused : kernels) {
+            const int tile = fused.tile ? fused.tile : 8 * threads, count = fused.steps.size();
+            args.kernels[args.count++] = {steps, count, fused.size, tile, blocks};
+            steps += count, blocks += ceil_div(fused.size, tile);
         }
-        target.queue.launch(run_pipelines, dim3(blocks, target.rows), threads,
+        target.queue.launch(interpret_elementwise, dim3(blocks, target.rows), threads,
                             exchanged * threads * sizeof(Eight), args);
     }
 }
