@@ -1,6 +1,6 @@
 // The fused kernels that come in every layer, as straight-line code. They take microseconds, most of them
 // latency. So addresses and weights are made ready before the PDL wait, and all inputs are asked for at once
-// after it. The fast path has some of the steps of `FastPath`, in that order; pipeline.cu interprets all
+// after it. Such a kernel has some of the steps of `FastPath`, in that order; pipeline.cu interprets all
 // others.
 #include <optional>
 
