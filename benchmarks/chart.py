@@ -1,4 +1,4 @@
-"""Draw the one-lane rows of `pydflash bench selector --json` as an SVG bar chart."""
+"""Draw the one-lane rows of `benchmarks/heads.py selector --json` as an SVG bar chart."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
-from pydflash.bench.report import Report, Row
+from head_cases.report import Report, Row
 
 BARS = {
     "ggml": ("stock ggml", "#9aa3ad"),
@@ -63,7 +63,9 @@ def draw(report: Report) -> str:
         if row.labels["lanes"] == 1:
             shapes.setdefault(str(row.labels["shape"]), []).append(row)
     if report.benchmark != "selector" or not shapes:
-        raise ValueError("the input must come from `pydflash bench selector --json`, with a row of one lane")
+        raise ValueError(
+            "the input must come from `benchmarks/heads.py selector --json`, with a row of one lane"
+        )
     bars = [name for name in BARS if name in report.contenders]
     width = 2 * MARGIN + PANEL * max(2, len(shapes))
     height = TOP + max(map(len, shapes.values())) * (len(bars) * BAR + GAP) + GAP

@@ -17,8 +17,8 @@ from suite.worker import Worker
 
 import pydflash
 from pydflash.bench import pairs
-from pydflash.bench.contest import positive
 from pydflash.bench.weights import TYPES
+from pydflash.terminal.values import positive
 
 REFERENCE = "q4_k"
 TIMEOUT = 600  # seconds for one side of one line

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import pydflash
-from pydflash.bench.contest import positive
 from pydflash.bench.machine import find_device
 from pydflash.bench.prompts import PROMPTS
 from pydflash.bench.report import table
+from pydflash.terminal.values import positive
 
 Load = Callable[..., pydflash.Generator]
 Rows = Iterator[dict[str, float]]

@@ -23,11 +23,11 @@ from suite.floors import Limits, measure_limits
 from suite.runner import Result, Runner, random_files, write_missing
 from suite.worker import Worker
 
-from pydflash.bench.contest import positive
 from pydflash.bench.machine import find_device
 from pydflash.bench.prompts import PROMPTS
 from pydflash.core.hardware import Device
 from pydflash.core.text import read_prompts
+from pydflash.terminal.values import positive
 
 COLUMNS = "{:12} {:16} {:>8} {:>10} {:>10} {:>6} {:>10}"
 

@@ -19,11 +19,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pydflash.bench.contest import positive
 from pydflash.bench.prompts import PROMPTS
 from pydflash.bench.report import table
 from pydflash.terminal.flags import add_model_flags, make_generator
 from pydflash.terminal.parser import Parser
+from pydflash.terminal.values import positive
 
 Json = dict[str, Any]
 Rows = Iterator[dict[str, float | str]]

@@ -3,12 +3,12 @@
 import argparse
 
 from pydflash.bench import decoding
-from pydflash.bench.contest import positive
 from pydflash.bench.decoding import Summary
 from pydflash.bench.edits import EDITS
 from pydflash.bench.prompts import PROMPTS
 from pydflash.core.text import read_prompts
 from pydflash.terminal import flags
+from pydflash.terminal.values import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

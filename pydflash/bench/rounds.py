@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from pydflash.bench import pairs
-from pydflash.bench.contest import positive
 from pydflash.bench.machine import open_machine
 from pydflash.bench.report import table
 from pydflash.core.hardware import build_info
@@ -24,6 +23,7 @@ from pydflash.formats.gguf_file import from_header
 from pydflash.formats.model import Model
 from pydflash.generation import Generator, GeneratorInfo
 from pydflash.terminal import flags
+from pydflash.terminal.values import positive
 
 _WARM_UP_ROUNDS = 4  # ggml reaches full speed on a shape's third run.
 

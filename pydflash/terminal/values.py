@@ -91,6 +91,12 @@ def integer(value: str) -> int:
         raise ArgumentTypeError(f"expected an integer, not {value!r}") from None
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
 def count_or_auto(value: str) -> int | None:
     return None if value in ("auto", "-1") else integer(value)
 

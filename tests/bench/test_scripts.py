@@ -3,8 +3,8 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from head_cases.report import Report, Result, Row
 
-from pydflash.bench.report import Report, Result, Row
 from tests.formats.dialects import target_folder
 from tests.generation.rig import target
 from tests.support.benchmarks import figures, script

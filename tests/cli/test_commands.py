@@ -104,8 +104,8 @@ def test_a_hybrid_target_on_ggmls_kernels_says_so_and_takes_a_chain_for_a_tree(a
 
 
 def test_bench_gets_the_rest_of_the_line(run):
-    result = run("bench", "selector", "--help")
-    assert result.status == 0 and result.out.startswith("usage: pydflash bench selector")
+    result = run("bench", "round", "--help")
+    assert result.status == 0 and result.out.startswith("usage: pydflash bench round")
 
 
 def test_serve_gets_the_rest_of_the_line(run):

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pydflash.bench import contest
-from pydflash.bench.contest import Case, Contender
+from head_cases import contest
+from head_cases.contest import Case, Contender
+from head_cases.report import Report
 from pydflash.bench.machine import Call, Machine
-from pydflash.bench.report import Report
 from pydflash.heads.tree import TreeIndices, reconstruct_indices_from_tree_mask
+from pydflash.terminal.values import positive
 
 LEGEND = {
     "ours": "our kernel",
@@ -57,7 +58,7 @@ extern "C" __global__ void scan(const bool * masks, const i64 * lengths, int n,
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--nodes", nargs="+", type=contest.positive, default=[64, 1024], metavar="N", help="tree sizes"
+        "--nodes", nargs="+", type=positive, default=[64, 1024], metavar="N", help="tree sizes"
     )
     contest.add_arguments(parser, LEGEND)
 

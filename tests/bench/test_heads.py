@@ -1,14 +1,16 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+from head_cases import markov
+from head_cases.matrix import Matrix
+from head_cases.report import Report, Result, Row
+from heads import main
 
 import pydflash
-from pydflash.bench import machine, main, markov
-from pydflash.bench.report import Report, Result, Row
-from pydflash.bench.weights import TYPES, Matrix
+from pydflash.bench import machine
+from pydflash.bench.weights import TYPES
+from tests.support.benchmarks import script
 
 SMALL = {
     "selector": ["--shapes", "96x1000x32x5", "--types", "f32", "q8_0"],
@@ -123,8 +125,7 @@ def test_a_bad_flag_is_named(flags, capsys):
     assert f"argument {flags[0]}" in capsys.readouterr().err
 
 
-def test_the_package_runs_as_a_module():
-    command = [sys.executable, "-m", "pydflash.bench", "indices", "-dev", "cpu", "--nodes", "9", *QUICK]
+def test_it_runs_as_a_script():
     assert (
-        "100.0% equal to ours" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        "100.0% equal to ours" in script("heads.py", "indices", "-dev", "cpu", "--nodes", "9", *QUICK).stdout
     )

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pydflash.bench import contest
-from pydflash.bench.contest import Case, Contender
+from head_cases import contest
+from head_cases.contest import Case, Contender
+from head_cases.matrix import Matrix
+from head_cases.report import Report
 from pydflash.bench.machine import Call, Machine
-from pydflash.bench.report import Report
-from pydflash.bench.weights import Matrix
 from pydflash.heads.head import Path
 from pydflash.heads.selector import Selector
 
@@ -95,7 +95,7 @@ def _contenders(
         Contender("ggml", lambda: call(selector("ggml").select_chains), capturable=False),
     ]
     if contest.has_torch(machine):
-        from pydflash.bench import pytorch
+        from head_cases import pytorch
 
         def engine(variant: str, from_logits: bool) -> Call:
             return pytorch.selector(variant, TOP_K, from_logits, *pytorch.tensors(values()))

@@ -8,10 +8,12 @@ from importlib.util import find_spec
 
 import numpy as np
 
+from head_cases.report import Report, Result, Row
 from pydflash.bench.machine import Call, Machine, open_machine
-from pydflash.bench.report import Report, Result, Row, describe
+from pydflash.bench.report import describe
 from pydflash.bench.weights import TYPES
 from pydflash.core.hardware import build_info
+from pydflash.terminal.values import positive
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,6 @@ class Case:
     labels: dict[str, str | int]
     floor_bytes: int
     contenders: list[Contender]
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser, legend: Mapping[str, str]) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pydflash.bench import contest
-from pydflash.bench.contest import Case, Contender
+from head_cases import contest
+from head_cases.contest import Case, Contender
+from head_cases.matrix import Matrix
+from head_cases.report import Report
 from pydflash.bench.machine import Call, Machine
-from pydflash.bench.report import Report
-from pydflash.bench.weights import Matrix
 from pydflash.heads.arctic import ArcticSpeculator
 from pydflash.heads.head import Path
 
@@ -88,7 +88,7 @@ def _ours(machine: Machine, speculator: Any, path: Path, inputs: tuple[Any, Any]
 def _torch(
     machine: Machine, matrices: dict[str, Matrix], width: int, steps: int, inputs: tuple[Any, Any]
 ) -> Call:
-    from pydflash.bench import pytorch
+    from head_cases import pytorch
 
     weights = {name: matrix.values for name, matrix in matrices.items()}
     weights |= {name: machine.put(array) for name, array in _norms(width).items()}
