@@ -20,7 +20,7 @@ class OptionError(BadValueError):
 
 
 class BadTypeError(TypeError):
-    """The same for an argument's type."""
+    """A request has an argument of the wrong type. The server answers it with status 400."""
 
 
 class ModelError(ValueError):

@@ -1,4 +1,4 @@
-// What a forked child inherits, and cannot use: other threads' work, and the GPU.
+// Guards against what a forked child inherits and cannot use: other threads' work, and the GPU.
 //
 // Linking this also makes OpenMP work in a child, for the few parallel regions in ggml that still use it.
 #pragma once

@@ -1,4 +1,4 @@
-// What runs the target's passes: our kernels, or else llama.cpp itself.
+// The interface to the target's passes, on our kernels, or else llama.cpp itself.
 #pragma once
 
 #include <memory>

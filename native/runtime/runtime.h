@@ -1,4 +1,4 @@
-// What a head keeps on its device: its weights, its kernels and their scratch.
+// A head's state on its device: its weights, its kernels and their scratch.
 #pragma once
 
 #include <deque>

@@ -1,4 +1,4 @@
-// What limits a request's tokens. The sampler knows only this, so a grammar engine is one more subclass.
+// Constraints on a request's tokens. The sampler knows only this, so a grammar engine is one more subclass.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// What a pass costs on this machine, by its size, as measured while it runs.
+// The cost of a pass on this machine, by its size, as measured while it runs.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// What `auto` drafts and verifies: whatever brings more tokens than its time would bring at the present
-// throughput.
+// The policy of `auto`: it drafts and verifies whatever brings more tokens than its time would bring at the
+// present throughput.
 #pragma once
 
 #include <optional>

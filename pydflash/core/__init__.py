@@ -1,1 +1,1 @@
-"""What every other package needs: argument checks, devices and text files."""
+"""Argument checks, devices and text files, for all other packages."""

@@ -1,4 +1,4 @@
-"""What this build is, and what it can use on this machine."""
+"""This build's options, and the devices that it can use on this machine."""
 
 import os
 from dataclasses import dataclass

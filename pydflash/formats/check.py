@@ -1,4 +1,4 @@
-"""What is asked of every GGUF model before anything loads it: the right role, and sane sizes."""
+"""Checks a GGUF model's role and sizes before anything loads it."""
 
 import re
 import reprlib

@@ -1,4 +1,4 @@
-"""What a model is, from its keys and shapes alone."""
+"""Describes a model from its keys and shapes alone."""
 
 import math
 from collections import Counter
@@ -77,7 +77,7 @@ def describe(model: StrPath, role: Role = "any", *, target: StrPath | None = Non
 
 
 def describe_path(path: Path, role: Role, target: Path | None = None) -> Description:
-    """The same for what `without_weights` gives."""
+    """Describes the file that `without_weights` gives, which has only keys and shapes."""
     format: Format = "Hugging Face folder" if path.is_dir() else "GGUF"
     contents = None
     if path.is_dir() or checked_header(path, role).architecture in LUCEBOX:

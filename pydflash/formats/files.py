@@ -1,4 +1,4 @@
-"""What a model's files show before they are parsed: their parts, their state, and failed downloads."""
+"""Checks a model's files before they are parsed: their parts, their state, and failed downloads."""
 
 import os
 import re

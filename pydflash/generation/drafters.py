@@ -1,4 +1,4 @@
-"""What a generator may be told of its drafts besides a file: their sources, or a function that makes them."""
+"""Parses `spec_type`, and wraps a function that makes drafts."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -112,7 +112,7 @@ class Generator:
         return self.generate_batch([prompt], **options)[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[Chunk]:
-        """As `generate`, a round at a time. Closing or dropping the iterator ends the request."""
+        """Yields the text of `generate` a round at a time. Closing or dropping it ends the request."""
         return self._stream(prompt, options, lambda chunk, _: chunk)
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Output]:
@@ -136,7 +136,7 @@ class Generator:
         return chat.reply(self.generate(chat.encode(), **chat.options()))
 
     def stream_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Iterator[ChatChunk]:
-        """As `chat`, a round at a time. The last chunk also has the whole `reply`."""
+        """Yields the reply of `chat` a round at a time. The last chunk also has the whole `reply`."""
         chat = Conversation(self.tokenizer, messages, options, self.defaults)
         return self._stream(chat.encode(), chat.options(), chat.reader().read)
 

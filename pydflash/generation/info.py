@@ -23,7 +23,7 @@ class GeneratorInfo:
     draft_kind: str | None
     """One of dflash, dflash2, dspark, arctic, simple, mtp, assistant and function; None without a drafter."""
     draft_path: str | None
-    """Whether the drafter's head runs "fused", or on "ggml"'s own ops."""
+    """How the drafter's head runs: "fused" on pydflash's kernels, or "ggml" on ggml's ops."""
     draft_max: int
     sample_from_anchor: bool
     """The block's layout: whether its first row drafts too."""
@@ -31,13 +31,13 @@ class GeneratorInfo:
     draft_cache_bytes: int
     screen_bytes: int
     chain_refusal: str | None
-    """Why no draft can be verified."""
+    """The reason why this target cannot verify drafts; None if it can."""
     tree_refusal: str | None
-    """Why no tree can be verified."""
+    """The reason why this target verifies only chains; None if it verifies trees too."""
     kernels: str
-    """What runs the target's pass: ours for "cuda" or for a CPU's instruction set, or the "ggml" fallback."""
+    """The kernels of the target's pass: "cuda", a CPU's instruction set, or the "ggml" fallback."""
     draft_kernels: str | None
-    """The same for the drafter's layers, if it has any."""
+    """The kernels of the drafter's layers, named as in `kernels`; None if it has no layers."""
     exact: bool
     """Whether a token's logits are the same bits in every mode and batch."""
     inexact_reason: str | None

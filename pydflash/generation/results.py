@@ -1,4 +1,4 @@
-"""What generation gives back, a piece at a time and as a whole."""
+"""The results of generation: chunks, outputs and their statistics."""
 
 import codecs
 from collections import deque

@@ -85,7 +85,10 @@ class ArcticSpeculator(Head[_native.ArcticSpeculator]):
 
     @graph_operator(lambda hidden, n, **_: [((len(hidden), n), "int32")])
     def propose(self, hidden: Array, last_tokens: Array, n: int, out: Array = None) -> Array:
-        """int32 [B, n], from `last_tokens` [B] and the target's post-norm states [B, H] that gave them."""
+        """Drafts `n` tokens for each of B sequences, as int32 [B, n].
+
+        `hidden` [B, H] is the target's hidden state after its final norm, from which it picked `last_tokens`.
+        """
         hidden = with_axes(hidden, "hidden", "B", "H")
         n = whole_number(n, "n (this drafter's n_predict is the limit)", low=1, high=self.n_predict)
         call, shape = Call(hidden, out), (hidden.shape[0], n)

@@ -1,4 +1,4 @@
-"""What all heads share."""
+"""The base class of the heads."""
 
 import itertools
 import weakref

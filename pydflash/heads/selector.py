@@ -36,11 +36,26 @@ def _sampled_layouts(self: "Selector", hidden: Array, **_: Any) -> Layouts:
 
 
 class Selector(Head[_native.Selector]):
-    """Picks a block's tokens: the best K logits of each position, then a path through them by two codebooks.
+    """DFlash2's selector, which turns a drafter's block of hidden states into draft tokens.
 
-    `lm_head` is [V, H], `hidden_projection` [R, H], and the codebooks [V, R]. `head_type` and `codebook_type`
-    quantise them at load. With `screen`, a shortlist comes from a 2.5-bit copy of the head and only that is
-    scored exactly; log-probabilities then rest on an approximate sum. Without an `lm_head`, it needs logits.
+    It takes the `top_k` best logits of each position as candidates. Going on from the anchor, it then picks
+    the candidate c with the best score after the previous pick p:
+
+        logit[c] + sum(predecessor_codebook[p] * (hidden_projection @ hidden) * successor_codebook[c])
+
+    Args:
+        lm_head: [V, H], for a vocabulary of V and hidden states of H. With None, the caller gives logits.
+        hidden_projection: [R, H], for the rank R.
+        predecessor_codebook, successor_codebook: [V, R].
+        top_k: The candidates at each position, from 1 to 64.
+        output_multiplier, soft_cap: A logit x becomes cap * tanh(multiplier * x / cap).
+        head_type, codebook_type: A ggml type such as "q6_k", to which they are quantised at load.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        screen: Finds a shortlist with a 2.5-bit copy of `lm_head`, and scores only that exactly.
+            Log-probabilities then rest on an approximate sum.
+        path: "fused" for pydflash's kernels, or "ggml" for ggml's ops.
+        n_threads: For the work on the CPU.
+        shard: This rank's part of the vocabulary; see `pydflash.distributed`.
     """
 
     def __init__(
@@ -136,21 +151,28 @@ class Selector(Head[_native.Selector]):
 
     @graph_operator(_chain_layouts)
     def select_chain(self, hidden: Array, last_token: int | Array, *, out: Array = None) -> Array:
-        """The greedy chain of one block [q_len, H]: int32 [q_len], `last_token` first."""
+        """The greedy draft for one block of hidden states [q_len, H], whose row 0 belongs to `last_token`.
+
+        Returns int32 [q_len]: `last_token`, and then the drafted tokens.
+        """
         return self._select(_one_block(hidden), _one_token(last_token), None, out, single=True)
 
     @graph_operator(_chain_layouts)
     def select_chains(self, hidden: Array, last_tokens: Array, *, out: Array = None) -> Array:
-        """The same for [sequences, q_len, H], with one pass over the head for all sequences."""
+        """The greedy drafts for blocks [sequences, q_len, H] that follow `last_tokens` [sequences].
+
+        Returns int32 [sequences, q_len], each last token first. It reads `lm_head` once for all of them.
+        """
         return self._select(_blocks(hidden), last_tokens, None, out, single=False)
 
     @graph_operator(_chain_layouts)
     def select_from_logits(
         self, logits: Array, hidden: Array, last_tokens: Array, *, out: Array = None
     ) -> Array:
-        """Chains from the head's products [sequences, q_len or q_len - 1, V], before multiplier and cap.
+        """The greedy drafts, int32 [sequences, q_len], for a caller who has multiplied by `lm_head` already.
 
-        For one sequence, `logits` and `hidden` may leave the first axis out.
+        `logits` [sequences, q_len or q_len - 1, V] come before the multiplier and the cap, and `hidden` is
+        [sequences, q_len, H]. For one sequence, both may leave the first axis out.
         """
         logits, hidden = as_array(logits, "logits"), as_array(hidden, "hidden")
         if hidden.ndim == 2:
@@ -168,10 +190,11 @@ class Selector(Head[_native.Selector]):
         *,
         out: SampledChains | None = None,
     ) -> SampledChains:
-        """Sampled chains. Each has a temperature (0 is greedy), a seed, and its last token's position.
+        """Sampled drafts for blocks [sequences, q_len, H]. The other arguments are [sequences].
 
-        Token i takes the noise of that position plus i, so it depends on neither the sequence nor the device.
-        One number may stand for all temperatures.
+        Each pick is the best of score / temperature plus Gumbel noise, and a temperature of 0 is greedy. The
+        noise of token i comes from the seed and from `positions` + i, where `positions` are those of the last
+        tokens. So it depends on neither the batch nor the device. One number may stand for all temperatures.
         """
         hidden = _blocks(hidden)
         call = Call(hidden, out)
@@ -198,9 +221,10 @@ class Selector(Head[_native.Selector]):
 
     @graph_break
     def score_candidates(self, hidden: Array, last_token: int | Array, temperature: float = 1.0) -> Any:
-        """All that a tree needs of one block [q_len, H]. `temperature` divides the logits alone.
+        """Scores the candidates of one block [q_len, H], for `build_tree`.
 
-        Blocks [sequences, q_len, H] and their tokens [sequences] give a list, in one pass over the head.
+        `temperature` divides the logits, and not the codebooks' term. Blocks [sequences, q_len, H] with their
+        last tokens [sequences] give a list of scores, and read `lm_head` once.
         """
         hidden = as_array(hidden, "hidden")
         if hidden.ndim == 3:
@@ -253,16 +277,16 @@ class SelectorScores(TreeScores):
         self.logprobs = logprobs
         """float32 [n, K]: of the candidates, over the whole vocabulary."""
         self.hproj = hproj
-        """float32 [n, R]"""
+        """float32 [n, R]: each position's hidden state times `hidden_projection`."""
 
     @cached_property
     def succ(self) -> Array:
-        """float32 [n, K, R]"""
+        """float32 [n, K, R]: each candidate's row of the successor codebook."""
         return self._selector._read_codebook(True, self.ids, _flat(self.ids)).reshape(*self.ids.shape, -1)
 
     @cached_property
     def pred(self) -> Array:
-        """float32 [1 + nK, R]: the anchor's row, then each candidate's."""
+        """float32 [1 + nK, R]: rows of the predecessor codebook: the anchor's, then each candidate's."""
         return self._selector._read_codebook(False, self.ids, [self.anchor, *_flat(self.ids)])
 
 

@@ -122,9 +122,10 @@ class Tree:
 def build_tree(
     scores: TreeScores, budget: int = 31, chain_seed: bool = False, *, threshold: float | None = None
 ) -> Tree:
-    """Takes the most probable remaining path until there are `budget` nodes besides the anchor.
+    """Builds a draft tree from a head's `score_candidates`, or from `TreeScores.from_top_k`.
 
-    With `chain_seed` the greedy chain goes in first. Other paths less probable than `threshold` are left out.
+    It adds the most probable remaining path until there are `budget` nodes besides the anchor. With
+    `chain_seed`, the greedy chain goes in first. Other paths less probable than `threshold` are left out.
     """
     if not isinstance(scores, TreeScores):
         raise TypeError(

@@ -1,4 +1,4 @@
-"""What Anthropic's Messages and OpenAI's Responses have in common: a reply is a list of typed blocks."""
+"""Replies that are lists of typed blocks, as in Anthropic's Messages and OpenAI's Responses."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What a chat format would ask of a reply, from a client that renders its own prompt."""
+"""The chat format's demands on a reply, for a client that renders its own prompt."""
 
 from typing import Annotated, Literal
 

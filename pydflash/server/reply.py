@@ -1,4 +1,4 @@
-"""What the replies of all generating routes have in common."""
+"""The parts of a reply that all generating routes share."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""What the flags decide about a server."""
+"""A server's settings, from its flags."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What a server says about itself: /models, /props, /slots and the page at /."""
+"""The status routes: /models, /props, /slots and the page at /."""
 
 import math
 from datetime import UTC, datetime

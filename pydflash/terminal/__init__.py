@@ -1,1 +1,1 @@
-"""What all commands share: the parser, the flags that load a model, and messages to the user."""
+"""The parser, the flags that load a model, and messages to the user, for all commands."""

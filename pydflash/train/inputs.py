@@ -1,4 +1,4 @@
-"""What a run reads and where it writes. All of it is checked before the work begins."""
+"""A run's inputs and outputs, which are all checked before the work begins."""
 
 import hashlib
 import json

@@ -46,7 +46,7 @@ class Result:
     first_tokens_per_round: float
     """Of a greedy chain on the held-out chats, before the first step."""
     tokens_per_round: float
-    """The same for the weights in the output."""
+    """Of a greedy chain on the held-out chats, with the weights in the output."""
     training_tokens_per_second: float
     peak_bytes: int
     """The most that training took of the GPU, or the most that the process has taken of the host's memory."""

@@ -1,4 +1,4 @@
-"""What a new drafter gains in the engine, on held-out prompts."""
+"""Measures a new drafter's speed-up in the engine, on held-out prompts."""
 
 import warnings
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-// What all heads share. A head turns hidden states into drafted tokens.
+// The base class of the heads. A head turns hidden states into drafted tokens.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// What the requests that have a grammar share: the sorted vocabulary, and the grammar that was compiled last.
+// GBNF constraints. Their requests share the sorted vocabulary, and the grammar that was compiled last.
 #pragma once
 
 #include "sampling/grammar/matcher.h"

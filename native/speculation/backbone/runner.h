@@ -1,4 +1,4 @@
-// What runs the backbone: our kernels, or else ggml's.
+// The interface to the backbone's passes, on our kernels, or else ggml's.
 #pragma once
 
 #include "kernels/executor.h"

@@ -1,4 +1,4 @@
-// What a kind of drafter provides. Each kind is a file in this folder, and an entry in kinds.cpp.
+// The interface of a kind of drafter. Each kind is a file in this folder, and an entry in kinds.cpp.
 #pragma once
 
 #include <span>

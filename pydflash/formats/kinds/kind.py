@@ -1,4 +1,4 @@
-"""What a kind of drafter provides, so that its checkpoints can be converted to GGUF."""
+"""The interface of a kind of drafter, through which its checkpoints are converted."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
