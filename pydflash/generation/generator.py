@@ -7,7 +7,6 @@ from typing import Any, Literal, Self, TypeVar, Unpack, cast
 
 from pydflash import _native
 from pydflash.core.arguments import whole_number
-from pydflash.core.hardware import warn_of_unused_gpu
 from pydflash.formats.header import read_header
 from pydflash.formats.resolve import StrPath
 from pydflash.generation import loading
@@ -19,7 +18,7 @@ from pydflash.generation.drafters import DraftFunction
 from pydflash.generation.engine import Engine
 from pydflash.generation.foreign_names import with_method_hints, with_own_names
 from pydflash.generation.info import describe
-from pydflash.generation.loading import LoadOptions
+from pydflash.generation.load_options import LoadOptions
 from pydflash.generation.options import Options, native_request, with_defaults
 from pydflash.generation.results import Chunk, Output, Request
 from pydflash.generation.samplers import file_defaults
@@ -31,17 +30,18 @@ T = TypeVar("T")
 
 @with_method_hints
 class Generator:
-    """Generates what the target alone would, in fewer passes. Threads may share one.
+    """Generates text by speculative decoding: what the target alone would write, in fewer passes.
 
-    A model is a GGUF file, a Hugging Face folder or a hub name. With none named, the default pair is used.
-    Drafts come from a lookup in the text itself, and from the drafter or else the target's own MTP layer.
-    `draft` may also be False for no drafts, or a function. `n_ctx` is for each of `n_parallel` slots.
-    `spec_type` names the sources as llama.cpp does, and `sample_from_anchor` overrides the block layout.
-    `draft_max` bounds the copies of a recurrent state on ggml's kernels, and so the depth of drafts there.
-    `chat_template` is Jinja text or a name such as "llama3", in place of the file's. Without `jinja`,
-    llama.cpp's built-in template that resembles it is used.
-    `n_ctx` and `n_gpu_layers` are by default as much as fits in memory. The other options are llama.cpp's,
-    and `LoadOptions` has more of them.
+    Threads may share one. A model is a GGUF file, a Hugging Face folder or a hub name.
+
+    Args:
+        target: The model that writes the text. By default it is SmolLM2-135M, with the bundled drafter.
+        draft: Its drafter, a function that makes drafts, or False for no drafts. Without one, drafts come
+            from a lookup in the text itself, and from the target's own MTP layer if it has one.
+        device: "auto", "cpu", "cuda", "cuda:N", or several GPUs with commas.
+        n_ctx: The tokens of context in each slot. By default, as many of the model's own as fit in memory.
+        n_parallel: The slots, each of which runs one request at a time.
+        **options: See `pydflash.generation.load_options`.
     """
 
     def __init__(
@@ -52,60 +52,23 @@ class Generator:
         device: str = "auto",
         n_ctx: int | Literal["auto"] = "auto",
         n_parallel: int | Literal["auto"] = 1,
-        max_tree_budget: int = 64,
-        n_threads: int | None = None,
-        n_batch: int = 2048,
-        n_ubatch: int = 512,
-        n_gpu_layers: int | Literal["auto"] | None = "auto",
-        flash_attn: bool | None = None,
-        cache_type_k: str | None = None,
-        cache_type_v: str | None = None,
-        split_mode: str = "layer",
-        tensor_split: Sequence[float] | None = None,
-        draft_screen: bool = False,
-        sample_from_anchor: bool | None = None,
-        spec_type: str | Sequence[str] | None = None,
-        draft_max: int | None = None,
-        chat_template: str | None = None,
-        jinja: bool = True,
-        **more: Unpack[LoadOptions],
+        **options: Unpack[LoadOptions],
     ) -> None:
-        options = loading.target_options(
-            target,
-            n_ctx,
-            n_parallel,
-            n_gpu_layers,
-            more,
-            device=device,
-            max_tree_budget=max_tree_budget,
-            n_threads=n_threads,
-            n_batch=n_batch,
-            n_ubatch=n_ubatch,
-            flash_attn=flash_attn,
-            cache_type_k=cache_type_k,
-            cache_type_v=cache_type_v,
-            split_mode=split_mode,
-            tensor_split=tensor_split,
-            max_draft=draft_max,
-        )
-        if not isinstance(chat_template, str | None):
-            raise TypeError(f"chat_template must be a string, not {type(chat_template).__name__}")
-        access = loading.media_access(more)
-        models = loading.choose_models(target, draft, spec_type)
-        mmproj = loading.choose_projector(target, models.target, more.get("mmproj"))
-        options.set_mmproj(mmproj or "")
-        native, draft_file = loading.load(models, options, bool(draft_screen), sample_from_anchor)
+        native_options = loading.target_options(target, device, n_ctx, n_parallel, options)
+        access = loading.media_access(options)
+        models = loading.choose_models(target, draft, options.get("spec_type"))
+        mmproj = loading.choose_projector(target, models.target, options.get("mmproj"))
+        native_options.set_mmproj(mmproj or "")
+        native, draft_file = loading.load(models, native_options, options)
 
-        tokenizer = Tokenizer(native.tokenizer, chat_template, bool(jinja), access)
+        jinja = options.get("jinja") is None or bool(options["jinja"])
+        tokenizer = Tokenizer(native.tokenizer, options.get("chat_template"), jinja, access)
         self._engine = Engine(native, tokenizer, models.function)
         self.info = describe(native.info, models.target, draft_file, tokenizer.has_chat_template, mmproj)
         self.defaults = cast(Options, file_defaults(read_header(models.target).keys))
         """The sampling options that the target's file recommends. A request's own take their place."""
 
-        loading.check_drafter(models, spec_type, self.info)
-        loading.warn_past_trained_context(self.info.n_ctx, self.info.n_ctx_train)
-        if n_gpu_layers != 0:
-            warn_of_unused_gpu(device, self.info.device)
+        loading.check_loaded(models, device, options, self.info)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Output:
         """Continues a string or a list of token ids, or answers a list of chat messages. See `Options`."""

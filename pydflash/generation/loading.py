@@ -4,10 +4,11 @@ import os
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple
 
 from pydflash import _native, formats
 from pydflash.core.arguments import assign
+from pydflash.core.hardware import warn_of_unused_gpu
 from pydflash.errors import BadTypeError, DraftWarning, ModelError, warn
 from pydflash.formats.cache import cache_dir
 from pydflash.formats.pair import resolve_pair
@@ -25,87 +26,54 @@ from pydflash.generation.drafters import (
 from pydflash.generation.foreign_names import LOAD_HINTS, unknown_option
 from pydflash.generation.images.sources import MediaAccess
 from pydflash.generation.info import GeneratorInfo
+from pydflash.generation.load_options import CacheOptions, LoadOptions, ModelOptions, PlacementOptions
 
 _ROPE = ("rope_", "yarn_")
 
-
-class LoadOptions(TypedDict, total=False):
-    """More keywords of `Generator`, with the meanings of llama.cpp's flags. None gives one its default."""
-
-    main_gpu: int | None
-    override_tensor: Sequence[tuple[str, str]] | None
-    """Regular expressions for tensors' names, each with their device, such as "cpu"."""
-    load_mode: Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"] | None
-    kv_offload: bool | None
-    fit_target: Sequence[int] | None
-    """The MiB that "auto" leaves free on each GPU."""
-    fit_ctx: int | None
-    """The least `n_ctx` that "auto" chooses."""
-
-    lora: Sequence[tuple[StrPath, float]] | None
-    """Adapters, as GGUF files, PEFT folders or hub names, each with its scale."""
-    rope_scaling: Literal["none", "linear", "yarn"] | None
-    rope_freq_base: float | None
-    rope_freq_scale: float | None
-    yarn_orig_ctx: int | None
-    yarn_ext_factor: float | None
-    yarn_attn_factor: float | None
-    yarn_beta_fast: float | None
-    yarn_beta_slow: float | None
-
-    ctx_checkpoints: int | None
-    checkpoint_min_step: int | None
-    cache_ram: int | None
-    """MiB of host memory for the caches of conversations that have lost their slot."""
-
-    mmproj: StrPath | Literal[False] | None
-    """The projector that reads images. By default it is the one in the target's repository or checkpoint."""
-    mmproj_offload: bool | None
-    image_min_tokens: int | None
-    image_max_tokens: int | None
-    media_path: StrPath | None
-    """The folder that an image's file: URL may name files in."""
-    media_allow_urls: bool | None
-    """Whether an image's http: or https: URL is downloaded, if its address is a public one."""
-    media_allow_private_urls: bool | None
-    """The same for any address."""
+# The keywords that go into the native options as they are.
+_AS_GIVEN = {
+    *PlacementOptions.__optional_keys__,
+    *CacheOptions.__optional_keys__,
+    *ModelOptions.__optional_keys__,
+    *("max_tree_budget", "mmproj_offload", "image_min_tokens", "image_max_tokens"),
+} - {"n_gpu_layers", "lora"}
 
 
 def target_options(
     target: StrPath | None,
+    device: str,
     n_ctx: int | Literal["auto"] | None,
     n_parallel: int | Literal["auto"],
-    n_gpu_layers: int | Literal["auto"] | None,
-    more: LoadOptions,
-    **fields: Any,
+    given: LoadOptions,
 ) -> _native.TargetOptions:
-    """`fields` are the keywords of `Generator` that go into the native options as they are."""
-    if unknown := more.keys() - LoadOptions.__optional_keys__:
-        known = {"n_ctx", "n_parallel", "n_gpu_layers", *fields, *LoadOptions.__optional_keys__}
-        raise unknown_option(min(unknown), known - {"max_draft"}, LOAD_HINTS)
-    options = _native.TargetOptions()
+    """Checks the keywords of `Generator`, before any model is downloaded."""
+    if unknown := given.keys() - LoadOptions.__optional_keys__:
+        known = {"device", "n_ctx", "n_parallel", *LoadOptions.__optional_keys__}
+        raise unknown_option(min(unknown), known, LOAD_HINTS)
+    if not isinstance(template := given.get("chat_template"), str | None):
+        raise TypeError(f"chat_template must be a string, not {type(template).__name__}")
+    options, n_gpu_layers = _native.TargetOptions(), given.get("n_gpu_layers")
     assign(
         options,
+        device=device,
         n_ctx=None if n_ctx == "auto" else n_ctx,
         fit_context=n_ctx in ("auto", None),
         n_parallel=-1 if n_parallel == "auto" else n_parallel,
         n_gpu_layers=None if n_gpu_layers == "auto" else n_gpu_layers,
         fit_layers=n_gpu_layers in ("auto", None),
-        **fields,
+        max_draft=given.get("draft_max"),
     )
     options.set_check_folder(cache_dir() / "checked")
     if options.device != "auto":
         for name in options.device.split(","):
-            _native.find_device(name)  # fails before any download
-    _assign_load_options(options, more, formats.DEFAULT_TARGET if target is None else target)
+            _native.find_device(name)
+    _assign_load_options(options, given, formats.DEFAULT_TARGET if target is None else target)
     return options
 
 
 def _assign_load_options(native: _native.TargetOptions, options: Mapping[str, Any], target: StrPath) -> None:
-    values = {
-        name: value for name, value in options.items() if name != "mmproj" and not name.startswith("media_")
-    }
-    for adapter in values.pop("lora", None) or ():
+    values = {name: value for name, value in options.items() if name in _AS_GIVEN}
+    for adapter in options.get("lora") or ():
         match adapter:
             case (str() | os.PathLike() as path, int() | float() as scale):
                 native.add_lora(resolve_adapter(path, target=target), scale)
@@ -172,7 +140,7 @@ def choose_projector(
 
 
 def load(
-    models: Models, options: _native.TargetOptions, screen: bool, sample_from_anchor: bool | None
+    models: Models, options: _native.TargetOptions, given: LoadOptions
 ) -> tuple[_native.Generator, Path | None]:
     """The native generator, and the file that drafts. The caller must keep `models.function` alive."""
     engine = _native.Generator(
@@ -181,8 +149,8 @@ def load(
         models.draft or "",
         # The garbage collector cannot see a cycle through native code, so that gets a weak reference.
         models.function and weakref.proxy(models.function),
-        screen,
-        sample_from_anchor,
+        bool(given.get("draft_screen")),
+        given.get("sample_from_anchor"),
         models.spec_types.lookup,
         models.own_mtp,
     )
@@ -191,17 +159,18 @@ def load(
     return engine, models.target if models.own_mtp and not refusal else models.draft
 
 
-def check_drafter(models: Models, spec_type: str | Sequence[str] | None, info: GeneratorInfo) -> None:
+def check_loaded(models: Models, device: str, given: LoadOptions, info: GeneratorInfo) -> None:
+    """Refuses the wrong kind of drafter, and warns of whatever will not work as it was asked for."""
+    spec_type = given.get("spec_type")
     if models.spec_types.kinds and info.draft_kind not in models.spec_types.kinds:
         raise ModelError(f"spec_type is {spec_type}, but the drafter is {info.draft_kind or 'missing'}")
     if models.wants_drafter and info.chain_refusal:
         warn(f"the drafter cannot be used: {info.chain_refusal}", DraftWarning)
-
-
-def warn_past_trained_context(n_ctx: int, n_ctx_train: int) -> None:
-    if n_ctx > n_ctx_train > 0:
+    if info.n_ctx > info.n_ctx_train > 0:
         warn(
-            f"n_ctx (-c) is {n_ctx}, but the target was trained on {n_ctx_train} tokens; "
+            f"n_ctx (-c) is {info.n_ctx}, but the target was trained on {info.n_ctx_train} tokens; "
             "expect poor text past that length",
             UserWarning,
         )
+    if given.get("n_gpu_layers") != 0:
+        warn_of_unused_gpu(device, info.device)

@@ -15,7 +15,7 @@ from typing import Any, Literal, cast, get_args, get_origin
 from pydflash import _native
 from pydflash.core.hardware import devices
 from pydflash.generation import Generator, GeneratorInfo, Options
-from pydflash.generation.loading import LoadOptions
+from pydflash.generation.load_options import LoadOptions
 from pydflash.generation.options import declared_options
 from pydflash.terminal import values
 from pydflash.terminal.console import counted, log, size, warn
@@ -221,7 +221,7 @@ def make_generator(args: argparse.Namespace, **overrides: Any) -> Generator:
     if "device" in keywords:
         keywords["device"] = _own_device(keywords["device"])
     budget = getattr(args, "tree_budget", None) or 0
-    if budget > keywords.get("max_tree_budget", _GENERATOR["max_tree_budget"].default):
+    if budget > keywords.get("max_tree_budget", _native.TargetOptions().max_tree_budget):
         keywords["max_tree_budget"] = budget
     generator = Generator(**keywords)
     for line in _summary(generator.info):

@@ -7,7 +7,7 @@ from typing import Annotated
 import pytest
 
 import pydflash
-from pydflash.generation.loading import LoadOptions
+from pydflash.generation.load_options import LoadOptions
 from pydflash.generation.options import Option
 from pydflash.terminal import flags, values
 from pydflash.terminal.load_flags import load_keywords

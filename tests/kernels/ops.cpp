@@ -232,7 +232,8 @@ void check_embedding(std::shared_ptr<Executor> executor, bool on_host) {
     auto [table, tensor] = c.matrix(GGML_TYPE_Q8_0, kRows, 96);
     if (on_host) table.data = tensor->data;
     c.compare(Op::kEmbedding, on_host ? "on the host" : "on the device",
-              c.graph.embedding(table, on_host, false), ggml_get_rows(c.g, tensor, c.positions()));
+              c.graph.embedding(table, on_host, EmbeddingIndex::kToken),
+              ggml_get_rows(c.g, tensor, c.positions()));
 }
 
 void check_block_conv(std::shared_ptr<Executor> executor, int group) {
