@@ -149,9 +149,12 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
         memory_ = {context_, context->get_memory()};
     }
 
-    std::vector<llama_adapter_lora*> adapters = model.adapters();
+    std::vector<llama_adapter_lora*> adapters;
     std::vector<float> scales;
-    for (const auto& [file, scale] : options.lora) scales.push_back(scale);
+    for (const TargetModel::Adapter& adapter : model.adapters()) {
+        adapters.push_back(adapter.weights);
+        scales.push_back(adapter.scale);
+    }
     if (!adapters.empty()) llama_set_adapters_lora(context, adapters.data(), adapters.size(), scales.data());
 }
 

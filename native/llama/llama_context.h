@@ -29,6 +29,7 @@ public:
     LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
                  Layout layout, const LlamaContext* target = nullptr);
 
+    const TargetModel& model() const { return model_; }
     llama_context* get() const { return context_.get(); }
     llama_memory_i* memory() const { return memory_.get(); }
     const llama_cparams& settings() const { return *settings_; }  // `params`, as llama.cpp has resolved them

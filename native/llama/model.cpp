@@ -1,5 +1,6 @@
 #include "llama/model.h"
 
+#include <llama-adapter.h>
 #include <llama-model.h>
 
 #include <algorithm>
@@ -47,7 +48,6 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     static std::once_flag started;
     std::call_once(started, [] { llama_log_set(capture_log, nullptr), llama_backend_init(); });
 
-    if (!options.lora.empty()) fallback_reason_ = "it has a LoRA adapter";
     llama_model_params& params = load.params;
     params.use_extra_bufts = !on_cpu_ || !kernels_enabled() || !fallback_reason_.empty();
     params.no_alloc = dry_run;
@@ -93,7 +93,10 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
                 concat(file, ": llama.cpp cannot apply this LoRA adapter: ", take_logged_errors()));
         require<ModelError>(!llama_adapter_get_alora_n_invocation_tokens(adapter), file,
                             " is an activated LoRA adapter, which is not supported");
-        adapters_.push_back(adapter);
+        // The importer tells weights from the graph's inputs by this.
+        for (const ggml_backend_buffer_ptr& buffer : adapter->bufs)
+            ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        adapters_.push_back({file, adapter, scale});
     }
     try {
         executor_ = make_executor(output_device(), n_threads_);

@@ -19,6 +19,13 @@ public:
     // A model may also draft for another, whole or with its layer for multi-token prediction (MTP) alone.
     enum Role { kTarget, kTargetWithMtp, kDrafter, kMtp };
 
+    // A LoRA adapter, whose weights the model owns.
+    struct Adapter {
+        std::string path;
+        llama_adapter_lora* weights;
+        float scale;
+    };
+
     // A dry run reads no weights. With a `fallback_reason`, weights on the CPU are repacked for ggml's
     // kernels.
     TargetModel(const std::string& path, const TargetOptions& options, bool dry_run = false,
@@ -30,7 +37,7 @@ public:
     llama_model* get() const { return model_.get(); }
     const llama_vocab* vocab() const { return vocab_; }
     const std::string& path() const { return path_; }
-    const std::vector<llama_adapter_lora*>& adapters() const { return adapters_; }  // none in a dry run
+    const std::vector<Adapter>& adapters() const { return adapters_; }  // none in a dry run
 
     const Projector* projector() const { return projector_.get(); }  // null without options.mmproj
 
@@ -98,7 +105,7 @@ private:
     std::shared_ptr<Executor> executor_;
     std::shared_ptr<llama_model> model_;
     const llama_vocab* vocab_;
-    std::vector<llama_adapter_lora*> adapters_;
+    std::vector<Adapter> adapters_;
     std::shared_ptr<const Projector> projector_;
     mutable std::once_flag found_special_;
     mutable std::vector<int32_t> cut_first_;  // the special tokens, in the order that a text is searched

@@ -33,7 +33,9 @@ TokenGraph::TokenGraph(const LlamaContext& context)
     memory->apply();
 
     const llama_adapter_cvec no_control_vector;
-    const llama_adapter_loras no_adapters;
+    llama_adapter_loras adapters;
+    for (const TargetModel::Adapter& adapter : context.model().adapters())
+        adapters[adapter.weights] = adapter.scale;
     llm_graph_params params{.model = &model, .cparams = context.settings(), .ubatch = memory->get_ubatch()};
     params.cparams.flash_attn = true;  // which shows attention as one op, whether or not ggml can run that
     // Hyper-connections then show as the simple ops that they are made of.
@@ -44,7 +46,7 @@ TokenGraph::TokenGraph(const LlamaContext& context)
     if (model.arch == LLM_ARCH_GEMMA4) params.cparams.embeddings_layer_inp[layers_ - 1] = true;
     params.gtype = params.cparams.ctx_type == LLAMA_CONTEXT_TYPE_MTP ? LLM_GRAPH_TYPE_DECODER_MTP
                                                                      : LLM_GRAPH_TYPE_DEFAULT;
-    params.cvec = &no_control_vector, params.loras = &no_adapters;
+    params.cvec = &no_control_vector, params.loras = &adapters;
     params.mctx = memory.get();
     params.n_outputs = 1;
     params.res = result_.get();

@@ -6,8 +6,9 @@ import pytest
 import pydflash
 from pydflash import _native
 from tests.generation.plain import DEFAULTS, SEEDED
-from tests.generation.rig import MODES, random_prompt
+from tests.generation.rig import MODES, random_prompt, target
 from tests.support import targets
+from tests.support.hooks import kernels
 from tests.support.targets import Target
 from tests.support.weights import RandomWeights
 
@@ -23,7 +24,8 @@ def adapter(path, architecture="llama", width=128):
     return Target(architecture, keys, tensors).save(path), tensors
 
 
-def test_an_adapter_gives_the_text_of_merged_weights(rig, tmp_path):
+@pytest.mark.parametrize("ours", [True, False])
+def test_an_adapter_gives_the_text_of_merged_weights(ours, rig, tmp_path):
     (file, parts), merged = adapter(tmp_path / "adapter.gguf"), targets.tiny()
     for name in merged.tensors:
         if f"{name}.lora_a" in parts:
@@ -31,10 +33,38 @@ def test_an_adapter_gives_the_text_of_merged_weights(rig, tmp_path):
     plain = rig.plain(merged.save(tmp_path / "merged.gguf"), ours=False)
     assert plain.text(PROMPT) != rig.plain().text(PROMPT)
 
-    generator = rig.load("llama", "dflash2", lora=[(file, 0.5)])
-    assert (generator.info.exact, generator.info.inexact_reason) == (False, "it has a LoRA adapter")
+    with kernels(ours):
+        generator = rig.load("llama", "dflash2", lora=[(file, 0.5)])
+    assert generator.info.exact == ours
     for mode in MODES:
         plain.compare(generator, PROMPT, speculation=mode, logprobs=2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_adapters_of_experts_and_embeddings_give_llama_cpps_logits(dtype, rig, tmp_path):
+    model, random, files = target("narrow mellum"), RandomWeights(2), []
+    changed = ["token_embd", "blk.0.attn_v", "blk.1.ffn_up_exps", "blk.1.ffn_down_exps", "output"]
+    for rank in 4, 16:
+        tensors = {}
+        for name in changed:
+            *experts, rows, columns = model.tensors[f"{name}.weight"].shape
+            a, b = (*experts, rank, columns), (*experts, rows, rank)
+            if name == "token_embd":
+                a, b = (rows, rank), (columns, rank)
+            tensors[f"{name}.weight.lora_a"] = random.normal(*a, std=0.1).astype(dtype)
+            tensors[f"{name}.weight.lora_b"] = random.normal(*b, std=0.1).astype(dtype)
+        keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": float(rank)}
+        files.append((Target("mellum", keys, tensors).save(tmp_path / f"{rank}.gguf"), 4 / rank))
+
+    def logprobs(ours, **options):
+        with kernels(ours):
+            generator = rig.load("narrow mellum", **options)
+        assert generator.info.exact == ours, generator.info.inexact_reason
+        return np.array([entry.logprob for entry in generator.score(PROMPT).logprobs])
+
+    expected = logprobs(False, lora=files)
+    error, effect = (np.median(abs(logprobs(True, lora=lora) - expected)) for lora in (files, None))
+    assert error < effect * (0.005 if rig.exact else 0.1)
 
 
 def test_an_adapter_that_does_not_fit_is_named(rig, tmp_path):
