@@ -14,8 +14,8 @@ TOKENS = 24  # After a prompt of 40, they end at twice the models' sliding windo
 SAMPLING = {"temperature": 1e6, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 1, "ignore_eos": True}
 
 # How far float32 logits on the CPU may be from llama.cpp's, as a share of their spread. ggml looks GELU up in
-# a table of float16. Gemma 3n's 22 layers magnify that: llama.cpp is 1.5e-3 from itself at another batch
-# size. We are 1.2e-2 from it, and 4.1e-3 if our GELU is rounded likewise.
+# a table of float16, and Gemma 3n's 22 layers magnify that. We are 1.2e-2 from llama.cpp, and 8.8e-5 from a
+# llama.cpp that computes GELU exactly.
 LIMIT = 3e-3
 LIMITS = {"gemma3n": 3e-2}
 
