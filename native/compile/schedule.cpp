@@ -384,6 +384,10 @@ private:
             attention->merged = merged(first);
             attention->sinks = view(in[3]);
             launches.emplace_back(*attention);
+        } else if (HostLaunch* op = as<HostLaunch>(first)) {
+            for (const Value& input : in) op->inputs.push_back(view(input.in_vectors_of(input.size())));
+            op->out = result(first);
+            launches.emplace_back(*op);
         } else if (RecurrenceLaunch* recurrence = as<RecurrenceLaunch>(first)) {
             for (const Value& input : in)
                 recurrence->inputs.push_back(view(input.in_vectors_of(input.size())));

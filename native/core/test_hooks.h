@@ -21,6 +21,8 @@ struct TestHooks {
     // in it.
     const char* skipped_op = nullptr;
     const char* extended_op = nullptr;
+
+    const char* lacked_op = nullptr;  // the importer acts as if we had no kernel for it
 };
 
 extern "C" TestHooks pydflash_test_hooks;

@@ -106,6 +106,10 @@ std::string text_of(const RecurrenceLaunch& layer) {
     return "";
 }
 
+std::string text_of(const HostLaunch& op) {
+    return op.name;
+}
+
 std::string text_of(const ElementwiseLaunch& launch) {
     std::string text = "elementwise";
     for (const FusedKernel& fused : launch.kernels) {

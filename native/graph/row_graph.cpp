@@ -230,6 +230,11 @@ Value RowGraph::recurrence(const RecurrenceLaunch& layer, std::vector<Value> inp
     return add({layer, layer.head_rows, layer.heads, std::move(inputs), {}, true});
 }
 
+Value RowGraph::host_op(HostLaunch op, std::vector<Value> inputs, int width, int count) {
+    for (Value& input : inputs) input = contiguous(input);
+    return add({std::move(op), width, count, std::move(inputs)});
+}
+
 // A matmul can write there itself, unless it has several readers.
 void RowGraph::output(Value v, float* to, int row_stride, bool needed_by_prefill) {
     const bool direct = is_whole(v) && v.node + 1 == std::ssize(nodes) && row_stride == v.size() &&

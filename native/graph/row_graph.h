@@ -39,7 +39,7 @@ public:
     };
 
     struct Node {
-        std::variant<Step, MatmulNode, AttentionLaunch, DeltaLaunch, RecurrenceLaunch> work;
+        std::variant<Step, MatmulNode, AttentionLaunch, DeltaLaunch, RecurrenceLaunch, HostLaunch> work;
         int width, count;  // of the result
         std::vector<Value> inputs;
         std::vector<Step> stores;
@@ -76,6 +76,7 @@ public:
                     Value sinks = {});
     Value delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta);
     Value recurrence(const RecurrenceLaunch& layer, std::vector<Value> inputs);
+    Value host_op(HostLaunch op, std::vector<Value> inputs, int width, int count);
 
     // Throws Unsupported on a GPU, for `what` the model has.
     void require_host(const char* what) const;

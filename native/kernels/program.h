@@ -5,6 +5,8 @@
 // a chain, in a tree, in a prompt and beside other slots.
 #pragma once
 
+#include <functional>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -170,7 +172,18 @@ struct RecurrenceLaunch {
     int rows() const { return heads * head_rows; }
 };
 
-using Launch = std::variant<ElementwiseLaunch, MatmulLaunch, AttentionLaunch, DeltaLaunch, RecurrenceLaunch>;
+struct BatchRow;
+
+// An op that we have no kernel for, on the CPU only. A function computes it for one row at a time.
+struct HostLaunch {
+    std::string name;
+    std::function<void(const BatchRow& row, const float* const* inputs, float* out)> compute;
+    std::vector<View> inputs;  // each is one vector
+    View out;
+};
+
+using Launch =
+    std::variant<ElementwiseLaunch, MatmulLaunch, AttentionLaunch, DeltaLaunch, RecurrenceLaunch, HostLaunch>;
 
 // A table that a GPU cannot read. The rows that a pass needs of it travel with the batch.
 struct HostEmbedding {

@@ -67,11 +67,18 @@ Value Importer::value(Tensor t) {
     if (const auto known = values_.find(t); known != values_.end()) return known->second;
     const char* skipped = test_hooks().skipped_op;
     if (skipped && std::string_view(skipped) == ggml_op_desc(t)) return values_[t] = value(t->src[0]);
-    const Value result = translate(t);
+    Value result;
+    try {
+        result = translate(t);
+    } catch (const LackedOp& lacked) {
+        if (lacked.op != t || !(result = on_ggml(t))) throw;
+    }
     return values_[t] = t == source_.input_embeddings() ? token_or_image(result) : result;
 }
 
 Value Importer::translate(Tensor t) {
+    if (const char* lacked = test_hooks().lacked_op; lacked && std::string_view(lacked) == ggml_op_desc(t))
+        refuse(t);
     expect_plain(t->type == GGML_TYPE_F32 || (t->type == GGML_TYPE_I32 && viewed(t)->op == GGML_OP_ARGSORT),
                  t);
     expect_plain(!ggml_is_empty(t), t);

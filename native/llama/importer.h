@@ -10,7 +10,8 @@
 
 namespace pydflash {
 
-// Works backwards from the values that are asked for, and throws Unsupported at the first op that it lacks.
+// Works backwards from the values that are asked for, and throws Unsupported at the first op that neither our
+// kernels nor ggml's can run for a row by itself.
 class Importer {
 public:
     Importer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph);
@@ -39,6 +40,8 @@ private:
     Value chosen_groups(Tensor t);
     Value attention_temperature();
 
+    Value on_ggml(Tensor t);  // in importer_ggml.cpp
+
     // These are in importer_inputs.cpp.
     Value by_kind_of_row(float token, float image);
     Value image_embedding(int offset);
@@ -52,7 +55,7 @@ private:
     Value concatenation(Tensor t);
     Value matmul_of_results(Tensor t);
 
-    // These are in trace_state.cpp.
+    // These are in importer_state.cpp.
     Value attention(Tensor t);
     Value stored(Tensor cache_tensor, int cache);
     Value delta_rule(Tensor t);

@@ -10,8 +10,16 @@ namespace pydflash::importing {
 
 using Tensor = const ggml_tensor*;
 
+// We have no kernel for one op of the graph.
+struct LackedOp : Unsupported {
+    LackedOp(Tensor op, const char* how)
+        : Unsupported(concat("pydflash has no kernel for its op ", ggml_op_desc(op), how)), op(op) {}
+
+    Tensor op;
+};
+
 [[noreturn]] inline void refuse(Tensor t, const char* how = "") {
-    throw Unsupported(concat("pydflash has no kernel for its op ", ggml_op_desc(t), how));
+    throw LackedOp(t, how);
 }
 
 inline void expect_plain(bool plain, Tensor t) {

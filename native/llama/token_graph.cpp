@@ -9,6 +9,7 @@
 #include <llama-model.h>
 
 #include <numeric>
+#include <typeinfo>
 
 #include "llama/llama_context.h"
 
@@ -79,7 +80,9 @@ TokenGraph::Input TokenGraph::input(const ggml_tensor* tensor) const {
             if (tensor == mtp->tokens) return Input::kToken;
             if (tensor == mtp->h) return Input::kMtpState;
         } else if (const auto* positions = dynamic_cast<const llm_graph_input_pos*>(input.get())) {
-            if (tensor == positions->pos) return Input::kPosition;
+            // A subclass fills in other numbers.
+            if (tensor == positions->pos && typeid(*positions) == typeid(llm_graph_input_pos))
+                return Input::kPosition;
         } else if (const auto* outputs = dynamic_cast<const llm_graph_input_out_ids*>(input.get())) {
             if (tensor == outputs->out_ids) return Input::kOutputRows;
         } else if (const auto* temperature = dynamic_cast<const llm_graph_input_attn_temp*>(input.get())) {

@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 
+import pydflash
 from tests.architectures.examine import examine
 from tests.architectures.models import Models
 from tests.architectures.sweep import FAILURES, PAGE, sweep, table
+from tests.support.hooks import hooks
 from tests.support.llama_source import LLAMA_SOURCE
 
 pytestmark = pytest.mark.usefixtures("private_cache")
@@ -37,6 +39,27 @@ def models(tmp_path_factory):
 def test_it_runs_on_our_kernels(name, models, device):
     outcome = examine(models.write(name), device)
     assert outcome.verdict == ("exact" if name in EXACT or device == "cpu" else "fallback"), outcome
+
+
+@pytest.mark.parametrize("op", ["RMS_NORM", "MUL_MAT", "ROPE"])
+def test_a_stateless_op_that_we_lack_runs_on_ggml_and_stays_exact(op, models, monkeypatch, capfd):
+    monkeypatch.setenv("PYDFLASH_DUMP", "program")
+    with hooks(lacked_op=op.encode()):
+        outcome = examine(models.write("qwen3moe+moe"))
+    assert outcome.verdict == "exact", outcome
+    assert f": ggml({op})\n" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "op"), [("llama", "FLASH_ATTN_EXT"), ("mamba", "SSM_SCAN")])
+def test_an_op_that_reads_a_cache_or_a_state_takes_the_whole_model_to_ggml(name, op, models):
+    with hooks(lacked_op=op.encode()):
+        info = pydflash.Generator(models.write(name), False, device="cpu", n_ctx=64).info
+    assert info.inexact_reason == f"pydflash has no kernel for its op {op}"
+
+
+def test_positions_of_a_models_own_kind_are_not_taken_for_the_usual_ones(models):
+    info = pydflash.Generator(models.write("sensenova_u1"), False, device="cpu", n_ctx=64).info
+    assert info.inexact_reason == "pydflash has no kernel for its op ROPE in this form"
 
 
 def test_experts_with_scales_run_on_our_kernels(models, device):

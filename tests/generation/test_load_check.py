@@ -58,7 +58,7 @@ def test_a_model_that_magnifies_rounding_passes(rig, tmp_path):
 
 
 @pytest.mark.parametrize("op", ["RMS_NORM", "MUL_MAT", "FLASH_ATTN_EXT", "SET_ROWS", "SSM_CONV"])
-def test_a_parameter_that_the_tracer_does_not_know_is_not_ignored(op, rig):
+def test_a_parameter_that_the_importer_does_not_know_is_not_ignored(op, rig):
     with hooks(extended_op=op.encode()):
         info = rig.load("hybrid").info
     assert info.inexact_reason == f"its op {op} has a setting that pydflash's kernels lack"

@@ -26,6 +26,7 @@ class _TestHooks(ctypes.Structure):
         ("on_prompt_chunk", _OnPromptChunk),
         ("skipped_op", ctypes.c_char_p),
         ("extended_op", ctypes.c_char_p),
+        ("lacked_op", ctypes.c_char_p),
     )
 
 
@@ -41,6 +42,7 @@ def _set(
     on_prompt_chunk=None,
     skipped_op=None,
     extended_op=None,
+    lacked_op=None,
 ):
     _hooks.clock = clock or _Clock()
     _hooks.fixed_shapes = fixed_shapes
@@ -49,6 +51,7 @@ def _set(
     _hooks.on_prompt_chunk = on_prompt_chunk or _OnPromptChunk()
     _hooks.skipped_op = skipped_op
     _hooks.extended_op = extended_op
+    _hooks.lacked_op = lacked_op
 
 
 @contextmanager

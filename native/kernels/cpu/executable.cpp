@@ -172,6 +172,14 @@ private:
         });
     }
 
+    void run_launch(const HostLaunch& op, const Batch& batch, int rows) {
+        std::vector<const float*> inputs(op.inputs.size());
+        for (int row = 0; row < rows; row++) {
+            for (size_t i = 0; i < inputs.size(); i++) inputs[i] = op.inputs[i].at(row, 0);
+            op.compute(batch.row(row), inputs.data(), op.out.at(row, 0));
+        }
+    }
+
     // A task is some rows of one matrix or expert, with all the inputs that go to it.
     void list_matmul_tasks(const MatmulLaunch& launch, int batch_rows, int threads) {
         const int vectors = batch_rows * launch.used;
