@@ -88,8 +88,7 @@ void Products::tile(int first, int count, std::vector<float>& scratch, float* ou
     const int cols = matrix_.cols;
     if (!inputs_.empty()) {
         multiply_rounded(first, count, scratch, out);
-    } else if (matrix_.type == GGML_TYPE_F32 || matrix_.type == GGML_TYPE_F16 ||
-               matrix_.type == GGML_TYPE_BF16) {
+    } else if (matrix_.type == GGML_TYPE_F32) {
         multiply_floats({matrix_.row(first), matrix_.type, count, cols, matrix_.stride}, x_.data(), rows_,
                         out);
     } else {
