@@ -21,8 +21,12 @@ def main() -> None:
     args = parser.parse_args()
 
     os.environ["PYDFLASH_DUMP"] = "calibration"  # A generator prints it as it closes.
-    for draft, tables in (False, "kLookupAlone"), (args.draft, "kLookupBesideDrafter and kDrafter"):
-        with pydflash.Generator(args.target, draft, n_ctx=4096) as generator:
+    runs = {
+        "kLookupAlone": {"spec_type": "lookup"},
+        "kLookupBesideDrafter and kDrafter": {"draft": args.draft},
+    }
+    for tables, sources in runs.items():
+        with pydflash.Generator(args.target, n_ctx=4096, **sources) as generator:
             for prompt in [*PROMPTS, *EDITS]:
                 messages = [{"role": "user", "content": prompt}]
                 generator.chat(

@@ -47,3 +47,12 @@ def test_both_kernels_diverge_a_little_from_float32(tmp_path):
     done.check_returncode()
     ours, stock = (float(line.split(": ")[1].split()[0]) for line in done.stdout.splitlines())
     assert 0 < ours < 0.1 and ours == pytest.approx(stock, rel=0.5)
+
+
+@pytest.mark.slow
+def test_the_priors_script_shows_what_each_run_has_learned(pair):
+    done = script("priors.py", *pair[:4], "-n", 4)
+    assert done.returncode == 0, done.stderr
+    lines = [line.split() for line in done.stderr.splitlines()]
+    alone, beside = ([float(x) for x in line[1:]] for line in lines if line[0] == "kDrafter.bias")
+    assert alone == pytest.approx([-0.7]) and beside[0] < -0.7  # A random drafter is seldom right.
