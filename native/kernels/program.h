@@ -23,8 +23,8 @@ constexpr int kMaxCaches = 2;          // full attention, and a sliding window
 constexpr int kMaxMasks = 4;
 constexpr int kMaxEmbeddings = 4;
 constexpr int kMaxConvTaps = 4;
-constexpr int kMaxGpuHeadWidth = 512, kMaxHostHeadWidth = 640;  // latent attention has keys of 576
-constexpr int kMaxRecurrenceWidth = 256;
+constexpr int kMaxGpuHeadWidth = 576, kMaxHostHeadWidth = 640;      // latent attention has keys of 576
+constexpr int kMaxRecurrenceWidth = 256, kMaxConvolutionWidth = 8;  // of a row of a RecurrenceLaunch's state
 
 // Steps that run on a row's `size` values without leaving registers. The values are cut into independent
 // tiles: of `tile` values each, or where that is 0, of any multiple of kChunk.
@@ -100,7 +100,7 @@ struct AttentionLaunch {
     int mask = 0, cache = 0, group = 1;
     CellMap cells;
     float scale = 1, soft_cap = 0;
-    const float* slopes = nullptr;  // ALiBi takes a head's slope times the distance off each score. CPU only
+    const float* slopes = nullptr;  // ALiBi takes a head's slope times the distance off each score
 };
 
 // A gated delta rule layer: a causal convolution with SiLU, L2 norms of queries and keys, and the recurrence.
@@ -143,7 +143,7 @@ struct DeltaLaunch {
     }
 };
 
-// Any other recurrent layer, on the CPU only. Its state is `head_rows` rows of `width` floats for each head.
+// Any other recurrent layer. Its state is `head_rows` rows of `width` floats for each head.
 // No row depends on another, and each gives one value of `out`. Rounds and prompts treat it as they do
 // DeltaLaunch's.
 struct RecurrenceLaunch {

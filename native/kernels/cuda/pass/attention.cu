@@ -47,7 +47,8 @@ __device__ __forceinline__ void for_each_square(Ring<S>& ring, int first, F use)
 }
 
 template <class S>
-__device__ __forceinline__ void add_tile(const Args& args, const Queries<S::kPrompt>& queries,
+__device__ __forceinline__ void add_tile(const Args& args, const Item& item,
+                                         const Queries<S::kPrompt>& queries,
                                          const uint32_t (&fragments)[S::kKeyWidth / 16][4], int tile,
                                          Ring<S>& ring, SpanSoftmax& softmax,
                                          float (&sums)[S::kValueWidth / 2]) {
@@ -61,7 +62,7 @@ __device__ __forceinline__ void add_tile(const Args& args, const Queries<S::kPro
                                   mma(own + 4, fragments[across], keys[2], keys[3]);
                               });
     }
-    queries.cap_and_mask(args.launch, tile, scores);
+    queries.cap_and_mask(args.launch, item, tile, scores);
     const Fades fades = softmax.weigh(scores);
     Weights weights;
     round_weights(scores, weights);
@@ -99,7 +100,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Ring
         const int span_end = S::kPrompt ? min(end, end_of_partition(tile)) : end;
 #pragma unroll 1
         do {
-            add_tile(args, queries, fragments, tile, ring, softmax, sums);
+            add_tile(args, item, queries, fragments, tile, ring, softmax, sums);
         } while ((tile += kTile) < span_end);
         const SpanResult<S::kValueWidth> result(softmax, sums);
         if constexpr (S::kPrompt) {
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
     }
 }
 
-// The shapes are for heads of up to 64, 128, 256 and 512 columns.
+// Takes the first shape that is wide enough for the heads.
 template <class... Shapes>
 void launch_with_mma(const Target& target, const AttentionLaunch& launch) {
     const int width = std::max(launch.keys.cols, launch.values.cols);
@@ -141,14 +142,16 @@ void launch_attention(const Target& target, const AttentionLaunch& launch) {
     using namespace attention;
     if (launch_with_wgmma(target, launch, false)) return;
     launch_with_mma<Shape<false, 64, 64, 4, 2, 3>, Shape<false, 128, 32, 4, 2, 2>,
-                    Shape<false, 256, 32, 4, 4, 1>, Shape<false, 512, 16, 4, 4, 1>>(target, launch);
+                    Shape<false, 256, 32, 4, 4, 1>, Shape<false, 512, 16, 4, 4, 1>,
+                    Shape<false, 576, 16, 4, 4, 1>>(target, launch);
 }
 
 void launch_prompt_attention(const Target& target, const AttentionLaunch& launch) {
     using namespace attention;
     if (launch_with_wgmma(target, launch, true)) return;
     launch_with_mma<Shape<true, 64, 64, 8, 4, 1>, Shape<true, 128, 64, 8, 4, 1>,
-                    Shape<true, 256, 32, 4, 4, 1>, Shape<true, 512, 16, 4, 4, 1>>(target, launch);
+                    Shape<true, 256, 32, 4, 4, 1>, Shape<true, 512, 16, 4, 4, 1>,
+                    Shape<true, 576, 16, 4, 4, 1>>(target, launch);
 }
 
 }  // namespace pydflash::cuda

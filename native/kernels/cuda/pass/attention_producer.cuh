@@ -177,7 +177,7 @@ private:
                                     lead_of(in_cell(head, side, cell)) + first_panel * cache_bytes(kType, 64);
             const int stage = ring_.next_empty();
             PYDFLASH_UNROLLED(i, ceil_div(panels, kLanesPerRow)) {
-                if (panels < kLanesPerRow && first_panel >= panels) continue;
+                if (panels % kLanesPerRow && first_panel + i * kLanesPerRow >= panels) continue;
                 uint8_t* to = ring_.unit(stage) + i * kLanesPerRow * S::kPanelBytes;
                 decode_cache_blocks<kType>(
                     blocks + i * kLanesPerRow * cache_bytes(kType, 64), [&](int run, uint4 halves) {
@@ -238,7 +238,9 @@ private:
             }
             PYDFLASH_UNROLLED(i, kAtOnce) {
                 const int run = first + i * kLanesPerRow;
-                *reinterpret_cast<uint4*>(unit + S::offset(row, run)) = 8 * run < cols ? runs[i] : uint4{};
+                if (8 * run < S::width(side))
+                    *reinterpret_cast<uint4*>(unit + S::offset(row, run)) =
+                        8 * run < cols ? runs[i] : uint4{};
             }
         }
     }

@@ -3,7 +3,7 @@
 //
 // 1. The query is multiplied by the scale and log2(e), and rounded to float16. Keys and values are float16.
 // 2. Each span (kernels/partitions.h) starts an online softmax of its own, over tiles of 64 keys in order:
-//    a. Tensor cores sum each score from 0, 16 columns at a time. The soft cap and the mask follow.
+//    a. Tensor cores sum each score from 0, 16 columns at a time. The soft cap, ALiBi and the mask follow.
 //    b. If the tile's largest score exceeds the query's reference by more than 8, it becomes the reference,
 //       and the sums so far are multiplied by 2^(old - new).
 //    c. A key's weight is 2^(score - reference). Lane t of four adds up the weights of the keys 2t and 2t + 1
@@ -42,14 +42,22 @@ struct Queries {
     float* outputs[2];  // the final result for a prompt, and else the span's partial result; or null
     MergedSoftmax merged[2];
 
+    // Of query h, in its task.
+    __device__ __forceinline__ static int place(int h) { return 16 * warp_id() + lane_id() / 4 + 8 * h; }
+
+    // Its row and its head.
+    __device__ __forceinline__ static int2 locate(const AttentionLaunch& launch, const Item& item, int h) {
+        const unsigned query = item.task.first_query + min(place(h), item.task.queries - 1),
+                       group = launch.group;
+        return make_int2(query / group, item.key_head * group + query % group);
+    }
+
     // Reads nothing that the pass writes.
     __device__ __forceinline__ Queries(const Args& args, const Item& item) {
         const AttentionLaunch& launch = args.launch;
         const AttentionTask& task = item.task;
         PYDFLASH_UNROLLED(h, 2) {
-            const int own = 16 * warp_id() + lane_id() / 4 + 8 * h;
-            const unsigned query = task.first_query + min(own, task.queries - 1), group = launch.group;
-            const int row = query / group, head = item.key_head * group + query % group;
+            const auto [row, head] = locate(launch, item, h);
             const BatchRow::Visible& visible = args.batch->row(row).visible[launch.mask];
             begins[h] = visible.begin, ends[h] = visible.end;
             inputs[h] = launch.q.at(row, head * launch.keys.cols) + 2 * (lane_id() % 4);
@@ -60,7 +68,7 @@ struct Queries {
                 outputs[h] =
                     launch.out.at(row, head * launch.out.width) + task.partition * launch.out.part_stride;
             }
-            if (own >= task.queries) outputs[h] = nullptr;
+            if (place(h) >= task.queries) outputs[h] = nullptr;
         }
         common_begin = warp_max(static_cast<uint32_t>(max(begins[0], begins[1])));
         common_end = ~warp_max(~static_cast<uint32_t>(min(ends[0], ends[1])));
@@ -80,13 +88,23 @@ struct Queries {
     }
 
     // The end of step 2a.
-    __device__ __forceinline__ void cap_and_mask(const AttentionLaunch& launch, int tile,
+    __device__ __forceinline__ void cap_and_mask(const AttentionLaunch& launch, const Item& item, int tile,
                                                  Scores& scores) const {
         if (launch.soft_cap) {
             const float inward = -2 * reciprocal(launch.soft_cap), cap = kLog2E * launch.soft_cap;
             PYDFLASH_UNROLLED(i, kTile / 2) {
                 const float half_way = reciprocal(1 + power_of_two(scores[i] * inward));
                 scores[i] = fmaf(2 * cap, half_way, -cap);
+            }
+        }
+        if (launch.slopes) [[unlikely]] {
+            PYDFLASH_UNROLLED(h, 2) {
+                const float slope = __fmul_rn(kLog2E, launch.slopes[locate(launch, item, h).y]);
+                const float first = tile + 2 * (lane_id() % 4) - (ends[h] - 1);  // less the query's position
+                PYDFLASH_UNROLLED(i, kTile / 4) {
+                    float& score = scores[i / 2 * 4 + 2 * h + i % 2];
+                    score = fmaf(slope, first + (i / 2 * 8 + i % 2), score);
+                }
             }
         }
         if (tile < common_begin || tile + kTile > common_end) {

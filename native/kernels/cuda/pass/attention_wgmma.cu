@@ -182,7 +182,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Ring
     operand.start_scores(ring.unit(keys), scores);
     wait_for_matmuls<0>(), pin(scores);
     ring.release(keys);
-    queries.cap_and_mask(args.launch, begin, scores);
+    queries.cap_and_mask(args.launch, item, begin, scores);
     softmax.weigh(scores);
     round_weights(scores, weights);
 
@@ -200,7 +200,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Ring
 
         wait_for_matmuls<1>(), pin(scores);
         ring.release(keys);
-        queries.cap_and_mask(args.launch, tile, scores);
+        queries.cap_and_mask(args.launch, item, tile, scores);
         const Fades fades = softmax.weigh(scores);
 
         // The softmax must not be put after the wait for the matmul that runs beside it.
