@@ -21,11 +21,6 @@ bool RowGraph::recurrent() const {
     });
 }
 
-void RowGraph::require_host(const char* what) const {
-    require<Unsupported>(executor.on_host(), "it has ", what,
-                         ", for which pydflash has kernels only on the CPU");
-}
-
 bool RowGraph::is_whole(const Value& v) const {
     return v.node >= 0 && v.contiguous() && v.size() == nodes[v.node].width * nodes[v.node].count;
 }
@@ -223,9 +218,9 @@ Value RowGraph::delta_rule(const DeltaLaunch& layer, Value mixed, Value log_deca
 }
 
 Value RowGraph::recurrence(const RecurrenceLaunch& layer, std::vector<Value> inputs) {
-    require_host("recurrent layers of another kind than Qwen3.5's");
-    require<Unsupported>(layer.width <= kMaxRecurrenceWidth, "its recurrent states are ", layer.width,
-                         " wide");
+    const int widest =
+        layer.kind == RecurrenceLaunch::kConvolution ? kMaxConvolutionWidth : kMaxRecurrenceWidth;
+    require<Unsupported>(layer.width <= widest, "its recurrent states are ", layer.width, " wide");
     for (Value& input : inputs) input = contiguous(input);
     return add({layer, layer.head_rows, layer.heads, std::move(inputs), {}, true});
 }

@@ -78,9 +78,6 @@ public:
     Value recurrence(const RecurrenceLaunch& layer, std::vector<Value> inputs);
     Value host_op(HostLaunch op, std::vector<Value> inputs, int width, int count);
 
-    // Throws Unsupported on a GPU, for `what` the model has.
-    void require_host(const char* what) const;
-
     // Writes a value to `to`, whose rows are `row_stride` floats apart.
     void output(Value v, float* to, int row_stride, bool needed_by_prefill);
 

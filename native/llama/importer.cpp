@@ -324,7 +324,6 @@ Value Importer::matmul(Tensor t) {
     if (matrices == 1 && x.count == 1) return graph_.matmul(matrix(t->src[0]), x);
 
     // Each vector takes its own matrix, or else the only one, as if it had chosen that expert.
-    graph_.require_host("a matmul for each head or stream");
     expect_plain(matrices == 1 || (x.count == matrices && t->src[1]->ne[1] == 1), t);
     std::vector<float> ids(x.count);
     if (matrices > 1) std::iota(ids.begin(), ids.end(), 0);

@@ -51,7 +51,6 @@ Value Importer::attention(Tensor t) {
     Mask visible = memory_.tables[cache].mask();
     visible.cache = cache;
     visible.group = q->ne[2] / k->ne[2];
-    if (viewed(k) == viewed(v)) graph_.require_host("latent attention");
     const Value queries = value(q);
     const Value keys = borrowed ? Value{} : stored(viewed(k), cache),
                 values = borrowed ? Value{} : stored(viewed(v), cache);
@@ -73,7 +72,6 @@ Value Importer::attention(Tensor t) {
         launch.cells = table.map();
     }
     if (const float max_bias = parameter(t, 1); max_bias > 0) {
-        graph_.require_host("ALiBi");
         launch.slopes = graph_.constant(alibi_slopes(q->ne[2], max_bias)).weights;
     }
     return graph_.attention(launch, visible, queries, keys, values, value(t->src[4]));

@@ -18,8 +18,6 @@ EXACT = {
     "bitnet": "no output tensor",
     "mistral3+ministral": "the attention temperature",
     "bailingmoe2+groups": "groups of experts",
-}
-EXACT_ON_THE_CPU = {
     "bloom": "ALiBi",
     "kimi-linear+moe": "latent attention, and a decay for each channel",
     "jamba": "a convolution and Mamba's scan",
@@ -35,10 +33,10 @@ def models(tmp_path_factory):
     return Models(tmp_path_factory.mktemp("architectures"))
 
 
-@pytest.mark.parametrize("name", EXACT | EXACT_ON_THE_CPU)
+@pytest.mark.parametrize("name", EXACT)
 def test_it_runs_on_our_kernels(name, models, device):
     outcome = examine(models.write(name), device)
-    assert outcome.verdict == ("exact" if name in EXACT or device == "cpu" else "fallback"), outcome
+    assert outcome.verdict == "exact", outcome
 
 
 @pytest.mark.parametrize("op", ["RMS_NORM", "MUL_MAT", "ROPE"])

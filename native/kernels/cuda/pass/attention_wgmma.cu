@@ -10,7 +10,8 @@ namespace {
 template <bool kPrompt, int kWidth, int kProducers, int kBlocksPerSm, int kConsumerRegistersOf,
           int kProducerRegistersOf>
 struct WgmmaShape : Shape<kPrompt, kWidth, kTile, kPrompt ? 8 : 4, kProducers, kBlocksPerSm> {
-    static constexpr int kConsumerRegisters = kConsumerRegistersOf, kProducerRegisters = kProducerRegistersOf;
+    [[maybe_unused]] static constexpr int kConsumerRegisters = kConsumerRegistersOf,
+                                          kProducerRegisters = kProducerRegistersOf;
 
     // Shared memory holds wide queries. Narrow ones are in registers, which leaves room for a prompt's
     // totals.

@@ -9,6 +9,7 @@
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/pass/attention.cuh"
 #include "kernels/cuda/pass/matmul.cuh"
+#include "kernels/cuda/pass/recurrence.cuh"
 
 namespace pydflash::cuda {
 namespace {
@@ -57,6 +58,7 @@ public:
     Launches(Executor& executor, const std::vector<Launch>& launches) {
         std::vector<Step> steps;
         std::vector<DeltaLaunch> layers;
+        std::vector<RecurrentLayer> recurrences;
         const auto add_steps = [&](const ElementwiseLaunch& rows) {
             const size_t first = steps.size();
             for (const FusedKernel& fused : rows.kernels)
@@ -71,6 +73,9 @@ public:
             if (const auto* layer = std::get_if<DeltaLaunch>(&launch)) {
                 entry.place = layers.size();
                 layers.push_back(*layer);
+            } else if (const auto* recurrence = std::get_if<RecurrenceLaunch>(&launch)) {
+                entry.place = recurrences.size();
+                recurrences.push_back(RecurrentLayer::of(*recurrence));
             } else if (const auto* rows = std::get_if<ElementwiseLaunch>(&launch)) {
                 entry.place = add_steps(*rows);
                 if (std::ranges::any_of(rows->kernels, merges)) entry.merged = with_merged_partitions(*rows);
@@ -79,6 +84,7 @@ public:
         }
         steps_ = on_device(executor, steps);
         layers_ = on_device(executor, layers);
+        recurrences_ = on_device(executor, recurrences);
     }
 
     // `walks` is the number of slots in the round, if there is one.
@@ -93,6 +99,9 @@ public:
                 split.rows = split_rows(target);
                 if (split.rows > 0) launch_attention(split, *attention);
                 if (split.rows < target.rows) launch_prompt_attention(target, *attention);
+            } else if (const auto* recurrence = std::get_if<RecurrenceLaunch>(&entry.launch)) {
+                launch_recurrence(target, RecurrentLayer::of(*recurrence),
+                                  static_cast<RecurrentLayer*>(recurrences_.get()) + entry.place, walks);
             } else {
                 const DeltaLaunch& layer = std::get<DeltaLaunch>(entry.launch);
                 if (walks)
@@ -106,7 +115,7 @@ public:
 private:
     struct Entry {
         Launch launch;
-        size_t place = 0;          // in the steps or the layers
+        size_t place = 0;          // in the steps, the layers or the recurrences
         ElementwiseLaunch merged;  // if the launch merges partitions
         size_t merged_place = 0;
     };
@@ -130,7 +139,7 @@ private:
     }
 
     std::vector<Entry> entries_;
-    Memory steps_, layers_;
+    Memory steps_, layers_, recurrences_;
 };
 
 // Copies large batches to the device without waiting for the pass before, from two pinned buffers in turn.
@@ -180,8 +189,11 @@ public:
         for (const Launch& launch : program.launches) {
             if (const auto* layer = std::get_if<DeltaLaunch>(&launch))
                 replayed_.push_back(layer->reading(layer->kept));
+            if (const auto* recurrence = std::get_if<RecurrenceLaunch>(&launch))
+                replayed_recurrences_.push_back(RecurrentLayer::of(*recurrence).reading_kept());
         }
         device_replayed_ = on_device(executor, replayed_);
+        device_recurrences_ = on_device(executor, replayed_recurrences_);
 
         // A capture takes as long as several passes, which the first request would otherwise pay for.
         for (int rows = 1; rows <= padded_rows(program.round_rows); rows = padded_rows(rows + 1))
@@ -208,8 +220,12 @@ public:
     void replay(const Batch& batch) override {
         const OnDevice on(device_);
         executor_.upload(batch_.get(), &batch, batch.bytes);
-        launch_replay(target(batch.walks.size), replayed_[0],
-                      static_cast<DeltaLaunch*>(device_replayed_.get()), replayed_.size());
+        if (!replayed_.empty())
+            launch_replay(target(batch.walks.size), replayed_[0],
+                          static_cast<DeltaLaunch*>(device_replayed_.get()), replayed_.size());
+        if (!replayed_recurrences_.empty())
+            launch_recurrence_replay(target(batch.walks.size), replayed_recurrences_,
+                                     static_cast<RecurrentLayer*>(device_recurrences_.get()));
     }
 
 private:
@@ -260,8 +276,12 @@ private:
     BatchUploader uploader_;
     Matmuls matmuls_;
     Launches narrow_, wide_;
-    std::vector<DeltaLaunch> replayed_;  // the recurrent layers, reading their kept inputs
-    Memory device_replayed_;
+
+    // The recurrent layers, reading their kept inputs, and their copies on the device.
+    std::vector<DeltaLaunch> replayed_;
+    std::vector<RecurrentLayer> replayed_recurrences_;
+    Memory device_replayed_, device_recurrences_;
+
     std::map<std::pair<int, int>, Graph> graphs_;  // by rows and walks
 };
 
