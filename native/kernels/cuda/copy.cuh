@@ -120,13 +120,7 @@ struct Mbarrier {
                      : "memory");
     }
 
-    // Arrives once the copies that this thread has started with copy_async() have landed.
-    __device__ void arrive_after_own_copies() {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
-                     : "memory");
-    }
-
-    // Those that this thread has started with copy_async().
+    // Also waits for the copies that this thread has started with copy_async().
     __device__ void expect_own_copies() {
         asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }

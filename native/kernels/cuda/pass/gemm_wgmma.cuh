@@ -158,7 +158,8 @@ private:
                 for (int i = 0; i < 2 && slab == Activations::kSlabs - 1; i++)
                     copy_word_async(scales(activations_.stage) + scale_place + 64 * i,
                                     from + scale_offsets[i]);
-                full.arrive_after_own_copies();
+                full.expect_own_copies();
+                full.arrive();
             });
         }
     }
@@ -185,7 +186,9 @@ private:
     }
 
     __device__ __forceinline__ void release_activations(int stage) {
-        if (lane_id() < args_.cluster) barriers_.activations.empty[stage].arrive_in_block(lane_id());
+        Mbarrier& empty = barriers_.activations.empty[stage];
+        if (lane_id() == 0) empty.arrive();
+        if (lane_id() == 1 && args_.cluster > 1) empty.arrive_in_block(member() ^ 1);
     }
 
     // Decodes a chunk of this thread's rows, and gives their units.
