@@ -178,10 +178,10 @@ Value RowGraph::expert_matmul(const Matrix& matrices, int experts, Value x, Valu
                 {activations(matrices, experts, x), ids}});
 }
 
-Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache, bool keep_nan) {
+Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache, int value_columns) {
     require<Unsupported>(executor.keeps_cache(cells.type), "its cache is of type ", type_name(cells.type));
     v = computed(v);
-    nodes[v.node].stores.push_back({.op = Op::kStoreCache, .store_cache = {cells, cache, keep_nan}});
+    nodes[v.node].stores.push_back({.op = Op::kStoreCache, .store_cache = {cells, cache, value_columns}});
     nodes[v.node].needed_by_prefill = true;
     return v;
 }

@@ -69,9 +69,10 @@ public:
     Value matmul(const Matrix& matrix, Value x);
     Value expert_matmul(const Matrix& matrices, int experts, Value x, Value ids);
 
-    // Gives the value to pass to attention(), which then comes after the store. A GPU's float16 cache holds
-    // only finite numbers, unless `keep_nan`. That is safe for keys, whose scores a mask replaces.
-    Value store_in_cache(Value v, const Matrix& cells, int cache, bool keep_nan = false);
+    // Gives the value to pass to attention(), which then comes after the store. Its first `value_columns`
+    // are read as values. A GPU makes those finite, since a masked NaN would reach other rows. A key stays
+    // NaN, so that the rows which do see it fail.
+    Value store_in_cache(Value v, const Matrix& cells, int cache, int value_columns);
     Value attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
                     Value sinks = {});
     Value delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta);

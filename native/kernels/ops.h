@@ -188,7 +188,7 @@ struct Rope {
 struct StoreCache {
     Matrix cells;
     int cache;
-    bool keep_nan;  // otherwise a GPU's float16 cache holds only finite numbers
+    int value_columns;  // the first so many are read as values, for which a GPU keeps only finite numbers
 };
 
 struct StoreActivations {

@@ -57,7 +57,7 @@ private:
 
     // These are in importer_state.cpp.
     Value attention(Tensor t);
-    Value stored(Tensor cache_tensor, int cache);
+    Value stored(Tensor cache_tensor, int cache, int value_columns);
     Value delta_rule(Tensor t);
     Value channel_delta_rule(Tensor t);
     Value convolution(Tensor t);

@@ -24,7 +24,7 @@ std::vector<float> alibi_slopes(int heads, float max_bias) {
 }  // namespace
 
 // Layers may share a cache, which only the first of them writes.
-Value Importer::stored(Tensor cache_tensor, int cache) {
+Value Importer::stored(Tensor cache_tensor, int cache, int value_columns) {
     if (const auto known = values_.find(cache_tensor); known != values_.end()) return known->second;
     const auto write = cache_writes_.find(cache_tensor);
     require<Unsupported>(write != cache_writes_.end(), "it reads a cache that it does not write");
@@ -32,7 +32,7 @@ Value Importer::stored(Tensor cache_tensor, int cache) {
     require<Unsupported>(write->second->src[0]->ne[0] == cache_tensor->ne[0], "flash attention is off");
     const Matrix cells{cache_tensor->data, cache_tensor->type, 0, static_cast<int>(cache_tensor->ne[0]),
                        cache_tensor->nb[1]};
-    const Value result = graph_.store_in_cache(value(write->second->src[0]), cells, cache);
+    const Value result = graph_.store_in_cache(value(write->second->src[0]), cells, cache, value_columns);
     return values_[cache_tensor] = result;
 }
 
@@ -52,8 +52,10 @@ Value Importer::attention(Tensor t) {
     visible.cache = cache;
     visible.group = q->ne[2] / k->ne[2];
     const Value queries = value(q);
-    const Value keys = borrowed ? Value{} : stored(viewed(k), cache),
-                values = borrowed ? Value{} : stored(viewed(v), cache);
+    const int value_columns = v->ne[0] * v->ne[2];
+    const bool latent = viewed(k) == viewed(v);  // then the values are the start of the keys
+    const Value keys = borrowed ? Value{} : stored(viewed(k), cache, latent ? value_columns : 0),
+                values = borrowed ? Value{} : stored(viewed(v), cache, value_columns);
     const auto heads_of = [&](Tensor side) {
         const bool heads_adjoin = side->ne[2] == 1 || side->nb[2] == ggml_row_size(side->type, side->ne[0]);
         expect_plain(heads_adjoin && !side->view_offs, t);

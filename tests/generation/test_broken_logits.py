@@ -53,6 +53,14 @@ def test_the_error_ends_only_its_own_request(n_parallel, rig, tmp_path):
     rig.plain().check(sound.result(), PROMPT)
 
 
+@pytest.mark.parametrize("cache", ["f16", "bf16", "q8_0", "q4_0"])
+def test_a_nan_in_an_earlier_token_reaches_the_logits(cache, rig, tmp_path):
+    file = damaged(tmp_path, "token_embd.weight", MASK)
+    generator = rig.load(file, cache_type_k=cache, cache_type_v=cache)
+    with pytest.raises(RuntimeError, match="not finite"):
+        generator.generate([*PROMPT, MASK, *PROMPT], **DEFAULTS)
+
+
 def test_a_nan_does_not_stay_in_llama_cpps_cache(rig, tmp_path):
     """Both slots hold a text when the broken request fails. The next request takes its slot."""
     with kernels(False):

@@ -274,8 +274,8 @@ void check_attention(std::shared_ptr<Executor> executor, Op op, int width) {
                            .key_heads = kKeyHeads,
                            .cells = {.ring_size = kCells},
                            .scale = 0.1};
-    const Value keys = c.graph.store_in_cache(k.ours, launch.keys, 0),
-                values = c.graph.store_in_cache(v.ours, launch.values, 0);
+    const Value keys = c.graph.store_in_cache(k.ours, launch.keys, 0, 0),
+                values = c.graph.store_in_cache(v.ours, launch.values, 0, v.ours.size());
     launch.keys.cols = launch.values.cols = width;
 
     const auto by_head = [&](Tensor t) { return ggml_cont(c.g, ggml_permute(c.g, t, 0, 2, 1, 3)); };

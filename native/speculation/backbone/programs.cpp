@@ -43,7 +43,7 @@ public:
     // A NaN in the features must reach the scores, or nothing would warn of it.
     Value store(int layer, int side, Value v) {
         return graph_.store_in_cache(v, cells(layer, side), network_.places[layer].first,
-                                     /*keep_nan=*/side == 0);
+                                     /*value_columns=*/side ? v.size() : 0);
     }
 
     Value attention(int layer, Value queries, Value keys, Value values, Value sinks) {

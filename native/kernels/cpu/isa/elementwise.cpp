@@ -137,7 +137,8 @@ public:
             case Op::kStoreCache: {
                 const Matrix& cells = step.store_cache.cells;
                 uint8_t* cell = const_cast<uint8_t*>(cells.row(own_.cells[step.store_cache.cache]));
-                return narrow(v, count, cells.type, cell, first_);
+                narrow(v, count, cells.type, cell, first_);
+                return keep_nans(v, count, cells.type, cell, first_);
             }
             case Op::kStoreActivations: return store_activations(step, v);
         }
@@ -230,6 +231,18 @@ private:
     // Writes values into a row of another type, from `column` on.
     void narrow(const float* values, int count, ggml_type type, uint8_t* row, int column) const {
         worker_.traits(type)->from_float(values, row + ggml_row_size(type, column), count);
+    }
+
+    // ggml's quantisers turn a NaN into a number. A cache's blocks all start with a float16 scale, which can
+    // hold it.
+    static void keep_nans(const float* values, int count, ggml_type type, uint8_t* row, int column) {
+        constexpr uint16_t kHalfNan = 0x7e00;
+        const int block = ggml_blck_size(type);
+        for (int i = 0; block > 1 && i < count; i++) {
+            if (values[i] != values[i])
+                __builtin_memcpy(row + ggml_row_size(type, column + i / block * block), &kHalfNan,
+                                 sizeof(kHalfNan));
+        }
     }
 
     void store_activations(const Step& step, const float* v) const {

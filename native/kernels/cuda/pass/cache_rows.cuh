@@ -126,14 +126,19 @@ __device__ __forceinline__ void store_cache_run(ggml_type type, uint8_t* cell, i
         return fabsf(a) > fabsf(b) || (fabsf(a) == fabsf(b) && a < b) ? a : b;
     };
     float top = 0;
+    bool has_nan = false;
 #pragma unroll
-    for (int i = 0; i < 8; i++) top = larger(finite(i), top);
+    for (int i = 0; i < 8; i++) {
+        top = larger(finite(i), top);
+        has_nan |= isnan(v[i]);
+    }
+    const bool block_is_nan = __ballot_sync(kAllLanes, has_nan && keep_nan) >> (lane_id() & ~3) & 15;
     for (int step = 1; step < 4; step *= 2) top = larger(top, __shfl_xor_sync(kAllLanes, top, step));
 
     const bool bytes = type == GGML_TYPE_Q8_0;
     const float d = bytes ? fabsf(top) / 127 : top / -8, inverse = d ? 1 / d : 0;
     uint8_t* block = cell + col / 32 * (bytes ? 34 : 18);
-    if (real && col % 32 == 0) *reinterpret_cast<half*>(block) = __float2half(d);
+    if (real && col % 32 == 0) *reinterpret_cast<half*>(block) = __float2half(block_is_nan ? NAN : d);
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         const int code = bytes ? __float2int_rn(finite(i) * inverse)

@@ -336,7 +336,8 @@ __device__ __forceinline__ void run_step(const Step& step, const Batch& batch, c
         case Op::kStoreCache: {
             const params::StoreCache& to = step.store_cache;
             return store_cache_run(to.cells.type, const_cast<uint8_t*>(to.cells.row(row.cells[to.cache])),
-                                   place.first, own.v, place.count, to.keep_nan);
+                                   place.first, own.v, place.count,
+                                   /*keep_nan=*/place.first >= to.value_columns);
         }
         case Op::kStoreActivations: {
             if (!__shfl_sync(kAllLanes, place.count, 0)) return;

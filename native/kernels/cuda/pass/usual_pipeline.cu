@@ -42,7 +42,7 @@ struct FastPath {
     View stores[2];
     Matrix cells;
     int cache = 0;
-    bool keep_nan = false;
+    int value_columns = 0;
 
     struct Rounded {
         uint8_t* data = nullptr;
@@ -262,7 +262,8 @@ __global__ void __launch_bounds__(most_threads(kKind)) fast_elementwise(const __
     if (path.rope_width) rope(path, column, factor, second, own);
 
     if (store && real) store_twice(store, path.stores[1], row, col, own);
-    if (cell) store_cache_run(path.cells.type, cell, col, own.v, real, path.keep_nan);
+    if (cell)
+        store_cache_run(path.cells.type, cell, col, own.v, real, /*keep_nan=*/col >= path.value_columns);
     PYDFLASH_EACH(i) own.v[i] = real ? own.v[i] : 0;
 #pragma unroll 1
     for (int i = 0; i < kMaxSegments && path.rounded[i].data && first - 8 * lane_id() < path.size; i++) {
@@ -318,7 +319,7 @@ std::optional<FastPath> fast_path(const FusedKernel& fused) {
         } else if (store.op == Op::kStoreCache && !path.cells.data) {
             path.cells = store.store_cache.cells;
             path.cache = store.store_cache.cache;
-            path.keep_nan = store.store_cache.keep_nan;
+            path.value_columns = store.store_cache.value_columns;
         } else {
             return {};
         }
