@@ -109,9 +109,9 @@ class Runner:
                 *self._model_flags(),
                 *(["-ngl", "0"] if args.device == "cpu" else ["-fa", "on"]),
             ]
-            yield from zip(
-                case.measures, passes.llama_bench(command, rows, args.repeats, args.timeout), strict=True
-            )
+            # On a GPU, llama-bench's first runs of a size are slow, and the best run counts.
+            runs = args.repeats * (1 if args.device == "cpu" else 4)
+            yield from zip(case.measures, passes.llama_bench(command, rows, runs, args.timeout), strict=True)
         elif case.peer == "llama-batched-bench":
             command = [program, *self._model_flags(), "-c", str(case.slots * self._context())]
             yield case.measures[0], passes.llama_batched_bench(command, case.slots, args.timeout)
