@@ -21,6 +21,7 @@ EXACT = {
     "bloom": "ALiBi",
     "kimi-linear+moe": "latent attention, and a decay for each channel",
     "jamba": "a convolution and Mamba's scan",
+    "mamba": "a scan that reads a matmul's partial sums",
 }
 
 
