@@ -164,18 +164,12 @@ __device__ __noinline__ Eight argsort(int width, Place place, Eight own) {
 }
 
 __device__ __noinline__ Eight hadamard(int width, Eight own) {
-#pragma unroll
-    for (int half = 1; half < 8; half *= 2) {
-        const Eight before = own;
-        PYDFLASH_EACH(i) own.v[i] = before.v[i ^ half] + (i & half ? -before.v[i] : before.v[i]);
-    }
-    for (int half = 1; half < width / 8; half *= 2) {
-        const Exchange others(own);
-        const bool second = threadIdx.x & half;
-        PYDFLASH_EACH(i) own.v[i] = others[i + (second ? -8 : 8) * half] + (second ? -own.v[i] : own.v[i]);
-    }
-    PYDFLASH_EACH(i) own.v[i] *= rsqrtf(width);
-    return own;
+    return hadamard_transform(width, own, [](const Eight& mine, int distance) {
+        const Exchange others(mine);
+        Eight theirs;
+        PYDFLASH_EACH(i) theirs.v[i] = others[i + (threadIdx.x & distance ? -8 : 8) * distance];
+        return theirs;
+    });
 }
 
 __device__ __forceinline__ Eight merge_partitions(const Step& step, const BatchRow& row, Place place) {

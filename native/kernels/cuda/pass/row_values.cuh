@@ -53,4 +53,22 @@ __device__ __forceinline__ float rotated(float own, float other, bool second, fl
     return fmaf(own, cos, (second ? other : -other) * sin);
 }
 
+// Over vectors of `width`. partner(own, distance) gives the values of the thread whose number differs by that
+// bit.
+template <class Partner>
+__device__ __forceinline__ Eight hadamard_transform(int width, Eight own, Partner partner) {
+#pragma unroll
+    for (int half = 1; half < 8; half *= 2) {
+        const Eight before = own;
+        PYDFLASH_EACH(i) own.v[i] = before.v[i ^ half] + (i & half ? -before.v[i] : before.v[i]);
+    }
+#pragma unroll 1
+    for (int distance = 1; distance < width / 8; distance *= 2) {
+        const Eight theirs = partner(own, distance);
+        PYDFLASH_EACH(i) own.v[i] = theirs.v[i] + (threadIdx.x & distance ? -own.v[i] : own.v[i]);
+    }
+    PYDFLASH_EACH(i) own.v[i] *= rsqrtf(width);
+    return own;
+}
+
 }  // namespace pydflash::cuda

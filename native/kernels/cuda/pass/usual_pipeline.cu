@@ -31,6 +31,7 @@ struct Norm {
 struct FastPath {
     int size = 0, first_block = 0;
     Step source;
+    int first_hadamard = 0;  // a width. A quantised cache has these transforms around attention
     Norm first_norm;
     View first_weight, addend, first_stores[2];
     Norm norm;
@@ -39,6 +40,7 @@ struct FastPath {
     View factor;  // or RoPE's angles
     params::Gate gate{};
     int rope_width = 0, rope_pairs = 0, rope_neighbours = 0;
+    int hadamard = 0;
     View stores[2];
     Matrix cells;
     int cache = 0;
@@ -165,6 +167,15 @@ __device__ __forceinline__ void rope(const FastPath& path, int column, const Eig
     }
 }
 
+__device__ __forceinline__ void hadamard(int width, Eight& own) {
+    if (!width) [[likely]]
+        return;
+    own = hadamard_transform(width, own, [](Eight values, int distance) {
+        PYDFLASH_EACH(i) values.v[i] = __shfl_xor_sync(kAllLanes, values.v[i], distance);
+        return values;
+    });
+}
+
 constexpr int most_threads(Kind kind) {
     return kind == Kind::kMerges ? kUsualThreads : kind == Kind::kPlain ? kMaxPlainThreads : kMaxThreads;
 }
@@ -236,6 +247,7 @@ __global__ void __launch_bounds__(most_threads(kKind)) fast_elementwise(const __
         own = source.op == Op::kSumVectors ? sum_vectors(source, x, y) : block_conv(source, x, y, col, depth);
     }
 
+    hadamard(path.first_hadamard, own);
     rms_norm(path.first_norm, row_sum, real, own);
     if (first_weight) {
         const Eight loaded = load_eight(first_weight);
@@ -260,6 +272,7 @@ __global__ void __launch_bounds__(most_threads(kKind)) fast_elementwise(const __
     if (multiplies) PYDFLASH_EACH(i) own.v[i] *= factor.v[i];
     if (kPlain) second = load_if(second_at);
     if (path.rope_width) rope(path, column, factor, second, own);
+    hadamard(path.hadamard, own);
 
     if (store && real) store_twice(store, path.stores[1], row, col, own);
     if (cell)
@@ -307,6 +320,10 @@ std::optional<FastPath> fast_path(const FusedKernel& fused) {
         const Step* step = take(Op::kRmsNorm);
         return step ? Norm{step->width, step->norm.epsilon} : Norm{};
     };
+    const auto take_hadamard = [&] {
+        const Step* step = take(Op::kHadamard, !fused.tile);  // then each vector lies in one warp
+        return step ? step->width : 0;
+    };
 
     for (int rounded = 0, stores = 0; next->is(OpTraits::kStore); next--) {
         const Step& store = *next;
@@ -324,6 +341,7 @@ std::optional<FastPath> fast_path(const FusedKernel& fused) {
             return {};
         }
     }
+    path.hadamard = take_hadamard();
     if (next->op == Op::kRope && !fused.tile && next->rope.pairs % 8 == 0 && has_whole_runs(next->x)) {
         const Step* step = next--;
         path.factor = step->x;
@@ -346,6 +364,7 @@ std::optional<FastPath> fast_path(const FusedKernel& fused) {
     path.addend = take_view(Op::kAdd);
     path.first_weight = take_view(Op::kMultiply, next->x.row_stride == 0);
     path.first_norm = take_norm();
+    path.first_hadamard = take_hadamard();
     return next == fused.steps.data() ? std::optional(path) : std::nullopt;
 }
 
