@@ -30,9 +30,9 @@ public:
     __device__ __forceinline__ void run() {
         if (threadIdx.x < kMaxGemmStages) {
             barriers_.activations.full[threadIdx.x].init(args_.choices.experts ? 64 : 1);
-            barriers_.activations.empty[threadIdx.x].init(kGemmWarps * args_.cluster);
+            barriers_.activations.empty[threadIdx.x].init(kWgmmaConsumers + kGemmWarps * (args_.cluster - 1));
             barriers_.weights.full[threadIdx.x].init(64);
-            barriers_.weights.empty[threadIdx.x].init(kGemmWarps);
+            barriers_.weights.empty[threadIdx.x].init(kWgmmaConsumers);
         }
         sync_cluster();
         if (args_.choices.experts) pdl_wait();
@@ -185,10 +185,11 @@ private:
         });
     }
 
+    // Every thread arrives in its own block, since racecheck does not see one lane speak for its warp.
     __device__ __forceinline__ void release_activations(int stage) {
         Mbarrier& empty = barriers_.activations.empty[stage];
-        if (lane_id() == 0) empty.arrive();
-        if (lane_id() == 1 && args_.cluster > 1) empty.arrive_in_block(member() ^ 1);
+        empty.arrive();
+        if (lane_id() == 0 && args_.cluster > 1) empty.arrive_in_block(member() ^ 1);
     }
 
     // Decodes a chunk of this thread's rows, and gives their units.
@@ -208,8 +209,7 @@ private:
                 decode_weights<D>(upper, lower, slab, lane, shared_ + args_.table_offset, segment.bfloat_gain,
                                   a[step * C::kSlabs + slab]);
             units = weight_units<D>(upper, lower, segment.bfloat_gain);
-            __syncwarp();
-            if (lane == 0) barriers_.weights.empty[weights_.stage].arrive();
+            barriers_.weights.empty[weights_.stage].arrive();
             weights_.advance(args_.weight_stages);
         }
         return units;
@@ -255,7 +255,6 @@ private:
 #pragma unroll
         for (int i = 0; i < kWidth / 8; i++)
             add_chunk_sums(sums + 4 * i, units, scales(states[3].stage) + 8 * i, totals + 4 * i);
-        __syncwarp();
         release_activations(states[3].stage);
     }
 
