@@ -221,7 +221,11 @@ Value RowGraph::recurrence(const RecurrenceLaunch& layer, std::vector<Value> inp
     const int widest =
         layer.kind == RecurrenceLaunch::kConvolution ? kMaxConvolutionWidth : kMaxRecurrenceWidth;
     require<Unsupported>(layer.width <= widest, "its recurrent states are ", layer.width, " wide");
-    for (Value& input : inputs) input = computed(contiguous(input));
+    for (Value& input : inputs) {
+        const bool partial_sums =
+            input.node >= 0 && std::holds_alternative<MatmulNode>(nodes[input.node].work);
+        input = partial_sums ? computed(input) : contiguous(input);
+    }
     return add({layer, layer.head_rows, layer.heads, std::move(inputs), {}, true});
 }
 
