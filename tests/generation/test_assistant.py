@@ -13,7 +13,8 @@ from tests.server.servers import llama_server
 from tests.support import gemma, targets, vision
 from tests.support.hooks import kernels
 
-PROMPT = random_prompt(40)  # longer than the window
+# It is longer than the window, and leads to no near tie in the first tokens of either target.
+PROMPT = random_prompt(40, seed=4)
 TARGETS = {"dense": {}, "shared layers": {"per_layer": 32, "shared_layers": 2}}
 
 
