@@ -7,6 +7,7 @@ Qwen3.5-27B's shape and its projector. Flags that are not listed here go to both
 import argparse
 import base64
 import io
+import os
 import statistics
 import sys
 import tempfile
@@ -35,6 +36,8 @@ WIDTH, FEED_FORWARD, HEADS, PATCH, GRID = 1152, 4304, 16, 16, 48
 class Answer(NamedTuple):
     prompt_tokens: int
     first_token_ms: float
+    cpu_ms: float
+    """The server's CPU time until then, which other programs on the machine hardly change."""
     tokens: list[int]
     margins: list[float]
     """Of each token's log-probability over the next best."""
@@ -54,6 +57,11 @@ def picture(number: int, size: tuple[int, int]) -> str:
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
+def cpu_ms(client: Client) -> float:
+    user, system = Path(f"/proc/{client.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return 1e3 * (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def ask(client: Client, url: str, tokens: int) -> Answer:
     """The second request finds the picture in the prompt cache."""
     parts = [
@@ -61,9 +69,9 @@ def ask(client: Client, url: str, tokens: int) -> Answer:
         {"type": "text", "text": "What is in this picture?"},
     ]
     body = {"messages": [{"role": "user", "content": parts}]}
-    start = time.perf_counter()
+    cpu_before, start = cpu_ms(client), time.perf_counter()
     client.post("/v1/chat/completions", body | {"max_tokens": 1})
-    milliseconds = 1e3 * (time.perf_counter() - start)
+    times = 1e3 * (time.perf_counter() - start), cpu_ms(client) - cpu_before
     reply = client.post(
         "/v1/chat/completions", body | {"max_tokens": tokens, "logprobs": True, "top_logprobs": 2}
     )
@@ -71,7 +79,7 @@ def ask(client: Client, url: str, tokens: int) -> Answer:
     margins = [
         best["logprob"] - second["logprob"] for best, second in (own["top_logprobs"] for own in entries)
     ]
-    return Answer(reply["usage"]["prompt_tokens"], milliseconds, [own["id"] for own in entries], margins)
+    return Answer(reply["usage"]["prompt_tokens"], *times, [own["id"] for own in entries], margins)
 
 
 def agreement(ours: Answer, theirs: Answer) -> str:
@@ -161,7 +169,7 @@ def main() -> None:
             stack.enter_context(serve([*command, *flags], {}, 1, TIMEOUT, ()))
             for command in ([sys.executable, "-m", "pydflash", "serve"], [str(args.stock / "llama-server")])
         ]
-        print("picture  prompt tokens  first token, ms  answer (pydflash / llama-server)")
+        print("picture  prompt tokens  first token, ms     CPU time, ms  answer (pydflash / llama-server)")
         ratios = []
         for number in range(args.pictures):
             url, order = picture(number, tuple(args.size)), -1 if number % 2 else 1
@@ -169,7 +177,8 @@ def main() -> None:
             ratios.append(ours.first_token_ms / theirs.first_token_ms)
             tokens = f"{ours.prompt_tokens} / {theirs.prompt_tokens}"
             times = f"{ours.first_token_ms:.0f} / {theirs.first_token_ms:.0f}"
-            print(f"{number:7}  {tokens:>13}  {times:>15}  {agreement(ours, theirs)}", flush=True)
+            cpu = f"{ours.cpu_ms:.0f} / {theirs.cpu_ms:.0f}"
+            print(f"{number:7}  {tokens:>13}  {times:>15}  {cpu:>15}  {agreement(ours, theirs)}", flush=True)
     print(f"pydflash's first token takes {statistics.median(ratios):.2f} of llama-server's time (median)")
 
 

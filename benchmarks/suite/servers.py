@@ -36,6 +36,7 @@ class Client:
         )
         self._random = random.Random(0)
         self._cached: list[int] = []  # the last new prompt
+        self.pid = 0  # the server's
 
     def take(self, measure: Measure) -> float:
         return getattr(self, measure.kind)(*measure.sizes)
@@ -152,6 +153,7 @@ def serve(
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
     ):
+        client.pid = process.pid
         try:
             deadline = time.monotonic() + timeout
             while not client.is_ready():
