@@ -32,6 +32,7 @@ public:
     // How deep the drafters and the lookup may go now, and how many nodes a draft may have; 0 where none is
     // wanted.
     int depth() const { return depth_now(depth_); }
+    int long_depth() const { return branching_ ? depth_now(request.draft_max.value_or(INT32_MAX)) : 0; }
     int lookup_depth() const { return depth_now(lookup_depth_); }
     bool looks_up() const { return lookup_depth_ > 0 && budget_ > 0; }
     int budget() const { return budget_; }

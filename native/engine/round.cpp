@@ -131,6 +131,7 @@ bool Rounds::ask_drafter(int drafter, std::span<SlotDraft> drafts) {
         if (!job.automatic()) continue;
         requests.back().row_cost = policy.threshold();
         requests.back().tokens_per_second = policy.tokens_per_second();
+        requests.back().long_depth = job.long_depth();
     }
     if (requests.empty()) return false;
 

@@ -34,6 +34,7 @@ public:
 
     // The block after each anchor. Anchors come in the order of their slots.
     Block run(std::span<const Anchor> anchors);
+    std::optional<Block> run_long(const Anchor& anchor) { return runner_->run_long(anchor); }
     bool keeps_block() const { return runner_->keeps_block(); }
     std::vector<float> read_last_block() const { return runner_->read_last_block(); }
     void wait() const { runner_->wait(); }

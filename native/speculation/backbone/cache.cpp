@@ -45,11 +45,11 @@ int DraftCache::entries_for(int length) const {
     return GGML_PAD(shape_.block + 1 + std::min(length, ring_), shape_.pad);
 }
 
-void DraftCache::write_mask(int slot, bool causal, int entries, ggml_fp16_t* mask) const {
+void DraftCache::write_mask(int slot, bool causal, int block, int entries, ggml_fp16_t* mask) const {
     const Range held = held_[slot];
-    std::fill_n(mask, shape_.block * entries, ggml_fp32_to_fp16(-INFINITY));
-    for (int row = 0; row < shape_.block; row++, mask += entries) {
-        for (int other = 0; other < (causal ? row + 1 : shape_.block); other++) {
+    std::fill_n(mask, block * entries, ggml_fp32_to_fp16(-INFINITY));
+    for (int row = 0; row < block; row++, mask += entries) {
+        for (int other = 0; other < (causal ? row + 1 : block); other++) {
             if (std::abs(row - other) < shape_.window) mask[other] = 0;
         }
         const int first = std::max(held.begin, first_needed(held.end + row)),

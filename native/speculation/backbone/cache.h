@@ -52,7 +52,7 @@ public:
     int entries_for(int length) const;  // that attention must read
 
     // Fills the attention mask [block, entries] of the block that follows a slot's positions.
-    void write_mask(int slot, bool causal, int entries, ggml_fp16_t* mask) const;
+    void write_mask(int slot, bool causal, int block, int entries, ggml_fp16_t* mask) const;
 
     // How many of a slot's first `wanted` positions can stay, if it is to hold a whole window at `length`.
     int reusable(int slot, int wanted, int length) const;

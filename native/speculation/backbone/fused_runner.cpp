@@ -18,13 +18,14 @@ public:
           model_(network_.model),
           gpu_(device.cuda),
           slots_at_once_(std::min<int>(lengths_.size(), kMaxPassRows / model_.block)),
+          block_rows_(std::max(slots_at_once_ * model_.block, model_.long_block)),
           features_(floats(most_waiting(), model_.feature_width())),
-          inputs_(floats(slots_at_once_ * model_.block, model_.hidden)),
-          outputs_(floats(slots_at_once_ * model_.block, model_.hidden)),
+          inputs_(floats(block_rows_, model_.hidden)),
+          outputs_(floats(block_rows_, model_.hidden)),
           context_(executor_, schedule(context_graph(network_, *executor_, features_.get()),
                                        std::min(kUsualIntake, most_waiting()), most_waiting())),
           block_(executor_, schedule(block_graph(network_, *executor_, n_ctx, inputs_.get(), outputs_.get()),
-                                     slots_at_once_ * model_.block, slots_at_once_ * model_.block)) {
+                                     block_rows_, block_rows_)) {
         if (std::ssize(lengths_) > slots_at_once_)
             gathered_ = floats(lengths_.size() * model_.block, model_.hidden);
         for (int row = 0; row < block_.max_rows(); row++) set_input(row, embeddings_.mask_row);
@@ -106,6 +107,21 @@ public:
         return result;
     }
 
+    std::optional<Block> run_long(const Anchor& anchor) override {
+        flush(anchor.slot);
+        std::vector<float> embedding(model_.hidden);
+        embeddings_.read(anchor.token, embedding.data());
+        set_input(0, embedding);
+        if (slots_at_once_ > 1) set_input(model_.block, embeddings_.mask_row);  // It may hold another anchor.
+        const Pass::Sequence sequence = chain(anchor.slot, lengths_[anchor.slot], model_.long_block,
+                                              [](DraftCache&, int row) { return row; });
+        block_.run({&sequence, 1});
+        last_ = {outputs_.get(), static_cast<size_t>(model_.long_block) * model_.hidden};
+        return Block{{last_.data(), GGML_TYPE_F32, {1, model_.long_block, model_.hidden}, gpu_},
+                     {0},
+                     {executor_->stream()}};
+    }
+
     std::vector<float> read_last_block() override {
         const float* values = executor_->fetch(last_.data(), last_.size());
         return {values, values + last_.size()};
@@ -141,7 +157,7 @@ private:
     }
 
     const BackboneModel& model_;
-    const int gpu_, slots_at_once_;
+    const int gpu_, slots_at_once_, block_rows_;
     std::shared_ptr<float> features_, inputs_, outputs_;
     std::shared_ptr<float> gathered_;  // the outputs of several passes
     Pass context_, block_;

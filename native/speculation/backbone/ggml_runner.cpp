@@ -167,7 +167,7 @@ void GgmlRunner::set_block(const DraftGraph& graph, const DraftGraph::Shape& sha
         const int used = shape.entries[kind.first];
         std::vector<ggml_fp16_t> mask(static_cast<size_t>(rows) * used);
         for (int i = 0; i < shape.slots; i++) {
-            network_.caches[kind.first].write_mask(shape.first_slot + i, kind.second, used,
+            network_.caches[kind.first].write_mask(shape.first_slot + i, kind.second, block, used,
                                                    &mask[static_cast<size_t>(i) * block * used]);
         }
         graph.set(tensor, mask.data());

@@ -14,6 +14,7 @@ struct BackboneModel {
     };
 
     int hidden, heads, kv_heads, head_width, block;
+    int long_block = block;  // that our kernels can run for one slot, if the drafter's kind allows more
     int window = 0;
     int conv_taps = 0, conv_group = 0;
     int mask_token;

@@ -39,7 +39,7 @@ std::vector<DraftCache::Shape> Network::cache_shapes(const BackboneModel& model,
     for (const bool sliding : {false, true}) {
         const int count = std::ranges::count(model.layers, sliding, &BackboneModel::Layer::sliding);
         if (!count) continue;
-        shapes.push_back({model.kv_heads * model.head_width, count, slots, model.block,
+        shapes.push_back({model.kv_heads * model.head_width, count, slots, model.long_block,
                           sliding ? model.window : INT32_MAX, n_ctx, device.is_cpu() ? 32 : 256,
                           exact ? GGML_TYPE_F32 : GGML_TYPE_F16, checkpoints, rewindable});
     }

@@ -93,7 +93,7 @@ RowGraph context_graph(const Network& network, Executor& executor, float* featur
 
 RowGraph block_graph(const Network& network, Executor& executor, int n_ctx, float* embeddings,
                      float* hidden) {
-    RowGraph graph(executor, n_ctx + network.model.block);
+    RowGraph graph(executor, n_ctx + network.model.long_block);
     RowGraphBuilder builder(graph, network);
     const int width = network.model.hidden;
     graph.output(DFlash(builder, network).run_block(graph.input(embeddings, width)), hidden, width, false);

@@ -42,6 +42,9 @@ public:
     // Anchors come in the order of their slots.
     virtual Block run(std::span<const Anchor> anchors) = 0;
 
+    // One block of BackboneModel::long_block rows. Empty on ggml's kernels, whose graphs have one shape.
+    virtual std::optional<Block> run_long(const Anchor&) { return {}; }
+
     // Whether a block outlasts other slots' append() and flush(). ggml's graphs may reuse its memory.
     virtual bool keeps_block() const = 0;
 

@@ -64,6 +64,7 @@ extern const DrafterKind kDflash2{
     .spec_type = "dflash",
     .matches = [](const GgufFile& file) { return selector_rank(file) > 0; },
     .read = read_head<Dflash2Model>,
+    .doubles_block = true,
 };
 
 std::unique_ptr<Selector> load_selector(const std::string& target, const std::string& draft,

@@ -7,6 +7,7 @@ namespace pydflash {
 namespace {
 
 constexpr int kFormatVersion = 1;
+constexpr int kLongestDoubledBlock = 32;
 
 }  // namespace
 
@@ -20,6 +21,7 @@ DraftFile::DraftFile(const std::string& path) : path(path) {
                 "' is not a drafter's with a head of its own");
         kind = found.name;
         if (found.architecture == kDflashArchitecture) backbone.emplace(file);
+        if (found.doubles_block && 2 * backbone->block <= kLongestDoubledBlock) backbone->long_block *= 2;
         head = found.read(file, backbone ? backbone->hidden : 0);
         file.refuse_rest();
 

@@ -3,9 +3,11 @@
 #include <cmath>
 #include <utility>
 
+#include "core/stopwatch.h"
 #include "core/threads.h"
 #include "speculation/backbone/backbone.h"
 #include "speculation/drafters/draft_file.h"
+#include "speculation/drafters/long_block.h"
 
 namespace pydflash {
 namespace {
@@ -75,7 +77,9 @@ protected:
 class BlockDrafter final : public HeadDrafter {
 public:
     BlockDrafter(const TargetModel& target, DraftFile file, bool screen)
-        : HeadDrafter(target, std::move(file), screen), embedding_(target.embedding()) {}
+        : HeadDrafter(target, std::move(file), screen),
+          embedding_(target.embedding()),
+          long_blocks_(file_.features(0).max_depth) {}
 
     Features features() const override { return file_.features(0); }
 
@@ -105,6 +109,7 @@ public:
 
     void rewind(int slot, int kept, int length) override {
         outdate(slot);
+        long_blocks_.forget(slot);
         backbone_->rewind(slot, kept, length);
     }
 
@@ -129,16 +134,44 @@ public:
         begun_.assign(anchors.begin(), anchors.end());
     }
 
+    // In a batch, the rows of a longer block would not be as cheap as they are for a lone request.
     std::vector<SlotDraft> draft(std::span<const DraftRequest> requests) override {
+        if (requests.size() == 1 && requests[0].long_depth && model().long_block > model().block)
+            return draft_alone(requests[0]);
+        run_blocks(requests);
+        return trees_of_block(requests);
+    }
+
+private:
+    std::vector<SlotDraft> draft_alone(DraftRequest request) {
+        const Stopwatch drafting;
+        std::optional<Backbone::Block> long_block;
+        if (long_blocks_.wants_long_block(request))
+            long_block = backbone_->run_long({request.slot, request.tokens.back()});
+        if (long_block) {
+            begun_.clear();
+            block_ = *long_block;
+            request.tree.max_depth = std::min(request.long_depth, model().long_block - first_row());
+        } else {
+            run_blocks({&request, 1});
+        }
+        std::vector<SlotDraft> drafts = trees_of_block({&request, 1});
+        long_blocks_.record(request, drafts[0].tree, request.tree.max_depth, drafting.seconds());
+        return drafts;
+    }
+
+    void run_blocks(std::span<const DraftRequest> requests) {
         std::vector<Anchor> anchors;
         for (const DraftRequest& request : requests) anchors.push_back({request.slot, request.tokens.back()});
         if (anchors != std::exchange(begun_, {})) block_ = backbone_->run(anchors);
+    }
+
+    std::vector<SlotDraft> trees_of_block(std::span<const DraftRequest> requests) const {
         DraftBatch batch{block_.hidden.slice(1, first_row(), deepest(requests)), deepest(requests)};
         batch.stream = block_.stream;
         return trees(std::move(batch), requests, block_.places);
     }
 
-private:
     const BackboneModel& model() const { return *file_.backbone; }
     int first_row() const { return !model().sample_from_anchor; }
 
@@ -148,6 +181,7 @@ private:
     }
 
     Array embedding_;
+    LongBlockPolicy long_blocks_;
     std::optional<Backbone> backbone_;
     Backbone::Block block_;
     std::vector<Anchor> begun_;  // the anchors of `block_`, if no draft has taken it yet

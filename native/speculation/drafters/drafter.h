@@ -19,6 +19,8 @@ struct DraftRequest {
     // For `auto`, and else 0: the tokens that a row of the target's pass costs, and that a second brings.
     float row_cost = 0;
     double tokens_per_second = 0;
+
+    int long_depth = 0;  // how deep `auto` lets a drafter go, if that can pass its usual depth
 };
 
 // What a drafter knows of a slot, in host memory.

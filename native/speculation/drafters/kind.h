@@ -45,6 +45,9 @@ struct DrafterKind {
     // In place of `read`, for a kind whose file llama.cpp loads.
     std::unique_ptr<Drafter> (*make)(const TargetModel& target, const std::string& path,
                                      const TargetOptions&);
+
+    // Whether its backbone and head still guess well at twice the block that they were trained for.
+    bool doubles_block = false;
 };
 
 template <class Kind>
