@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
-from pydflash.bench.contest import positive
 from suite.servers import Client, serve
 
 from pydflash.bench import pairs
+from pydflash.terminal.values import positive
 
 TIMEOUT = 900  # seconds for one request
 COLOURS = ["red", "blue", "green", "orange", "purple"]
