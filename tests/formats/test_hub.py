@@ -120,6 +120,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_the_projector_beside_a_model_is_taken_when_images_may_come(hub, tmp_path):
     vision.qwen2vl().save((repo := hub.repo("lab/seeing")) / "tiny-Q8_0.gguf")
     vision.qwen_projector().save(repo / "mmproj-F16.gguf")
