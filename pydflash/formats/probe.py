@@ -51,7 +51,10 @@ def _child(extension_folder: str, path: str, draft: str, projector: str) -> None
 
     _limit(resource.RLIMIT_CORE, 0)
     if (usage := Path("/proc/self/statm")).exists():
-        _limit(resource.RLIMIT_DATA, int(usage.read_text().split()[5]) * resource.getpagesize() + MEMORY)
+        used = int(usage.read_text().split()[5]) * resource.getpagesize()
+        # mtmd allocates a projector's weights even where it does not read them.
+        weights = Path(projector).stat().st_size if projector else 0
+        _limit(resource.RLIMIT_DATA, used + weights + MEMORY)
     options = TargetOptions()
     options.device, options.n_ctx, options.n_threads = "cpu", 64, 1
     options.set_mmproj(projector)

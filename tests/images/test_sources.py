@@ -12,6 +12,7 @@ import PIL.Image
 import pytest
 
 import pydflash
+from pydflash.formats import probe, projector
 from pydflash.generation.images import decoding, download, prompt
 from pydflash.generation.images.sources import MediaAccess
 from tests.images.conftest import GREEDY
@@ -139,6 +140,19 @@ def test_a_wrong_projector_is_named(models, tmp_path):
             models.load("qwen3vl", False, mmproj=model.save(tmp_path / "wrong.gguf"))
     with pytest.raises(pydflash.ModelError, match="vocabulary lacks tokens"):
         models.load("qwen2vl", False, mmproj=models.files("tiled")[1])
+
+
+@pytest.mark.slow
+def test_a_projector_may_be_larger_than_the_probes_memory(tmp_path):
+    """Qwen3.5's is, at about 900 MB."""
+    model = vision.qwen_projector()
+    width = model.tensors["v.position_embd.weight"].shape[1]
+    side = int((probe.MEMORY / 4 / width) ** 0.5) + 100
+    model.tensors["v.position_embd.weight"] = np.zeros((side * side, width), np.float32)
+    file = model.save(tmp_path / "large.gguf")
+    assert file.stat().st_size > probe.MEMORY
+    projector.try_projector(targets.tiny().save(tmp_path / "target.gguf"), file)
+    file.unlink()
 
 
 def test_file_urls_stay_in_their_folder(tmp_path):
