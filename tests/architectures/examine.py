@@ -19,6 +19,9 @@ SAMPLING = {"temperature": 1e6, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 1, "
 LIMIT = 3e-3
 LIMITS = {"gemma3n": 3e-2}
 
+# llama.cpp's flash attention on CUDA is 0.1 to 0.5 from its own CPU for these. Without it, the two agree.
+WITHOUT_FLASH_ATTENTION_ON_A_GPU = {"gemma3n", "gemma4"}
+
 
 @dataclass
 class Outcome:
@@ -56,9 +59,10 @@ def examine(path, device="cpu", prompt_length=40, float32=True):
 
 def _examine(path, device, prompt_length, precise):
     options = {"device": device, "n_ctx": prompt_length + 200, "n_threads": 1}
+    unfused = device != "cpu" and path.stem in WITHOUT_FLASH_ATTENTION_ON_A_GPU
     try:
         with kernels(False):
-            llama = pydflash.Generator(path, False, **options)
+            llama = pydflash.Generator(path, False, **options | ({"flash_attn": False} if unfused else {}))
     except pydflash.ModelError as error:
         return Outcome("refused", str(error).replace(str(path), "").strip(": "))
     length = min(prompt_length, llama.info.n_ctx - TOKENS)  # A table of positions has an end.
