@@ -10,8 +10,9 @@ namespace {
 template <bool kPrompt, int kWidth, int kProducers, int kBlocksPerSm, int kConsumerRegistersOf,
           int kProducerRegistersOf>
 struct WgmmaShape : Shape<kPrompt, kWidth, kTile, kPrompt ? 8 : 4, kProducers, kBlocksPerSm> {
-    [[maybe_unused]] static constexpr int kConsumerRegisters = kConsumerRegistersOf,
-                                          kProducerRegisters = kProducerRegistersOf;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    static constexpr int kConsumerRegisters = kConsumerRegistersOf, kProducerRegisters = kProducerRegistersOf;
+#endif
 
     // Shared memory holds wide queries. Narrow ones are in registers, which leaves room for a prompt's
     // totals.
