@@ -37,9 +37,13 @@ class FailureError(Exception):
 class Drafter(scripted.SideBranch):
     """Is right for two tokens, and then leads with a wrong branch. So each draft is accepted only in part."""
 
+    def __init__(self, text, vocab_size):
+        super().__init__(text, depths=(3,), decoy_length=2)
+        self.vocab_size = vocab_size
+
     def __call__(self, tokens, budget):
         nodes, parents = super().__call__(tokens, min(budget, 8))
-        return [token % VOCABULARY for token in nodes], parents
+        return [token % self.vocab_size for token in nodes], parents
 
 
 def verified_rows(generator, prompts, **options):
@@ -71,7 +75,7 @@ def _examine(path, device, prompt_length, precise):
     reference = dict(rows)
     text = prompt + output.tokens
 
-    generator = pydflash.Generator(path, Drafter(text, depths=(3,), decoy_length=2), n_parallel=3, **options)
+    generator = pydflash.Generator(path, Drafter(text, llama.info.vocab_size), n_parallel=3, **options)
     if generator.info.chain_refusal:
         return Outcome("no drafts", generator.info.chain_refusal)
     plain = {}
