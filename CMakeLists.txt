@@ -13,7 +13,6 @@ include(ggml/cuda.cmake)
 # For checks, which compile for longer than they run. docs/install.md says what it leaves out.
 if("$ENV{PYDFLASH_QUICK_BUILD}")
     set(quick -DQUICK=ON)
-    string(APPEND CMAKE_CUDA_FLAGS " -Xcicc -O1 -Xptxas -O0")
 endif()
 
 build_ggml_part(core_libraries core ${quick})

@@ -124,9 +124,10 @@ if(NOT cuda_mode STREQUAL "off")
     set(twins pipeline usual_pipeline delta_rule prompt_delta_rule)
     list(TRANSFORM twins REPLACE ".+" "kernels/cuda/pass/\\0.cu")
     set_source_files_properties(${twins} PROPERTIES COMPILE_OPTIONS -fmad=false)
-    # CUDA 12.4's assembler does not finish this file with the quick build's flags.
     if(quick)
-        set_source_files_properties(kernels/cuda/pass/attention_wgmma.cu PROPERTIES COMPILE_OPTIONS "-Xcicc=-O3;-Xptxas=-O3")
+        set(unoptimised ${sources})
+        list(FILTER unoptimised EXCLUDE REGEX "attention_wgmma")  # which CUDA 12.4's assembler would never finish
+        set_property(SOURCE ${unoptimised} APPEND PROPERTY COMPILE_OPTIONS -Xcicc=-O1 -Xptxas=-O0)
     endif()
     add_library(pydflash-cuda MODULE ${sources})
     target_link_libraries(pydflash-cuda PRIVATE pydflash_headers)
