@@ -17,8 +17,8 @@ from pydflash.heads.head import Head, Path, Shard, placement
 class ArcticSpeculator(Head[_native.ArcticSpeculator]):
     """Proposes a few tokens from the target's newest hidden state, with a small MLP or LSTM.
 
-    `tensors` have the names of our GGUF (docs/formats.md). `head_type` makes a quantised copy of the head for
-    batches of up to 32; with `always_quantized` it serves all batches, and is the only one kept.
+    `tensors` have the names of our GGUF (docs/drafter-files.md). `head_type` makes a quantised copy of the
+    head for batches of up to 32; with `always_quantized` it serves all batches, and is the only one kept.
     """
 
     def __init__(

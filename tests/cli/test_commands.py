@@ -120,7 +120,8 @@ def test_serve_without_its_extra_says_how_to_install_it(run, monkeypatch):
 
 
 def test_the_manual_has_every_flag():
-    manual = set(re.findall(r"-[\w-]+", (Path(__file__).parents[2] / "docs" / "command.md").read_text()))
+    pages = [Path(__file__).parents[2] / "docs" / page for page in ("command.md", "flags.md")]
+    manual = {flag for page in pages for flag in re.findall(r"-[\w-]+", page.read_text())}
     shown = set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", generate._parser().format_help(), re.MULTILINE))
     assert "--ddtree-budget" in shown
     assert shown - manual == set()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.benchmarks import ROOT, figures
 
-MANUAL = (ROOT / "docs" / "server.md").read_text(encoding="utf-8")
+MANUAL = "".join((ROOT / "docs" / f"{page}.md").read_text("utf-8") for page in ("server", "api", "tools"))
 USUAL_URL = "http://127.0.0.1:9931"
 
 
