@@ -29,12 +29,13 @@ from pydflash.core.hardware import Device
 from pydflash.core.text import read_prompts
 from pydflash.terminal.values import positive
 
-COLUMNS = "{:12} {:16} {:>8} {:>10} {:>10} {:>6} {:>10}"
+COLUMNS = "{:15} {:16} {:>8} {:>10} {:>10} {:>6} {:>10}"
 
 
 def own_measure(text: str) -> cases.Measure:
     measure = cases.Measure.parse(text)
-    sizes = {"prompt": 1, "turn": 2, "round": 1, "clients": 1, "stall": 1, "chat": 0}
+    sizes = {"prompt": 1, "turn": 2, "round": 1, "clients": 1, "stall": 1, "prefix": 2, "restore": 1}
+    sizes |= {"load": 0, "chat": 0}
     if sizes.get(measure.kind) != len(measure.sizes) or min(measure.sizes, default=1) < 1:
         raise argparse.ArgumentTypeError(f"{text} is none of\n{cases.MEASURES}")
     return measure
@@ -69,9 +70,7 @@ def parse_arguments() -> argparse.Namespace:
         help="holds llama-server, llama-bench and llama-batched-bench (default: measure pydflash alone)",
     )
     add("--folder", type=Path, help="keeps the random models for later runs (default: a temporary one)")
-    add(
-        "--discard", action="store_true", help="delete each random model after its last case; all take 100 GB"
-    )
+    add("--discard", action="store_true", help="delete each random model after its last case; they are large")
     add(
         "--write-ahead",
         action="store_true",
@@ -105,6 +104,8 @@ def parse_arguments() -> argparse.Namespace:
     for program in {cases.CASES[name].peer for name in args.cases} if args.stock else ():
         if program and not (args.stock / program).is_file():
             parser.error(f"{args.stock / program} does not exist; docs/benchmarks.md says how to build it")
+    if len(args.measure or ()) > 1 and {"restore", "load"} & {measure.kind for measure in args.measure}:
+        parser.error("restore and load start processes of their own, so each must be the only --measure")
     args.texts = read_prompts(args.file) if args.file else PROMPTS
     return args
 
@@ -112,7 +113,8 @@ def parse_arguments() -> argparse.Namespace:
 def chosen_case(name: str, args: argparse.Namespace) -> Case:
     case = cases.CASES[name]
     if name == "own" and args.measure:
-        return replace(case, measures=tuple(args.measure))
+        peer = None if args.measure[0].kind == "load" else case.peer
+        return replace(case, measures=tuple(args.measure), peer=peer)
     return case.shrunk() if args.tiny else case
 
 

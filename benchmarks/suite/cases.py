@@ -1,5 +1,6 @@
 """What can be raced. A case is a model, the flags that both sides get, and what is measured on them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,6 +10,8 @@ from pydflash.bench import pairs
 from pydflash.bench.weights import TYPES
 
 CLIENT_PROMPT, CLIENT_REPLY = 256, 128  # tokens
+OWN_TOKENS = 16  # that follow a shared or restored prefix
+DRAFTED = 7  # tokens a round
 TINY_DIVISOR = 32  # of the token counts, with --tiny
 
 MEASURES = """\
@@ -17,12 +20,17 @@ MEASURES = """\
   round:N    a round after N tokens; random drafts are rejected, and without a drafter it is a plain step
   clients:K  for K clients at once, each with 256 tokens in and 128 out
   stall:N    the longest wait of a streaming client, while another's prompt of N tokens is read
+  prefix:K+N for K clients at once to get a first token, whose prompts share their first N tokens;
+             also the tokens that the server read for all of them
+  restore:N  for a new server to restore N saved tokens from disk, and give the next turn's first token;
+             also the time to read them as a prompt, to save them, and for the disk to deliver the file
+  load       the checks of the first and the second load of a model, each in a new process
   chat       a token of the replies to every third prompt of -f, the prompts' time included"""
 
 
 @dataclass(frozen=True)
 class Measure:
-    """One of `MEASURES`, or `rows:N` for a single pass, or a figure that a peer adds by itself."""
+    """One of `MEASURES`, or `rows:N` for a single pass, or a further figure that one of them gives."""
 
     kind: str
     sizes: tuple[int, ...] = ()
@@ -32,8 +40,25 @@ class Measure:
         kind, _, sizes = text.partition(":")
         return Measure(kind, tuple(map(int, sizes.split("+"))) if sizes else ())
 
+    @property
+    def clients(self) -> int:
+        return self.sizes[0] if self.kind in ("clients", "prefix") else 2 if self.kind == "stall" else 1
+
+    @property
+    def unit(self) -> str:
+        return {"memory": "MiB", "file": "MiB", "read": "tokens"}.get(self.kind, "ms")
+
+    def shrunk(self) -> "Measure":
+        """Only counts of tokens shrink."""
+        kept = {"clients": 1, "prefix": 1, "rows": 1}.get(self.kind, 0)
+        shorter = (-(-size // TINY_DIVISOR) for size in self.sizes[kept:])
+        return replace(self, sizes=(*self.sizes[:kept], *shorter))
+
     def __str__(self) -> str:
         return f"{self.kind}:{'+'.join(map(str, self.sizes))}" if self.sizes else self.kind
+
+
+Figures = Iterator[tuple[Measure, float]]
 
 
 @dataclass(frozen=True)
@@ -47,8 +72,9 @@ class RandomModel:
     def sizes(self) -> pairs.Shape:
         shape = pairs.SHAPES[self.shape]
         if self.tiny:
+            experts = {"experts": shape.experts // 4, "experts_used": shape.experts_used}
             return pairs.Shape(
-                shape.architecture, 512, 2048 if "moe" in shape.architecture else 256, 8, 2048, 2, 1
+                shape.architecture, 512, 64 * shape.experts_used or 256, 8, 2048, 2, 1, **experts
             )
         return replace(shape, num_hidden_layers=self.layers or shape.num_hidden_layers)
 
@@ -67,16 +93,11 @@ class Case:
 
     @property
     def slots(self) -> int:
-        return max({"clients": sum(m.sizes), "stall": 2}.get(m.kind, 1) for m in self.measures)
+        return max(measure.clients for measure in self.measures)
 
     def shrunk(self) -> "Case":
         """With a tiny model and short prompts, to try the suite itself."""
-        measures = (
-            replace(m, sizes=tuple(-(-size // TINY_DIVISOR) for size in m.sizes))
-            if m.kind in ("prompt", "turn", "round", "stall", "gemm")
-            else m
-            for m in self.measures
-        )
+        measures = (measure.shrunk() for measure in self.measures)
         return replace(self, model=self.model and replace(self.model, tiny=True), measures=tuple(measures))
 
 
@@ -115,12 +136,28 @@ GEMMS = {
     f"gemm-{type}": Case(RandomModel("8b", type, 8), measures("gemm:2048"), None, drafts=False)
     for type in ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs")
 }
+FAMILIES = {
+    name: Case(RandomModel(name), measures("round:128"))
+    for name in ("gemma-4-26b", "glm-4.7-flash", "nemotron-3-nano")
+}
+CACHES = {
+    "8b-prefix": Case(RandomModel("8b"), measures("prefix:4+20000")),
+    "27b-prefix": Case(RandomModel("27b", layers=16), measures("prefix:4+20000")),
+    "27b-restore": Case(RandomModel("27b"), measures("restore:32000")),
+}
 OTHERS = {
+    "27b-load": Case(RandomModel("27b"), measures("load"), None, drafts=False),
     "8b-plain": Case(RandomModel("8b"), measures("round:128"), drafts=False),
     "8b-stall": Case(RandomModel("8b"), measures("stall:8192"), drafts=False),
     "27b": Case(RandomModel("27b"), _27B),
     "own": Case(None, measures("chat")),
     "same-bits": Case(None, measures("same-bits"), None),
 }
-CASES = MAIN | BY_TYPE | GEMMS | OTHERS
-GROUPS = {"main": list(MAIN), "types": list(BY_TYPE), "gemms": list(GEMMS)}
+CASES = MAIN | BY_TYPE | GEMMS | FAMILIES | CACHES | OTHERS
+GROUPS = {
+    "main": list(MAIN),
+    "types": list(BY_TYPE),
+    "gemms": list(GEMMS),
+    "families": list(FAMILIES),
+    "caches": list(CACHES),
+}

@@ -9,7 +9,7 @@ from pydflash.bench.weights import BLOCKS
 from pydflash.formats.check import checked_header
 from pydflash.formats.gguf_file import from_header
 
-from .cases import CLIENT_PROMPT, CLIENT_REPLY, Measure
+from .cases import CLIENT_PROMPT, CLIENT_REPLY, DRAFTED, Measure
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,20 @@ class Work:
             return sum(tensor.shape[axis] for name, tensor in layers.items() if name.endswith(suffix))
 
         weights, size = BLOCKS[cache_type]
-        self.cell_bytes = (total("attn_k.weight", 0) + total("attn_v.weight", 0)) * size / weights
+        cached = "attn_k.weight", "attn_v.weight", "attn_kv_a_mqa.weight"
+        self.cell_bytes = sum(total(name, 0) for name in cached) * size / weights
         self.cell_flop = 4 * total("attn_output.weight", 1)  # for one token's look at one cached token
 
         self.draft_bytes = self.draft_flop = 0
         if draft:
             tensors = from_header(checked_header(draft, "drafter")).tensors.items()
             self.draft_bytes = head.nbytes + sum(
-                t.nbytes for name, t in tensors if name.startswith(("blk.", "fc."))
+                t.nbytes * (chosen if "_exps." in name else 1)
+                for name, t in tensors
+                if name.startswith(("blk.", "fc."))
             )
+            if any(".nextn." in name for name, _ in tensors):  # An MTP layer runs once for each token.
+                self.draft_bytes *= DRAFTED
             reads_prompts = ("fc.weight", "attn_k.weight", "attn_v.weight")
             self.draft_flop = 2 * sum(
                 math.prod(t.shape) for name, t in tensors if name.endswith(reads_prompts)
@@ -73,6 +78,8 @@ class Work:
         match measure.kind, measure.sizes:
             case "prompt" | "rows", (new,):
                 size, flop = self.all_bytes, self.prompt_flop(0, new)
+            case "prefix", (_, shared):
+                size, flop = self.all_bytes, self.prompt_flop(0, shared)
             case "turn", (cached, new):
                 size, flop = self.all_bytes + cached * self.cell_bytes, self.prompt_flop(cached, new)
             case "round", (cached,):

@@ -2,8 +2,10 @@
 
 import argparse
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -12,13 +14,12 @@ from pydflash import formats
 from pydflash.bench import pairs
 from pydflash.formats import reader, writer
 
-from . import passes, servers
-from .cases import CLIENT_PROMPT, CLIENT_REPLY, Case, Measure
+from . import loads, passes, restoring, servers
+from .cases import CLIENT_PROMPT, CLIENT_REPLY, DRAFTED, Case, Figures, Measure
 from .floors import Limits, Work
 from .worker import Worker
 
 MEMORY = Measure("memory")
-DRAFTED = 7  # tokens a round
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,6 @@ class Result:
     ours: float | None
     stock: float | None
     floor: float | None  # the best that is possible
-
-
-Figures = Iterator[tuple[Measure, float]]
 
 
 def random_files(case: Case, folder: Path) -> dict[str, Path]:
@@ -75,8 +73,8 @@ class Runner:
             if measure.kind == "gemm":  # a whole pass, so the matmuls alone are faster
                 rate = ours and work.token_flop * measure.sizes[0] / ours / 1e9
                 return Result(str(measure), "TFLOP/s", rate, None, limits.flops and limits.flops / 1e12)
-            unit = "MiB" if measure == MEMORY else "ms"
-            return Result(str(measure), unit, ours, stock.pop(measure, None), work.floor_ms(measure, limits))
+            floor = work.floor_ms(measure, limits)
+            return Result(str(measure), measure.unit, ours, stock.pop(measure, None), floor)
 
         for measure, figure in self._guarded("pydflash", self._ours()):
             yield result(measure, figure)
@@ -96,8 +94,11 @@ class Runner:
                 passes.our_passes, self._target, rows, args.repeats, args.device, args.threads
             )
             yield from zip(measures, times, strict=True)
+        elif measures[0].kind == "load":
+            yield from loads.first_and_second_load(self._worker, self._target, args.device, args.threads)
         else:
-            yield from self._served([sys.executable, "-m", "pydflash", "serve"], self._draft, self._context())
+            program = [sys.executable, "-m", "pydflash", "serve"]
+            yield from self._served([*program, "--kv-unified-per-slot", str(self._context())], self._draft)
 
     def _stock(self) -> Figures:
         args, case = self._args, self._case
@@ -116,25 +117,33 @@ class Runner:
             command = [program, *self._model_flags(), "-c", str(case.slots * self._context())]
             yield case.measures[0], passes.llama_batched_bench(command, case.slots, args.timeout)
         else:
-            # llama-server's -c is for all slots together.
-            yield from self._served([program], self._draft_with_tokenizer(), case.slots * self._context())
+            yield from self._served([program], self._draft_with_tokenizer())
 
-    def _served(self, program: list[str], draft: Path | None, context: int) -> Figures:
+    def _served(self, program: list[str], draft: Path | None) -> Figures:
         args, case = self._args, self._case
-        flags = ["-c", str(context), "-np", str(case.slots), *case.flags]
+        flags = ["-c", str(case.slots * self._context()), "-np", str(case.slots), *case.flags]
         if draft:
             described = formats.describe(draft)
-            kind = described.kind if described.role == "drafter" else "simple"
+            model_kind = "mtp" if described.settings.get("mtp_layers") else "simple"
+            kind = described.kind if described.role == "drafter" else model_kind
             flags += ["-md", str(draft), "--spec-type", f"draft-{kind}", "--spec-draft-n-max", str(DRAFTED)]
         elif "--spec-type" not in args.flags:
             flags += ["--spec-type", "ngram-mod" if case.drafts else "none"]
         # Left to itself, pydflash would stop drafting for a random pair. llama-server ignores the field.
         fields = {"speculation": "chain"} if draft and case.model else {}
         command = [*program, *self._model_flags(), *flags, *args.flags]
+        serve = partial(
+            servers.serve, fields=fields, repeats=args.repeats, timeout=args.timeout, texts=args.texts
+        )
+        if case.measures[0].kind == "restore":
+            with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+                saving = partial(serve, [*command, "--slot-save-path", folder])
+                yield from restoring.save_and_restore(saving, Path(folder), *case.measures[0].sizes)
+            return
         before = servers.gpu_memory() if args.device != "cpu" and case.slots == 1 else None
-        with servers.serve(command, fields, args.repeats, args.timeout, args.texts) as client:
+        with serve(command) as client:
             for measure in case.measures:
-                yield measure, client.take(measure)
+                yield from client.take(measure)
             if before is not None:
                 yield MEMORY, (servers.gpu_memory() or 0) - before
 

@@ -8,6 +8,7 @@ import shutil
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import pairwise
 from typing import Any
 
-from .cases import CLIENT_PROMPT, CLIENT_REPLY, Measure
+from .cases import CLIENT_PROMPT, CLIENT_REPLY, OWN_TOKENS, Figures, Measure
 
 Json = dict[str, Any]
 
@@ -38,8 +39,13 @@ class Client:
         self._cached: list[int] = []  # the last new prompt
         self.pid = 0  # the server's
 
-    def take(self, measure: Measure) -> float:
-        return getattr(self, measure.kind)(*measure.sizes)
+    def take(self, measure: Measure) -> Figures:
+        if measure.kind == "prefix":
+            yield from zip(
+                (measure, Measure("read", measure.sizes)), self.prefix(*measure.sizes), strict=True
+            )
+        else:
+            yield measure, getattr(self, measure.kind)(*measure.sizes)
 
     def prompt(self, size: int) -> float:
         runs = self._repeats if size < LONG_PROMPT else max(1, self._repeats // 3)
@@ -50,7 +56,7 @@ class Client:
             self._first_token(self._new_prompt(cached))
         times = []
         for _ in range(self._repeats):
-            self._cached = self._cached + self._tokens(new)
+            self._cached = self._cached + self.tokens(new)
             times.append(self._first_token(self._cached))
         return statistics.median(times)
 
@@ -63,7 +69,7 @@ class Client:
 
     def clients(self, count: int) -> float:
         def at_once(reply: int) -> float:
-            prompts = [self._tokens(CLIENT_PROMPT) for _ in range(count)]
+            prompts = [self.tokens(CLIENT_PROMPT) for _ in range(count)]
             start = time.perf_counter()
             with ThreadPoolExecutor(count) as pool:
                 list(pool.map(self._complete, prompts, [reply] * count))
@@ -72,11 +78,27 @@ class Client:
         at_once(8)
         return min(at_once(CLIENT_REPLY) for _ in range(max(1, self._repeats // 3)))
 
+    def prefix(self, count: int, size: int) -> tuple[float, int]:
+        shared = self.tokens(size)
+        return self.first_tokens([shared + self.tokens(OWN_TOKENS) for _ in range(count)])
+
+    def first_tokens(self, prompts: list[list[int]]) -> tuple[float, int]:
+        """Sends the prompts at once. Gives the time until all have a token, and the tokens that were read."""
+        start = time.perf_counter()
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            timings = list(pool.map(self._complete, prompts, [1] * len(prompts)))
+        return 1e3 * (time.perf_counter() - start), sum(timing["prompt_n"] for timing in timings)
+
+    def slot_action(self, action: str, filename: str) -> float:
+        start = time.perf_counter()
+        self.post(f"/slots/0?action={action}", {"filename": filename})
+        return 1e3 * (time.perf_counter() - start)
+
     def stall(self, size: int) -> float:
-        body = {"prompt": self._tokens(32), "n_predict": size + 1000, "ignore_eos": True, "stream": True}
+        body = {"prompt": self.tokens(32), "n_predict": size + 1000, "ignore_eos": True, "stream": True}
         with ThreadPoolExecutor(1) as pool, self._ask("/completion", body) as stream:
             stream.readline()
-            other, times = pool.submit(self._first_token, self._tokens(size)), [time.perf_counter()]
+            other, times = pool.submit(self._first_token, self.tokens(size)), [time.perf_counter()]
             while stream.readline():
                 times.append(time.perf_counter())
                 if other.done():
@@ -102,13 +124,13 @@ class Client:
         return False
 
     def warm_up(self) -> None:
-        self._complete(self._tokens(600), 8)
+        self._complete(self.tokens(600), 8)
 
-    def _tokens(self, count: int) -> list[int]:
+    def tokens(self, count: int) -> list[int]:
         return [self._random.randrange(300, 2000) for _ in range(count)]
 
     def _new_prompt(self, size: int) -> list[int]:
-        self._cached = self._tokens(size)
+        self._cached = self.tokens(size)
         return self._cached
 
     def _first_token(self, prompt: list[int]) -> float:
@@ -125,7 +147,8 @@ class Client:
 
     @contextmanager
     def _ask(self, path: str, body: Json | None) -> Iterator[http.client.HTTPResponse]:
-        data = body and json.dumps(body | self._fields | {"temperature": 0})
+        options = {} if path.startswith("/slots") else self._fields | {"temperature": 0}
+        data = body and json.dumps(body | options)
         with closing(
             http.client.HTTPConnection("127.0.0.1", self._port, timeout=self._timeout)
         ) as connection:
@@ -160,6 +183,10 @@ def serve(
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError("the server did not start")
                 time.sleep(0.05)
+            # pread leaves the position alone, which the server's writes share.
+            for line in os.pread(log.fileno(), 1 << 16, 0).decode(errors="replace").splitlines():
+                if ", not exact, since" in line:
+                    print(f"warning: pydflash runs on its fallback; {line}", file=sys.stderr)
             client.warm_up()
             yield client
         except (OSError, RuntimeError, http.client.HTTPException) as error:

@@ -1,11 +1,12 @@
-"""The benchmark suite, on tiny models. Only the last test needs a stock build of llama.cpp."""
+"""The benchmark suite, on tiny models. The last two tests need a stock build of llama.cpp."""
 
 import json
+import math
 from xml.etree import ElementTree
 
 import pytest
 
-from pydflash.bench import pairs
+from pydflash.bench import pairs, targets, weights
 from pydflash.formats.check import checked_header
 from pydflash.formats.gguf_file import from_header
 from tests.support.benchmarks import script
@@ -66,8 +67,40 @@ def test_a_mix_has_its_types_at_the_right_scale(tmp_path):
     tensors = from_header(checked_header(path, "target")).tensors
     matrices = [tensor for name, tensor in tensors.items() if len(tensor.shape) == 2]
     types = {tensor.type.name.lower() for tensor in matrices}
-    assert len(types) >= 8 and types <= set(pairs.MIXES["ud-q2_k_xl"])
+    assert len(types) >= 8 and types <= set(weights.MIXES["ud-q2_k_xl"])
     assert [tensor.read().std() for tensor in matrices] == pytest.approx([1 / 16] * len(matrices), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("gemma-4-26b", 25.2), ("glm-4.7-flash", 29.9), ("nemotron-3-nano", 31.6)]
+)
+def test_a_shape_has_as_many_weights_as_the_published_model(name, billions):
+    tensors = targets.random_target(pairs.SHAPES[name], "q4_k").tensors.values()
+    assert round(sum(math.prod(tensor.shape) for tensor in tensors) / 1e9, 1) == billions
+
+
+def test_experts_whose_rows_do_not_suit_a_k_quant_are_written_as_q5_0(tmp_path):
+    shape = pairs.Shape("qwen3moe", 256, 96, 1, 512, 2, 1, experts=3, experts_used=1)
+    pairs.write_target(path := tmp_path / "moe.gguf", shape)
+    down = from_header(checked_header(path, "target")).tensors["blk.0.ffn_down_exps.weight"]
+    assert down.type.name == "Q5_0"
+    assert down.read().std() == pytest.approx(96**-0.5, rel=0.1)
+
+
+@pytest.mark.slow
+def test_only_the_first_load_is_checked(tmp_path):
+    done, rows = race(tmp_path, "27b-load")
+    assert done.returncode == 0, done.stderr
+    times = {measure: row["ours"] for (_, measure), row in rows.items()}
+    assert list(times) == ["probe:1", "load:1", "probe:2", "load:2", "check"]
+    assert times["check"] == times["load:1"] - times["load:2"]
+
+
+@pytest.mark.slow
+def test_each_family_drafts_on_our_kernels(tmp_path):
+    done, rows = race(tmp_path, "families")
+    assert done.returncode == 0 and "fallback" not in done.stderr, done.stderr
+    assert len(rows) == 3 and all(row["ours"] > 0 for row in rows.values())
 
 
 def test_the_chart_has_a_scale_for_each_panel(tmp_path):
@@ -99,3 +132,13 @@ def test_both_sides_give_figures(stock, tmp_path):
     assert done.returncode == 0, done.stderr
     assert len(rows) == 8 and all(row["ratio"] > 0 for row in rows.values())
     assert not list(tmp_path.glob("*.gguf"))
+
+
+@pytest.mark.slow
+def test_both_servers_run_the_families_and_the_caches(stock, tmp_path):
+    done, rows = race(tmp_path, "families", "8b-prefix", "27b-restore", "--stock", stock)
+    assert done.returncode == 0, done.stderr
+    assert all(row["ratio"] > 0 for row in rows.values())
+    for side in "ours", "stock":
+        assert 625 + 4 * 16 <= rows["8b-prefix", "read:4+625"][side] <= 4 * (625 + 16)
+        assert 16 <= rows["27b-restore", "read:1000"][side] < 32
