@@ -25,7 +25,7 @@ Texts = list[tuple[list[int], list[int]]]  # prompts and their answers
 
 
 def write_answers(model: Path, device: str) -> Texts:
-    with pydflash.Generator(model, draft=False, device=device, n_ctx=512, n_parallel=4) as generator:
+    with pydflash.Generator(model, draft=False, device=device, n_ctx_per_slot=512, n_parallel=4) as generator:
         prompts = decoding.encode(generator, PROMPTS)
         answers = generator.generate_batch(prompts, max_tokens=ROWS, ignore_eos=True, seed=0)
     return [(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]

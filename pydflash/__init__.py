@@ -9,7 +9,7 @@ from pydflash.errors import DraftWarning, ModelError
 from pydflash.generation.chat.conversation import ChatOptions
 from pydflash.generation.chat.replies import ChatChunk, ChatReply, ToolCall, ToolCallDelta
 from pydflash.generation.generator import Generator
-from pydflash.generation.info import GeneratorInfo
+from pydflash.generation.info import CacheUsage, GeneratorInfo
 from pydflash.generation.options import Options
 from pydflash.generation.results import (
     Chunk,
@@ -33,6 +33,7 @@ __all__ = [
     "MAX_CACHED_GRAPHS",
     "ArcticSpeculator",
     "Backbone",
+    "CacheUsage",
     "ChatChunk",
     "ChatOptions",
     "ChatReply",

@@ -24,6 +24,7 @@ void bind_options(nb::module_& m) {
     target.def(nb::init<>())
         .def_rw("device", &T::device)
         .def_rw("n_ctx", &T::n_ctx)
+        .def_rw("n_ctx_per_slot", &T::n_ctx_per_slot)
         .def_rw("n_parallel", &T::n_parallel)
         .def_rw("max_tree_budget", &T::max_tree_budget)
         .def_rw("n_threads", &T::n_threads)
@@ -183,12 +184,18 @@ void bind_results(nb::module_& m) {
         .def_ro("processed", &PromptProgress::processed)
         .def_ro("seconds", &PromptProgress::seconds);
 
+    nb::class_<CacheUsage>(m, "CacheUsage")
+        .def_ro("used_tokens", &CacheUsage::used_tokens)
+        .def_ro("waiting_requests", &CacheUsage::waiting_requests)
+        .def_ro("preemptions", &CacheUsage::preemptions);
+
     using I = GeneratorInfo;
     nb::class_<I>(m, "GeneratorInfo")
         .def_ro("device", &I::device)
         .def_ro("device_description", &I::device_description)
         .def_ro("vocab_size", &I::vocab_size)
         .def_ro("n_ctx", &I::n_ctx)
+        .def_ro("n_ctx_pool", &I::n_ctx_pool)
         .def_ro("n_ctx_train", &I::n_ctx_train)
         .def_prop_ro("mtp_refusal", [](const I& self) { return to_bytes(self.mtp_refusal); })
         .def_ro("n_parallel", &I::n_parallel)
@@ -260,6 +267,7 @@ void bind_generator(nb::module_& m) {
         .def("submit", &Generator::submit, "request"_a, WithoutGil())
         .def("cancel", &Generator::cancel, "request"_a)
         .def("progress", &Generator::progress)
+        .def("cache_usage", &Generator::cache_usage)
         .def("step", &Generator::step, WithoutGil());
 }
 

@@ -52,6 +52,8 @@ void bind_models(nb::module_& m) {
                              problems.push_back(to_bytes(problem));
                          return problems;
                      })
+        .def_ro("n_ctx", &DryRun::n_ctx)
+        .def_ro("n_ctx_pool", &DryRun::n_ctx_pool)
         .def_ro("target_cache_bytes", &DryRun::target_cache_bytes)
         .def_ro("draft_cache_bytes", &DryRun::draft_cache_bytes)
         .def_ro("scratch_bytes", &DryRun::scratch_bytes)

@@ -2,7 +2,7 @@
 #include <filesystem>
 
 #include "engine/sources.h"
-#include "speculation/backbone/network.h"
+#include "speculation/backbone/backbone.h"
 #include "speculation/drafters/draft_file.h"
 
 namespace pydflash {
@@ -40,6 +40,8 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
     }
     features.layers.clear();
     if (!context) blaming(target, [&] { context.emplace(model, options, features); });
+    result.n_ctx = context->n_ctx();
+    result.n_ctx_pool = context->n_ctx_pool();
     result.target_cache_bytes = context->cache_bytes();
     result.scratch_bytes += context->scratch_bytes();
     result.inexact_reason = context->fallback_reason();
@@ -62,12 +64,18 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
         drafter.reset();  // before the context that it may use
     }
     if (file && file->backbone) {
-        const auto shapes = Network::cache_shapes(*file->backbone, model.output_device(), context->n_ctx(),
-                                                  options.n_parallel, /*checkpoints=*/true);
-        for (const DraftCache::Shape& shape : shapes) result.draft_cache_bytes += shape.bytes();
+        const Backbone::Bytes bytes = Backbone::measure(*file->backbone, model.output_device(),
+                                                        {.n_ctx = context->n_ctx(),
+                                                         .slots = options.n_parallel,
+                                                         .checkpoints = true,
+                                                         .executor = model.executor(),
+                                                         .n_ctx_pool = context->n_ctx_pool()});
+        result.draft_cache_bytes = bytes.cache;
+        result.scratch_bytes += bytes.scratch;
+        result.added_bytes = bytes.scratch;
     }
 
-    if (file) result.added_bytes = std::filesystem::file_size(draft) + result.draft_cache_bytes;
+    if (file) result.added_bytes += std::filesystem::file_size(draft) + result.draft_cache_bytes;
     if (screen) result.added_bytes += size_t{5} * model.vocab_size() * model.hidden_size() / 16;  // 2.5 bits
     for (const auto& [path, scale] : options.lora) result.added_bytes += std::filesystem::file_size(path);
     result.device_bytes = context->device_bytes();

@@ -5,8 +5,8 @@
 #include "core/checks.h"
 #include "core/stopwatch.h"
 #include "core/watched_files.h"
-#include "engine/prompt_cache.h"
 #include "engine/round.h"
+#include "engine/scheduler.h"
 #include "engine/scorer.h"
 #include "pydflash/models.h"
 #include "sampling/grammar/grammar_cache.h"
@@ -31,12 +31,14 @@ public:
           cache_(target_, sources_, options),
           images_(model, target_, jobs_),
           prompts_(model, target_, sources_, images_, jobs_),
+          scheduler_(target_, sources_, cache_, prompts_, jobs_),
           scorer_(target_, sources_, prompts_, jobs_, info),
           rounds_(model, target_, sources_, prompts_, jobs_) {
         const Device& device = model.output_device();
         info = {device.name,     device.description, model.vocab_size(),
                 target_.n_ctx(), options.n_parallel, options.max_tree_budget};
         info.n_gpu_layers = options.n_gpu_layers, info.override_tensor = options.override_tensor;
+        info.n_ctx_pool = target_.n_ctx_pool();
         info.n_ctx_train = model.stretched_context();
         sources_.start(target_, info);
         describe_pass();
@@ -64,16 +66,20 @@ public:
         for (int slot = 0; slot < std::ssize(jobs_); slot++) {
             const Job* job = jobs_[slot].get();
             if (!job || job->started()) continue;
+            const int read = scheduler_.holds_own_text(slot) ? target_.tokens(slot).size() : 0;
             all.push_back({job->id, job->stats.prompt_tokens, job->stats.cached_tokens,
-                           static_cast<int>(target_.tokens(slot).size()), job->stats.prompt_seconds});
+                           std::max(read, job->stats.cached_tokens), job->stats.prompt_seconds});
         }
         return all;
     }
+
+    CacheUsage cache_usage() const { return scheduler_.usage(); }
 
     std::vector<Event> step() {
         if (!waiting.empty() && running() < std::ssize(jobs_)) prompts_.drop_paused();
         if (const std::vector<int> paused = prompts_.paused_slots(); paused.empty()) {
             while (!waiting.empty() && running() < std::ssize(jobs_)) admit();
+            scheduler_.schedule();
             encode_images();
             score_prompts();
             read_and_decode();
@@ -94,7 +100,9 @@ public:
             if (finished) job.reset();
         }
         for (int slot = 0; slot < std::ssize(jobs_); slot++) {
-            if (!jobs_[slot]) sources_.release(slot);
+            if (jobs_[slot]) continue;
+            sources_.release(slot);
+            cache_.release(slot);
         }
         images_.release();
         return events;
@@ -125,6 +133,8 @@ private:
     void guarded(const std::vector<int>& slots, Work work) {
         try {
             work();
+        } catch (const NanInSharedCache&) {
+            scheduler_.isolate_jobs();
         } catch (const std::exception&) {
             for (int slot : slots) {
                 if (jobs_[slot]) {
@@ -141,15 +151,10 @@ private:
         for (int slot = 0; slot < std::ssize(jobs_); slot++) {
             if (!jobs_[slot]) free.push_back(slot);
         }
-        const Job& job = *waiting.front();
-        const int slot = cache_.choose_slot(free, job);
+        const int slot = cache_.choose_slot(free, *waiting.front());
         jobs_[slot] = std::move(waiting.front());
         waiting.pop_front();
-        guarded({slot}, [&] {
-            const Stopwatch rewinding;
-            jobs_[slot]->stats.cached_tokens = cache_.prepare(slot, free, job);
-            jobs_[slot]->stats.prompt_seconds = rewinding.seconds();
-        });
+        scheduler_.seat(slot);
     }
 
     void encode_images() {
@@ -161,8 +166,9 @@ private:
     // What is left after a shift is read like a new prompt, so any target and drafter can shift.
     void shift_contexts() {
         for (int slot = 0; slot < std::ssize(jobs_); slot++) {
-            if (jobs_[slot] && jobs_[slot]->shift_context())
-                guarded({slot}, [&] { cache_.rewind_for(slot, *jobs_[slot]); });
+            if (!jobs_[slot] || !jobs_[slot]->shift_context()) continue;
+            guarded({slot}, [&] { cache_.rewind_for(slot, *jobs_[slot]); });
+            scheduler_.send_to_back(slot);
         }
     }
 
@@ -242,6 +248,7 @@ private:
     PromptCache cache_;
     ImageEncoder images_;
     PromptReader prompts_;
+    Scheduler scheduler_;
     Scorer scorer_;
     Rounds rounds_;
     uint64_t last_id_ = 0;
@@ -294,6 +301,10 @@ int Generator::waiting() const {
 
 std::vector<PromptProgress> Generator::progress() const {
     return engine_->progress();
+}
+
+CacheUsage Generator::cache_usage() const {
+    return engine_->cache_usage();
 }
 
 std::vector<Event> Generator::step() {

@@ -31,7 +31,7 @@ const std::vector<float>* ImageEncoder::embeddings(int index, const ImageTile& t
 }
 
 const ImageTile* ImageEncoder::next_tile(int slot) const {
-    if (!jobs_[slot] || jobs_[slot]->finished()) return nullptr;
+    if (!jobs_[slot] || !jobs_[slot]->runs()) return nullptr;
     const int length = target_.tokens(slot).size(), reach = length + target_.verifier().prompt_rows();
     for (const ImageTile& tile : jobs_[slot]->images.tiles) {
         if (tile.end > length && tile.begin < reach && !embeddings(slot, tile)) return &tile;

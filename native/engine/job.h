@@ -22,6 +22,15 @@ public:
     Stats stats;
     std::vector<int32_t> tokens;  // the prompt and the text so far
 
+    // Whether the scheduler has given it room for this step. If not, its slot may hold another text.
+    bool scheduled = false;
+    bool runs() const { return scheduled && !finished(); }
+
+    // The most tokens that its caches can hold once its prompt has been read and it has had a round.
+    int length_after_round() const {
+        return std::min<int>(limit(), tokens.size() + unscored().size() + budget_);
+    }
+
     bool finished() const { return !event_.finish_reason.empty() || event_.error; }
     bool started() const {
         return stats.tokens > 0;

@@ -1,6 +1,7 @@
 #include "engine/prompt_cache.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/checks.h"
 
@@ -9,6 +10,12 @@ namespace {
 
 // Copying a conversation to or from the host is worth it if that saves reading this fraction of it.
 constexpr int kCopiesPerRead = 64;
+
+// Another slot's cache is taken only if it saves reading so many tokens, since its states must be copied.
+constexpr int kLeastTakenTokens = 16;
+
+// For a drafter to get its whole window, the target may go back to a checkpoint that lies so much earlier.
+constexpr int kMostExtraTokens = 1024;
 
 // A prompt's last token is read again, for its logits.
 int shared_prefix(const Job& job, std::span<const int32_t> cached, const ImageLayout& cached_images) {
@@ -21,6 +28,11 @@ int shared_prefix(const Job& job, const TargetContext::SavedSlot& saved) {
 }
 
 }  // namespace
+
+int common_prefix(const Job& job, const Job& other) {
+    if (!job.request.cache_prompt || job.request.cache_salt != other.request.cache_salt) return 0;
+    return shared_prefix(job, std::span(other.tokens).first(other.tokens.size() - 1), other.images);
+}
 
 size_t PromptCache::Saved::bytes() const {
     size_t total = target.bytes();
@@ -39,6 +51,34 @@ PromptCache::PromptCache(TargetContext& target, Sources& sources, const TargetOp
 int PromptCache::shared_with(int slot, const Job& job) const {
     const bool allowed = job.request.cache_prompt && job.request.cache_salt == slots_[slot].salt;
     return allowed ? shared_prefix(job, target_.tokens(slot), target_.images(slot)) : 0;
+}
+
+int PromptCache::offered_by(const Saved& saved, const Job& job) const {
+    const bool allowed =
+        saved.job == job.id || (job.request.cache_prompt && job.request.cache_salt == saved.salt);
+    return allowed ? target_.reusable(saved.target, shared_prefix(job, saved.target)) : 0;
+}
+
+int PromptCache::cached_prefix(const Job& job) const {
+    int longest = 0;
+    for (int slot = 0; slot < std::ssize(slots_); slot++) longest = std::max(longest, offered_by(slot, job));
+    for (const auto& saved : saved_) longest = std::max(longest, offered_by(*saved, job));
+    return longest;
+}
+
+// How many of a slot's `shared` tokens would stay. A drafter can also keep fewer tokens than it offers. The
+// target may not, so it is asked last.
+int PromptCache::kept_of(int slot, int shared, const Job& job) {
+    const auto kept = [&](int wanted) {
+        return target_.reusable(slot, job.images.whole_prefix(sources_.reusable(slot, wanted)));
+    };
+    const int preferred = sources_.with_whole_windows(slot, shared, job.tokens.size());
+    return preferred - kept(preferred) <= kMostExtraTokens ? kept(preferred) : kept(shared);
+}
+
+bool PromptCache::loses_conversation(int slot, int shared) const {
+    const int length = target_.tokens(slot).size();
+    return shared < std::min(slots_[slot].settled, length - length / kCopiesPerRead);
 }
 
 // Whether keeping only `shared` of a slot's tokens would lose turns of a chat that is likely to go on.
@@ -66,90 +106,147 @@ std::optional<int> PromptCache::best_slot(std::span<const int> free, const Job& 
     return best;
 }
 
-// That slot, or else the one that has rested longest. A chat that host memory cannot take keeps its slot
-// while another is empty, and prepare() copies the prefix.
-int PromptCache::choose_slot(std::span<const int> free, const Job& job) const {
-    const int idlest = std::ranges::min(free, {}, [&](int slot) { return slots_[slot].last_used; });
-    const std::optional<int> best = best_slot(free, job);
-    if (!best || better_than(*best, job)) return idlest;
-    const bool spared =
-        !max_bytes_ && target_.tokens(idlest).empty() && ends_chat(*best, shared_with(*best, job));
-    return spared ? idlest : *best;
+int PromptCache::idlest(std::span<const int> slots) const {
+    return std::ranges::min(slots, {}, [&](int slot) { return slots_[slot].last_used; });
 }
 
-// The saved conversation that has the most for the request, if that is worth copying into the slot.
-std::shared_ptr<const PromptCache::Saved> PromptCache::better_than(int slot, const Job& job) const {
-    const int kept = target_.reusable(slot, shared_with(slot, job));
+// That slot, or else the one that has rested longest. A chat keeps its slot while another is empty, and the
+// two then share the prefix.
+int PromptCache::choose_slot(std::span<const int> free, const Job& job) const {
+    const int other = idlest(free);
+    const std::optional<int> best = best_slot(free, job);
+    if (!best || better_than(offered_by(*best, job), job)) return other;
+    const bool spared = (target_.shares_cells() || !max_bytes_) && target_.tokens(other).empty() &&
+                        ends_chat(*best, shared_with(*best, job));
+    return spared ? other : *best;
+}
+
+// The saved conversation that has the most for the request, if that is worth copying to a slot which has
+// `kept` tokens for it.
+std::shared_ptr<const PromptCache::Saved> PromptCache::better_than(int kept, const Job& job) const {
     std::shared_ptr<const Saved> best;
     int most = kept;
     for (const std::shared_ptr<const Saved>& saved : saved_) {
-        if (!job.request.cache_prompt || job.request.cache_salt != saved->salt) continue;
-        const int offered = target_.reusable(saved->target, shared_prefix(job, saved->target));
+        const int offered = offered_by(*saved, job);
         if (offered > most && offered - kept >= std::ssize(saved->target.tokens) / kCopiesPerRead)
             best = saved, most = offered;
     }
     return best;
 }
 
-int PromptCache::prepare(int index, std::span<const int> free, const Job& job) {
-    std::shared_ptr<const Saved> found = better_than(index, job);
+void PromptCache::share_prefix(int index, const Job& job) {
+    release(index);
+    Slot& slot = slots_[index];
+    const int shared = shared_with(index, job);
+    int source = index, most = kept_of(index, shared, job);
+    for (int other = 0, least = most + kLeastTakenTokens; other < std::ssize(slots_); other++) {
+        if (offered_by(other, job) < least) continue;
+        const int kept = kept_of(other, shared_with(other, job), job);
+        if (kept >= least) source = other, most = kept, least = kept + 1;
+    }
 
     // A conversation that goes on needs no copy of its earlier self.
-    if (found) {
+    slot.coming = better_than(offered_by(source, job), job);
+    if (const std::shared_ptr<const Saved>& found = slot.coming) {
         saved_.remove(found);
-        if (shared_prefix(job, found->target) < found->settled) saved_.push_front(found);
-    } else if (const int other = best_slot(free, job).value_or(index);
-               other != index && target_.reusable(other, shared_with(other, job)) > 0) {
-        found = std::make_shared<const Saved>(copy_of(other));
+        if (found->job != job.id && shared_prefix(job, found->target) < found->settled)
+            saved_.push_front(found);
+    } else if (source != index && !target_.shares_cells()) {
+        slot.coming = std::make_shared<const Saved>(copy_of(source));
     }
-    const int length = target_.tokens(index).size(), shared = shared_with(index, job);
-    if (max_bytes_ && shared < std::min(slots_[index].settled, length - length / kCopiesPerRead)) save(index);
-    if (found) {
-        target_.restore(index, found->target);
-        sources_.restore(index, found->drafters);
+    if (loses_conversation(index, shared)) save(index);
+    if (source != index && target_.shares_cells()) {
+        target_.clone(index, source);
+        sources_.clone(index, source);
     } else if (!shared) {
-        clear(index);
+        rewind(index, 0, 0);
     }
-    slots_[index].salt = job.request.cache_salt;
-    const int kept = rewind_for(index, job);
-    if (!job.request.cache_prompt) slots_[index].settled = 0;
-    return kept;
+    slot.salt = job.request.cache_salt;
+    rewind_for(index, job);
 }
 
-int PromptCache::rewind_for(int index, const Job& job) {
+// The slot keeps the cells that it has for the same tokens, since other slots may share them.
+void PromptCache::restore_prefix(int index, const Job& job, const std::function<bool(int)>& make_room) {
+    const std::shared_ptr<const Saved> found = slots_[index].coming;
+    if (!found) return;
+    if (!target_.shares_cells() && !make_room(found->target.tokens.size())) return release(index);
+    slots_[index].coming.reset();
+    const int shared = shared_prefix(job, found->target);
+    const RestoredPart part{std::min<int>(shared, target_.tokens(index).size()), shared};
+    target_.restore(index, found->target, part);
+    sources_.restore(index, found->drafters, part);
+    rewind_for(index, job);
+}
+
+void PromptCache::rewind_for(int index, const Job& job) {
     const std::span<const int32_t> prompt = job.tokens;
-    int kept = shared_prefix(job, target_.tokens(index), target_.images(index));
-    // A drafter can also keep fewer tokens than it offers. The target may not, so it is asked last.
-    kept = job.images.whole_prefix(sources_.reusable(index, kept, prompt.size()));
-    kept = target_.reusable(index, kept);
-    rewind(index, kept, prompt.size());
+    const int shared = shared_prefix(job, target_.tokens(index), target_.images(index));
+    rewind(index, kept_of(index, shared, job), prompt.size());
     target_.set_images(index, job.images);
     target_.plan_checkpoints(index, prompt);
     sources_.begin_prompt(index, prompt, target_.planned_checkpoints(index));
     slots_[index].last_used = ++prompts_;
-    slots_[index].settled = target_.settled_length(prompt);
-    return kept;
+    slots_[index].settled = job.request.cache_prompt ? target_.settled_length(prompt) : 0;
+}
+
+// Whether another slot can go back to just this slot's text.
+bool PromptCache::has_copy(int slot) const {
+    const std::vector<int32_t>& tokens = target_.tokens(slot);
+    const int length = tokens.size();
+    for (int other = 0; other < std::ssize(slots_); other++) {
+        if (other == slot || slots_[other].salt != slots_[slot].salt) continue;
+        const int common = std::ranges::mismatch(tokens, target_.tokens(other)).in1 - tokens.begin();
+        const int shared = target_.images(slot).shared_prefix(target_.images(other), common);
+        if (target_.reusable(other, shared) == length) return true;
+    }
+    return false;
+}
+
+void PromptCache::evict(int slot, const Job* job) {
+    if (slots_[slot].coming) {
+        release(slot);  // which has all that the slot has, and more
+    } else if (job && !job->request.cache_prompt) {
+        save(slot, job->id);
+    } else if (loses_conversation(slot, 0) && !has_copy(slot)) {
+        save(slot, job ? job->id : 0);
+    }
+    clear(slot);
+}
+
+void PromptCache::release(int slot) {
+    if (slots_[slot].coming) keep(std::exchange(slots_[slot].coming, nullptr));
 }
 
 PromptCache::Saved PromptCache::copy_of(int slot) {
-    return {target_.save(slot), sources_.save(slot), slots_[slot].settled, slots_[slot].salt};
+    return {target_.save(slot), sources_.save(slot),
+            std::min<int>(slots_[slot].settled, target_.tokens(slot).size()), slots_[slot].salt};
 }
 
-void PromptCache::save(int slot) {
-    if (target_.state_bytes(slot) > max_bytes_) return;
+void PromptCache::save(int slot, uint64_t job) {
+    if (!max_bytes_ || target_.state_bytes(slot) > max_bytes_) return;
     Saved saved = copy_of(slot);
+    saved.job = job;
     std::vector<SlotState>& checkpoints = saved.target.checkpoints;
     while (saved.bytes() > max_bytes_ && !checkpoints.empty()) checkpoints.erase(checkpoints.begin());
-    if (saved.bytes() > max_bytes_) return;
+    keep(std::make_shared<const Saved>(std::move(saved)));
+}
 
-    saved_.push_front(std::make_shared<const Saved>(std::move(saved)));
+void PromptCache::keep(std::shared_ptr<const Saved> saved) {
+    if (saved->bytes() > max_bytes_) return;
+    saved_.remove(saved);
+    saved_.push_front(std::move(saved));
     size_t total = 0;
     saved_.remove_if([&](const auto& entry) { return (total += entry->bytes()) > max_bytes_; });
 }
 
 void PromptCache::clear(int slot) {
-    slots_[slot].settled = 0;
+    slots_[slot] = {};
     rewind(slot, 0, 0);
+}
+
+void PromptCache::clear_all() {
+    saved_.clear();
+    for (int slot = 0; slot < std::ssize(slots_); slot++) clear(slot);
 }
 
 void PromptCache::rewind(int slot, int kept, int length) {

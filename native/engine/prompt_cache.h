@@ -1,4 +1,4 @@
-// Finds what can be reused of a new prompt: in a free slot, or among the conversations kept in host memory.
+// Finds what can be reused of a new prompt: in any slot, or among the conversations kept in host memory.
 #pragma once
 
 #include <list>
@@ -7,45 +7,70 @@
 
 namespace pydflash {
 
+// How many tokens a job could take from another's slot, once that has read its whole prompt.
+int common_prefix(const Job& job, const Job& other);
+
+// A request shares only with those that had its cache_salt.
 class PromptCache {
 public:
     PromptCache(TargetContext& target, Sources& sources, const TargetOptions& options);
 
-    // Which of the free slots a request should take. It shares only with those that had its cache_salt.
+    // Which of the free slots a request should take.
     int choose_slot(std::span<const int> free, const Job& job) const;
+    int idlest(std::span<const int> slots) const;
 
-    // Leaves in one of the free slots the longest start of the prompt that can be had, and returns its
-    // length.
-    int prepare(int slot, std::span<const int> free, const Job& job);
+    // The longest start of the prompt that any slot or saved conversation has.
+    int cached_prefix(const Job& job) const;
+
+    // These two leave in the job's slot the longest start of its text that can be had. The first takes it
+    // from the slots, which needs no room in the pool. The second adds what host memory has beyond that, and
+    // needs room for the job's text. Where it needs more, it asks `make_room` for a length.
+    void share_prefix(int slot, const Job& job);
+    void restore_prefix(int slot, const Job& job, const std::function<bool(int length)>& make_room);
 
     // The same with the slot's own cache alone, of which the rest is lost.
-    int rewind_for(int slot, const Job& job);
+    void rewind_for(int slot, const Job& job);
+
+    // Moves a slot's text to host memory, if that can take it. `job` is the request that will go on from it.
+    void evict(int slot, const Job* job);
+
+    // Comes when a slot's request has ended.
+    void release(int slot);
 
     void clear(int slot);
+    void clear_all();  // the slots, and host memory
 
 private:
-    struct Slot {
-        int64_t last_used = 0;
-        int settled = 0;  // the tokens that its conversation's next prompt will share with the last one
-        std::string salt;
-    };
-
     // A conversation that has lost its slot.
     struct Saved {
         TargetContext::SavedSlot target;
         std::vector<SavedDrafter> drafters;
         int settled;
         std::string salt;
+        uint64_t job = 0;  // the request that was preempted, which gets it back even without cache_prompt
 
         size_t bytes() const;
     };
 
+    struct Slot {
+        int64_t last_used = 0;
+        int settled = 0;  // the tokens that its conversation's next prompt will share with the last one
+        std::string salt;
+        std::shared_ptr<const Saved> coming;  // what restore_prefix() will put in it
+    };
+
     int shared_with(int slot, const Job& job) const;
+    int offered_by(int slot, const Job& job) const { return target_.reusable(slot, shared_with(slot, job)); }
+    int offered_by(const Saved& saved, const Job& job) const;
+    int kept_of(int slot, int shared, const Job& job);
     bool ends_chat(int slot, int shared) const;
+    bool loses_conversation(int slot, int shared) const;
+    bool has_copy(int slot) const;
     std::optional<int> best_slot(std::span<const int> free, const Job& job) const;
-    std::shared_ptr<const Saved> better_than(int slot, const Job& job) const;
+    std::shared_ptr<const Saved> better_than(int kept, const Job& job) const;
     Saved copy_of(int slot);
-    void save(int slot);
+    void save(int slot, uint64_t job = 0);
+    void keep(std::shared_ptr<const Saved> saved);
     void rewind(int slot, int kept, int length);
 
     TargetContext& target_;

@@ -43,7 +43,17 @@ PromptReader::PromptReader(const TargetModel& model, TargetContext& target, Sour
       jobs_(jobs),
       observe_([&sources](int slot, const FeatureRows& features) { sources.observe(slot, features); }),
       pauses_(model.on_cpu() && target.verifier().mixes_prompts()),
-      unit_(unit_of_rows(model, target)) {}
+      unit_(unit_of_rows(model, target)) {
+    clear_stops();
+}
+
+int PromptReader::most_rows_a_step() const {
+    return target_.verifier().prompt_rows() + target_.llama_context().bidirectional_rows + target_.max_rows() + kLongestRunUp;
+}
+
+int PromptReader::rows_worth_a_pass() const {
+    return std::max(kLeastUnits * unit_, kLeastRecurrentRows);
+}
 
 int PromptReader::unread(int slot) const {
     return jobs_[slot]->tokens.size() - 1 - target_.tokens(slot).size();
@@ -52,6 +62,7 @@ int PromptReader::unread(int slot) const {
 // Only a round without a draft can have a run-up, since the drafters have not seen those tokens.
 bool PromptReader::ready(int slot) const {
     const Job& job = *jobs_[slot];
+    if (stops_[slot] != INT32_MAX) return false;
     const bool may_run_up = target_.verifier().mixes_prompts() && !target_.checkpoint_due(slot) &&
                             !job.started() && job.request.max_tokens != 0 &&
                             std::ssize(target_.tokens(slot)) >= job.images.end();
@@ -61,7 +72,8 @@ bool PromptReader::ready(int slot) const {
 std::vector<int> PromptReader::reading_slots() const {
     std::vector<int> slots;
     for (int slot = 0; slot < std::ssize(jobs_); slot++) {
-        if (jobs_[slot] && !jobs_[slot]->finished() && !ready(slot) && !images_.holds_up(slot))
+        if (jobs_[slot] && jobs_[slot]->runs() && !ready(slot) && !images_.holds_up(slot) &&
+            std::ssize(target_.tokens(slot)) < stops_[slot])
             slots.push_back(slot);
     }
     return slots;
@@ -70,7 +82,7 @@ std::vector<int> PromptReader::reading_slots() const {
 std::vector<int> PromptReader::ready_slots() const {
     std::vector<int> slots;
     for (int slot = 0; slot < std::ssize(jobs_); slot++) {
-        if (jobs_[slot] && !jobs_[slot]->finished() && ready(slot)) slots.push_back(slot);
+        if (jobs_[slot] && jobs_[slot]->runs() && ready(slot)) slots.push_back(slot);
     }
     return slots;
 }
@@ -103,7 +115,8 @@ std::vector<PromptChunk> PromptReader::chunks_of(int rows, bool riding) const {
     std::vector<PromptChunk> chunks;
     for (int slot : slots) {
         if (rows <= 0) break;
-        PromptChunk chunk = target_.next_chunk(slot, jobs_[slot]->tokens, rows);
+        const int most = std::min<int>(rows, stops_[slot] - target_.tokens(slot).size());
+        PromptChunk chunk = target_.next_chunk(slot, jobs_[slot]->tokens, most);
         if (std::ssize(chunk.tokens) > rows && (riding || !chunks.empty())) break;
         rows -= chunk.tokens.size();
         images_.attach(chunks.emplace_back(std::move(chunk)));

@@ -17,6 +17,16 @@ public:
     std::vector<int> reading_slots() const;
     std::vector<int> ready_slots() const;
 
+    // Until clear_stops(), a slot reads only so many tokens of its prompt, and has no round.
+    void stop_at(int slot, int length) { stops_[slot] = std::min(stops_[slot], length); }
+    void clear_stops() { stops_.assign(jobs_.size(), INT32_MAX); }
+
+    // The most tokens that a step can add to a slot by chunks, by scoring, and as a run-up.
+    int most_rows_a_step() const;
+
+    // Reading fewer rows twice costs less than having one more pass.
+    int rows_worth_a_pass() const;
+
     // The tokens between a ready slot's cache and its anchor, which its first round reads.
     std::vector<int32_t> run_up(int slot) const;
 
@@ -85,6 +95,8 @@ private:
     const Verifier::Observe observe_;
     const bool pauses_;
     const int unit_;  // a pass's rows are a multiple of this
+
+    std::vector<int> stops_;
 
     // Of the last pass that was wide enough to tell.
     double row_seconds_ = 0;

@@ -64,8 +64,13 @@ void Sources::advance(int slot, std::span<const int32_t> tokens, bool will_draft
     for (const auto& drafter : drafters_) drafter->advance(slot, tokens, will_draft);
 }
 
-int Sources::reusable(int slot, int wanted, int length) {
-    for (const auto& drafter : drafters_) wanted = drafter->reusable(slot, wanted, length);
+int Sources::reusable(int slot, int wanted) {
+    for (const auto& drafter : drafters_) wanted = drafter->reusable(slot, wanted);
+    return wanted;
+}
+
+int Sources::with_whole_windows(int slot, int wanted, int length) {
+    for (const auto& drafter : drafters_) wanted = drafter->with_whole_window(slot, wanted, length);
     return wanted;
 }
 
@@ -87,8 +92,16 @@ std::vector<SavedDrafter> Sources::save(int slot) {
     return saved;
 }
 
-void Sources::restore(int slot, const std::vector<SavedDrafter>& saved) {
-    for (int index = 0; index < drafters(); index++) drafters_[index]->restore(slot, saved[index]);
+void Sources::restore(int slot, const std::vector<SavedDrafter>& saved, const RestoredPart& part) {
+    for (int index = 0; index < drafters(); index++) drafters_[index]->restore(slot, saved[index], part);
+}
+
+void Sources::clone(int slot, int source) {
+    for (const auto& drafter : drafters_) drafter->clone(slot, source);
+}
+
+bool Sources::has_room(const Demand& demand) const {
+    return std::ranges::all_of(drafters_, [&](const auto& drafter) { return drafter->has_room(demand); });
 }
 
 std::shared_ptr<Sources::Client> Sources::find_client(const std::string& salt) {

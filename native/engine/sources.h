@@ -28,12 +28,15 @@ public:
     // These go to the drafters; see Drafter.
     void observe(int slot, const FeatureRows& features);
     void advance(int slot, std::span<const int32_t> tokens, bool will_draft);
-    int reusable(int slot, int wanted, int length);
+    int reusable(int slot, int wanted);
+    int with_whole_windows(int slot, int wanted, int length);
     void rewind(int slot, int kept, int length);
     void begin_prompt(int slot, std::span<const int32_t> prompt, std::span<const int> checkpoints);
     void end_prompt(int slot);
     std::vector<SavedDrafter> save(int slot);
-    void restore(int slot, const std::vector<SavedDrafter>& saved);
+    void restore(int slot, const std::vector<SavedDrafter>& saved, const RestoredPart& part);
+    void clone(int slot, int source);
+    bool has_room(const Demand& demand) const;
 
     // Comes before each round of a slot. True if the text is a new one, whose merger was made just now.
     bool follow(int slot, const Job& job);

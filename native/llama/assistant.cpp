@@ -70,7 +70,7 @@ void AssistantPass::compile(const TargetModel& target_model, TargetOptions optio
     const LlamaContext stand_in(target_model, options, {}, LlamaContext::kFused);
     const LlamaContext context(model_, options, {}, LlamaContext::kFused, &stand_in);
     const TokenGraph source(context);
-    const MemoryParts described(context.memory(), *executor_, 1, 1, model_.window());
+    const MemoryParts described(context, *executor_);
     const auto floats = [&](size_t width) {
         scratch_bytes_ += sizeof(float) * max_rows_ * width;
         return executor_->allocate(model_.dry_run() ? 0 : sizeof(float) * max_rows_ * width);

@@ -170,7 +170,8 @@ int TargetContext::settled_length(std::span<const int32_t> prompt) const {
 void TargetContext::plan_checkpoints(int slot, std::span<const int32_t> prompt) {
     Slot& own = slots_[slot];
     own.planned.clear();
-    if (!max_checkpoints_ || (!model_.recurrent() && !model_.window())) return;
+    const bool slides = memory_ ? memory_->slides() : model_.window() > 0;
+    if (!max_checkpoints_ || (!model_.recurrent() && !slides)) return;
     const int length = prompt.size(), settled = settled_length(prompt);
 
     // Other chats share the first message, and any message may be edited.
@@ -252,11 +253,33 @@ TargetContext::SavedSlot TargetContext::save(int slot) {
             verifier_->save(slot, tokens(slot).size(), SlotState::kWhole), images(slot)};
 }
 
-void TargetContext::restore(int slot, const SavedSlot& saved) {
-    rewind(slot, 0);
-    verifier_->restore(slot, saved.state);
+void TargetContext::restore(int slot, const SavedSlot& saved, const RestoredPart& part) {
+    slots_[slot] = {};
+    verifier_->restore(slot, saved.state, part);
     slots_[slot] = {saved.tokens, saved.checkpoints};
     set_images(slot, saved.images);
+}
+
+void TargetContext::clone(int slot, int source) {
+    slots_[slot] = {};
+    verifier_->clone(slot, source, tokens(source).size());
+    slots_[slot] = {tokens(source), slots_[source].checkpoints};
+    set_images(slot, images(source));
+}
+
+int TargetContext::used_cells() const {
+    if (memory_ && !memory_->tables.empty()) return memory_->tables[0].used();
+    int cells = 0;
+    for (const Slot& slot : slots_) cells += slot.tokens.size();
+    return cells;
+}
+
+bool TargetContext::has_room(const Demand& demand) const {
+    if (memory_) return memory_->has_room(demand);
+    int64_t cells = 0;
+    for (size_t slot = 0; slot < slots_.size(); slot++)
+        cells += std::max<int>(tokens(slot).size(), demand.lengths[slot]);
+    return cells <= n_ctx_pool();
 }
 
 void TargetContext::commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) {

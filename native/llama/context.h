@@ -25,7 +25,8 @@ public:
     // Why the target runs on ggml's kernels, whose rounding depends on the pass. Empty: it runs on ours.
     const std::string& fallback_reason() const { return fallback_reason_; }
 
-    int n_ctx() const { return context_->n_ctx; }
+    int n_ctx() const { return context_->n_ctx; }  // of one slot
+    int n_ctx_pool() const { return context_->n_ctx_pool; }
     int max_rows() const { return context_->max_rows; }  // in one verify()
     int n_ubatch() const { return context_->params.n_ubatch; }
     int max_depth() const { return context_->max_depth; }
@@ -72,7 +73,17 @@ public:
 
     size_t state_bytes(int slot) { return verifier_->state_bytes(slot); }  // that save() would copy
     SavedSlot save(int slot);
-    void restore(int slot, const SavedSlot& saved);
+    void restore(int slot, const SavedSlot& saved, const RestoredPart& part);
+
+    // Whether clone() shares the cells, and restore() takes room only for its part. On the ggml fallback,
+    // both take room for a whole copy.
+    bool shares_cells() const { return memory_ != nullptr; }
+
+    // Gives a slot all that another has.
+    void clone(int slot, int source);
+
+    bool has_room(const Demand& demand) const;
+    int used_cells() const;  // of the pool. A cell that several slots share counts once
 
     // At most `rows` tokens that go on from the slot's cache. A prompt's last token is left for the first
     // round. A tile whose rows see each other is never cut: a chunk ends before it, or else has all of it.

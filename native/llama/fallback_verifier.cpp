@@ -74,6 +74,20 @@ void FallbackVerifier::verify(std::span<const SlotDraft> drafts, int, std::span<
                 {node < chain.size() ? chain.tokens[node] : 0, draft.length + node, draft.slot, node});
     }
     context_.decode(rows, /*with_logits=*/true);
+    if (context_.params.kv_unified) refuse_shared_nan();
+}
+
+void FallbackVerifier::refuse_shared_nan() {
+    if (std::ranges::none_of(ran_,
+                             [&](const Ran& ran) { return std::isnan(*context_.logits(ran.first_row)); }))
+        return;
+    int texts = 0;
+    for (int slot = 0; slot < static_cast<int>(context_.params.n_seq_max); slot++)
+        texts += llama_memory_seq_pos_max(context_.memory(), slot) >= 0;
+    if (texts == 1) return;
+    llama_memory_clear(context_.memory(), /*data=*/true);
+    poisoned_.clear();
+    throw NanInSharedCache();
 }
 
 Logits FallbackVerifier::logits(int draft, int node) {
@@ -146,7 +160,8 @@ SlotState FallbackVerifier::save(int slot, int length, SlotState::Extent extent)
     return {extent, length, model_.window() ? length : 0, bytes, data};
 }
 
-void FallbackVerifier::restore(int slot, const SlotState& state) {
+void FallbackVerifier::restore(int slot, const SlotState& state, const RestoredPart&) {
+    if (state.extent == SlotState::kWhole) rewind(slot, 0);
     const bool done =
         llama_state_seq_set_data_ext(context_.get(), static_cast<const uint8_t*>(state.data.get()),
                                      state.bytes, slot, flags_of(state.extent)) &&

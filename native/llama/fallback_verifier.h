@@ -31,7 +31,7 @@ public:
     void rewind(int slot, int kept) override;
     size_t state_bytes(int slot) override { return llama_state_seq_get_size_ext(context_.get(), slot, 0); }
     SlotState save(int slot, int length, SlotState::Extent extent) override;
-    void restore(int slot, const SlotState& state) override;
+    void restore(int slot, const SlotState& state, const RestoredPart& = {}) override;
 
 private:
     // A draft of the last pass.
@@ -42,6 +42,7 @@ private:
     };
 
     int widest(const SlotDraft& draft, int wanted) const;
+    void refuse_shared_nan();
     void zero_cache_of(int slot);
     bool drop_from(int slot, int position);
 

@@ -28,8 +28,7 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     : model_(model),
       context_(context),
       executor_(*model.executor()),
-      memory_(context.memory(), executor_, options.n_parallel, model.dry_run() ? 1 : context.n_ctx,
-              model.window()),
+      memory_(context, executor_),
       prompt_rows_(std::min({options.n_batch, executor_.prompt_rows(), context.n_ctx})) {
     prompt_rows_ = std::min<int64_t>(prompt_rows_, int64_t{memory_.room()} * options.n_parallel);
     const int rows = std::max({context.max_rows, prompt_rows_, context.bidirectional_rows});
@@ -73,7 +72,8 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
                      static_cast<float*>(features_.get()) + i * hidden, feature_width,
                      !context.wanted_features().newest_only);
     }
-    const bool checkpoints = options.ctx_checkpoints && (model.recurrent() || model.window());
+    scratch_bytes_ += memory_.table_bytes();
+    const bool checkpoints = options.ctx_checkpoints && (model.recurrent() || memory_.slides());
     if (checkpoints || options.cache_ram) scratch_bytes_ += memory_.staging_bytes();
     if (model.dry_run()) {
         scratch_bytes_ += scratch_bytes_of(std::move(graph), context.max_rows, rows);
@@ -110,7 +110,7 @@ void FusedVerifier::add_row(int32_t token, int depth, int node) {
     inputs_.push_back(context_.wanted_features().mtp_input(sequence.slot, position, node));
 }
 
-// `nodes` are a subtree in depth-first order. The run-up takes the slot's first free cells, and node i has
+// `nodes` are a subtree in depth-first order. The run-up takes the first reserved cells, and node i has
 // the i-th after those, whichever pass runs it.
 void FusedVerifier::add_subtree(const SlotDraft& draft, std::span<const int> nodes) {
     const Tree& tree = draft.tree;
@@ -142,9 +142,8 @@ void FusedVerifier::add_chunk(const PromptChunk& chunk) {
     if (image_rows_) image_rows_->add(sequence, context_.images[chunk.slot], chunk.embeddings);
     for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
         CellTable& table = memory_.tables[cache];
-        sequence.cells[cache] = table.reserve(chunk.slot, chunk.tokens.size());
+        sequence.cells[cache] = table.append(chunk.slot, chunk.tokens.size());
         sequence.oldest[cache] = table.oldest(chunk.slot);
-        table.commit(chunk.slot, sequence.depths);
     }
 }
 

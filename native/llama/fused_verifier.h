@@ -38,7 +38,10 @@ public:
     SlotState save(int slot, int length, SlotState::Extent extent) override {
         return memory_.save(slot, length, extent);
     }
-    void restore(int slot, const SlotState& state) override { memory_.restore(slot, state); }
+    void restore(int slot, const SlotState& state, const RestoredPart& part) override {
+        memory_.restore(slot, state, part);
+    }
+    void clone(int slot, int source, int) override { memory_.clone(slot, source); }
 
     const MemoryParts& memory() const { return memory_; }
 

@@ -40,7 +40,7 @@ Value Importer::attention(Tensor t) {
     // An F32 cache is cast for ggml's kernel, but ours read it as it is.
     const auto uncast = [](Tensor side) { return side->op == GGML_OP_CPY ? side->src[0] : side; };
     const Tensor q = t->src[0], k = uncast(t->src[1]), v = uncast(t->src[2]), mask = t->src[3];
-    const auto holds_keys = [&](const CellTable& table) {
+    const auto holds_keys = [&](const AttentionCache& table) {
         return std::ranges::any_of(table.cache().get_layer_ids(), [&](int layer) {
             return table.cache().get_k_storage(layer) == viewed(k);
         });
@@ -68,7 +68,7 @@ Value Importer::attention(Tensor t) {
                            .scale = parameter(t, 0),
                            .soft_cap = parameter(t, 2)};
     if (borrowed) {
-        const CellTable& table = borrowed->tables.at(cache);
+        const AttentionCache& table = borrowed->tables.at(cache);
         launch.keys = table.last_keys;
         launch.values = table.last_values;
         launch.cells = table.map();

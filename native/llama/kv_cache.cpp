@@ -6,8 +6,6 @@
 #include <llama-memory-hybrid.h>
 #include <llama-memory-recurrent.h>
 
-#include <numeric>
-
 #include "core/checks.h"
 
 namespace pydflash {
@@ -45,18 +43,7 @@ size_t total_bytes(std::span<const Region> regions) {
 
 }  // namespace
 
-CellTable::CellTable(const llama_kv_cache& cache, Executor& executor, int slots, int positions)
-    : cache_(cache),
-      executor_(executor),
-      positions_(positions),
-      table_(executor.allocate(sizeof(int32_t) * slots * positions)),
-      slots_(slots) {}
-
-int CellTable::size() const {
-    return cache_.get_size();
-}
-
-Mask CellTable::mask() const {
+Mask AttentionCache::mask() const {
     const auto [size, type] = window_of(cache_);
     if (type == LLAMA_SWA_TYPE_NONE) return {};
     require<Unsupported>(type == LLAMA_SWA_TYPE_STANDARD || type == LLAMA_SWA_TYPE_CHUNKED,
@@ -64,69 +51,25 @@ Mask CellTable::mask() const {
     return {.window = size, .chunked = type == LLAMA_SWA_TYPE_CHUNKED};
 }
 
-int32_t* CellTable::on_device(int slot) const {
-    return static_cast<int32_t*>(table_.get()) + static_cast<size_t>(slot) * positions_;
-}
-
-void CellTable::upload(int slot, int from) {
-    const std::vector<int32_t>& cells = slots_[slot].cells;
-    executor_.upload(on_device(slot) + from, cells.data() + from, (cells.size() - from) * sizeof(int32_t));
-}
-
-std::vector<int32_t> CellTable::reserve(int index, int rows) {
-    Slot& slot = slots_[index];
-    const int cells = size(), first_cell = cache_.get_stream(index) * cells;
-    while (std::ssize(slot.free) < rows)
-        slot.free.push_back(slot.used < cells ? first_cell + slot.used++ : slot.cells.at(slot.oldest++));
-    return {slot.free.begin(), slot.free.begin() + rows};
-}
-
-void CellTable::commit(int index, std::span<const int> path) {
-    Slot& slot = slots_[index];
-    const int length = slot.cells.size(), rows = path.empty() ? 0 : path.back() + 1;
-    std::vector<int32_t> rejected;
-    for (int row = 0, taken = 0; row < rows; row++) {
-        const bool on_path = path[taken] == row;
-        (on_path ? slot.cells : rejected).push_back(slot.free[row]);
-        taken += on_path;
-    }
-    slot.free.erase(slot.free.begin(), slot.free.begin() + rows);
-    slot.free.insert(slot.free.begin(), rejected.begin(), rejected.end());
-    upload(index, length);
-}
-
-void CellTable::rewind(int index, int kept) {
-    if (kept == 0) return refill(index, 0, 0);
-    Slot& slot = slots_[index];
-    in_range<std::logic_error>("the tokens that a cache keeps", kept, slot.oldest, length(index));
-    slot.free.insert(slot.free.begin(), slot.cells.begin() + kept, slot.cells.end());
-    slot.cells.resize(kept);
-}
-
-void CellTable::refill(int index, int oldest, int length) {
-    Slot& slot = slots_[index] = {oldest, length - oldest, std::vector<int32_t>(length)};
-    std::iota(slot.cells.begin() + oldest, slot.cells.end(), cache_.get_stream(index) * size());
-    upload(index, oldest);
-}
-
-void CellTable::add_regions(int slot, int begin, int end, std::vector<Region>& regions) const {
-    for (const Matrix& tensor : tensors)
-        regions.push_back(
-            {const_cast<void*>(tensor.data), tensor.stride, end - begin, on_device(slot) + begin});
-}
-
-MemoryParts::MemoryParts(llama_memory_i* memory, Executor& executor, int slots, int positions, int window)
-    : executor_(executor), slots_(slots), window_(window) {
+MemoryParts::MemoryParts(const LlamaContext& context, Executor& executor)
+    : executor_(executor), slots_(context.params.n_seq_max), window_(context.model().window()) {
+    const auto add = [&](const llama_kv_cache& cache, int quota) {
+        const int all = cache.get_size();  // which llama.cpp pads
+        const int cells = quota == INT32_MAX ? std::min(all, context.n_ctx_pool + context.headroom) : all;
+        const CellTable::Shape shape{slots_, context.n_ctx, cells, context.headroom, quota};
+        tables.emplace_back(cache, executor, shape, context.model().dry_run());
+    };
+    llama_memory_i* memory = context.memory();
     if (auto* hybrid = exactly<llama_memory_hybrid>(memory)) {
         memory = hybrid->get_mem_attn();
     } else if (auto* sliding_hybrid = exactly<llama_memory_hybrid_iswa>(memory)) {
         memory = sliding_hybrid->get_mem_attn();
     }
     if (auto* cache = exactly<llama_kv_cache>(memory)) {
-        tables.emplace_back(*cache, executor, slots, positions);
+        add(*cache, INT32_MAX);
     } else if (auto* both = exactly<llama_kv_cache_iswa>(memory)) {
-        for (llama_kv_cache* part : {both->get_base(), both->get_swa()})
-            tables.emplace_back(*part, executor, slots, positions);
+        add(*both->get_base(), INT32_MAX);
+        add(*both->get_swa(), context.window_quota);
     }
     require<Unsupported>(!tables.empty() || exactly<llama_memory_recurrent>(memory),
                          "it has sparse attention, or another kind of cache that pydflash's kernels lack");
@@ -153,9 +96,11 @@ void MemoryParts::find_tensors(const RowGraph& graph) {
 }
 
 int MemoryParts::room() const {
-    if (tables.empty()) return INT32_MAX;
-    const int cells = tables.back().size();
-    return cells < tables.front().size() ? cells - window_ : cells;
+    return tables.empty() ? INT32_MAX : tables.back().shape().quota - window_;
+}
+
+bool MemoryParts::has_room(const Demand& demand) const {
+    return std::ranges::all_of(tables, [&](const CellTable& table) { return table.has_room(demand); });
 }
 
 void MemoryParts::rewind(int slot, int kept) {
@@ -164,8 +109,10 @@ void MemoryParts::rewind(int slot, int kept) {
 
 std::vector<Region> MemoryParts::regions(int slot, SlotState::Extent extent, int oldest, int length) const {
     std::vector<Region> all;
-    if (extent == SlotState::kWhole && !tables.empty()) tables[0].add_regions(slot, 0, length, all);
-    if (tables.size() > 1) tables[1].add_regions(slot, oldest, length, all);
+    for (const CellTable& table : tables) {
+        if (table.slides() || extent == SlotState::kWhole)
+            table.add_regions(slot, table.slides() ? oldest : 0, length, all);
+    }
     for (const State& state : states_)
         all.push_back({state.first + slot * state.slot_stride, sizeof(float) * state.size});
     return all;
@@ -177,13 +124,16 @@ size_t MemoryParts::state_bytes(int slot) const {
 }
 
 size_t MemoryParts::usual_snapshot_bytes() const {
-    const int window = tables.empty() ? 0 : std::min(window_, tables.back().size());
-    const size_t checkpoint = total_bytes(regions(0, SlotState::kCheckpoint, 0, window));
+    const size_t checkpoint = total_bytes(regions(0, SlotState::kCheckpoint, 0, window_));
     return checkpoint ? checkpoint : total_bytes(regions(0, SlotState::kWhole, 0, kStagedPositions));
 }
 
 size_t MemoryParts::staging_bytes() const {
     return executor_.on_host() ? 0 : kStagedBlocks * snapshot_block_bytes(usual_snapshot_bytes());
+}
+
+size_t MemoryParts::table_bytes() const {
+    return tables.empty() ? 0 : tables.size() * tables[0].shape().table_bytes();
 }
 
 // All slots may reach a checkpoint in one pass, and a lone prompt has up to four near its end.
@@ -202,11 +152,29 @@ SlotState MemoryParts::save(int slot, int length, SlotState::Extent extent) {
     return {extent, length, first, total_bytes(parts), snapshots_->save(parts)};
 }
 
-void MemoryParts::restore(int slot, const SlotState& state) {
-    if (!tables.empty() && state.extent == SlotState::kWhole) tables[0].refill(slot, 0, state.length);
-    if (!tables.empty() && state.extent == SlotState::kCheckpoint) tables[0].rewind(slot, state.length);
-    if (tables.size() > 1) tables[1].refill(slot, state.oldest, state.length);
+void MemoryParts::restore(int slot, const SlotState& state, const RestoredPart& part) {
+    std::vector<CellTable*> refilled;
+    for (CellTable& table : tables) {
+        if (table.slides() || state.extent == SlotState::kWhole) {
+            refilled.push_back(&table);
+            table.begin_refill(slot, table.slides() ? state.oldest : 0, state.length, part);
+        } else {
+            table.rewind(slot, state.length);
+        }
+    }
     snapshots_->restore(state.data, regions(slot, state.extent, state.oldest, state.length));
+    for (CellTable* table : refilled) table->end_refill(slot);
+}
+
+// A GPU's next pass reads recurrent states before it waits for the kernel ahead of it, hence the wait here.
+void MemoryParts::clone(int slot, int source) {
+    for (CellTable& table : tables) table.share(slot, source);
+    for (const State& state : states_) {
+        const RowCopy whole{0, 0};
+        executor_.copy_rows(state.first + slot * state.slot_stride, state.first + source * state.slot_stride,
+                            state.size, {&whole, 1});
+    }
+    if (!states_.empty()) executor_.wait();
 }
 
 }  // namespace pydflash

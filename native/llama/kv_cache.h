@@ -1,78 +1,44 @@
 // The cache that our passes use. llama.cpp lays out and allocates its tensors, and the books are ours.
 #pragma once
 
-#include <deque>
-
 #include "compile/schedule.h"
-#include "llama/verifier.h"
+#include "llama/llama_context.h"
+#include "runtime/cell_table.h"
 
 struct llama_memory_i;
 class llama_kv_cache;
 
 namespace pydflash {
 
-// One attention cache, in which each slot has a stream of cells of its own. A table on the device names the
-// cell of each position, so a tree's nodes take any free cells and the accepted ones never move.
-class CellTable {
+// One of llama.cpp's attention caches, with our books of its cells.
+class AttentionCache : public CellTable {
 public:
-    CellTable(const llama_kv_cache& cache, Executor& executor, int slots, int positions);
+    AttentionCache(const llama_kv_cache& cache, Executor& executor, const Shape& shape, bool dry_run)
+        : CellTable(executor, shape, dry_run), cache_(cache) {}
 
     const llama_kv_cache& cache() const { return cache_; }
-    CellMap map() const { return {on_device(0), positions_}; }
-    int size() const;  // the cells of one slot
 
     // The keys that llama.cpp lets a token see in this cache. Throws Unsupported for a window of another
     // kind.
     Mask mask() const;
 
-    // A slot has the positions from oldest() to length().
-    int oldest(int slot) const { return slots_[slot].oldest; }
-    int length(int slot) const { return slots_[slot].cells.size(); }
-
-    // Free cells for the rows of a pass. A sliding window gives up its oldest positions for them. Until the
-    // next commit(), a call for more rows gives the same cells first.
-    std::vector<int32_t> reserve(int slot, int rows);
-
-    // Gives the next positions the cells of the reserved rows in `path`, which is in ascending order.
-    void commit(int slot, std::span<const int> path);
-
-    void rewind(int slot, int kept);
-
-    // Empties a slot, and then gives cells to the positions from `oldest` to `length`.
-    void refill(int slot, int oldest, int length);
-
-    // Appends where each layer keeps the keys and the values of some positions.
-    void add_regions(int slot, int begin, int end, std::vector<Region>& regions) const;
-
-    std::vector<Matrix> tensors;    // each layer's keys and values, with a row for each cell
     Matrix last_keys, last_values;  // those that the last of its layers reads, by heads
 
 private:
-    struct Slot {
-        int oldest = 0;
-        int used = 0;                // the cells of its stream after these have never been handed out
-        std::vector<int32_t> cells;  // by position
-        std::deque<int32_t> free;
-    };
-
-    int32_t* on_device(int slot) const;
-    void upload(int slot, int from);
-
     const llama_kv_cache& cache_;
-    Executor& executor_;
-    const int positions_;
-    Memory table_;
-    std::vector<Slot> slots_;
 };
 
 // The parts of a context's memory. A slot's number is also its index in the recurrent states.
 class MemoryParts {
 public:
-    // Throws Unsupported for memory of another kind. `window` is that of the sliding layers.
-    MemoryParts(llama_memory_i* memory, Executor& executor, int slots, int positions, int window);
+    // Throws Unsupported for memory of another kind.
+    MemoryParts(const LlamaContext& context, Executor& executor);
 
     // Learns from the model's graph which tensors hold a slot's state.
     void find_tensors(const RowGraph& graph);
+
+    // Whether a window gives up its oldest positions.
+    bool slides() const { return !tables.empty() && tables.back().slides(); }
 
     // The most rows that one slot can have in a pass.
     int room() const;
@@ -82,13 +48,17 @@ public:
     void rewind(int slot, int kept);
     size_t state_bytes(int slot) const;
     SlotState save(int slot, int length, SlotState::Extent extent);
-    void restore(int slot, const SlotState& state);
+    void restore(int slot, const SlotState& state, const RestoredPart& part);
+    void clone(int slot, int source);
+    bool has_room(const Demand& demand) const;
 
     // Makes ready for snapshots now, and not at the first one. Whole slots will have up to `length` tokens.
     void expect_snapshots(int length);
     size_t staging_bytes() const;  // that they take on the device
+    size_t table_bytes() const;
 
-    std::vector<CellTable> tables;  // full attention, and then the sliding window's; none without attention
+    std::vector<AttentionCache>
+        tables;  // full attention, and then the sliding window's; none without attention
 
 private:
     std::vector<Region> regions(int slot, SlotState::Extent extent, int oldest, int length) const;

@@ -64,22 +64,21 @@ void set_rope(llama_context_params& params, const RopeOptions& rope) {
 
 LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& options, const Features& features,
                            Layout layout, const LlamaContext* target)
-    : n_ctx(in_range("n_ctx", options.n_ctx ? options.n_ctx : model.trained_context(), 2, kMaxContext)),
-      bidirectional_rows(options.mmproj.empty() ? 0
-                                                : std::min(model.projector()->bidirectional_rows(), n_ctx)),
-      model_(model),
+    : model_(model),
       features_(features),
       wants_final_hidden_(std::ranges::count(features.layers, model.layers())),
       wants_mtp_state_(std::ranges::count(features.layers, Features::kMtpState)) {
-    n_ctx = std::min(n_ctx, model.longest_context());
     const int slots = in_range("n_parallel", options.n_parallel, 1, kMaxSlots);
     const int width = 1 + std::max(features.max_depth,
                                    in_range("max_tree_budget", options.max_tree_budget, 0, kMaxTreeBudget));
-    const int64_t cells = int64_t{GGML_PAD(n_ctx + width, 256)} * slots;
-    require(cells <= kMaxContext * 2, "n_ctx times n_parallel must be below ", 2 * kMaxContext);
-
-    params.n_ctx = cells;
-    params.n_batch = std::min<int64_t>(in_range("n_batch", options.n_batch, 1, 1 << 20), cells);
+    size_cache(options, layout, width);
+    if (target) {
+        params.n_ctx = target->params.n_ctx;
+        params.kv_unified = target->params.kv_unified;
+    }
+    bidirectional_rows =
+        options.mmproj.empty() ? 0 : std::min(model.projector()->bidirectional_rows(), n_ctx);
+    params.n_batch = std::min<int64_t>(options.n_batch, std::max<int>(params.n_ctx, slots));
     require(options.n_batch >= slots, "n_batch (", options.n_batch, ") must be at least n_parallel (", slots,
             ")");
     params.n_ubatch = std::min<int>(in_range("n_ubatch", options.n_ubatch, 1, 1 << 20), params.n_batch);
@@ -87,9 +86,6 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     params.n_ubatch = std::max<int>(params.n_ubatch, bidirectional_rows);
     params.n_seq_max = slots;
     images.resize(slots);
-    // llama.cpp aborts when it reserves these two architectures' graphs for several streams.
-    const llm_arch arch = model.get()->arch;
-    params.kv_unified = layout == kFallback && (arch == LLM_ARCH_KIMI_LINEAR || arch == LLM_ARCH_MINIMAX_01);
     params.swa_full = model.is_mtp();  // which goes back to any token
     if (model.is_mtp()) params.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
 
@@ -126,13 +122,16 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     set_rope(params, options.rope);
 
     llama_context_params own = params;
-    if (layout == kFused) own.n_ctx = own.n_batch = own.n_ubatch = own.n_seq_max = own.n_outputs_max = 1;
+    if (layout == kFused) {
+        own.n_ctx = own.n_batch = own.n_ubatch = own.n_seq_max = own.n_outputs_max = 1;
+        own.kv_unified = false;  // or attention would get a further input, which lists a sequence's cells
+    }
     take_logged_errors();
     llama_context* context = llama_init_from_model(model.get(), own);
     if (!context) {
         const std::string reason = take_logged_errors();
         require<OutOfMemory>(reason.find("alloc") == std::string::npos, "there is no memory for n_ctx ",
-                             n_ctx, " x n_parallel ", slots, ": ", reason);
+                             n_ctx_pool, " and n_parallel ", slots, ": ", reason);
         throw std::invalid_argument(
             concat("llama.cpp cannot run ", model.path(), " with these options: ", reason));
     }
@@ -158,22 +157,61 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     if (!adapters.empty()) llama_set_adapters_lora(context, adapters.data(), adapters.size(), scales.data());
 }
 
+// Sets the lengths, and llama.cpp's count of cells. `width` is that of the widest draft.
+void LlamaContext::size_cache(const TargetOptions& options, Layout layout, int width) {
+    const int slots = options.n_parallel;
+    const int per_slot = in_range("n_ctx_per_slot", options.n_ctx_per_slot, 0, kMaxContext);
+    const int64_t own_pool = per_slot ? int64_t{per_slot} * slots : model_.trained_context();
+    const int pool = in_range("n_ctx", options.n_ctx ? options.n_ctx : own_pool, 2, kMaxContext);
+    // A pool that is longer than the model's own context is meant for several requests.
+    const int usual_limit = std::max(model_.stretched_context(), pool / slots);
+    n_ctx = std::min({pool, std::max(2, per_slot ? per_slot : usual_limit), model_.longest_context()});
+
+    // In llama.cpp's own pass, sparse attention of these two needs a stream of cells for each slot. A drafter
+    // has those too, since nothing could make room in its pool for a copy of a slot.
+    const llm_arch arch = model_.get()->arch;
+    const bool needs_streams =
+        layout == kFallback && (model_.drafts() || arch == LLM_ARCH_MINIMAX_M3 || arch == LLM_ARCH_DEEPSEEK4);
+    // llama.cpp aborts when it reserves the graphs of these two for several streams.
+    const bool refuses_streams = arch == LLM_ARCH_KIMI_LINEAR || arch == LLM_ARCH_MINIMAX_01;
+    const int64_t all_slots = int64_t{n_ctx} * slots;
+    n_ctx_pool = in_range("n_ctx times n_parallel",
+                          needs_streams ? all_slots : std::min<int64_t>(pool, all_slots), 2, 2 * kMaxContext);
+    params.kv_unified = layout == kFused || refuses_streams || n_ctx_pool < all_slots;
+
+    // A drafter's trees stay uncommitted through several passes.
+    const int pass_rows = std::min(in_range("n_batch", options.n_batch, 1, 1 << 20),
+                                   layout == kFused ? kMaxPassRows : INT32_MAX);
+    headroom = model_.drafts() ? slots * width : std::min(slots * width, std::max(pass_rows, width));
+    params.n_ctx =
+        params.kv_unified ? GGML_PAD(n_ctx_pool + headroom, 256) : GGML_PAD(n_ctx + width, 256) * slots;
+}
+
 void LlamaContext::make_cache() {
-    settings_->n_ctx = params.n_ctx;
     settings_->n_seq_max = params.n_seq_max;
-    settings_->n_ctx_seq = params.n_ctx / params.n_seq_max;
     settings_->n_batch = params.n_batch;
     settings_->n_ubatch = params.n_ubatch;
+    settings_->n_ctx = params.n_ctx;
+    settings_->n_ctx_seq = GGML_PAD(n_ctx, 256);  // by which some models choose their RoPE factors
+
+    // llama.cpp gives sliding layers a window for each slot and one micro-batch, or else the whole pool.
+    llama_cparams sizes = *settings_;
+    sizes.kv_unified = true;
+    sizes.n_ctx_seq = params.n_ctx;
+    const int window = model_.window(), quota = GGML_PAD(window + params.n_ubatch, 256);
+    const bool slides = window && !params.swa_full && quota < n_ctx;
+    if (slides) window_quota = quota;
+    sizes.n_ubatch = slides ? (quota - window) * params.n_seq_max : params.n_ctx;
     const llama_memory_params layout{.type_k = params.type_k,
                                      .type_v = params.type_v,
                                      .swa_full = params.swa_full,
                                      .ctx_type = params.ctx_type,
                                      .no_alloc = model_.dry_run()};
     try {
-        memory_.reset(model_.get()->create_memory(layout, *settings_));
+        memory_.reset(model_.get()->create_memory(layout, sizes));
     } catch (const std::exception& error) {
-        throw OutOfMemory(concat("there is no memory for n_ctx ", n_ctx, " x n_parallel ", params.n_seq_max,
-                                 ": ", error.what(), "; ", take_logged_errors()));
+        throw OutOfMemory(concat("there is no memory for n_ctx ", n_ctx_pool, " and n_parallel ",
+                                 params.n_seq_max, ": ", error.what(), "; ", take_logged_errors()));
     }
 }
 

@@ -13,8 +13,8 @@ namespace pydflash {
 
 class LlamaContext {
 public:
-    // Which verifier the cache is for. For both, each slot has a stream of cells, and sliding windows have no
-    // more than they need. llama.cpp's own pass also keeps a recurrent state for each drafted token.
+    // Which verifier the cache is for. For both, sliding windows have no more cells than they need.
+    // llama.cpp's own pass also keeps a recurrent state for each drafted token.
     enum Layout { kFused, kFallback };
 
     struct Row {
@@ -36,10 +36,13 @@ public:
     const Features& wanted_features() const { return features_; }
 
     llama_context_params params = llama_context_default_params();
-    int n_ctx;               // of a slot
-    int max_rows;            // in one pass
-    int max_depth;           // of a draft
-    int bidirectional_rows;  // see Projector. A pass takes so many, whatever n_batch and n_ubatch are
+    int n_ctx;                     // the most tokens in one slot
+    int n_ctx_pool;                // the most in all slots together
+    int headroom;                  // further cells, for rows that have not been committed
+    int window_quota = INT32_MAX;  // see CellTable::Shape
+    int max_rows;                  // in one pass
+    int max_depth;                 // of a draft
+    int bidirectional_rows;        // see Projector. A pass takes so many, whatever n_batch and n_ubatch are
 
     // Of each slot: the images of its text, and of the rest of its prompt.
     std::vector<ImageLayout> images;
@@ -56,6 +59,7 @@ public:
     void keep_only_cache() { context_.reset(); }
 
 private:
+    void size_cache(const TargetOptions& options, Layout layout, int width);
     void make_cache();
     void enable_features();
 

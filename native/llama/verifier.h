@@ -2,10 +2,12 @@
 #pragma once
 
 #include <memory>
+#include <stdexcept>
 
 #include "llama/cost_model.h"
 #include "llama/draft.h"
 #include "llama/logits.h"
+#include "runtime/cache_requests.h"
 #include "runtime/feature_rows.h"
 
 namespace pydflash {
@@ -47,6 +49,12 @@ struct SlotState {
     int oldest;  // the first position that it has for the sliding layers
     size_t bytes;
     std::shared_ptr<const void> data;
+};
+
+// ggml's attention multiplies even masked cells, so in its pool a NaN in one slot reaches all. verify()
+// throws this if it cannot tell whose the NaN is. The cache is then empty.
+struct NanInSharedCache : std::runtime_error {
+    NanInSharedCache() : std::runtime_error("the target's logits are not finite") {}
 };
 
 class Verifier {
@@ -107,8 +115,13 @@ public:
     virtual size_t state_bytes(int slot) = 0;  // of a whole copy
     virtual SlotState save(int slot, int length, SlotState::Extent extent) = 0;
 
-    // A checkpoint goes back into the slot whose text it is from, and a whole copy into any empty slot.
-    virtual void restore(int slot, const SlotState& state) = 0;
+    // A checkpoint goes back into a slot that has its text, and a whole copy into any slot.
+    virtual void restore(int slot, const SlotState& state, const RestoredPart& part = {}) = 0;
+
+    // Gives a slot all that another has, which is `length` tokens.
+    virtual void clone(int slot, int source, int length) {
+        restore(slot, save(source, length, SlotState::kWhole));
+    }
 };
 
 }  // namespace pydflash

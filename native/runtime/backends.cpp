@@ -184,9 +184,12 @@ const CudaLibrary& cuda_library() {
     return *gpus().kernels;
 }
 
+// On a GPU that shares the host's memory, such as a DGX Spark's, CUDA takes the page cache for used. ggml
+// does not.
 std::pair<size_t, size_t> Device::free_and_total_memory() const {
     size_t free = 0, total = 0;
-    if (cuda >= 0) {
+    const bool may_ask_ggml = cuda >= 0 && ggml && gpus().started_at == fork_depth();  // it aborts in a child
+    if (cuda >= 0 && !(may_ask_ggml && ggml_backend_dev_type(ggml) == GGML_BACKEND_DEVICE_TYPE_IGPU)) {
         cuda_library().memory(cuda, &free, &total);
     } else {
         ggml_backend_dev_memory(ggml, &free, &total);

@@ -91,8 +91,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sampling", nargs="+", choices=_SAMPLINGS, default=_SAMPLINGS, help="default: both")
     flags.add_model_flags(parser)
     flags.add_sampling_flags(parser)
-    parser.epilog = "Here the defaults are -np 8, -c 1024, -n 256, --seed 0 and --logprobs 20."
-    parser.set_defaults(n_parallel=8, n_ctx=1024, max_tokens=256, seed=0, logprobs=20)
+    parser.epilog = "Here the defaults are -np 8, -c 8192, -n 256, --seed 0 and --logprobs 20."
+    parser.set_defaults(n_parallel=8, n_ctx=8192, max_tokens=256, seed=0, logprobs=20)
 
 
 def run(args: argparse.Namespace) -> Summary:

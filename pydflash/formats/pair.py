@@ -41,7 +41,7 @@ class Fit:
     n_ctx: int
     kernels: str
     inexact_reason: str | None
-    """These three are what a generator's `info` would hold."""
+    """These three are what a generator's `info` would hold, the first as `n_ctx_pool`."""
 
     @property
     def fits(self) -> bool:
@@ -163,9 +163,8 @@ def _compare(target: Path, draft: Path | None, options: _native.TargetOptions, o
         memory["draft cache"] = found.draft_cache_bytes
     memory["scratch"] = found.scratch_bytes
     problems = list(map(os.fsdecode, found.problems))
-    n_ctx = options.n_ctx or target_model.settings["context_length"]
     reason = found.inexact_reason or None
-    return Fit(target_model, draft_model, problems, memory, n_ctx, found.kernels, reason)
+    return Fit(target_model, draft_model, problems, memory, found.n_ctx_pool, found.kernels, reason)
 
 
 def _drafts_with_own_mtp(target: Path, options: _native.TargetOptions) -> bool:

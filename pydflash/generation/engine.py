@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydflash import _native
 from pydflash.generation.drafters import TreeFunction
+from pydflash.generation.info import CacheUsage
 from pydflash.generation.results import PromptProgress, Request
 from pydflash.generation.tokenizer import Tokenizer
 
@@ -36,6 +37,7 @@ class Engine:
         self._steps: deque[list[_native.Event]] = deque()
         self._driver: Driver | None = None
         self._why_closed = "this generator is closed"
+        self.cache_usage = CacheUsage()
         _engines.add(self)
 
     @property
@@ -77,6 +79,8 @@ class Engine:
             for own in native.progress():
                 if request := self._requests.get(own.request):
                     request.progress = PromptProgress(own.total, own.cached, own.processed, own.seconds)
+            usage = native.cache_usage()
+            self.cache_usage = CacheUsage(usage.used_tokens, usage.waiting_requests, usage.preemptions)
             return bool(self._requests)
 
     def step_until(self, ready: Callable[[], bool], step: Callable[[], object]) -> None:

@@ -17,7 +17,7 @@ from pydflash.generation.chat.tools import Tool
 from pydflash.generation.drafters import DraftFunction
 from pydflash.generation.engine import Engine
 from pydflash.generation.foreign_names import with_method_hints, with_own_names
-from pydflash.generation.info import describe
+from pydflash.generation.info import CacheUsage, describe
 from pydflash.generation.load_options import LoadOptions
 from pydflash.generation.options import Options, native_request, with_defaults
 from pydflash.generation.results import Chunk, Output, Request
@@ -39,7 +39,8 @@ class Generator:
         draft: Its drafter, a function that makes drafts, or False for no drafts. Without one, drafts come
             from a lookup in the text itself, and from the target's own MTP layer if it has one.
         device: "auto", "cpu", "cuda", "cuda:N", or several GPUs with commas.
-        n_ctx: The tokens of context in each slot. By default, as many of the model's own as fit in memory.
+        n_ctx: The tokens of KV cache, a pool that all slots share and that one request may fill. By default
+            it is as much of the model's own context as fits in memory.
         n_parallel: The slots, each of which runs one request at a time.
         **options: See `pydflash.generation.load_options`.
     """
@@ -69,6 +70,11 @@ class Generator:
         """The sampling options that the target's file recommends. A request's own take their place."""
 
         loading.check_loaded(models, device, options, self.info)
+
+    @property
+    def cache_usage(self) -> CacheUsage:
+        """How full the pool of KV cache is. Any thread may ask."""
+        return self._engine.cache_usage
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Output:
         """Continues a string or a list of token ids, or answers a list of chat messages. See `Options`."""

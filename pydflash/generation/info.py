@@ -18,6 +18,7 @@ class GeneratorInfo:
     device_description: str
     vocab_size: int
     n_ctx: int
+    """The most tokens of one request: its prompt and its reply."""
     n_parallel: int
     max_tree_budget: int
     draft_kind: str | None
@@ -55,6 +56,20 @@ class GeneratorInfo:
     """The context that the target was trained on, times any stretch by `rope_freq_scale`."""
     mmproj: pathlib.Path | None = None
     """The projector. Without one, images are refused."""
+    n_ctx_pool: int = 0
+    """The tokens in the pool of KV cache that all slots share."""
+
+
+@dataclass(frozen=True)
+class CacheUsage:
+    """The state of the pool after the last step."""
+
+    used_tokens: int = 0
+    """The tokens of running requests and of idle slots. A prefix that several share counts once."""
+    waiting_requests: int = 0
+    """The requests that have a slot, but no room to go on."""
+    preemptions: int = 0
+    """How often a request has had to give its cache up to an older one."""
 
 
 def describe(

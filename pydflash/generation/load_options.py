@@ -30,6 +30,8 @@ class PlacementOptions(TypedDict, total=False):
 class CacheOptions(TypedDict, total=False):
     """The KV cache, the passes that fill it, and the reuse of prompts."""
 
+    n_ctx_per_slot: int | None
+    """The most tokens of one request. Without `n_ctx`, the pool has so many for each slot, if they fit."""
     n_batch: int | None
     n_ubatch: int | None
     flash_attn: bool | None

@@ -57,7 +57,6 @@ def _serve(args: argparse.Namespace) -> None:
         args.cache_ram = min(_CACHE_MIB, _native.host_memory() // 4 >> 20)
     if args.n_parallel is None:
         args.n_parallel = "auto"
-    args.n_ctx = args.slot_context or args.n_ctx
     # The port is taken before the models load, so that a busy one fails at once.
     with (
         listeners.listening(args.hosts, args.port, args.reuse_port) as sockets,
@@ -152,7 +151,13 @@ def _parser() -> Parser:
     )
     add("--reuse-port", action="store_true", help="share the port with other processes")
     add("--api-prefix", type=_prefix, metavar="PATH", help="put all routes below this path")
-    add("--kv-unified-per-slot", dest="slot_context", type=_count, metavar="N", help="in place of -c")
+    add(
+        "--kv-unified-per-slot",
+        dest="n_ctx_per_slot",
+        type=_count,
+        metavar="N",
+        help="the most tokens of one request (default: all of -c)",
+    )
     add("--path", type=_folder, metavar="FOLDER", help="serve its files at /, in place of our page")
     add("--slots", action=argparse.BooleanOptionalAction, help="whether /slots answers (default: on)")
     add(

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from pydflash.generation import Stats
+from pydflash.generation.info import CacheUsage
 
 Outcome = Literal["finished", "cancelled", "failed"]
 
@@ -38,8 +39,8 @@ _OF_STATS = (
 class Metrics(Collector):
     """One thread records, and one other reads. `load` gives the replies that run, and those that wait."""
 
-    def __init__(self, load: Callable[[], tuple[int, int]]) -> None:
-        self._load = load
+    def __init__(self, load: Callable[[], tuple[int, int]], pool: Callable[[], CacheUsage]) -> None:
+        self._load, self._pool = load, pool
         self.totals = defaultdict[str, float](float)
         self._at_last_scrape = self.totals.copy()
         self._longest_text = 0
@@ -86,6 +87,21 @@ class Metrics(Collector):
         for position, count in self._accepted_at.copy().items():
             accepted.add_metric([str(position)], count)
         yield accepted
+
+        pool = self._pool()
+        yield GaugeMetricFamily(
+            "pydflash:kv_cache_tokens", "Tokens in the pool of KV cache.", pool.used_tokens
+        )
+        yield GaugeMetricFamily(
+            "pydflash:requests_without_room",
+            "Replies in a slot that wait for room in it.",
+            pool.waiting_requests,
+        )
+        yield CounterMetricFamily(
+            "pydflash:preemptions_total",
+            "Times that a reply gave its cache up to an older one.",
+            pool.preemptions,
+        )
 
         def recent_rate(tokens: str, seconds: str) -> float:
             time = totals[seconds] - self._at_last_scrape[seconds]

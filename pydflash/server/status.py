@@ -139,7 +139,7 @@ def page(generator: Generator, settings: Settings, worker: Worker, url: str) -> 
         "Model": settings.model,
         "Drafter": " and ".join(info.draft_sources) or "none",
         "Device": f"{info.device} ({info.device_description})",
-        "Context": f"{info.n_parallel} x {info.n_ctx} tokens",
+        "Context": f"{info.n_ctx_pool} tokens, shared by {info.n_parallel} slots",
         "Speed": speed,
         "OpenAI's clients": f"OPENAI_BASE_URL={url}/v1",
         "Anthropic's clients": f"ANTHROPIC_BASE_URL={url}",

@@ -200,7 +200,7 @@ class Worker:
         self.broken = False
         """Whether a model file has changed, which only a restart mends."""
         self._generator = generator
-        self.metrics = Metrics(self._load)
+        self.metrics = Metrics(self._load, lambda: generator.cache_usage)
         self._orders = SimpleQueue[Callable[[], None] | None]()
         self._requests: dict[Request, _Running] = {}
         self._ended: list[Task] = []

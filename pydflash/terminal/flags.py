@@ -132,7 +132,7 @@ def add_pair_flags(parser: argparse.ArgumentParser) -> None:
         "n_ctx",
         values.context,
         "N",
-        f"tokens in a slot (default: {usual}; 0: the model's own)",
+        f"tokens of cache, which all slots share (default: {usual}; 0: the model's own)",
     )
     flag("-np --parallel", "n_parallel", values.count_or_auto, "N", "slots: requests that advance together")
     add_hub_flags(parser)
@@ -275,8 +275,9 @@ def describe_kernels(kernels: str, inexact_reason: str | None) -> str:
 
 def _summary(info: GeneratorInfo) -> Iterator[str]:
     yield f"device:  {info.device} ({info.device_description})"
-    slots = f" in each of {info.n_parallel} slots" if info.n_parallel > 1 else ""
-    yield f"target:  {info.target.name}, context {info.n_ctx}{slots}"
+    slots = f", shared by {info.n_parallel} slots" if info.n_parallel > 1 else ""
+    limit = f" of at most {info.n_ctx} each" if info.n_ctx < info.n_ctx_pool else ""
+    yield f"target:  {info.target.name}, context {info.n_ctx_pool}{slots}{limit}"
     if info.device != "cpu" and (info.n_gpu_layers >= 0 or info.override_tensor):
         layers = "all layers" if info.n_gpu_layers < 0 else f"at most {counted(info.n_gpu_layers, 'layer')}"
         yield f"split:   {layers} on the GPU, {counted(len(info.override_tensor), 'tensor override')}"

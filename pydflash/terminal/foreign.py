@@ -98,10 +98,10 @@ OF_CLI = Foreign(
 )
 
 OF_SERVER = Foreign(
-    implied="--metrics -cb --cont-batching --cache-idle-slots",
+    implied="--metrics -cb --cont-batching --cache-idle-slots -kvu --kv-unified",
     ignored={
         "": """
-            -kvu --kv-unified -no-kvu --no-kv-unified --no-cache-idle-slots -nocb --no-cont-batching
+            -no-kvu --no-kv-unified --no-cache-idle-slots -nocb --no-cont-batching
             --cache-reuse= -sps= --slot-prompt-similarity= --slot-save-path= --props --sleep-idle-seconds=
             --threads-http= --tags= --cors-methods= --cors-headers= --cors-credentials --no-cors-credentials
             --mtmd-batch-max-tokens=

@@ -42,7 +42,7 @@ class Target:
     def options(self, n_ctx: int, slots: int) -> _native.TargetOptions:
         options = _native.TargetOptions()
         options.device, options.n_threads = self.device, self.n_threads or 0
-        options.n_ctx, options.n_parallel = n_ctx, slots
+        options.n_ctx, options.n_ctx_per_slot, options.n_parallel = n_ctx * slots, n_ctx, slots
         options.max_tree_budget = options.ctx_checkpoints = 0
         options.set_check_folder(cache_dir() / "checked")
         return options
@@ -53,7 +53,8 @@ class Target:
             self.path,
             False,
             device=self.device,
-            n_ctx=n_ctx,
+            n_ctx=n_ctx * slots,
+            n_ctx_per_slot=n_ctx,
             n_parallel=slots,
             max_tree_budget=0,
             n_threads=self.n_threads,

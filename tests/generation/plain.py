@@ -23,6 +23,9 @@ class Plain:
             )
         return self._outputs[key]
 
+    def forget(self):
+        self._outputs.clear()
+
     def text(self, prompt, **options):
         """The prompt's tokens, and those that follow."""
         return self.generator.encode(prompt) + self.generate(prompt, **options).tokens

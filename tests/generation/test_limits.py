@@ -110,18 +110,27 @@ print(json.dumps([kinds, [str(warning.message) for warning in caught]]))
     assert "does not fit in memory" in warning
 
 
-def test_fitted_slots_take_only_spare_memory(tmp_path, private_cache):
-    """A token takes 2,048 bytes, and caches get half of the room."""
-    file = targets.tiny(context=1 << 20).save(tmp_path / "long.gguf")
-    script = """
+FITTED_SLOTS = """
 import resource
 resource.setrlimit(resource.RLIMIT_DATA, ((mib("VmData") + 400) << 20, resource.RLIM_INFINITY))
-infos = [load(n_ctx=n, n_parallel="auto", n_ubatch=16).info for n in (4096, 20480, 51200, "auto")]
-print(json.dumps([(info.n_parallel, info.n_ctx) for info in infos]))
+settings = [(51200, "auto"), ("auto", "auto"), ("auto", 1)]
+infos = [load(n_ctx=n_ctx, n_parallel=slots, n_ubatch=16).info for n_ctx, slots in settings]
+print(json.dumps([(info.n_parallel, info.n_ctx_pool) for info in infos]))
 """
-    *given, (slots, fitted) = printed(script, file)
-    assert given == [[4, 4096], [2, 20480], [1, 51200]]
-    assert slots == 1 and fitted > 51200
+
+
+def test_four_slots_share_the_context_that_one_would_have(tmp_path, private_cache):
+    """A token takes 2,048 bytes, and caches get half of the room."""
+    given, (slots, shared), (_, alone) = printed(FITTED_SLOTS, targets.tiny(context=1 << 20).save(tmp_path / "long.gguf"))
+    assert given == [4, 51200]
+    assert slots == 4 and shared > max(51200, 0.75 * alone)
+
+
+def test_there_are_fewer_slots_where_their_states_would_cost_much_of_the_context(tmp_path, private_cache):
+    """Each slot's window takes about a sixth of the room."""
+    file = targets.tiny(targets.SLIDING, context=1 << 20, window=20_000).save(tmp_path / "long.gguf")
+    _, (slots, shared), (_, alone) = printed(FITTED_SLOTS, file)
+    assert slots == 2 and 0.75 * alone < shared < alone
 
 
 @pytest.mark.parametrize("n_parallel", [1, 40])

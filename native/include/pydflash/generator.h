@@ -29,7 +29,8 @@ struct RopeOptions {
 // float16.
 struct TargetOptions {
     std::string device = "auto";  // or several GPUs, with commas between them
-    int n_ctx = 4096;  // for each slot; 0: the model's own, which also caps it if positions are learned
+    int n_ctx =
+        4096;  // the tokens in the pool that all slots share; 0: n_ctx_per_slot for each, or the model's own
     int n_parallel = 1;
     int max_tree_budget = 64;
     int n_threads = 0;  // 0: one for each core
@@ -65,6 +66,10 @@ struct TargetOptions {
     bool mmproj_offload = true;  // it runs on the target's GPU
     int image_min_tokens = -1,
         image_max_tokens = -1;  // where an image's size decides them; -1: the projector's
+
+    // The most tokens of one request. 0: the whole pool, but at most the larger of the model's own context
+    // and an equal share. A model with a table of positions never gets more than that has.
+    int n_ctx_per_slot = 0;
 };
 
 // Given all tokens so far, returns a tree whose anchor is the last of them, with up to `budget` more nodes.
@@ -212,7 +217,9 @@ struct PromptProgress {
 
 struct GeneratorInfo {
     std::string device, device_description;
-    int vocab_size = 0, n_ctx = 0, n_parallel = 0, max_tree_budget = 0;
+    int vocab_size = 0;
+    int n_ctx = 0;  // the most tokens of one request
+    int n_parallel = 0, max_tree_budget = 0;
     std::string draft_kind;  // "dflash", "dflash2", "dspark", "arctic" or "function"; empty: no drafter
     std::string draft_path;  // "fused" or "ggml"
     int draft_max = 0;
@@ -236,6 +243,14 @@ struct GeneratorInfo {
 
     int n_ctx_train = 0;      // the context that the target was trained on, times any stretch by RopeOptions
     std::string mtp_refusal;  // why the MTP layer in the target's file was passed over, if it was
+    int n_ctx_pool = 0;       // the most tokens of all requests together
+};
+
+// The pool of the KV cache that all slots share.
+struct CacheUsage {
+    int used_tokens = 0;       // a token that several slots share counts once
+    int waiting_requests = 0;  // that have a slot, but no room to go on
+    int64_t preemptions = 0;   // how often a request had to give its cache up to an older one
 };
 
 // The target's tokenizer. Threads may share it.
@@ -261,8 +276,8 @@ public:
     virtual std::vector<int32_t> image_tokens(int width, int height, int index) const = 0;
 };
 
-// Requests wait in order for a slot, and those that have one advance together. One thread may use it at a
-// time.
+// Requests wait in order for a slot, and those that have one advance together while the pool has room. One
+// thread may use it at a time.
 class Generator {
 public:
     explicit Generator(const std::string& target, const DraftOptions& draft = {},
@@ -279,6 +294,7 @@ public:
     int running() const;
     int waiting() const;
     std::vector<PromptProgress> progress() const;
+    CacheUsage cache_usage() const;
 
     // Reads a chunk of the new prompts, and runs one round for the other requests. A chunk is sized to take
     // well under a second.

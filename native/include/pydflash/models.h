@@ -44,11 +44,12 @@ void check_target(const std::string& path, const std::vector<int>& feature_layer
 
 struct DryRun {
     std::vector<std::string> problems;  // why the drafter does not fit the target; empty if it does
+    int n_ctx = 0, n_ctx_pool = 0;      // as in GeneratorInfo
     size_t target_cache_bytes = 0, draft_cache_bytes = 0;
-    size_t scratch_bytes = 0;             // of the passes of the target, and of a small model or an MTP layer
+    size_t scratch_bytes = 0;             // of the passes of the target and the drafter
     std::string kernels, inexact_reason;  // as in GeneratorInfo
 
-    // All that is needed on each GPU, or else on the CPU, but for the scratch of a DFlash drafter.
+    // All that is needed on each GPU, or else on the CPU.
     std::map<std::string, size_t> device_bytes;
     std::string output_device;
     size_t added_bytes = 0;   // the part of its bytes that the drafter and adapters take

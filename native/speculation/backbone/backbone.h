@@ -7,21 +7,19 @@ namespace pydflash {
 
 class Backbone {
 public:
-    struct Options {
-        int n_ctx = 4096;
-        int slots = 1;
-        int n_threads = 1;
-        bool checkpoints = false;
-        std::shared_ptr<Executor> executor;  // the target's, whose features then stay on the device
-        int rewindable = 0;                  // the positions that a sliding cache holds before its window
-    };
-
+    using Options = BackboneOptions;
     using Block = BackboneRunner::Block;
 
     // `embedding` is the target's table, on the host or on `device`.
     Backbone(const BackboneModel& model, const Array& embedding, const Device& device,
              const Options& options);
     Backbone(const Backbone&) = delete;
+
+    // What a Backbone would take on its device.
+    struct Bytes {
+        size_t weights = 0, cache = 0, scratch = 0;
+    };
+    static Bytes measure(const BackboneModel& model, const Device& device, Options options);
 
     const BackboneModel& model() const { return network_.model; }
     const char* kernels() const { return runner_->kernels(); }
@@ -43,9 +41,11 @@ public:
     void rewind(int slot, int kept, int length);
     void checkpoint(int slot);
 
-    // The slot's part of each cache, in host memory.
-    std::vector<std::vector<uint8_t>> save(int slot);
-    void restore(int slot, const std::vector<std::vector<uint8_t>>& saved);
+    // See Drafter. A saved slot has a part for each cache.
+    std::vector<DraftCache::Saved> save(int slot);
+    void restore(int slot, const std::vector<DraftCache::Saved>& saved, const RestoredPart& part);
+    void clone(int slot, int source);
+    bool has_room(Demand demand) const;
 
 private:
     const int n_ctx_;

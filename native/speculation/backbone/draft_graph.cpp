@@ -72,7 +72,7 @@ public:
     // Gives all of the layer's keys or values.
     Tensor store(int layer, int side, Tensor v) {
         const auto [cache, place] = network_.places[layer];
-        Tensor all = network_.caches[cache].view(g_, place, side, shape_.first_slot, shape_.slots);
+        Tensor all = network_.ring(cache).view(g_, place, side, shape_.first_slot, shape_.slots);
         Tensor entries = entries_[cache];
         graph_.add(ggml_set_rows(g_, all, ggml_reshape_3d(g_, v, all->ne[0], entries->ne[0], shape_.slots),
                                  entries));

@@ -11,19 +11,28 @@ namespace {
 // Up to this many features go in as a round does, which on a GPU is one CUDA graph.
 constexpr int kUsualIntake = 64;
 
+// So many slots' blocks share a pass.
+int slots_at_once(const BackboneModel& model, int slots) {
+    return std::min(slots, kMaxPassRows / model.block);
+}
+
+int block_rows(const BackboneModel& model, int slots) {
+    return std::max(slots_at_once(model, slots) * model.block, model.long_block);
+}
+
 class FusedRunner final : public BackboneRunner {
 public:
     FusedRunner(const Parts& parts, const Device& device, int n_ctx)
         : BackboneRunner(parts),
           model_(network_.model),
           gpu_(device.cuda),
-          slots_at_once_(std::min<int>(lengths_.size(), kMaxPassRows / model_.block)),
-          block_rows_(std::max(slots_at_once_ * model_.block, model_.long_block)),
-          features_(floats(most_waiting(), model_.feature_width())),
+          slots_at_once_(slots_at_once(model_, lengths_.size())),
+          block_rows_(block_rows(model_, lengths_.size())),
+          features_(floats(most_waiting_, model_.feature_width())),
           inputs_(floats(block_rows_, model_.hidden)),
           outputs_(floats(block_rows_, model_.hidden)),
           context_(executor_, schedule(context_graph(network_, *executor_, features_.get()),
-                                       std::min(kUsualIntake, most_waiting()), most_waiting())),
+                                       std::min(kUsualIntake, most_waiting_), most_waiting_)),
           block_(executor_, schedule(block_graph(network_, *executor_, n_ctx, inputs_.get(), outputs_.get()),
                                      block_rows_, block_rows_)) {
         if (std::ssize(lengths_) > slots_at_once_)
@@ -38,8 +47,8 @@ public:
     void append(int slot, const FeatureRows& features) override {
         const size_t width = model_.feature_width();
         for (std::span<const int> left = features.rows; !left.empty();) {
-            if (filled_ == most_waiting()) flush(slot);
-            const int count = std::min<int>(left.size(), most_waiting() - filled_);
+            if (filled_ == most_waiting_) flush(slot);
+            const int count = std::min<int>(left.size(), most_waiting_ - filled_);
             std::vector<RowCopy> copies;
             for (int row : left.first(count)) copies.push_back({filled_++, row});
             if (features.on_host && !executor_->on_host()) {
@@ -70,8 +79,9 @@ public:
     void flush(int) override {
         std::vector<Pass::Sequence> sequences;
         for (const Waiting& some : waiting_) {
-            sequences.push_back(chain(some.slot, some.position, some.rows, [&](DraftCache& cache, int) {
-                return some.wanted ? cache.append(some.slot) : cache.spare_entry();
+            sequences.push_back(chain(some.slot, some.position, some.rows, [&](DraftCache& cache) {
+                if (some.wanted) return cache.append_cells(some.slot, some.rows);
+                return std::vector<int32_t>(some.rows, cache.private_cell(some.slot, cache.spare_entry()));
             }));
             sequences.back().prompt = filled_ > kUsualIntake;
         }
@@ -92,8 +102,7 @@ public:
                 const auto [slot, token] = anchors[first + i];
                 embeddings_.read(token, embedding.data());
                 set_input(i * model_.block, embedding);
-                sequences.push_back(
-                    chain(slot, lengths_[slot], model_.block, [](DraftCache&, int row) { return row; }));
+                sequences.push_back(block_of(slot, model_.block));
                 copies.push_back({first + i, i});
             }
             block_.run(sequences);
@@ -113,8 +122,7 @@ public:
         embeddings_.read(anchor.token, embedding.data());
         set_input(0, embedding);
         if (slots_at_once_ > 1) set_input(model_.block, embeddings_.mask_row);  // It may hold another anchor.
-        const Pass::Sequence sequence = chain(anchor.slot, lengths_[anchor.slot], model_.long_block,
-                                              [](DraftCache&, int row) { return row; });
+        const Pass::Sequence sequence = block_of(anchor.slot, model_.long_block);
         block_.run({&sequence, 1});
         last_ = {outputs_.get(), static_cast<size_t>(model_.long_block) * model_.hidden};
         return Block{{last_.data(), GGML_TYPE_F32, {1, model_.long_block, model_.hidden}, gpu_},
@@ -142,18 +150,24 @@ private:
         executor_->upload(inputs_.get() + row * model_.hidden, values.data(), sizeof(float) * values.size());
     }
 
-    // Rows at the positions from `length` on, whose keys and values go to the entries that `entry` names.
-    template <class Entry>
-    Pass::Sequence chain(int index, int length, int rows, Entry entry) {
+    // Rows at the positions from `length` on, whose keys and values go to the cells that `cells` gives.
+    template <class Cells>
+    Pass::Sequence chain(int index, int length, int rows, Cells cells) {
         Pass::Sequence sequence{.slot = index, .length = length, .tokens = std::vector<int32_t>(rows)};
         for (int row = 0; row < rows; row++) sequence.depths.push_back(row);
         for (size_t c = 0; c < network_.caches.size(); c++) {
-            DraftCache& cache = network_.caches[c];
-            for (int row = 0; row < rows; row++)
-                sequence.cells[c].push_back(cache.cell(index, entry(cache, row)));
-            sequence.oldest[c] = cache.oldest(index);
+            sequence.cells[c] = cells(*network_.caches[c]);
+            sequence.oldest[c] = network_.caches[c]->oldest(index);
         }
         return sequence;
+    }
+
+    Pass::Sequence block_of(int slot, int rows) {
+        return chain(slot, lengths_[slot], rows, [&](const DraftCache& cache) {
+            std::vector<int32_t> cells(rows);
+            std::iota(cells.begin(), cells.end(), cache.private_cell(slot, 0));
+            return cells;
+        });
     }
 
     const BackboneModel& model_;
@@ -171,6 +185,16 @@ private:
 std::unique_ptr<BackboneRunner> fused_runner(const BackboneRunner::Parts& parts, const Device& device,
                                              int n_ctx) {
     return std::make_unique<FusedRunner>(parts, device, n_ctx);
+}
+
+size_t fused_scratch_bytes(const Network& network, Executor& executor, int slots, int n_ctx) {
+    const BackboneModel& model = network.model;
+    const size_t waiting = most_waiting(network, &executor), rows = block_rows(model, slots);
+    const size_t gathered_rows = slots > slots_at_once(model, slots) ? slots * model.block : 0;
+    return sizeof(float) * (waiting * model.feature_width() + (2 * rows + gathered_rows) * model.hidden) +
+           scratch_bytes_of(context_graph(network, executor, nullptr), std::min<int>(kUsualIntake, waiting),
+                            waiting) +
+           scratch_bytes_of(block_graph(network, executor, n_ctx, nullptr, nullptr), rows, rows);
 }
 
 }  // namespace pydflash

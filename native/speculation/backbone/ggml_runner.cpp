@@ -49,7 +49,7 @@ private:
 void GgmlRunner::append(int slot, const FeatureRows& features) {
     const size_t width = network_.model.feature_width();
     for (int row : features.rows) {
-        if (waiting_rows(slot) == most_waiting()) flush(slot);
+        if (waiting_rows(slot) == most_waiting_) flush(slot);
         const float* values = features.data + row * width;
         if (!features.on_host) values = executor_->fetch(values, width);
         for (float value : std::span(values, width)) waiting_[slot].push_back(value * kHeadroom);
@@ -107,12 +107,12 @@ std::vector<float> GgmlRunner::read_last_block() {
 DraftGraph& GgmlRunner::compute(int first_slot, std::span<const int32_t> anchors, int new_rows,
                                 bool with_block) {
     const int slots = anchors.size(), width = network_.model.feature_width();
-    std::vector<DraftCache>& caches = network_.caches;
+    const size_t caches = network_.caches.size();
     DraftGraph::Shape shape{first_slot, slots, new_rows};
-    for (size_t c = 0; c < caches.size() && with_block; c++) {
+    for (size_t c = 0; c < caches && with_block; c++) {
         int longest = 0;
         for (int i = 0; i < slots; i++) longest = std::max(longest, lengths_[first_slot + i]);
-        shape.entries.push_back(caches[c].entries_for(longest));
+        shape.entries.push_back(network_.ring(c).entries_for(longest));
     }
     decltype(graphs_)::Key key = {first_slot, slots, new_rows};
     key.insert(key.end(), shape.entries.begin(), shape.entries.end());
@@ -122,22 +122,23 @@ DraftGraph& GgmlRunner::compute(int first_slot, std::span<const int32_t> anchors
         std::vector<float> features(static_cast<size_t>(slots) * new_rows * width);
         std::vector<int32_t> positions(slots * new_rows);
         std::vector<std::vector<int32_t>> entries;
-        for (const DraftCache& cache : caches) entries.emplace_back(positions.size(), cache.spare_entry());
+        for (const auto& cache : network_.caches)
+            entries.emplace_back(positions.size(), cache->spare_entry());
         for (int i = 0; i < slots; i++) {
             if (anchors[i] == kIdle) continue;
             std::vector<float>& waiting = waiting_[first_slot + i];
             const int rows = waiting_rows(first_slot + i);
             for (int row = 0; row < rows; row++) {
                 positions[i * new_rows + row] = lengths_[first_slot + i] - rows + row;
-                for (size_t c = 0; c < caches.size(); c++)
-                    entries[c][i * new_rows + row] = caches[c].append(first_slot + i);
+                for (size_t c = 0; c < caches; c++)
+                    entries[c][i * new_rows + row] = network_.ring(c).append(first_slot + i);
             }
             std::ranges::copy(waiting, &features[static_cast<size_t>(i) * new_rows * width]);
             waiting.clear();
         }
         graph.set(graph.features, features.data());
         graph.set(graph.new_positions, positions.data());
-        for (size_t c = 0; c < caches.size(); c++) graph.set(graph.new_entries[c], entries[c].data());
+        for (size_t c = 0; c < caches; c++) graph.set(graph.new_entries[c], entries[c].data());
     }
     if (with_block) set_block(graph, shape, anchors);
     graph.run();
@@ -167,8 +168,9 @@ void GgmlRunner::set_block(const DraftGraph& graph, const DraftGraph::Shape& sha
         const int used = shape.entries[kind.first];
         std::vector<ggml_fp16_t> mask(static_cast<size_t>(rows) * used);
         for (int i = 0; i < shape.slots; i++) {
-            network_.caches[kind.first].write_mask(shape.first_slot + i, kind.second, block, used,
-                                                   &mask[static_cast<size_t>(i) * block * used]);
+            network_.ring(kind.first)
+                .write_mask(shape.first_slot + i, kind.second, block, used,
+                            &mask[static_cast<size_t>(i) * block * used]);
         }
         graph.set(tensor, mask.data());
     }

@@ -1,32 +1,46 @@
 // The DFlash network's weights and caches.
 #pragma once
 
+#include "kernels/executor.h"
 #include "kernels/kernels.h"
-#include "speculation/backbone/cache.h"
 #include "speculation/backbone/model.h"
+#include "speculation/backbone/ring_cache.h"
 
 namespace pydflash {
 
+struct BackboneOptions {
+    int n_ctx = 4096;  // of one slot
+    int slots = 1;
+    int n_threads = 1;
+    bool checkpoints = false;
+    std::shared_ptr<Executor> executor;  // the target's, whose features then stay on the device
+    int rewindable = 0;                  // the positions that a sliding cache holds before its window
+    int n_ctx_pool = 0;                  // the most positions of all slots together; 0: n_ctx for each
+    bool dry_run = false;                // sizes are worked out, and nothing large is allocated
+};
+
 // The model on its device.
 struct Network {
-    Network(const BackboneModel& model, const Device& device, int n_ctx, int slots, bool checkpoints,
-            int rewindable);
+    Network(const BackboneModel& model, const Device& device, bool dry_run);
 
-    // One cache for the full layers and then one for the sliding ones, where there are any.
-    static std::vector<DraftCache::Shape> cache_shapes(const BackboneModel& model, const Device& device,
-                                                       int n_ctx, int slots, bool checkpoints,
-                                                       int rewindable = 0);
+    // Makes one cache for the full layers and then one for the sliding ones, where there are any. If our
+    // kernels will run on an `executor`, layers that see the whole text may get a pool.
+    void make_caches(const Device& device, const BackboneOptions& options, Executor* executor);
+
+    // For ggml's kernels, which have no pool.
+    RingCache& ring(int cache) const { return dynamic_cast<RingCache&>(*caches[cache]); }
 
     ggml_tensor* weight(const std::string& name) const;  // null if there is none
-    size_t weight_bytes() const { return ggml_backend_buffer_get_size(buffer_.get()); }
+    size_t weight_bytes() const { return weight_bytes_; }
 
     BackboneModel model;
-    std::vector<DraftCache> caches;
+    std::vector<std::unique_ptr<DraftCache>> caches;
     std::vector<std::pair<int, int>> places;  // each layer's cache, and its number there
 
 private:
     ggml_context_ptr context_;
     ggml_backend_buffer_ptr buffer_;
+    size_t weight_bytes_;
     std::map<std::string, ggml_tensor*> weights_;
 };
 

@@ -13,7 +13,7 @@ public:
     RowGraphBuilder(RowGraph& graph, const Network& network)
         : graph_(graph), network_(network), model_(network.model) {
         std::vector<float> divisors;
-        if (const ggml_tensor* factors = network.weight("rope_freqs.weight")) {
+        if (const ggml_tensor* factors = network.weight("rope_freqs.weight"); factors && factors->data) {
             divisors.resize(ggml_nelements(factors));
             ggml_backend_tensor_get(factors, divisors.data(), 0, ggml_nbytes(factors));
         }
@@ -48,7 +48,7 @@ public:
 
     Value attention(int layer, Value queries, Value keys, Value values, Value sinks) {
         const int index = network_.places[layer].first;
-        const DraftCache& cache = network_.caches[index];
+        const DraftCache& cache = *network_.caches[index];
         AttentionLaunch launch{.keys = cells(layer, 0),
                                .values = cells(layer, 1),
                                .key_heads = model_.kv_heads,
@@ -73,7 +73,7 @@ public:
 
 private:
     Matrix cells(int layer, int side) const {
-        return network_.caches[network_.places[layer].first].cells(network_.places[layer].second, side);
+        return network_.caches[network_.places[layer].first]->cells(network_.places[layer].second, side);
     }
 
     RowGraph& graph_;

@@ -8,6 +8,14 @@
 
 namespace pydflash {
 
+// The most features that wait, and then go into the caches in one pass. They must not meet in a cache's ring.
+inline int most_waiting(const Network& network, const Executor* executor) {
+    constexpr int kMost = 512;  // more would cost memory, and be no faster
+    int rows = executor ? std::min(kMost, executor->prompt_rows()) : 128;
+    for (const auto& cache : network.caches) rows = std::min(rows, cache->most_new_rows());
+    return rows;
+}
+
 class BackboneRunner {
 public:
     struct Parts {
@@ -28,7 +36,8 @@ public:
         : network_(parts.network),
           embeddings_(parts.embeddings),
           lengths_(parts.lengths),
-          executor_(parts.executor) {}
+          executor_(parts.executor),
+          most_waiting_(most_waiting(network_, executor_.get())) {}
     virtual ~BackboneRunner() = default;
 
     virtual const char* kernels() const = 0;
@@ -52,24 +61,18 @@ public:
     virtual void wait() = 0;
 
 protected:
-    static constexpr int kMostWaiting = 512;  // more would cost memory, and be no faster
-
-    // The rows of one flush must not meet in a cache's ring.
-    int most_waiting() const {
-        int rows = executor_ ? std::min(kMostWaiting, executor_->prompt_rows()) : 128;
-        for (const DraftCache& cache : network_.caches) rows = std::min(rows, cache.ring());
-        return rows;
-    }
-
     Network& network_;
     const Embeddings& embeddings_;
     std::vector<int>& lengths_;
     const std::shared_ptr<Executor> executor_;
+    const int most_waiting_;
 };
 
 // Throws Unsupported if the file has a type or a shape that our kernels lack.
 std::unique_ptr<BackboneRunner> fused_runner(const BackboneRunner::Parts& parts, const Device& device,
                                              int n_ctx);
+size_t fused_scratch_bytes(const Network& network, Executor& executor, int slots, int n_ctx);
+
 std::unique_ptr<BackboneRunner> ggml_runner(const BackboneRunner::Parts& parts, const Device& device,
                                             int n_threads);
 

@@ -27,7 +27,8 @@ CachedDrafter::CachedDrafter(std::unique_ptr<TargetModel> model, const TargetMod
                .cache_ram = options.cache_ram} {}
 
 void CachedDrafter::start(const TargetContext& target, int slots) {
-    options_.n_ctx = target.n_ctx();
+    options_.n_ctx = target.n_ctx_pool();
+    options_.n_ctx_per_slot = target.n_ctx();
     options_.n_parallel = slots;
     if (model_->is_mtp()) options_.ctx_checkpoints = 0;  // it can go back to any token
     context_.emplace(*model_, options_, own_features());
@@ -89,9 +90,21 @@ SavedDrafter CachedDrafter::save(int slot) {
     return {std::move(saved), bytes};
 }
 
-void CachedDrafter::restore(int slot, const SavedDrafter& saved) {
+void CachedDrafter::restore(int slot, const SavedDrafter& saved, const RestoredPart& part) {
     slots_[slot].unsettled = false;
-    context_->restore(slot, std::any_cast<const TargetContext::SavedSlot&>(saved.state));
+    context_->restore(slot, std::any_cast<const TargetContext::SavedSlot&>(saved.state), part);
+}
+
+void CachedDrafter::clone(int slot, int source) {
+    slots_[slot].unsettled = false;
+    context_->clone(slot, source);
+}
+
+// It reads no more of a text than its own table of positions has.
+bool CachedDrafter::has_room(const Demand& demand) const {
+    Demand own = demand;
+    for (int& length : own.lengths) length = std::min(length, context_->n_ctx());
+    return context_->has_room(own);
 }
 
 // Starts the slot's tree as a chain of the tokens that the model has not read, down to the anchor.

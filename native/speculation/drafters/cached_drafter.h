@@ -15,7 +15,9 @@ public:
     void rewind(int slot, int kept, int length) override;
     void begin_prompt(int slot, std::span<const int32_t> prompt, std::span<const int> checkpoints) override;
     SavedDrafter save(int slot) override;
-    void restore(int slot, const SavedDrafter& saved) override;
+    void restore(int slot, const SavedDrafter& saved, const RestoredPart& part) override;
+    void clone(int slot, int source) override;
+    bool has_room(const Demand& demand) const override;
 
 protected:
     // What the drafter's own passes must give and take.

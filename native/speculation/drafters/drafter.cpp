@@ -94,7 +94,12 @@ public:
     void start(const TargetContext& target, int slots) override {
         blaming(file_.path, [&] {
             backbone_.emplace(model(), embedding_, device_,
-                              Backbone::Options{target.n_ctx(), slots, n_threads_, true, executor_});
+                              Backbone::Options{.n_ctx = target.n_ctx(),
+                                                .slots = slots,
+                                                .n_threads = n_threads_,
+                                                .checkpoints = true,
+                                                .executor = executor_,
+                                                .n_ctx_pool = target.n_ctx_pool()});
         });
     }
 
@@ -103,7 +108,7 @@ public:
         backbone_->append(slot, features);
     }
 
-    int reusable(int slot, int wanted, int length) override {
+    int with_whole_window(int slot, int wanted, int length) override {
         return backbone_->reusable(slot, wanted, length);
     }
 
@@ -116,16 +121,23 @@ public:
     void end_prompt(int slot) override { backbone_->checkpoint(slot); }
 
     SavedDrafter save(int slot) override {
-        std::vector<std::vector<uint8_t>> parts = backbone_->save(slot);
+        std::vector<DraftCache::Saved> parts = backbone_->save(slot);
         size_t bytes = 0;
-        for (const std::vector<uint8_t>& part : parts) bytes += part.size();
+        for (const DraftCache::Saved& part : parts) bytes += part.bytes;
         return {std::move(parts), bytes};
     }
 
-    void restore(int slot, const SavedDrafter& saved) override {
+    void restore(int slot, const SavedDrafter& saved, const RestoredPart& part) override {
         outdate(slot);
-        backbone_->restore(slot, std::any_cast<const std::vector<std::vector<uint8_t>>&>(saved.state));
+        backbone_->restore(slot, std::any_cast<const std::vector<DraftCache::Saved>&>(saved.state), part);
     }
+
+    void clone(int slot, int source) override {
+        outdate(slot);
+        backbone_->clone(slot, source);
+    }
+
+    bool has_room(const Demand& demand) const override { return backbone_->has_room(demand); }
 
     void begin_draft(std::span<const Anchor> anchors) override {
         if (!backbone_->keeps_block()) return;
@@ -194,13 +206,18 @@ public:
         : HeadDrafter(target, std::move(file), screen), final_layer_(target.layers()) {}
 
     Features features() const override { return file_.features(final_layer_); }
-    void start(const TargetContext&, int slots) override { newest_.resize(slots); }
+    void start(const TargetContext&, int slots) override {
+        newest_.assign(slots, std::vector<float>(file_.hidden));
+    }
     void observe(int slot, const FeatureRows& features) override {
         const size_t width = file_.hidden;
         const float* hidden = features.data + features.rows.back() * width;
         if (!features.on_host) hidden = executor_->fetch(hidden, width);
         newest_[slot].assign(hidden, hidden + width);
     }
+
+    // A request that goes on after a preemption or a shift of its context has one draft from no state.
+    void rewind(int slot, int, int) override { std::ranges::fill(newest_[slot], 0); }
 
     std::vector<SlotDraft> draft(std::span<const DraftRequest> requests) override {
         std::vector<float> hidden;

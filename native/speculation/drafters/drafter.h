@@ -45,8 +45,14 @@ public:
     // Comes after each piece of a prompt, and after each round. The target has read all tokens but the last.
     virtual void advance(int /*slot*/, std::span<const int32_t> /*tokens*/, bool /*will_draft*/) {}
 
-    // How many of a slot's first `wanted` tokens need not be observed again for a prompt of `length`.
-    virtual int reusable(int /*slot*/, int wanted, int /*length*/) { return wanted; }
+    // How many of a slot's first `wanted` tokens need not be observed again.
+    virtual int reusable(int /*slot*/, int wanted) { return wanted; }
+
+    // The same if its sliding window is to be whole after a prompt of `length`. With more, it drafts less
+    // well.
+    virtual int with_whole_window(int /*slot*/, int wanted, int /*length*/) { return wanted; }
+
+    // Comes after those two.
     virtual void rewind(int /*slot*/, int /*kept*/, int /*length*/) {}
 
     // Comes after that rewind, with the lengths at which the target will take checkpoints.
@@ -56,7 +62,13 @@ public:
 
     // A slot's cache in host memory, for any slot to take later. By default the slot starts from nothing.
     virtual SavedDrafter save(int /*slot*/) { return {}; }
-    virtual void restore(int slot, const SavedDrafter& /*saved*/) { rewind(slot, 0, 0); }
+    virtual void restore(int slot, const SavedDrafter& /*saved*/, const RestoredPart&) { rewind(slot, 0, 0); }
+
+    // Gives a slot all that another has. That takes no room in a pool.
+    virtual void clone(int slot, int source) { restore(slot, save(source), {}); }
+
+    // False if its cache is a pool that is too small.
+    virtual bool has_room(const Demand&) const { return true; }
 
     // These slots will probably be the next to draft, so a GPU may start on them while the host works on.
     virtual void begin_draft(std::span<const Anchor>) {}

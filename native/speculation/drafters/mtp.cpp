@@ -73,7 +73,7 @@ public:
     }
 
     // Without the hidden state before a token, the layer keeps the token, and the target reads it again.
-    int reusable(int index, int wanted, int) override {
+    int reusable(int index, int wanted) override {
         const Slot& slot = slots_[index];
         return wanted >= slot.first || slot.at_checkpoints.contains(wanted) ? wanted
                                                                             : std::max(0, wanted - 1);
@@ -111,10 +111,16 @@ public:
         return {std::pair(std::move(cache), Slot{slot.first, slot.inputs, slot.at_checkpoints}), bytes};
     }
 
-    void restore(int index, const SavedDrafter& saved) override {
+    void restore(int index, const SavedDrafter& saved, const RestoredPart& part) override {
         const auto& [cache, slot] = std::any_cast<const std::pair<SavedDrafter, Slot>&>(saved.state);
-        CachedDrafter::restore(index, cache);
+        CachedDrafter::restore(index, cache, part);
         slots_[index] = slot;
+    }
+
+    void clone(int index, int source) override {
+        CachedDrafter::clone(index, source);
+        const Slot& slot = slots_[source];
+        slots_[index] = {slot.first, slot.inputs, slot.at_checkpoints};
     }
 
 private:

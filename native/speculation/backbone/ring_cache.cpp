@@ -1,13 +1,14 @@
-#include "speculation/backbone/cache.h"
+#include "speculation/backbone/ring_cache.h"
 
 #include <cmath>
-#include <cstring>
 
 namespace pydflash {
 
-DraftCache::DraftCache(const Shape& shape, const Device& device)
-    : shape_(shape),
-      entries_(shape.entries()),
+RingCache::RingCache(const Shape& shape, const Device& device, bool dry_run)
+    : DraftCache(shape),
+      entries_(GGML_PAD(
+          shape.block + 1 + std::min(shape.window, shape.n_ctx - shape.rewindable) + shape.rewindable,
+          shape.pad)),
       ring_(entries_ - shape.block - 1),
       held_(shape.slots),
       saved_(shape.slots),
@@ -18,34 +19,43 @@ DraftCache::DraftCache(const Shape& shape, const Device& device)
     for (int slot = 0; slot < shape.slots; slot++) {
         slots_.push_back(ggml_view_1d(context, all_, slot_size, slot * all_->nb[3]));
     }
-    for (int slot = 0; slot < shape.slots && shape.has_copies(); slot++) {
+    const bool wraps = ring_ < shape.n_ctx;
+    for (int slot = 0; slot < shape.slots && shape.checkpoints && wraps; slot++) {
         copies_.push_back(ggml_new_tensor_1d(context, shape.type, slot_size));
     }
+    bytes_ = ggml_nbytes(all_) * (copies_.empty() ? 1 : 2);
+    if (dry_run) return;
     buffer_ = allocate_tensors(context, device.ggml, "the drafter's cache");
     ggml_backend_buffer_clear(buffer_.get(), 0);
 }
 
-ggml_tensor* DraftCache::view(ggml_context* graph, int layer, int side, int first_slot, int slots) const {
+ggml_tensor* RingCache::view(ggml_context* graph, int layer, int side, int first_slot, int slots) const {
     return ggml_view_3d(graph, all_, shape_.width, entries_, slots, all_->nb[1], all_->nb[3],
                         (2 * layer + side) * all_->nb[2] + first_slot * all_->nb[3]);
 }
 
-Matrix DraftCache::cells(int layer, int side) const {
-    return {static_cast<uint8_t*>(all_->data) + (2 * layer + side) * all_->nb[2], shape_.type, 0,
-            shape_.width, all_->nb[1]};
+Matrix RingCache::cells(int layer, int side) const {
+    const size_t offset = buffer_ ? (2 * layer + side) * all_->nb[2] : 0;
+    return {static_cast<uint8_t*>(all_->data) + offset, shape_.type, 0, shape_.width, all_->nb[1]};
 }
 
-int DraftCache::append(int slot) {
+int RingCache::append(int slot) {
     Range& held = held_[slot];
     held.begin = std::max(held.begin, ++held.end - ring_);
     return shape_.block + 1 + (held.end - 1) % ring_;
 }
 
-int DraftCache::entries_for(int length) const {
+std::vector<int32_t> RingCache::append_cells(int slot, int rows) {
+    std::vector<int32_t> cells;
+    for (int row = 0; row < rows; row++) cells.push_back(slot * cell_map().slot_stride + append(slot));
+    return cells;
+}
+
+int RingCache::entries_for(int length) const {
     return GGML_PAD(shape_.block + 1 + std::min(length, ring_), shape_.pad);
 }
 
-void DraftCache::write_mask(int slot, bool causal, int block, int entries, ggml_fp16_t* mask) const {
+void RingCache::write_mask(int slot, bool causal, int block, int entries, ggml_fp16_t* mask) const {
     const Range held = held_[slot];
     std::fill_n(mask, block * entries, ggml_fp32_to_fp16(-INFINITY));
     for (int row = 0; row < block; row++, mask += entries) {
@@ -60,37 +70,41 @@ void DraftCache::write_mask(int slot, bool causal, int block, int entries, ggml_
     }
 }
 
-int DraftCache::reusable(Range held, int wanted, int length) const {
+int RingCache::reusable(Range held, int wanted, int length) const {
     const int needed = first_needed(length);
     return std::min(wanted, held.begin <= needed ? std::max(held.end, needed) : needed);
 }
 
-int DraftCache::reusable(int slot, int wanted, int length) const {
+int RingCache::reusable(int slot, int wanted, int length) const {
     return std::max(reusable(held_[slot], wanted, length), reusable(saved_[slot], wanted, length));
 }
 
-void DraftCache::rewind(int slot, int kept, int length) {
+void RingCache::rewind(int slot, int kept, int length) {
     Range &held = held_[slot], &saved = saved_[slot];
-    if (kept <= first_needed(length)) {
-        held = {kept, kept};
-        ggml_backend_tensor_memset(slots_[slot], 0, 0,
-                                   ggml_nbytes(slots_[slot]));  // a masked NaN would still spread
-    } else if (reusable(held, kept, length) < kept) {
+    // How many of the positions that the window needs would be there.
+    const auto useful = [&](Range range) {
+        return kept <= range.end ? std::max(0, kept - std::max(range.begin, first_needed(length))) : 0;
+    };
+    if (useful(saved) > useful(held)) {
         ggml_backend_tensor_copy(copies_[slot], slots_[slot]);
         held = saved;
+    } else if (useful(held) == 0) {
+        held = {kept, kept};
+        // A masked NaN would still spread.
+        ggml_backend_tensor_memset(slots_[slot], 0, 0, ggml_nbytes(slots_[slot]));
     }
     held.end = kept;
     saved.end = std::min(saved.end, kept);
 }
 
-void DraftCache::checkpoint(int slot) {
+void RingCache::checkpoint(int slot) {
     if (copies_.empty()) return;
     ggml_backend_tensor_copy(slots_[slot], copies_[slot]);
     saved_[slot] = held_[slot];
 }
 
 template <class Visit>
-void DraftCache::for_each_run(int slot, Visit visit) const {
+void RingCache::for_each_run(int slot, Visit visit) const {
     for (const bool copy : {false, true}) {
         const int entries = std::min((copy ? saved_ : held_)[slot].end, ring_);
         for (int i = 0; i < 2 * shape_.layers && entries; i++) {
@@ -100,29 +114,34 @@ void DraftCache::for_each_run(int slot, Visit visit) const {
     }
 }
 
-std::vector<uint8_t> DraftCache::save(int slot) const {
-    const Range ranges[] = {held_[slot], saved_[slot]};
-    size_t end = sizeof(ranges), total = end;
+DraftCache::Saved RingCache::save(int slot) {
+    size_t total = 0;
     for_each_run(slot, [&](ggml_tensor*, size_t, size_t bytes) { total += bytes; });
-    std::vector<uint8_t> saved(total);
-    std::memcpy(saved.data(), ranges, sizeof(ranges));
+    const std::shared_ptr<uint8_t[]> data = std::make_unique_for_overwrite<uint8_t[]>(total);
+    uint8_t* next = data.get();
     for_each_run(slot, [&](ggml_tensor* tensor, size_t offset, size_t bytes) {
-        ggml_backend_tensor_get(tensor, &saved[end], offset, bytes);
-        end += bytes;
+        ggml_backend_tensor_get(tensor, next, offset, bytes);
+        next += bytes;
     });
-    return saved;
+    return {held_[slot], saved_[slot], total, data};
 }
 
-int DraftCache::restore(int slot, std::span<const uint8_t> saved) {
-    Range ranges[2];
-    std::memcpy(ranges, saved.data(), sizeof(ranges));
-    held_[slot] = ranges[0], saved_[slot] = ranges[1];
-    size_t end = sizeof(ranges);
+void RingCache::restore(int slot, const Saved& saved, const RestoredPart&) {
+    rewind(slot, 0, 0);
+    held_[slot] = saved.held;
+    saved_[slot] = saved.checkpoint;
+    const uint8_t* next = static_cast<const uint8_t*>(saved.data.get());
     for_each_run(slot, [&](ggml_tensor* tensor, size_t offset, size_t bytes) {
-        ggml_backend_tensor_set(tensor, &saved[end], offset, bytes);
-        end += bytes;
+        ggml_backend_tensor_set(tensor, next, offset, bytes);
+        next += bytes;
     });
-    return held_[slot].end;
+}
+
+void RingCache::clone(int slot, int source) {
+    ggml_backend_tensor_copy(slots_[source], slots_[slot]);
+    if (saved_[source].end) ggml_backend_tensor_copy(copies_[source], copies_[slot]);
+    held_[slot] = held_[source];
+    saved_[slot] = saved_[source];
 }
 
 }  // namespace pydflash
