@@ -48,7 +48,8 @@ PromptReader::PromptReader(const TargetModel& model, TargetContext& target, Sour
 }
 
 int PromptReader::most_rows_a_step() const {
-    return target_.verifier().prompt_rows() + target_.llama_context().bidirectional_rows + target_.max_rows() + kLongestRunUp;
+    return target_.verifier().prompt_rows() + target_.llama_context().bidirectional_rows +
+           target_.max_rows() + kLongestRunUp;
 }
 
 int PromptReader::rows_worth_a_pass() const {

@@ -84,8 +84,8 @@ void Scheduler::set_demand(int slot, bool whole_prompt) {
     demand_.lengths[slot] = std::min(job.length_after_round(), whole_prompt ? INT32_MAX : after_step);
 }
 
-// A request starts only if there is room for the whole of the older prompts too, or it would soon be preempted.
-// A short one may take the room that they have yet to fill, since it is likely to end before then.
+// A request starts only if there is room for the whole of the older prompts too, or it would soon be
+// preempted. A short one may take the room that they have yet to fill, since it is likely to end before then.
 bool Scheduler::make_ready(int slot) {
     const auto set_older_demands = [&](bool whole_prompts) {
         for (int older : order_) {

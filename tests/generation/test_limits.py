@@ -121,7 +121,9 @@ print(json.dumps([(info.n_parallel, info.n_ctx_pool) for info in infos]))
 
 def test_four_slots_share_the_context_that_one_would_have(tmp_path, private_cache):
     """A token takes 2,048 bytes, and caches get half of the room."""
-    given, (slots, shared), (_, alone) = printed(FITTED_SLOTS, targets.tiny(context=1 << 20).save(tmp_path / "long.gguf"))
+    given, (slots, shared), (_, alone) = printed(
+        FITTED_SLOTS, targets.tiny(context=1 << 20).save(tmp_path / "long.gguf")
+    )
     assert given == [4, 51200]
     assert slots == 4 and shared > max(51200, 0.75 * alone)
 
