@@ -20,6 +20,7 @@ from pydflash.generation.results import (
     Stats,
     TokenLogprobs,
 )
+from pydflash.generation.saved_conversations import ConversationFile
 from pydflash.generation.scores import Score
 from pydflash.heads.arctic import ArcticSpeculator
 from pydflash.heads.backbone import Backbone
@@ -38,6 +39,7 @@ __all__ = [
     "ChatOptions",
     "ChatReply",
     "Chunk",
+    "ConversationFile",
     "Device",
     "DraftWarning",
     "Generator",

@@ -1,6 +1,7 @@
 #include "pydflash/generator.h"
 
 #include "bindings/bindings.h"
+#include "pydflash/conversation.h"
 
 namespace pydflash {
 namespace {
@@ -130,6 +131,7 @@ void bind_options(nb::module_& m) {
         .def_rw("cache_prompt", &R::cache_prompt)
         .def_rw("lookup_max", &R::lookup_max)
         .def_rw("cache_salt", &R::cache_salt)
+        .def_rw("save_conversation", &R::save_conversation)
         .def_rw("prompt_logprobs", &R::prompt_logprobs)
         .def_rw("prompt_logprobs_start", &R::prompt_logprobs_start)
         .def(
@@ -160,6 +162,24 @@ void bind_results(nb::module_& m) {
         .def_ro("encoded_images", &Stats::encoded_images)
         .def_ro("sources", &Stats::sources);
     nb::class_<Logprobs>(m, "Logprobs").def_ro("logprob", &Logprobs::logprob).def_ro("top", &Logprobs::top);
+    nb::class_<Conversation>(m, "Conversation")
+        .def_static(
+            "read",
+            [](nb::handle path) {
+                const std::string name = from_path(path);
+                const GilReleased released;
+                return Conversation::read(name);
+            },
+            "path"_a)
+        .def(
+            "write",
+            [](const Conversation& self, nb::handle path) {
+                const std::string name = from_path(path);
+                const GilReleased released;
+                self.write(name);
+            },
+            "path"_a)
+        .def("request", &Conversation::request);
     nb::class_<Event>(m, "Event")
         .def_ro("request", &Event::request)
         .def_ro("tokens", &Event::tokens)
@@ -172,6 +192,12 @@ void bind_results(nb::module_& m) {
         .def_ro("stop", &Event::stop)
         .def_ro("warning", &Event::warning)
         .def_ro("stats", &Event::stats)
+        .def_prop_ro(
+            "conversation",
+            [](const Event& self) {
+                return self.conversation ? std::optional(*self.conversation) : std::nullopt;
+            },
+            nb::rv_policy::move)
         .def_prop_ro("failed", [](const Event& self) { return self.error != nullptr; })
         .def("raise_any_error", [](const Event& self) {
             if (self.error) std::rethrow_exception(self.error);
@@ -266,6 +292,7 @@ void bind_generator(nb::module_& m) {
         .def_prop_ro("tokenizer", &Generator::tokenizer)
         .def("submit", &Generator::submit, "request"_a, WithoutGil())
         .def("cancel", &Generator::cancel, "request"_a)
+        .def("erase", &Generator::erase, "request"_a, WithoutGil())
         .def("progress", &Generator::progress)
         .def("cache_usage", &Generator::cache_usage)
         .def("step", &Generator::step, WithoutGil());

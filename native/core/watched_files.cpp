@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "core/checks.h"
+#include "core/hash.h"
 
 namespace pydflash {
 namespace {
@@ -102,6 +103,21 @@ const char* WatchedFiles::changed() const {
             return file.path.c_str();
     }
     return nullptr;
+}
+
+uint64_t WatchedFiles::identity() const {
+    constexpr int kSamples = 16;
+    uint64_t hash = 0;
+    for (const File& file : files_) {
+        hash = hash_of(concat(file.first.st_size, " ", file.first.st_mtim.tv_sec), hash);
+        for (int i = 0; i < kSamples; i++) {
+            char sample[1024];
+            const ssize_t bytes =
+                pread(file.descriptor, sample, sizeof(sample), file.first.st_size / kSamples * i);
+            hash = hash_of({sample, static_cast<size_t>(std::max<ssize_t>(bytes, 0))}, hash);
+        }
+    }
+    return hash;
 }
 
 void WatchedFiles::check() const {

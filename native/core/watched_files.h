@@ -3,6 +3,7 @@
 
 #include <sys/stat.h>
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -23,6 +24,10 @@ public:
 
     // The path of a file whose size or modification time has changed, or null. A signal handler may call it.
     const char* changed() const;
+
+    // A hash that tells these files from others, also after they have been moved or copied with their times.
+    // It takes in their sizes, their modification times and samples of their bytes.
+    uint64_t identity() const;
 
 private:
     struct File {

@@ -5,6 +5,7 @@
 #include "core/checks.h"
 #include "core/stopwatch.h"
 #include "core/watched_files.h"
+#include "engine/conversation.h"
 #include "engine/round.h"
 #include "engine/scheduler.h"
 #include "engine/scorer.h"
@@ -42,12 +43,20 @@ public:
         info.n_ctx_train = model.stretched_context();
         sources_.start(target_, info);
         describe_pass();
+        arithmetic_ = identify_arithmetic(model, target_, options, draft.path, info);
     }
 
     uint64_t submit(const Request& request) {
-        waiting.push_back(
-            std::make_unique<Job>(++last_id_, request, model, grammars_, info, target_.max_rows()));
+        waiting.push_back(request.restore ? make_job(adapted_to(request, model, arithmetic_))
+                                          : make_job(request));
         return last_id_;
+    }
+
+    int erase(const Request& request) {
+        std::vector<int> idle = free_slots();
+        // A paused pass still writes to the slot of a request that has been cancelled.
+        for (int slot : prompts_.paused_slots()) std::erase(idle, slot);
+        return cache_.erase(idle, *make_job(request));
     }
 
     void cancel(uint64_t id) {
@@ -114,6 +123,10 @@ public:
     std::deque<std::unique_ptr<Job>> waiting;
 
 private:
+    std::unique_ptr<Job> make_job(const Request& request) {
+        return std::make_unique<Job>(++last_id_, request, model, grammars_, info, target_.max_rows());
+    }
+
     void describe_pass() {
         info.inexact_reason = target_.fallback_reason();
         info.exact = info.inexact_reason.empty();
@@ -146,12 +159,16 @@ private:
         }
     }
 
-    void admit() {
+    std::vector<int> free_slots() const {
         std::vector<int> free;
         for (int slot = 0; slot < std::ssize(jobs_); slot++) {
             if (!jobs_[slot]) free.push_back(slot);
         }
-        const int slot = cache_.choose_slot(free, *waiting.front());
+        return free;
+    }
+
+    void admit() {
+        const int slot = cache_.choose_slot(free_slots(), *waiting.front());
         jobs_[slot] = std::move(waiting.front());
         waiting.pop_front();
         scheduler_.seat(slot);
@@ -218,8 +235,12 @@ private:
             if (jobs_[slot]->request.max_tokens != 0) continue;
             guarded({slot}, [&] {
                 prompts_.finish();
-                sources_.end_prompt(slot);
-                jobs_[slot]->end_unstarted();
+                Job& job = *jobs_[slot];
+                if (!job.moves_conversation() || job.stats.cached_tokens + 1 < job.stats.prompt_tokens)
+                    sources_.end_prompt(slot);
+                job.end_unstarted(job.request.save_conversation
+                                      ? conversation_of(job, model, arithmetic_, cache_.store(slot))
+                                      : nullptr);
             });
         }
     }
@@ -252,6 +273,7 @@ private:
     Scorer scorer_;
     Rounds rounds_;
     uint64_t last_id_ = 0;
+    uint64_t arithmetic_ = 0;  // see Conversation::Content
 };
 
 Generator::Generator(const std::string& target, const DraftOptions& asked, const TargetOptions& given) {
@@ -289,6 +311,10 @@ uint64_t Generator::submit(const Request& request) {
 
 void Generator::cancel(uint64_t request) {
     engine_->cancel(request);
+}
+
+int Generator::erase(const Request& request) {
+    return engine_->erase(request);
 }
 
 int Generator::running() const {

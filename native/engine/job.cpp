@@ -20,6 +20,8 @@ const Request& checked(const Request& request, const GeneratorInfo& info) {
         if (token != kImageToken) in_range("a token of the prompt", token, 0, info.vocab_size - 1);
     }
     in_range("max_tokens", request.max_tokens, -1, INT32_MAX);
+    require(!request.save_conversation || request.max_tokens == 0,
+            "saving a conversation needs a max_tokens of 0");
     for (const std::string& stop : request.stop) require(!stop.empty(), "a stop string is empty");
     for (int32_t token : request.stop_token_ids)
         in_range("a token of stop_token_ids", token, 0, info.vocab_size - 1);

@@ -72,7 +72,13 @@ public:
     std::vector<std::vector<int>> take_outcomes();
 
     // Ends a request for no tokens, whose prompt has been read.
-    void end_unstarted() { event_.finish_reason = "length"; }
+    void end_unstarted(std::shared_ptr<const Conversation> saved) {
+        event_.finish_reason = "length";
+        event_.conversation = std::move(saved);
+    }
+
+    // Whether it only moves a conversation to or from a file, and is no new turn of it.
+    bool moves_conversation() const { return request.save_conversation || request.restore; }
 
     void warn(std::string warning) { event_.warning = std::move(warning); }
     void fail(std::exception_ptr error) { event_.error = std::move(error); }

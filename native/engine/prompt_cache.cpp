@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "engine/conversation.h"
 
 namespace pydflash {
 namespace {
@@ -73,6 +74,7 @@ int PromptCache::kept_of(int slot, int shared, const Job& job) {
         return target_.reusable(slot, job.images.whole_prefix(sources_.reusable(slot, wanted)));
     };
     const int preferred = sources_.with_whole_windows(slot, shared, job.tokens.size());
+    if (job.moves_conversation()) return kept(shared);
     return preferred - kept(preferred) <= kMostExtraTokens ? kept(preferred) : kept(shared);
 }
 
@@ -147,6 +149,9 @@ void PromptCache::share_prefix(int index, const Job& job) {
 
     // A conversation that goes on needs no copy of its earlier self.
     slot.coming = better_than(offered_by(source, job), job);
+    if (job.request.restore && most + 1 < std::ssize(job.tokens)) {
+        if (std::shared_ptr<const Saved> loaded = load(job)) slot.coming = std::move(loaded);
+    }
     if (const std::shared_ptr<const Saved>& found = slot.coming) {
         saved_.remove(found);
         if (found->job != job.id && shared_prefix(job, found->target) < found->settled)
@@ -158,6 +163,7 @@ void PromptCache::share_prefix(int index, const Job& job) {
     if (source != index && target_.shares_cells()) {
         target_.clone(index, source);
         sources_.clone(index, source);
+        slot.settled = slots_[source].settled;
     } else if (!shared) {
         rewind(index, 0, 0);
     }
@@ -175,6 +181,7 @@ void PromptCache::restore_prefix(int index, const Job& job, const std::function<
     const RestoredPart part{std::min<int>(shared, target_.tokens(index).size()), shared};
     target_.restore(index, found->target, part);
     sources_.restore(index, found->drafters, part);
+    slots_[index].settled = found->settled;
     rewind_for(index, job);
 }
 
@@ -186,6 +193,7 @@ void PromptCache::rewind_for(int index, const Job& job) {
     target_.plan_checkpoints(index, prompt);
     sources_.begin_prompt(index, prompt, target_.planned_checkpoints(index));
     slots_[index].last_used = ++prompts_;
+    if (job.moves_conversation() && target_.tokens(index).size() + 1 == prompt.size()) return;
     slots_[index].settled = job.request.cache_prompt ? target_.settled_length(prompt) : 0;
 }
 
@@ -215,6 +223,50 @@ void PromptCache::evict(int slot, const Job* job) {
 
 void PromptCache::release(int slot) {
     if (slots_[slot].coming) keep(std::exchange(slots_[slot].coming, nullptr));
+}
+
+StoredState PromptCache::store(int slot) {
+    StoredState state;
+    state.add(std::min<int>(slots_[slot].settled, target_.tokens(slot).size()));
+    target_.store(target_.save(slot), state);
+    for (int drafter = 0; drafter < sources_.drafters(); drafter++)
+        sources_.drafter(drafter).store(slot, state);
+    return state;
+}
+
+// Null if the caches were saved with settings that lay them out otherwise. The text is then read again.
+std::shared_ptr<const PromptCache::Saved> PromptCache::load(const Job& job) const {
+    const auto tokens = std::span(job.tokens).first(job.tokens.size() - 1);
+    StateReader reader(job.request.restore->content().state);
+    try {
+        Saved saved{
+            .settled = reader.number(0, tokens.size()), .salt = job.request.cache_salt, .job = job.id};
+        saved.target = target_.load(reader, tokens);
+        StateReader::expect(saved.target.tokens.size() == tokens.size());
+        saved.target.images = job.images;
+        for (int drafter = 0; drafter < sources_.drafters(); drafter++)
+            saved.drafters.push_back(sources_.drafter(drafter).load(reader, tokens));
+        return std::make_shared<const Saved>(std::move(saved));
+    } catch (const UnusableState&) {
+        return nullptr;
+    }
+}
+
+int PromptCache::erase(std::span<const int> free, const Job& job) {
+    const int whole = job.tokens.size() - 1;
+    size_t longest = 0;
+    for (int slot : free) {
+        if (shared_with(slot, job) < std::max(whole, 1)) continue;
+        longest = std::max(longest, target_.tokens(slot).size());
+        clear(slot);
+    }
+    saved_.remove_if([&](const std::shared_ptr<const Saved>& saved) {
+        const bool goes =
+            saved->salt == job.request.cache_salt && shared_prefix(job, saved->target) >= std::max(whole, 1);
+        if (goes) longest = std::max(longest, saved->target.tokens.size());
+        return goes;
+    });
+    return longest;
 }
 
 PromptCache::Saved PromptCache::copy_of(int slot) {

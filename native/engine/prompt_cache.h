@@ -37,6 +37,12 @@ public:
     // Comes when a slot's request has ended.
     void release(int slot);
 
+    // A slot's caches, for a file. A job gets them back through its Request::restore.
+    StoredState store(int slot);
+
+    // See Generator.
+    int erase(std::span<const int> free, const Job& job);
+
     void clear(int slot);
     void clear_all();  // the slots, and host memory
 
@@ -68,6 +74,7 @@ private:
     bool has_copy(int slot) const;
     std::optional<int> best_slot(std::span<const int> free, const Job& job) const;
     std::shared_ptr<const Saved> better_than(int kept, const Job& job) const;
+    std::shared_ptr<const Saved> load(const Job& job) const;
     Saved copy_of(int slot);
     void save(int slot, uint64_t job = 0);
     void keep(std::shared_ptr<const Saved> saved);

@@ -6,6 +6,8 @@
 #include <memory>
 #include <span>
 
+#include "core/stored_state.h"
+
 namespace pydflash {
 
 // Some rows of a table on the device.
@@ -18,7 +20,14 @@ struct Region {
     size_t bytes() const { return row_bytes * rows; }
 };
 
-// Both calls take their place among the executor's other work. A GPU copies to the host beside later passes.
+inline size_t total_bytes(std::span<const Region> regions) {
+    size_t total = 0;
+    for (const Region& region : regions) total += region.bytes();
+    return total;
+}
+
+// save() and restore() take their place among the executor's other work. A GPU copies to the host beside
+// later passes.
 class Snapshots {
 public:
     using Snapshot = std::shared_ptr<const void>;
@@ -29,6 +38,10 @@ public:
 
     // The regions have the sizes of those that were saved, but may lie elsewhere.
     virtual void restore(const Snapshot& snapshot, std::span<const Region> regions) = 0;
+
+    // A snapshot of regions with these sizes as plain bytes, and back. The first waits until it is complete.
+    virtual Blob to_blob(const Snapshot& snapshot, std::span<const Region> regions) = 0;
+    virtual Snapshot from_blob(StateReader& reader, std::span<const Region> regions) = 0;
 };
 
 // A GPU passes a snapshot through a ring of so many blocks in its own memory.

@@ -260,6 +260,47 @@ void TargetContext::restore(int slot, const SavedSlot& saved, const RestoredPart
     set_images(slot, saved.images);
 }
 
+void TargetContext::store(const SavedSlot& saved, StoredState& stored) const {
+    const auto add = [&](const SlotState& state) {
+        stored.add(state.length);
+        stored.add(state.oldest);
+        stored.add(verifier_->to_blob(state));
+    };
+    add(saved.state);
+    stored.add(saved.checkpoints.size());
+    for (const SlotState& checkpoint : saved.checkpoints) add(checkpoint);
+}
+
+TargetContext::SavedSlot TargetContext::load(StateReader& reader, std::span<const int32_t> tokens) const {
+    const auto next = [&](SlotState::Extent extent, int shortest, int longest) {
+        SlotState state{extent, reader.number(shortest, longest)};
+        state.oldest = reader.number(0, state.length);
+        verifier_->from_blob(reader, state);
+        return state;
+    };
+    SavedSlot saved{.state = next(SlotState::kWhole, 0, std::min<int>(tokens.size(), n_ctx()))};
+    saved.tokens.assign(tokens.begin(), tokens.begin() + saved.state.length);
+    for (int left = reader.number(0, INT32_MAX), last = 0; left > 0; left--) {
+        const SlotState checkpoint = next(SlotState::kCheckpoint, last + 1, saved.state.length);
+        last = checkpoint.length;
+        if (left <= max_checkpoints_) saved.checkpoints.push_back(checkpoint);
+    }
+    return saved;
+}
+
+std::string TargetContext::describe_cache() const {
+    const llama_cparams& own = context_->settings();
+    const llama_model& model = *model_.get();
+    const bool long_rope = model.layers[0].rope_long && own.n_ctx_seq > model.hparams.n_ctx_orig_yarn;
+    std::string text =
+        concat(std::hexfloat, context_->params.type_k, " ", context_->params.type_v, " ", long_rope);
+    for (double value : {own.rope_freq_base, own.rope_freq_scale, own.yarn_ext_factor, own.yarn_attn_factor,
+                         own.yarn_beta_fast, own.yarn_beta_slow, static_cast<float>(own.n_ctx_orig_yarn)})
+        text += concat(" ", std::hexfloat, value);
+    if (memory_) return concat(text, " ", memory_->slides());
+    return concat(text, " ", own.flash_attn, " ", own.kv_unified ? 1 : own.n_seq_max);
+}
+
 void TargetContext::clone(int slot, int source) {
     slots_[slot] = {};
     verifier_->clone(slot, source, tokens(source).size());

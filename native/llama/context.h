@@ -75,6 +75,13 @@ public:
     SavedSlot save(int slot);
     void restore(int slot, const SavedSlot& saved, const RestoredPart& part);
 
+    // A saved slot for a file, and back. It then has at most the first of `tokens`, and no images.
+    void store(const SavedSlot& saved, StoredState& state) const;
+    SavedSlot load(StateReader& reader, std::span<const int32_t> tokens) const;
+
+    // The settings that decide the bits and the layout of what store() gives.
+    std::string describe_cache() const;
+
     // Whether clone() shares the cells, and restore() takes room only for its part. On the ggml fallback,
     // both take room for a whole copy.
     bool shares_cells() const { return memory_ != nullptr; }

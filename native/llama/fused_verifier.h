@@ -41,6 +41,8 @@ public:
     void restore(int slot, const SlotState& state, const RestoredPart& part) override {
         memory_.restore(slot, state, part);
     }
+    Blob to_blob(const SlotState& state) override { return memory_.to_blob(state); }
+    void from_blob(StateReader& reader, SlotState& state) override { memory_.from_blob(reader, state); }
     void clone(int slot, int source, int) override { memory_.clone(slot, source); }
 
     const MemoryParts& memory() const { return memory_; }

@@ -35,12 +35,6 @@ struct WindowReader {
 };
 template struct WindowReader<&llama_kv_cache::n_swa, &llama_kv_cache::swa_type>;
 
-size_t total_bytes(std::span<const Region> regions) {
-    size_t total = 0;
-    for (const Region& region : regions) total += region.bytes();
-    return total;
-}
-
 }  // namespace
 
 Mask AttentionCache::mask() const {
@@ -164,6 +158,18 @@ void MemoryParts::restore(int slot, const SlotState& state, const RestoredPart& 
     }
     snapshots_->restore(state.data, regions(slot, state.extent, state.oldest, state.length));
     for (CellTable* table : refilled) table->end_refill(slot);
+}
+
+Blob MemoryParts::to_blob(const SlotState& state) {
+    return snapshots_->to_blob(state.data, regions(0, state.extent, state.oldest, state.length));
+}
+
+void MemoryParts::from_blob(StateReader& reader, SlotState& state) {
+    StateReader::expect(!slides() || state.length - state.oldest <= tables.back().shape().quota);
+    expect_snapshots(0);
+    const std::vector<Region> parts = regions(0, state.extent, state.oldest, state.length);
+    state.bytes = total_bytes(parts);
+    state.data = snapshots_->from_blob(reader, parts);
 }
 
 // A GPU's next pass reads recurrent states before it waits for the kernel ahead of it, hence the wait here.

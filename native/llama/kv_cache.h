@@ -49,6 +49,8 @@ public:
     size_t state_bytes(int slot) const;
     SlotState save(int slot, int length, SlotState::Extent extent);
     void restore(int slot, const SlotState& state, const RestoredPart& part);
+    Blob to_blob(const SlotState& state);
+    void from_blob(StateReader& reader, SlotState& state);
     void clone(int slot, int source);
     bool has_room(const Demand& demand) const;
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <stdexcept>
 
+#include "core/stored_state.h"
 #include "llama/cost_model.h"
 #include "llama/draft.h"
 #include "llama/logits.h"
@@ -117,6 +118,10 @@ public:
 
     // A checkpoint goes back into a slot that has its text, and a whole copy into any slot.
     virtual void restore(int slot, const SlotState& state, const RestoredPart& part = {}) = 0;
+
+    // A state's data as plain bytes, and back into a state that has its extent and its positions.
+    virtual Blob to_blob(const SlotState& state) = 0;
+    virtual void from_blob(StateReader& reader, SlotState& state) = 0;
 
     // Gives a slot all that another has, which is `length` tokens.
     virtual void clone(int slot, int source, int length) {

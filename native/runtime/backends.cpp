@@ -19,12 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path library_folder() {
-    Dl_info info;
-    dladdr(reinterpret_cast<void*>(&library_folder), &info);
-    return fs::absolute(info.dli_fname).parent_path();
-}
-
 // A backend must find our ggml even where the process has made another one global.
 void* open_library(const fs::path& path) {
 #if defined(RTLD_DEEPBIND) && !defined(__SANITIZE_ADDRESS__)
@@ -219,6 +213,12 @@ const Device& find_device(const std::string& name) {
 
 std::optional<std::string> gpu_problem() {
     return gpus().problem;
+}
+
+fs::path library_folder() {
+    Dl_info info;
+    dladdr(reinterpret_cast<void*>(&open_library), &info);
+    return fs::absolute(info.dli_fname).parent_path();
 }
 
 std::map<std::string, std::string> build_info() {

@@ -1,10 +1,14 @@
 // The libraries that are loaded at run time from the folder of this one.
 #pragma once
 
+#include <filesystem>
+
 #include "kernels/cpu/isa_kernels.h"
 #include "kernels/kernels.h"
 
 namespace pydflash {
+
+std::filesystem::path library_folder();
 
 // A function of the CPU backend that was picked for this machine.
 void* cpu_symbol(const char* name);

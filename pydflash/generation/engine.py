@@ -65,6 +65,11 @@ class Engine:
             raise
         return request
 
+    def erase(self, request: _native.Request) -> int:
+        """Drops the cached conversations that begin with its prompt, and gives the tokens of the longest."""
+        with self._lock:
+            return self._idle_native().erase(request)
+
     def step(self) -> bool:
         """Says whether any request is left."""
         with self._lock:

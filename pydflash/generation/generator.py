@@ -22,6 +22,7 @@ from pydflash.generation.load_options import LoadOptions
 from pydflash.generation.options import Options, native_request, with_defaults
 from pydflash.generation.results import Chunk, Output, Request
 from pydflash.generation.samplers import file_defaults
+from pydflash.generation.saved_conversations import ConversationFile, restoring_request, write_conversation
 from pydflash.generation.scores import Score, tokens_to_score
 from pydflash.generation.tokenizer import Prompt, Tokenizer
 
@@ -132,6 +133,31 @@ class Generator:
         )
         return Score(output.prompt_logprobs or [], output.stats)
 
+    def save_conversation(
+        self,
+        prompt: Prompt,
+        path: StrPath,
+        *,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> ConversationFile:
+        """Writes a prompt to a file, with the caches that reading it fills. What no cache has is read first.
+
+        Pass a chat's messages so far, or a system message alone. Only the file's owner can read it.
+        """
+        options = {"tools": tools, "chat_template_kwargs": chat_template_kwargs, "cache_salt": cache_salt}
+        native = self._native_request(prompt, cast(Options, options | {"max_tokens": 0}))
+        native.save_conversation = True
+        return write_conversation(self._finish(native), path)
+
+    def restore_conversation(self, path: StrPath) -> ConversationFile:
+        """Brings a saved conversation into the prompt cache, for requests with its `cache_salt`.
+
+        If it was saved with other models, settings or another build, its tokens are read again.
+        """
+        return ConversationFile.of(self._finish(restoring_request(path)), path)
+
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Output:
         """`generate` for asyncio. Requests share rounds, and cancelling the task frees its slot."""
         async with aclosing(self._follow(prompt, options, stream=False)) as updates:
@@ -205,6 +231,14 @@ class Generator:
         native = native_request(with_defaults(options, self.defaults))
         self.tokenizer.encode_into(native, prompt, options.get("tools"), options.get("chat_template_kwargs"))
         return native
+
+    def _finish(self, native: _native.Request) -> Request:
+        request = self._engine.submit(native)
+        try:
+            self._engine.step_until(lambda: request.done, self.step)
+        finally:
+            request.cancel()
+        return request
 
     def _stream(
         self, prompt: Prompt, options: Options, convert: Callable[[Chunk, Output | None], T]

@@ -30,6 +30,7 @@ from pydflash.server.reply import Reply
 from pydflash.server.responses import ResponsesReply
 from pydflash.server.responses_input import ResponsesChat
 from pydflash.server.settings import Settings
+from pydflash.server.slot_files import SlotFiles
 from pydflash.server.worker import Ticket, Update, Worker
 
 Body = TypeVar("Body", bound=ChatRequest | PromptBody)
@@ -69,6 +70,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
                 events = _events(ticket, reply, interval)
                 return StreamingResponse(events, headers=headers, media_type="text/event-stream")
             updates = [one async for batch in ticket.updates() for one in batch if isinstance(one, Update)]
+            reply.slot = ticket.slot
             updates.sort(key=lambda update: update.job)
             return await intake.run(lambda: wire.json_response(reply.whole(updates)))
 
@@ -142,6 +144,15 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
             raise ApiError(503, "no slot is free")
         return wire.json_response(found)
 
+    slot_files = SlotFiles(generator, worker, settings.slot_save_path)
+
+    @app.post("/slots/{slot_id}")
+    async def slot_action(
+        slot_id: str, request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]
+    ) -> Response:
+        action = request.query_params.get("action")
+        return wire.json_response(await slot_files.answer(ticket, slot_id, action, await request.body()))
+
     @app.get("/lora-adapters")
     async def lora_adapters() -> Response:
         return wire.json_response(
@@ -172,6 +183,7 @@ async def _events(ticket: Ticket, reply: Reply, ping_interval: int) -> AsyncIter
     patience, last_sent = ping_interval if ping_interval > 0 else None, time.monotonic()
     try:
         async for batch in ticket.updates(patience):
+            reply.slot = ticket.slot
             events = "".join(
                 reply.events(one) if isinstance(one, Update) else reply.progress(one) for one in batch
             )

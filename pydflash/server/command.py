@@ -23,7 +23,7 @@ _MAX_BODY_WITH_IMAGES = 64 << 20
 
 _SETTINGS = """
     hosts cors_origins max_body max_queue shutdown_timeout timeout sse_ping_interval prefill_assistant
-    reasoning_format reasoning_budget reasoning_budget_message slots path api_prefix lora
+    reasoning_format reasoning_budget reasoning_budget_message slots slot_save_path path api_prefix lora
 """.split()  # noqa: SIM905
 
 
@@ -159,6 +159,7 @@ def _parser() -> Parser:
         help="the most tokens of one request (default: all of -c)",
     )
     add("--path", type=_folder, metavar="FOLDER", help="serve its files at /, in place of our page")
+    add("--slot-save-path", type=_folder, metavar="FOLDER", help="let clients save conversations in it")
     add("--slots", action=argparse.BooleanOptionalAction, help="whether /slots answers (default: on)")
     add(
         "--sse-ping-interval",

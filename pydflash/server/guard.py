@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import hmac
 
 from starlette.datastructures import Headers
@@ -65,7 +66,7 @@ class Guard:
             await route
 
     def _check_key(self, headers: Headers) -> str | None:
-        """Gives the key's number, which stands for the client."""
+        """Gives a hash of the key, which stands for the client even after a restart."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = (
             (token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip().encode("latin-1")
@@ -74,7 +75,7 @@ class Guard:
         matches = [hmac.compare_digest(given, key.encode()) for key in keys]
         if keys and not any(matches):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-        return str(matches.index(True)) if keys else None
+        return hashlib.sha256(b"pydflash " + given).hexdigest()[:32] if keys else None
 
     async def _read(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))

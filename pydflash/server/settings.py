@@ -27,6 +27,7 @@ class Settings:
     reasoning_budget: int = -1
     reasoning_budget_message: str = ""
     slots: bool = True
+    slot_save_path: str | None = None
     api_prefix: str = ""
     lora: Sequence[tuple[str, float]] = ()
     path: str | None = None

@@ -5,15 +5,18 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from typing import Literal, NamedTuple
 
+from pydflash import _native
 from pydflash.errors import ModelError
 from pydflash.generation import Chunk, Generator, Options, Output, PromptProgress, Request, Stats
 from pydflash.server.errors import ApiError
 from pydflash.server.metrics import Metrics, Outcome
+from pydflash.server.slot_texts import SlotText, SlotTexts
 
 _MAX_BATCH = 16
 
@@ -23,6 +26,8 @@ class Job(NamedTuple):
 
     prompt: list[int]
     options: Options
+    native: _native.Request | None = None
+    """In place of those two, for a job that saves or restores a conversation."""
 
 
 class Update(NamedTuple):
@@ -66,7 +71,12 @@ class Ticket:
         self.stats: dict[int, Stats] = {}
         self.finish_reasons: set[str] = set()
         self.error: ApiError | None = None
+        self.native_request: Request | None = None
+        """Of a job that has `native`. The worker's thread sets it."""
+        self.slot = -1
+        """The one that the request names, or once a job has ended, the one that its text has taken."""
         self._slot: asyncio.Lock | None = None
+        self._jobs: list[Job] = []
         self._places = self._unfinished = 0
         self._loop = asyncio.get_running_loop()
         self._inbox = asyncio.Queue[Update | Progress | ApiError | None]()
@@ -83,21 +93,23 @@ class Ticket:
         worker.reserved += places
         self._places += places
 
-    async def start(self, jobs: Sequence[Job], delivery: Delivery, slot: int = -1) -> None:
-        """Returns once the generator has accepted all the jobs.
+    async def hold_slot(self, slot: int) -> None:
+        """A client's requests that name one slot take turns, so that each finds the cache of the last."""
+        lock, waiting = self._worker.named_slots[self.client, slot], self._places
+        self._worker.held_back += waiting
+        try:
+            await lock.acquire()
+        finally:
+            self._worker.held_back -= waiting
+        self.slot, self._slot = slot, lock
 
-        A client's requests that name the same slot take turns, so that each finds the cache of the last.
-        """
+    async def start(self, jobs: Sequence[Job], delivery: Delivery, slot: int = -1) -> None:
+        """Returns once the generator has accepted all the jobs."""
         if slot >= 0:
-            lock = self._worker.named_slots[self.client, slot]
-            self._worker.held_back += len(jobs)
-            try:
-                await lock.acquire()
-            finally:
-                self._worker.held_back -= len(jobs)
-            self._slot = lock
+            await self.hold_slot(slot)
+        self._jobs = list(map(self._salted, jobs))
         self._unfinished = len(jobs)
-        self._worker.admit(self, list(map(self._salted, jobs)), delivery)
+        self._worker.admit(self, self._jobs, delivery)
         await self._next()
 
     async def updates(self, patience: float | None = None) -> AsyncIterator[list[Update | Progress]]:
@@ -154,8 +166,17 @@ class Ticket:
         if isinstance(message, ApiError):
             self._release(self._places)
         elif isinstance(message, Update) and message.output and self._places:
-            self._release(1)
+            job = self._jobs[message.job]
+            if job.native is None:  # Otherwise it keeps its slot until its file has been dealt with.
+                self._remember(job, message.output)
+                self._release(1)
         self._inbox.put_nowait(message)
+
+    def _remember(self, job: Job, output: Output) -> None:
+        texts = self._worker.slot_texts
+        if self.slot < 0:
+            self.slot = texts.choose(self.client, job.prompt)
+        texts.put(self.client, self.slot, SlotText(job.prompt + output.tokens, job.options.get("cache_salt")))
 
     def _release(self, places: int) -> None:
         self._places -= places
@@ -193,7 +214,8 @@ class Worker:
 
     def __init__(self, generator: Generator, max_queue: int) -> None:
         self.capacity = generator.info.n_parallel + max_queue
-        # These four belong to the event loop.
+        # These five belong to the event loop.
+        self.slot_texts = SlotTexts(generator.info.n_parallel)
         self.tickets: set[Ticket] = set()
         self.named_slots = defaultdict[tuple[str | None, int], asyncio.Lock](asyncio.Lock)
         self.reserved = self.held_back = 0
@@ -219,6 +241,19 @@ class Worker:
 
     def withdraw(self, ticket: Ticket) -> None:
         self._orders.put(partial(self._drop, ticket, "cancelled"))
+
+    async def erase(self, request: _native.Request) -> int:
+        result = Future[int]()
+
+        def order() -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(self._generator._engine.erase(request))
+                except Exception as error:
+                    result.set_exception(ApiError.of(error))
+
+        self._orders.put(order)
+        return await asyncio.wrap_future(result)
 
     def tasks(self) -> list[Task]:
         """One a slot at most: those that run, and then the last that ended. Any thread may call it."""
@@ -256,7 +291,10 @@ class Worker:
     def _admit(self, ticket: Ticket, jobs: Sequence[Job], delivery: Delivery) -> None:
         try:
             for number, job in enumerate(jobs):
-                request = self._generator.submit(job.prompt, **job.options)
+                if job.native is None:
+                    request = self._generator.submit(job.prompt, **job.options)
+                else:
+                    request = ticket.native_request = self._generator._engine.submit(job.native)
                 unread = PromptProgress(len(job.prompt), 0, 0, 0.0)
                 self._requests[request] = _Running(
                     ticket, number, delivery, next(self._ids), job.options, unread

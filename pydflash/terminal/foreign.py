@@ -102,7 +102,7 @@ OF_SERVER = Foreign(
     ignored={
         "": """
             -no-kvu --no-kv-unified --no-cache-idle-slots -nocb --no-cont-batching
-            --cache-reuse= -sps= --slot-prompt-similarity= --slot-save-path= --props --sleep-idle-seconds=
+            --cache-reuse= -sps= --slot-prompt-similarity= --props --sleep-idle-seconds=
             --threads-http= --tags= --cors-methods= --cors-headers= --cors-credentials --no-cors-credentials
             --mtmd-batch-max-tokens=
         """,

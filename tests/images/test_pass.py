@@ -117,6 +117,28 @@ def test_the_prompt_cache_knows_an_image_by_its_hash(models, name, ours):
     assert ask(asking("A new text comes first.", WIDE, "Well?")).encoded_images == 0
 
 
+@pytest.mark.parametrize("name", ["qwen3vl", "gemma3"])
+def test_a_saved_conversation_keeps_its_images_rows(models, name, tmp_path):
+    first, second, other = (models.load(name, False, **own) for own in ({}, {}, {"cache_type_k": "f16"}))
+    first.save_conversation(CHAT, tmp_path / "chat")
+    assert second.restore_conversation(tmp_path / "chat").read_tokens == 0
+    output = second.generate(CHAT, **GREEDY)
+    assert output.stats.encoded_images == 0
+    assert output.logprobs == first.generate(CHAT, **ANEW).logprobs
+    assert other.restore_conversation(tmp_path / "chat").tokens == first.encode(CHAT).index(-1)
+
+
+@pytest.mark.parametrize("cache_ram", [0, 64])
+def test_a_request_with_images_goes_on_after_a_preemption(models, cache_ram):
+    chats, options = [CHAT, [asking(OTHER, "And this?")]], GREEDY | {"max_tokens": 150}
+    alone = models.load("qwen3vl", False)
+    prompts = sum(len(alone.encode(chat)) for chat in chats)
+    generator = models.load("qwen3vl", False, n_ctx=prompts + 160, n_parallel=2, cache_ram=cache_ram)
+    outputs = generator.generate_batch(chats, **options)
+    assert generator.cache_usage.preemptions
+    assert [own.logprobs for own in outputs] == [alone.generate(chat, **options).logprobs for chat in chats]
+
+
 def test_embeddings_are_shared_only_as_the_prompt_cache_is(models):
     generator = models.load("tiled", False, n_parallel=2)
     chat = [asking(WIDE, "?")]

@@ -1,4 +1,4 @@
-"""GGUF files of format version 1, as version 0.1 wrote them from tiny random checkpoints."""
+"""Files of format 1: GGUFs as version 0.1 wrote them from tiny random checkpoints, and a conversation."""
 
 from pathlib import Path
 
@@ -35,6 +35,15 @@ def test_a_drafter_drafts_what_it_did(kind):
     chunks = generate(found.path)
     assert next(chunk.draft for chunk in chunks if chunk.draft).tokens.tolist() == FIRST_DRAFTS[kind]
     assert [token for chunk in chunks for token in chunk.tokens] == TOKENS
+
+
+def test_a_saved_conversation_gives_its_tokens_and_its_salt():
+    """Another build has written it, so its caches go unused."""
+    with pydflash.Generator(TARGET, False, device="cpu", n_ctx=64, n_threads=1) as generator:
+        restored = generator.restore_conversation(FILES / "conversation.bin")
+        output = generator.generate(PROMPT, max_tokens=12, temperature=0, cache_salt="mine")
+    assert (restored.tokens, restored.read_tokens) == (5, 4)
+    assert (output.stats.cached_tokens, output.tokens) == (4, TOKENS)
 
 
 def test_a_quantised_drafter_with_a_tokenizer_opens_and_converts_whole(tmp_path):

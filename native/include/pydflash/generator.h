@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <functional>
+#include <memory>
 
 #include "pydflash/device.h"
 #include "pydflash/tree.h"
@@ -141,6 +142,8 @@ struct Image {
     std::function<std::vector<uint8_t>()> rgb;
 };
 
+class Conversation;  // see conversation.h
+
 struct Request : SamplingOptions {
     std::vector<int32_t> prompt;
     int max_tokens = -1;  // -1: until the context is full; 0: the prompt is only read into the cache
@@ -168,6 +171,10 @@ struct Request : SamplingOptions {
 
     // The prompt holds the Tokenizer::image_tokens() of each of these, in this order.
     std::vector<Image> images;
+
+    // Asks for the prompt and its caches in the last event. It needs a `max_tokens` of 0.
+    bool save_conversation = false;
+    std::shared_ptr<const Conversation> restore;  // Conversation::request() sets it
 };
 
 // A token that two sources proposed counts for both.
@@ -204,7 +211,8 @@ struct Event {
     std::string warning;
     std::exception_ptr error;  // ends this request, and no other
     Stats stats;
-    std::vector<Logprobs> prompt_logprobs;  // all that were asked for, in a request's first event
+    std::vector<Logprobs> prompt_logprobs;             // all that were asked for, in a request's first event
+    std::shared_ptr<const Conversation> conversation;  // if the request asked for it
 };
 
 // How far a request has come that has a slot, but no token yet.
@@ -290,6 +298,10 @@ public:
     // Checks a request, queues it, and gives the number that its events will carry.
     uint64_t submit(const Request& request);
     void cancel(uint64_t request);
+
+    // Drops the conversations that begin with a request's prompt from idle slots and from host memory. Gives
+    // the tokens of the longest.
+    int erase(const Request& request);
 
     int running() const;
     int waiting() const;

@@ -8,9 +8,7 @@ namespace {
 class HostSnapshots final : public Snapshots {
 public:
     Snapshot save(std::span<const Region> regions) override {
-        size_t total = 0;
-        for (const Region& region : regions) total += region.bytes();
-        std::shared_ptr<uint8_t[]> saved = std::make_unique_for_overwrite<uint8_t[]>(total);
+        std::shared_ptr<uint8_t[]> saved = std::make_unique_for_overwrite<uint8_t[]>(total_bytes(regions));
         for_each_row(regions, [&](uint8_t* row, size_t offset, size_t bytes) {
             std::memcpy(saved.get() + offset, row, bytes);
         });
@@ -21,6 +19,14 @@ public:
         for_each_row(regions, [&](uint8_t* row, size_t offset, size_t bytes) {
             std::memcpy(row, static_cast<const uint8_t*>(snapshot.get()) + offset, bytes);
         });
+    }
+
+    Blob to_blob(const Snapshot& snapshot, std::span<const Region> regions) override {
+        return Blob::of(snapshot, total_bytes(regions));
+    }
+
+    Snapshot from_blob(StateReader& reader, std::span<const Region> regions) override {
+        return reader.bytes(total_bytes(regions));
     }
 
 private:

@@ -121,6 +121,16 @@ void Backbone::restore(int slot, const std::vector<DraftCache::Saved>& saved, co
     lengths_[slot] = saved[0].held.end;
 }
 
+void Backbone::store(const std::vector<DraftCache::Saved>& saved, StoredState& state) {
+    for (size_t i = 0; i < saved.size(); i++) network_.caches[i]->store(saved[i], state);
+}
+
+std::vector<DraftCache::Saved> Backbone::load(StateReader& reader, int length) {
+    std::vector<DraftCache::Saved> saved;
+    for (const auto& cache : network_.caches) saved.push_back(cache->load(reader, length));
+    return saved;
+}
+
 void Backbone::clone(int slot, int source) {
     runner_->discard(slot);
     runner_->flush(source);

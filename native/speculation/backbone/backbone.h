@@ -44,6 +44,8 @@ public:
     // See Drafter. A saved slot has a part for each cache.
     std::vector<DraftCache::Saved> save(int slot);
     void restore(int slot, const std::vector<DraftCache::Saved>& saved, const RestoredPart& part);
+    void store(const std::vector<DraftCache::Saved>& saved, StoredState& state);
+    std::vector<DraftCache::Saved> load(StateReader& reader, int length);
     void clone(int slot, int source);
     bool has_room(Demand demand) const;
 

@@ -63,6 +63,8 @@ public:
     // See Drafter.
     virtual Saved save(int slot) = 0;
     virtual void restore(int slot, const Saved& saved, const RestoredPart& part) = 0;
+    virtual void store(const Saved& saved, StoredState& state) = 0;
+    virtual Saved load(StateReader& reader, int length) = 0;
     virtual void clone(int slot, int source) = 0;
     virtual bool has_room(const Demand&) const { return true; }
 

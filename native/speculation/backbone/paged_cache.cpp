@@ -7,6 +7,8 @@ namespace {
 // host.
 constexpr int kCopiedPositions = 256, kBufferedCopies = 16;
 
+constexpr int kRingNumbers = 4;  // that RingCache::store() adds
+
 // The one cell of headroom takes the rows of a snapshot that are not wanted.
 CellTable::Shape table_shape(const DraftCache::Shape& shape, int n_ctx_pool) {
     return {.slots = shape.slots, .positions = shape.n_ctx, .cells = n_ctx_pool + 1, .headroom = 1};
@@ -30,23 +32,33 @@ PagedCache::PagedCache(const Shape& shape, int n_ctx_pool, Executor& executor, b
     if (!executor.on_host()) bytes_ += kStagedBlocks * snapshot_block_bytes(copy_bytes);
 }
 
-std::vector<Region> PagedCache::regions(int slot) const {
+std::vector<Region> PagedCache::regions(int slot, int length) const {
     std::vector<Region> all;
-    table_.add_regions(slot, 0, table_.length(slot), all);
+    table_.add_regions(slot, 0, length, all);
     return all;
 }
 
 DraftCache::Saved PagedCache::save(int slot) {
-    const std::vector<Region> parts = regions(slot);
-    return {.held = {0, table_.length(slot)},
-            .bytes = parts.size() * parts[0].bytes(),
-            .data = snapshots_->save(parts)};
+    const std::vector<Region> parts = regions(slot, table_.length(slot));
+    return {.held = {0, table_.length(slot)}, .bytes = total_bytes(parts), .data = snapshots_->save(parts)};
 }
 
 void PagedCache::restore(int slot, const Saved& saved, const RestoredPart& part) {
     table_.begin_refill(slot, 0, saved.held.end, part);
-    snapshots_->restore(saved.data, regions(slot));
+    snapshots_->restore(saved.data, regions(slot, saved.held.end));
     table_.end_refill(slot);
+}
+
+// The zeros make it the state of a RingCache that has not wrapped, so a file serves any number of slots.
+void PagedCache::store(const Saved& saved, StoredState& state) {
+    for (int i = 0; i < kRingNumbers; i++) state.add(0);
+    state.add(snapshots_->to_blob(saved.data, regions(0, saved.held.end)));
+}
+
+DraftCache::Saved PagedCache::load(StateReader& reader, int length) {
+    for (int i = 0; i < kRingNumbers; i++) reader.number(0, 0);
+    const std::vector<Region> parts = regions(0, length);
+    return {.held = {0, length}, .bytes = total_bytes(parts), .data = snapshots_->from_blob(reader, parts)};
 }
 
 }  // namespace pydflash

@@ -28,11 +28,13 @@ public:
 
     Saved save(int slot) override;
     void restore(int slot, const Saved& saved, const RestoredPart& part) override;
+    void store(const Saved& saved, StoredState& state) override;
+    Saved load(StateReader& reader, int length) override;
     void clone(int slot, int source) override { table_.share(slot, source); }
     bool has_room(const Demand& demand) const override { return table_.has_room(demand); }
 
 private:
-    std::vector<Region> regions(int slot) const;
+    std::vector<Region> regions(int slot, int length) const;
 
     CellTable table_;
     Memory memory_;

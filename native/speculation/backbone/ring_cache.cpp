@@ -137,6 +137,27 @@ void RingCache::restore(int slot, const Saved& saved, const RestoredPart&) {
     });
 }
 
+// Until a ring has wrapped, its length does not matter, and its state is that of a PagedCache.
+void RingCache::store(const Saved& saved, StoredState& state) {
+    state.add(saved.held.end > ring_ ? ring_ : 0);
+    for (int position :
+         {saved.held.begin, saved.checkpoint.end, std::min(saved.checkpoint.begin, saved.checkpoint.end)})
+        state.add(position);
+    state.add(Blob::of(saved.data, saved.bytes));
+}
+
+DraftCache::Saved RingCache::load(StateReader& reader, int length) {
+    const int wrapped = length > ring_ ? ring_ : 0;
+    reader.number(wrapped, wrapped);
+    const auto range_to = [&](int end) { return Range{reader.number(std::max(0, end - ring_), end), end}; };
+    Saved saved{.held = range_to(length)};
+    saved.checkpoint = range_to(reader.number(0, copies_.empty() ? 0 : length));
+    const size_t entries = std::min(length, ring_) + std::min(saved.checkpoint.end, ring_);
+    saved.bytes = 2 * shape_.layers * entries * all_->nb[1];
+    saved.data = reader.bytes(saved.bytes);
+    return saved;
+}
+
 void RingCache::clone(int slot, int source) {
     ggml_backend_tensor_copy(slots_[source], slots_[slot]);
     if (saved_[source].end) ggml_backend_tensor_copy(copies_[source], copies_[slot]);

@@ -38,6 +38,8 @@ public:
 
     Saved save(int slot) override;
     void restore(int slot, const Saved& saved, const RestoredPart&) override;
+    void store(const Saved& saved, StoredState& state) override;
+    Saved load(StateReader& reader, int length) override;
     void clone(int slot, int source) override;
 
 private:

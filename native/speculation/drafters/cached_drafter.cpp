@@ -95,6 +95,16 @@ void CachedDrafter::restore(int slot, const SavedDrafter& saved, const RestoredP
     context_->restore(slot, std::any_cast<const TargetContext::SavedSlot&>(saved.state), part);
 }
 
+void CachedDrafter::store(int slot, StoredState& state) {
+    context_->store(context_->save(slot), state);
+}
+
+SavedDrafter CachedDrafter::load(StateReader& reader, std::span<const int32_t> tokens) {
+    TargetContext::SavedSlot saved = context_->load(reader, tokens);
+    const size_t bytes = saved.bytes();
+    return {std::move(saved), bytes};
+}
+
 void CachedDrafter::clone(int slot, int source) {
     slots_[slot].unsettled = false;
     context_->clone(slot, source);

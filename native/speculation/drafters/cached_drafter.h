@@ -16,6 +16,8 @@ public:
     void begin_prompt(int slot, std::span<const int32_t> prompt, std::span<const int> checkpoints) override;
     SavedDrafter save(int slot) override;
     void restore(int slot, const SavedDrafter& saved, const RestoredPart& part) override;
+    void store(int slot, StoredState& state) override;
+    SavedDrafter load(StateReader& reader, std::span<const int32_t> tokens) override;
     void clone(int slot, int source) override;
     bool has_room(const Demand& demand) const override;
 

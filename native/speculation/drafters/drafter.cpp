@@ -120,11 +120,10 @@ public:
 
     void end_prompt(int slot) override { backbone_->checkpoint(slot); }
 
-    SavedDrafter save(int slot) override {
-        std::vector<DraftCache::Saved> parts = backbone_->save(slot);
-        size_t bytes = 0;
-        for (const DraftCache::Saved& part : parts) bytes += part.bytes;
-        return {std::move(parts), bytes};
+    SavedDrafter save(int slot) override { return as_saved(backbone_->save(slot)); }
+    void store(int slot, StoredState& state) override { backbone_->store(backbone_->save(slot), state); }
+    SavedDrafter load(StateReader& reader, std::span<const int32_t> tokens) override {
+        return as_saved(backbone_->load(reader, tokens.size()));
     }
 
     void restore(int slot, const SavedDrafter& saved, const RestoredPart& part) override {
@@ -155,6 +154,12 @@ public:
     }
 
 private:
+    static SavedDrafter as_saved(std::vector<DraftCache::Saved> parts) {
+        size_t bytes = 0;
+        for (const DraftCache::Saved& part : parts) bytes += part.bytes;
+        return {std::move(parts), bytes};
+    }
+
     std::vector<SlotDraft> draft_alone(DraftRequest request) {
         const Stopwatch drafting;
         std::optional<Backbone::Block> long_block;

@@ -64,6 +64,10 @@ public:
     virtual SavedDrafter save(int /*slot*/) { return {}; }
     virtual void restore(int slot, const SavedDrafter& /*saved*/, const RestoredPart&) { rewind(slot, 0, 0); }
 
+    // The same for a file. The target's cache has `tokens`.
+    virtual void store(int /*slot*/, StoredState&) {}
+    virtual SavedDrafter load(StateReader&, std::span<const int32_t> /*tokens*/) { return {}; }
+
     // Gives a slot all that another has. That takes no room in a pool.
     virtual void clone(int slot, int source) { restore(slot, save(source), {}); }
 

@@ -10,7 +10,8 @@ namespace {
 class AssistantDrafter final : public StepDrafter {
 public:
     AssistantDrafter(const TargetModel& target, const std::string& path, const TargetOptions& options)
-        : StepDrafter(load(target, path, options, TargetModel::kMtp), target, options), target_(target) {
+        : StepDrafter(load_model(target, path, options, TargetModel::kMtp), target, options),
+          target_(target) {
         AssistantPass::check_fit(*model_, target);
     }
 

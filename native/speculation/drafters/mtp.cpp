@@ -21,7 +21,7 @@ class MtpDrafter final : public CachedDrafter {
 public:
     MtpDrafter(const TargetModel& target, const std::string& path, const TargetOptions& options)
         : CachedDrafter(path == target.path() ? std::make_unique<TargetModel>(target, TargetModel::kMtp)
-                                              : load(target, path, options, TargetModel::kMtp),
+                                              : load_model(target, path, options, TargetModel::kMtp),
                         target, options),
           target_(target),
           width_(target.hidden_size()) {
@@ -103,12 +103,35 @@ public:
         slots_[slot].planned.assign(checkpoints.begin(), checkpoints.end());
     }
 
-    SavedDrafter save(int index) override {
-        SavedDrafter cache = CachedDrafter::save(index);
+    SavedDrafter save(int index) override { return as_saved(CachedDrafter::save(index), slots_[index]); }
+
+    void store(int index, StoredState& stored) override {
+        CachedDrafter::store(index, stored);
         const Slot& slot = slots_[index];
-        const size_t bytes =
-            cache.bytes + (slot.inputs.size() + slot.at_checkpoints.size()) * width_ * sizeof(float);
-        return {std::pair(std::move(cache), Slot{slot.first, slot.inputs, slot.at_checkpoints}), bytes};
+        stored.add(slot.first);
+        for (const State& state : slot.inputs) stored.add(Blob::copy_of(state));
+        stored.add(slot.at_checkpoints.size());
+        for (const auto& [position, state] : slot.at_checkpoints) {
+            stored.add(position);
+            stored.add(Blob::copy_of(state));
+        }
+    }
+
+    SavedDrafter load(StateReader& reader, std::span<const int32_t> tokens) override {
+        const auto next_state = [&] {
+            const std::shared_ptr<const void> bytes = reader.bytes(width_ * sizeof(float));
+            const float* values = static_cast<const float*>(bytes.get());
+            return State(values, values + width_);
+        };
+        SavedDrafter cache = CachedDrafter::load(reader, tokens);
+        const int cached = std::any_cast<const TargetContext::SavedSlot&>(cache.state).tokens.size();
+        Slot slot{.first = reader.number(0, cached)};
+        while (slot.first + slot.inputs.size() <= tokens.size()) slot.inputs.push_back(next_state());
+        for (int left = reader.number(0, INT32_MAX); left > 0; left--) {
+            const int position = reader.number(0, tokens.size());
+            slot.at_checkpoints[position] = next_state();
+        }
+        return as_saved(std::move(cache), slot);
     }
 
     void restore(int index, const SavedDrafter& saved, const RestoredPart& part) override {
@@ -134,6 +157,12 @@ private:
         std::vector<State> outputs;           // of the nodes of its tree
         FeatureRows lent;  // the target's, which follow `inputs` from observe() to advance()
     };
+
+    SavedDrafter as_saved(SavedDrafter cache, const Slot& slot) const {
+        const size_t bytes =
+            cache.bytes + (slot.inputs.size() + slot.at_checkpoints.size()) * width_ * sizeof(float);
+        return {std::pair(std::move(cache), Slot{slot.first, slot.inputs, slot.at_checkpoints}), bytes};
+    }
 
     std::vector<State> on_host(const FeatureRows& features, const TargetModel& model) const {
         const auto [low, high] = std::ranges::minmax(features.rows);

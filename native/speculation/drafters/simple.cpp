@@ -8,7 +8,7 @@ namespace {
 class SimpleDrafter final : public CachedDrafter {
 public:
     SimpleDrafter(const TargetModel& target, const std::string& path, const TargetOptions& options)
-        : CachedDrafter(load(target, path, options, TargetModel::kDrafter), target, options) {}
+        : CachedDrafter(load_model(target, path, options, TargetModel::kDrafter), target, options) {}
 
     void describe(GeneratorInfo& info) const override {
         CachedDrafter::describe(info);

@@ -55,8 +55,8 @@ Tree best_tree(const Tree& all, const TreeOptions& options) {
 
 }  // namespace
 
-std::unique_ptr<TargetModel> StepDrafter::load(const TargetModel& target, const std::string& path,
-                                               const TargetOptions& options, TargetModel::Role role) {
+std::unique_ptr<TargetModel> StepDrafter::load_model(const TargetModel& target, const std::string& path,
+                                                     const TargetOptions& options, TargetModel::Role role) {
     const TargetOptions beside{.device = target.output_device().name, .n_threads = options.n_threads};
     auto model = std::make_unique<TargetModel>(path, beside, target.dry_run(), "", role);
     const std::string difference = first_difference(*model, target);

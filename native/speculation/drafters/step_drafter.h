@@ -33,8 +33,8 @@ protected:
     };
 
     // Loads a model on the target's device, and refuses it unless it has the target's vocabulary.
-    static std::unique_ptr<TargetModel> load(const TargetModel& target, const std::string& path,
-                                             const TargetOptions& options, TargetModel::Role role);
+    static std::unique_ptr<TargetModel> load_model(const TargetModel& target, const std::string& path,
+                                                   const TargetOptions& options, TargetModel::Role role);
 
     // Comes before a draft's first pass. False gives the request no draft.
     virtual bool plant(const DraftRequest& request) = 0;

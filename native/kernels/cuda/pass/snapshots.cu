@@ -11,6 +11,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "kernels/cuda/device.cuh"
@@ -150,7 +151,7 @@ public:
         const OnDevice on(device_);
         const Saved& saved = *static_cast<const Saved*>(snapshot.get());
         const auto is_pinned = [&](size_t i) {
-            return saved.first_block + i + pinned_read_.size() >= blocks_saved_;
+            return saved.first_block && *saved.first_block + i + pinned_read_.size() >= blocks_saved_;
         };
         if (!is_pinned(0)) check(cudaStreamSynchronize(to_host_.get()), "finish a copy to the host");
 
@@ -158,7 +159,7 @@ public:
         follow(main_, staged_read_[stage]);
         for (size_t i = 0; i < saved.blocks.size(); i++) {
             const size_t offset = i * block_bytes_, bytes = std::min(block_bytes_, total - offset);
-            const size_t pin = (saved.first_block + i) % pinned_read_.size();
+            const size_t pin = (saved.first_block.value_or(0) + i) % pinned_read_.size();
             if (is_pinned(i)) follow(main_, pinned_written_[pin]);
             // A copy from ordinary memory has read it by the time the call returns.
             check(cudaMemcpyAsync(staged(stage), is_pinned(i) ? pinned(pin) : saved.blocks[i].get(), bytes,
@@ -168,9 +169,28 @@ public:
         }
     }
 
+    Blob to_blob(const Snapshot& snapshot, std::span<const Region> regions) override {
+        const OnDevice on(device_);
+        check(cudaStreamSynchronize(to_host_.get()), "finish a copy to the host");
+        Blob blob{.owner = snapshot};
+        size_t left = padded_bytes(regions);
+        for (const HostBlock& block : static_cast<const Saved*>(snapshot.get())->blocks)
+            left -= blob.pieces.emplace_back(block.get(), std::min(block_bytes_, left)).size();
+        return blob;
+    }
+
+    Snapshot from_blob(StateReader& reader, std::span<const Region> regions) override {
+        const size_t total = padded_bytes(regions);
+        const std::shared_ptr<void> data = std::const_pointer_cast<void>(reader.bytes(total));
+        const auto saved = std::make_shared<Saved>();
+        for (size_t offset = 0; offset < total; offset += block_bytes_)
+            saved->blocks.emplace_back(data, static_cast<uint8_t*>(data.get()) + offset);
+        return saved;
+    }
+
 private:
     struct Saved {
-        size_t first_block;  // among all that were ever saved
+        std::optional<size_t> first_block;  // among all that were ever saved; none if it comes from a file
         std::vector<HostBlock> blocks;
     };
 

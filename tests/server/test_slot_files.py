@@ -1,0 +1,124 @@
+"""--slot-save-path, and llama-server's routes that save, restore and erase a slot's conversation."""
+
+import pytest
+
+from tests.server import servers
+
+ASK = {
+    "prompt": "A long conversation. " * 12,
+    "n_predict": 5,
+    "temperature": 0,
+    "ignore_eos": True,
+    "return_tokens": True,
+}
+FIRST, SECOND = ({"Authorization": f"Bearer {key}"} for key in ("first", "second"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("slots")
+
+
+def start(files, folder, keys):
+    return servers.process(
+        *("-m", files["plain"], "-md", files["draft"], "-np", 2, "-c", 1024),
+        *("--slot-save-path", folder, "--api-key", keys),
+    )
+
+
+@pytest.fixture(scope="module")
+def keyed(files, folder):
+    with start(files, folder, "first,second") as client:
+        yield client
+        assert "Traceback" not in client.log()
+
+
+def post(client, path, body, key=FIRST):
+    status, answer = client.call(path, body, key)
+    assert status == 200, answer
+    return answer
+
+
+def test_a_conversation_outlives_the_server_and_stays_with_its_key(keyed, files, folder):
+    reply = post(keyed, "/completion", ASK)
+    saved = post(keyed, f"/slots/{reply['id_slot']}?action=save", {"filename": "chat.bin"})
+    [file] = folder.glob("*/chat.bin")
+    tokens = reply["tokens_evaluated"] + 5
+    assert (saved["n_saved"], saved["n_written"], saved["timings"]["prompt_n"]) == (
+        tokens,
+        file.stat().st_size,
+        0,
+    )
+    assert file.stat().st_mode & 0o77 == file.parent.stat().st_mode & 0o77 == 0
+    assert "first" not in str(file.relative_to(folder))
+
+    more = ASK | {"prompt": [ASK["prompt"], *reply["tokens"], 70]}
+    with start(files, folder, "second,first") as later:
+        assert later.call("/slots/1?action=restore", {"filename": "chat.bin"}, SECOND)[0] == 404
+        restored = post(later, "/slots/1?action=restore", {"filename": "chat.bin"})
+        assert (restored["n_restored"], restored["n_read"]) == (tokens, saved["n_written"])
+        assert restored["timings"]["prompt_n"] == 0
+        assert post(later, "/slots/1?action=save", {"filename": "copy"})["n_saved"] == tokens
+        assert post(later, "/completion", more, SECOND)["timings"]["cache_n"] == 0
+        again = post(later, "/completion", more)
+    assert (again["id_slot"], again["timings"]["cache_n"]) == (1, tokens - 1)
+    assert again["tokens"] == post(keyed, "/completion", more)["tokens"]
+
+
+def test_erasing_a_slot_leaves_the_others(keyed):
+    asks = [ASK | {"prompt": f"{slot} " * 40, "id_slot": slot} for slot in (0, 1)]
+    lengths = [post(keyed, "/completion", ask, SECOND)["tokens_evaluated"] for ask in asks]
+    assert post(keyed, "/slots/0?action=erase", {}, SECOND) == {"id_slot": 0, "n_erased": lengths[0] + 4}
+    assert post(keyed, "/slots/0?action=erase", {}, SECOND)["n_erased"] == 0
+    status, answer = keyed.call("/slots/0?action=save", {"filename": "a"}, SECOND)
+    assert status == 400 and "no conversation" in answer["error"]["message"]
+    cached = [post(keyed, "/completion", ask, SECOND)["timings"]["cache_n"] for ask in asks]
+    assert cached[0] <= 1 and cached[1] == lengths[1] - 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "",
+        ".",
+        "..",
+        "../out",
+        "/tmp/out",
+        "a/b",
+        "a\\b",
+        ".key-0",
+        "a\0b",
+        "a\nb",
+        "x" * 201,
+        "link",
+        5,
+        None,
+    ],
+)
+@pytest.mark.parametrize("action", ["save", "restore"])
+def test_a_name_that_could_leave_the_folder_is_refused(action, name, keyed, folder, tmp_path):
+    post(keyed, "/completion", ASK | {"id_slot": 0})
+    post(keyed, "/slots/0?action=save", {"filename": "sound"})
+    [own] = {file.parent for file in folder.glob("*/sound")}
+    (own / "link").unlink(missing_ok=True)
+    (own / "link").symlink_to(own / "sound")
+    status, answer = keyed.call(f"/slots/0?action={action}", {"filename": name}, FIRST)
+    assert (status, answer["error"]["param"]) == (400, "filename")
+
+
+def test_other_refusals_name_their_cause(keyed, folder, server):
+    post(keyed, "/completion", ASK | {"id_slot": 0})
+    post(keyed, "/slots/0?action=save", {"filename": "cut"})
+    [file] = folder.glob("*/cut")
+    file.write_bytes(file.read_bytes()[:-1])
+    for path, words in [
+        ("0?action=restore", "cut: the saved conversation is cut short"),
+        ("2?action=save", "from 0 to 1"),
+        ("x?action=save", "from 0 to 1"),
+        ("0?action=load", "save, restore or erase"),
+        ("0", "save, restore or erase"),
+    ]:
+        status, answer = keyed.call(f"/slots/{path}", {"filename": "cut"}, FIRST)
+        assert status == 400 and words in answer["error"]["message"]
+    status, answer = server.call("/slots/0?action=erase", {})
+    assert status == 501 and "--slot-save-path" in answer["error"]["message"]
