@@ -116,6 +116,7 @@ private:
         int parts = 1;
         size_t offset = 0;
         size_t prompt_offset = 0;  // of what attention or a recurrence writes only for prompts
+        size_t scores_offset = 0;  // of an indexer's scratch
         size_t kept_offset = 0;    // of a recurrence's kept inputs
         std::vector<size_t> store_offsets;
     };
@@ -226,8 +227,10 @@ private:
     bool reads_from_memory(int node, int input) {
         if (as<Step>(node)) return input > 0 || !placed_[node].continues;
         if (as<MatmulNode>(node)) return input > 0 || format(node) == kFloatActivations;
-        // Attention finds its keys and values in the cache.
-        return !as<AttentionLaunch>(node) || input == 0 || input == 3;
+        // These find their keys and values in the cache.
+        if (as<IndexerLaunch>(node)) return input != 2;
+        if (as<AttentionLaunch>(node) || as<SparseAttentionLaunch>(node)) return input != 1 && input != 2;
+        return true;
     }
 
     void allocate() {
@@ -258,6 +261,11 @@ private:
                 } else if (own.last_read >= 0 || (!as<Step>(node) && nodes_[node].stores.empty())) {
                     own.offset = take(std::max(rows(node), own.parts * part_rows(node)), row_stride(node),
                                       own.last_read);
+                }
+                if (const IndexerLaunch* indexer = as<IndexerLaunch>(node)) {
+                    own.scores_offset =
+                        take(std::min(rows(node), IndexerLaunch::kRowsAtOnce) * indexer->choices(),
+                             std::max(1, indexer->max_blocks), own.level);
                 }
                 if (const DeltaLaunch* layer = as<DeltaLaunch>(node)) {
                     own.kept_offset = take(program_.round_rows, layer->input_width(), kForever);
@@ -384,9 +392,21 @@ private:
             attention->merged = merged(first);
             attention->sinks = view(in[3]);
             launches.emplace_back(*attention);
+        } else if (IndexerLaunch* indexer = as<IndexerLaunch>(first)) {
+            indexer->q = view(in[0]);
+            indexer->weights = view(in[1]);
+            indexer->scores = floats_at(placed_[first].scores_offset);
+            indexer->out = result(first);
+            launches.emplace_back(*indexer);
+        } else if (SparseAttentionLaunch* sparse = as<SparseAttentionLaunch>(first)) {
+            sparse->q = view(in[0]);
+            sparse->sinks = view(in[3]);
+            sparse->choices = view(in[4]);
+            sparse->out = result(first);
+            launches.emplace_back(*sparse);
         } else if (HostLaunch* op = as<HostLaunch>(first)) {
             for (const Value& input : in) op->inputs.push_back(view(input.in_vectors_of(input.size())));
-            op->out = result(first);
+            op->out = view({first, nullptr, 0, size(first)});
             launches.emplace_back(*op);
         } else if (RecurrenceLaunch* recurrence = as<RecurrenceLaunch>(first)) {
             for (const Value& input : in)

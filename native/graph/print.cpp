@@ -91,6 +91,17 @@ std::string text_of(const AttentionLaunch& attention) {
                   ", width=", attention.keys.cols, ", mask=", attention.mask, ")");
 }
 
+std::string text_of(const IndexerLaunch& indexer) {
+    return concat(indexer.kind == IndexerLaunch::kLightning ? "lightning" : "block_maximum",
+                  "_indexer(heads=", indexer.heads, ", width=", indexer.keys.cols, ", block=", indexer.block,
+                  ", top=", indexer.top, ")");
+}
+
+std::string text_of(const SparseAttentionLaunch& attention) {
+    return concat("sparse_attention(key_heads=", attention.key_heads, ", group=", attention.group,
+                  ", width=", attention.keys.cols, ")");
+}
+
 std::string text_of(const DeltaLaunch& layer) {
     return concat("gated_delta_rule(heads=", layer.heads, ", width=", layer.width, ", taps=", layer.taps,
                   ")");

@@ -105,6 +105,12 @@ Value RowGraph::computed(Value v) {
     return source(ops::load(), v.width, v.count, v);
 }
 
+// The value in one piece, and not as the partial sums that a matmul may leave.
+Value RowGraph::whole_sums(Value v) {
+    return v.node >= 0 && std::holds_alternative<MatmulNode>(nodes[v.node].work) ? computed(v)
+                                                                                 : contiguous(v);
+}
+
 Value RowGraph::embedding(const Matrix& table, bool on_host, EmbeddingIndex index) {
     require<Unsupported>(executor.reads_weights(table.type), "it has a table of type ",
                          type_name(table.type));
@@ -186,11 +192,15 @@ Value RowGraph::store_in_cache(Value v, const Matrix& cells, int cache, int valu
     return v;
 }
 
+void RowGraph::require_head_widths(const Matrix& keys, const Matrix& values) const {
+    const int widest = executor.on_host() ? kMaxHostHeadWidth : kMaxGpuHeadWidth;
+    for (int width : {keys.cols, values.cols})
+        require<Unsupported>(width % 8 == 0 && width <= widest, "its heads are ", width, " wide");
+}
+
 Value RowGraph::attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
                           Value sinks) {
-    const int widest = executor.on_host() ? kMaxHostHeadWidth : kMaxGpuHeadWidth;
-    for (int width : {attention.keys.cols, attention.values.cols})
-        require<Unsupported>(width % 8 == 0 && width <= widest, "its heads are ", width, " wide");
+    require_head_widths(attention.keys, attention.values);
     attention.mask = std::ranges::find(masks, mask) - masks.begin();
     if (attention.mask == std::ssize(masks)) masks.push_back(mask);
     require<Unsupported>(masks.size() <= kMaxMasks, "its layers have too many kinds of attention");
@@ -201,6 +211,30 @@ Value RowGraph::attention(AttentionLaunch attention, const Mask& mask, Value q, 
     const Value partial = add({attention, entry, partitions * q.count, {computed(q), keys, values, sinks}});
     return source({.op = Op::kMergePartitions, .merge = {attention.mask}}, width, q.count,
                   partial.part(0, width, q.count, entry), sinks);
+}
+
+Value RowGraph::indexer(IndexerLaunch indexer, Value q, Value weights, Value keys) {
+    const int width = indexer.keys.cols;
+    indexer.heads = q.size() / width;
+    require<Unsupported>(
+        width % 8 == 0 && width <= IndexerLaunch::kMaxWidth && indexer.heads <= IndexerLaunch::kMaxHeads,
+        "its indexer has ", indexer.heads, " heads that are ", width, " wide");
+    indexer.max_blocks = indexer.blocks(max_positions - 1);
+    indexer.top = std::min(indexer.top, indexer.max_blocks);
+    const int most_cells = (indexer.top + 1) * indexer.block - 1 + indexer.newest;
+    q = computed(q);
+    if (weights) weights = whole_sums(weights);
+    return add({indexer, 1 + most_cells, indexer.choices(), {q, weights, keys}});
+}
+
+Value RowGraph::sparse_attention(SparseAttentionLaunch attention, Value q, Value choices, Value keys,
+                                 Value values, Value sinks) {
+    require_head_widths(attention.keys, attention.values);
+    require<Unsupported>(choices.count == 1 || choices.count == attention.key_heads, "its indexer makes ",
+                         choices.count, " choices for ", attention.key_heads, " key heads");
+    const int heads = q.size() / attention.keys.cols;
+    attention.group = heads / attention.key_heads;
+    return add({attention, attention.values.cols, heads, {computed(q), keys, values, sinks, choices}});
 }
 
 Value RowGraph::delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta) {
@@ -221,16 +255,35 @@ Value RowGraph::recurrence(const RecurrenceLaunch& layer, std::vector<Value> inp
     const int widest =
         layer.kind == RecurrenceLaunch::kConvolution ? kMaxConvolutionWidth : kMaxRecurrenceWidth;
     require<Unsupported>(layer.width <= widest, "its recurrent states are ", layer.width, " wide");
-    for (Value& input : inputs) {
-        const bool partial_sums =
-            input.node >= 0 && std::holds_alternative<MatmulNode>(nodes[input.node].work);
-        input = partial_sums ? computed(input) : contiguous(input);
-    }
+    for (Value& input : inputs) input = whole_sums(input);
     return add({layer, layer.head_rows, layer.heads, std::move(inputs), {}, true});
 }
 
+// A convolution with one weight of 1 for each channel. A lag that is too long for it takes two in a row.
+Value RowGraph::earlier(Value v, std::vector<int> lags, int slots) {
+    const int size = v.size(), longest = std::ranges::max(lags);
+    if (longest == 0) return contiguous(v).in_vectors_of(size);
+    if (lags.size() == 1 && longest > kMaxConvolutionWidth)
+        return earlier(earlier(v, {kMaxConvolutionWidth}, slots), {longest - kMaxConvolutionWidth}, slots);
+
+    const int channels = size * lags.size();
+    std::vector<float> weights(channels * (longest + 1)), sources;
+    for (int channel = 0; channel < channels; channel++) {
+        weights[channel * (longest + 1) + longest - lags[channel / size]] = 1;
+        sources.push_back(channel % size);
+    }
+    RecurrenceLaunch layer{.kind = RecurrenceLaunch::kConvolution,
+                           .slot_stride = channels * longest,
+                           .width = longest,
+                           .heads = channels,
+                           .weights = constant(weights).weights};
+    layer.states = static_cast<float*>(
+        constants.emplace_back(executor.allocate(sizeof(float) * slots * layer.slot_stride)).get());
+    return recurrence(layer, {lags.size() == 1 ? v : gathered(v, sources, size)}).in_vectors_of(size);
+}
+
 Value RowGraph::host_op(HostLaunch op, std::vector<Value> inputs, int width, int count) {
-    for (Value& input : inputs) input = contiguous(input);
+    for (Value& input : inputs) input = whole_sums(input);
     return add({std::move(op), width, count, std::move(inputs)});
 }
 

@@ -39,7 +39,9 @@ public:
     };
 
     struct Node {
-        std::variant<Step, MatmulNode, AttentionLaunch, DeltaLaunch, RecurrenceLaunch, HostLaunch> work;
+        std::variant<Step, MatmulNode, AttentionLaunch, IndexerLaunch, SparseAttentionLaunch, DeltaLaunch,
+                     RecurrenceLaunch, HostLaunch>
+            work;
         int width, count;  // of the result
         std::vector<Value> inputs;
         std::vector<Step> stores;
@@ -75,8 +77,17 @@ public:
     Value store_in_cache(Value v, const Matrix& cells, int cache, int value_columns);
     Value attention(AttentionLaunch attention, const Mask& mask, Value q, Value keys, Value values,
                     Value sinks = {});
+    // Both take what store_in_cache() gave. The first gives the second its `choices`.
+    Value indexer(IndexerLaunch indexer, Value q, Value weights, Value keys);
+    Value sparse_attention(SparseAttentionLaunch attention, Value q, Value choices, Value keys, Value values,
+                           Value sinks = {});
+
     Value delta_rule(const DeltaLaunch& layer, Value mixed, Value log_decay, Value beta);
     Value recurrence(const RecurrenceLaunch& layer, std::vector<Value> inputs);
+    // For each of `lags`, a vector with the values that `v` had so many tokens before, or zeros before the
+    // text's start. It is a recurrent layer, with a state for each of the `slots`.
+    Value earlier(Value v, std::vector<int> lags, int slots);
+
     Value host_op(HostLaunch op, std::vector<Value> inputs, int width, int count);
 
     // Writes a value to `to`, whose rows are `row_stride` floats apart.
@@ -96,6 +107,8 @@ public:
 private:
     Value add(Node node);
     Value computed(Value v);
+    Value whole_sums(Value v);
+    void require_head_widths(const Matrix& keys, const Matrix& values) const;
     Value activations(const Matrix& matrix, int experts, Value x);
 
     std::vector<std::pair<std::vector<float>, Value>> angles_;

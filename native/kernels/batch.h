@@ -22,6 +22,12 @@ struct BatchRow {
     } visible[kMaxMasks];
 };
 
+// The text up to a row, with the row itself.
+struct RowText {
+    int slot, length;  // positions from `length` on are rows of this pass:
+    int path;          // the entry of Batch::paths for the first of them
+};
+
 // Attention of some queries that see the same keys, over the positions begin..end. They lie in one partition,
 // except in a prompt task.
 struct AttentionTask {
@@ -60,6 +66,7 @@ struct alignas(16) Batch {
     List<Walk> walks, prompt_walks;
     List<Visit> visits;
     List<uint8_t> embedding_rows[kMaxEmbeddings];
+    List<RowText> texts;  // of each row
     int bytes = 0;
 
     template <class T>
@@ -73,6 +80,11 @@ struct alignas(16) Batch {
                              int position) const {
         if (position < task.length) return attention.cells(task.slot, position);
         return row((*this)[paths][task.path + position - task.length]).cells[attention.cache];
+    }
+
+    PYDFLASH_INLINE int cell(const IndexerLaunch& indexer, const RowText& text, int position) const {
+        if (position < text.length) return indexer.cells(text.slot, position);
+        return row((*this)[paths][text.path + position - text.length]).cells[indexer.cache];
     }
 
     // The table's row that a kEmbedding reads.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -103,6 +104,65 @@ struct AttentionLaunch {
     const float* slopes = nullptr;  // ALiBi takes a head's slope times the distance off each score
 };
 
+// An indexer chooses the keys that a row's sparse attention reads: its newest ones, and of the whole blocks
+// of positions before those, the `top` with the best scores. A tie goes to the earlier block.
+struct IndexerLaunch {
+    enum Kind {
+        // The lightning indexer. A block's key is in its last cell, and all heads make one choice:
+        // score = the sum over the heads of weight * relu(q . key)
+        kLightning,
+        // Each head makes a choice of its own: score = the largest q . key in the block
+        kBlockMaximum,
+    };
+
+    static constexpr int kRowsAtOnce = 64;  // whose scores are kept
+    static constexpr int kMaxWidth = 256, kMaxHeads = 256;
+
+    Kind kind;
+    Matrix keys;  // a row for each cell, which all heads share
+    int cache = 0;
+    CellMap cells;
+    int block = 1, top = 0;
+    int newest = 0;  // so many positions are never left out
+    int heads = 0;
+    int max_blocks = 0;  // that a row has to choose from
+    View q, weights;
+    float* scores = nullptr;  // scratch: [kRowsAtOnce, choices(), max_blocks]
+
+    // A vector of 32-bit integers for each choice: how many cells it has, and those in the order of their
+    // positions.
+    View out;
+
+    PYDFLASH_INLINE int choices() const { return kind == kLightning ? 1 : heads; }
+
+    // How many the row at a position chooses from. They need scores only if they are more than `top`.
+    PYDFLASH_INLINE int blocks(int position) const {
+        return position < newest ? 0 : (position + 1 - newest) / block;
+    }
+
+    PYDFLASH_INLINE float* scores_of(int row, int choice) const {
+        return scores + static_cast<int64_t>(row % kRowsAtOnce * choices() + choice) * max_blocks;
+    }
+
+    PYDFLASH_INLINE int32_t* chosen(int row, int choice) const {
+        return reinterpret_cast<int32_t*>(out.at(row, choice * out.width));
+    }
+};
+
+// Attention over the cells that an indexer has chosen. No two rows share their keys, so there are no
+// partitions, and `out` is the final result.
+struct SparseAttentionLaunch {
+    Matrix keys, values;  // as in AttentionLaunch
+    int key_heads = 0, group = 1;
+    float scale = 1;
+    View q, sinks, out;
+    View choices;  // IndexerLaunch::out: one for each key head, or one that repeats
+
+    PYDFLASH_INLINE const int32_t* chosen(int row, int key_head) const {
+        return reinterpret_cast<const int32_t*>(choices.at(row, key_head * choices.width));
+    }
+};
+
 // A gated delta rule layer: a causal convolution with SiLU, L2 norms of queries and keys, and the recurrence.
 // A prompt's rows advance their slot's state. A round's rows leave it alone, and their inputs are kept so
 // that the accepted path can be replayed into it.
@@ -174,16 +234,18 @@ struct RecurrenceLaunch {
 
 struct BatchRow;
 
-// An op that we have no kernel for, on the CPU only. A function computes it for one row at a time.
+// An op that a function computes on the host, with each row's result from that row alone. A GPU hands it
+// copies of the rows, on a thread of the driver's, where it must not call CUDA.
 struct HostLaunch {
     std::string name;
-    std::function<void(const BatchRow& row, const float* const* inputs, float* out)> compute;
-    std::vector<View> inputs;  // each is one vector
+    std::function<void(std::span<const BatchRow> rows, std::span<const View> inputs, const View& out)>
+        compute;
+    std::vector<View> inputs;  // each is one vector, and so is the result
     View out;
 };
 
-using Launch =
-    std::variant<ElementwiseLaunch, MatmulLaunch, AttentionLaunch, DeltaLaunch, RecurrenceLaunch, HostLaunch>;
+using Launch = std::variant<ElementwiseLaunch, MatmulLaunch, AttentionLaunch, IndexerLaunch,
+                            SparseAttentionLaunch, DeltaLaunch, RecurrenceLaunch, HostLaunch>;
 
 // A table that a GPU cannot read. The rows that a pass needs of it travel with the batch.
 struct HostEmbedding {

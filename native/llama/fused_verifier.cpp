@@ -61,7 +61,7 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     require<Unsupported>(logits.size() == vocab, "its head has ", logits.size(), " rows for ", vocab,
                          " tokens");
     require<Unsupported>(graph.recurrent() == model.recurrent(), "its recurrent layers are of another kind");
-    require_known_parameters(source.graph());
+    require_known_parameters(source.graph(), importer.left_to_ggml);
     memory_.find_tensors(graph);
 
     logits_ = floats(context.max_rows, vocab);

@@ -42,6 +42,13 @@ bool is_overflow_guard(Tensor t) {
     return true;
 }
 
+// Whether it joins a recurrent layer's kept inputs to this token's, with a row for each channel.
+bool is_window(Tensor t) {
+    return t->op == GGML_OP_CONCAT && !ggml_get_op_params_i32(t, 0) && t->src[1]->op == GGML_OP_TRANSPOSE &&
+           viewed(t->src[0])->op == GGML_OP_GET_ROWS &&
+           viewed(viewed(t->src[0])->src[0])->op == GGML_OP_NONE && !is_weights(viewed(t->src[0])->src[0]);
+}
+
 // Which of its four positions M-RoPE turns a pair by.
 int rope_axis(int pair, const int32_t* sections, bool interleaved) {
     int place = pair % (sections[0] + sections[1] + sections[2] + sections[3]), axis = 0;
@@ -57,8 +64,7 @@ Importer::Importer(const TargetModel& model, const TokenGraph& source, const Mem
     : model_(model), source_(source), memory_(memory), graph_(graph) {
     for (int i = 0; i < ggml_graph_n_nodes(source.graph()); i++) {
         const Tensor node = ggml_graph_node(source.graph(), i);
-        if (node->op == GGML_OP_SET_ROWS && !cache_writes_.emplace(node->view_src, node).second)
-            throw Unsupported("it writes to one cache twice");
+        if (node->op == GGML_OP_SET_ROWS) cache_writes_[node->view_src].push_back(node);
     }
 }
 
@@ -84,10 +90,14 @@ Value Importer::translate(Tensor t) {
     expect_plain(!ggml_is_empty(t), t);
     if (is_view(t) && viewed(t) == source_.input_embeddings() && viewed(t)->op == GGML_OP_PAD)
         return part_of_padded_embedding(t);
-    if (is_view(t)) return view(t);
+    if (is_view(t)) return is_window(viewed(t)) ? tap_of_window(t) : view(t);
     const auto apply = [&](Step step) { return graph_.apply(step, value(t->src[0])); };
     switch (t->op) {
         case GGML_OP_NONE: return leaf(t);
+        case GGML_OP_CPY:  // a cast names itself as the place to copy to
+            expect_plain(t->src[1] == t, t);
+            if (t->src[0]->type != GGML_TYPE_F32) return cast_weights(t);
+            [[fallthrough]];
         case GGML_OP_CONT:
         case GGML_OP_DUP: return graph_.contiguous(value(t->src[0])).in_vectors_of(t->ne[0]);
         case GGML_OP_GET_ROWS: return rows(t);
@@ -124,8 +134,13 @@ Value Importer::translate(Tensor t) {
         case GGML_OP_SCALE: return apply(ops::affine(parameter(t, 0), parameter(t, 1)));
         case GGML_OP_CLAMP: return apply(ops::clamp(parameter(t, 0), parameter(t, 1)));
         case GGML_OP_UNARY:
-            return ggml_get_unary_op(t) == GGML_UNARY_OP_XIELU ? xielu(t)
-                                                               : apply(ops::activate(function_of(t)));
+            switch (ggml_get_unary_op(t)) {
+                case GGML_UNARY_OP_XIELU: return xielu(t);
+                case GGML_UNARY_OP_ABS: return absolute(t);
+                // The factor takes any normal number beyond -1 or 1.
+                case GGML_UNARY_OP_SGN: return graph_.apply(ops::clamp(-1, 1), apply(ops::affine(FLT_MAX)));
+                default: return apply(ops::activate(function_of(t)));
+            }
         case GGML_OP_SQR: return apply(ops::activate(Function::kSquare));
         case GGML_OP_SQRT: return apply(ops::activate(Function::kSqrt));
         case GGML_OP_GLU: return gate(t);
@@ -172,10 +187,8 @@ Value Importer::attention_temperature() {
 
 Matrix Importer::matrix(Tensor t, bool may_be_on_host) const {
     const Tensor owner = viewed(t);
-    require<Unsupported>(
-        owner->op == GGML_OP_NONE && owner->buffer && ggml_is_contiguous(t) &&
-            ggml_backend_buffer_get_usage(owner->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS,
-        "it has an input or a state that pydflash's kernels lack");
+    require<Unsupported>(is_weights(t) && ggml_is_contiguous(t),
+                         "it has an input or a state that pydflash's kernels lack");
     Matrix found{t->data, t->type, static_cast<int>(ggml_nrows(t)), static_cast<int>(t->ne[0]), t->nb[1]};
     const bool on_host = ggml_backend_buffer_is_host(owner->buffer);
     if (model_.holds(owner) || (may_be_on_host && on_host)) return found;
@@ -262,6 +275,12 @@ Value Importer::xielu(Tensor t) {
     return sum;
 }
 
+Value Importer::absolute(Tensor t) {
+    const Value x = value(t->src[0]), positive = graph_.apply(ops::activate(Function::kRelu), x);
+    const Value negative = graph_.apply(ops::activate(Function::kRelu), graph_.apply(ops::affine(-1), x));
+    return graph_.apply(ops::add(), positive, negative);
+}
+
 Value Importer::gate(Tensor t) {
     Value gate = value(t->src[0]), up = value(t->src[1]);
     if (!up) {
@@ -290,9 +309,12 @@ Value Importer::rows(Tensor t) {
     const Tensor table = t->src[0];
     const Input input = source_.input(viewed(t->src[1]));
     if (input == Input::kOutputRows) return graph_.contiguous(value(table));  // every row is an output
+    if (cache_writes_.contains(viewed(table)) && viewed(table)->op == GGML_OP_NONE)
+        return members_of_block(t);
+    const llama_model& model = *model_.get();
+    if (table == model.per_layer_tok_embd && model.arch == LLM_ARCH_QWEN4EXP) return ngram_embedding(t);
     // Gemma's per-layer embeddings have a copy of the token, in a class of input that llama.cpp keeps
     // private.
-    const llama_model& model = *model_.get();
     const bool per_layer = table == model.per_layer_tok_embd &&
                            (model.arch == LLM_ARCH_GEMMA3N || model.arch == LLM_ARCH_GEMMA4);
     if (input == Input::kToken || input == Input::kPosition || per_layer) {
@@ -317,7 +339,9 @@ Value Importer::matmul(Tensor t) {
     const Value x = value(t->src[1]);
     if (t->op == GGML_OP_MUL_MAT_ID)
         return graph_.expert_matmul(matrix(t->src[0]), t->src[0]->ne[2], x, value(t->src[2]));
-    if (ggml_get_op_params_i32(t, 1) == GGML_HINT_SRC0_IS_HADAMARD) return graph_.apply(ops::hadamard(), x);
+    if (ggml_get_op_params_i32(t, 1) == GGML_HINT_SRC0_IS_HADAMARD ||
+        source_.input(t->src[0]) == Input::kHadamardMatrix)
+        return graph_.apply(ops::hadamard(), x);
     expect_plain(!ggml_get_op_params_i32(t, 1), t);
     if (viewed(t->src[0])->op != GGML_OP_NONE) return matmul_of_results(t);
     const int matrices = ggml_nrows(t->src[0]) / t->src[0]->ne[1];
@@ -335,7 +359,8 @@ Value Importer::rope(Tensor t) {
     const int dims = integers[1], mode = integers[2];
     const bool known_mode = mode == GGML_ROPE_TYPE_NORMAL || mode == GGML_ROPE_TYPE_NEOX ||
                             mode == GGML_ROPE_TYPE_MROPE || mode == GGML_ROPE_TYPE_IMROPE;
-    expect_plain(source_.input(t->src[1]) == Input::kPosition && known_mode && !integers[0], t);
+    const bool of_block = t->src[1] == block_position_;
+    expect_plain((of_block || source_.input(t->src[1]) == Input::kPosition) && known_mode && !integers[0], t);
     const Rope rope{parameter(t, 5), parameter(t, 6),  parameter(t, 7), parameter(t, 8),
                     parameter(t, 9), parameter(t, 10), integers[4],     ggml_rope_get_truncate(t)};
     std::vector<float> divisors;
@@ -346,13 +371,15 @@ Value Importer::rope(Tensor t) {
     std::vector<int> axes;
     for (int pair = 0; pair < dims / 2 && mode & GGML_ROPE_TYPE_MROPE; pair++)
         axes.push_back(rope_axis(pair, integers + 11, mode == GGML_ROPE_TYPE_IMROPE));
+    if (of_block) std::ranges::replace(axes, 3, 0);  // a block's fourth position is its time
     const Value v = value(t->src[0]);
     if (!dims) return graph_.contiguous(v);
     const int skipped = integers[15];  // values at the start of each head
+    const Value angles = graph_.angles(rope.frequencies(dims, divisors), rope.magnitude(), axes);
     const Value turned =
         graph_.apply(ops::rope({.pairs = dims / 2, .neighbours = mode == GGML_ROPE_TYPE_NORMAL}),
                      v.part(skipped, v.width - skipped, v.count, v.stride),
-                     graph_.angles(rope.frequencies(dims, divisors), rope.magnitude(), axes));
+                     of_block ? angles_of_first_member(angles) : angles);
     if (!skipped) return turned;
     std::vector<float> indices;
     for (int i = 0; i < v.size(); i++)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "llama/kv_cache.h"
 #include "llama/model.h"
@@ -22,6 +23,8 @@ public:
     // For an assistant: the target's cache, which its attention reads in place of the one in the graph.
     const MemoryParts* borrowed = nullptr;
 
+    std::set<const ggml_tensor*> left_to_ggml;  // the ops so far that ggml's kernels will run
+
     Value value(const ggml_tensor* tensor);
 
 private:
@@ -37,10 +40,21 @@ private:
     Value matmul(Tensor t);
     Value rope(Tensor t);
     Value xielu(Tensor t);
+    Value absolute(Tensor t);
     Value chosen_groups(Tensor t);
     Value attention_temperature();
 
-    Value on_ggml(Tensor t);  // in importer_ggml.cpp
+    Value on_ggml(Tensor t);          // in importer_ggml.cpp
+    Value ngram_embedding(Tensor t);  // in importer_ngrams.cpp
+
+    // These are in importer_sparse.cpp.
+    Value sparse_attention(Tensor t, Tensor k, Tensor v);
+    Value lightning_indexer(Tensor mask);
+    Value block_maximum_indexer(Tensor mask);
+    IndexerLaunch indexer_on(Tensor keys, IndexerLaunch::Kind kind) const;
+    Value pooled_keys(Tensor cache_tensor, const Matrix& cells);
+    Value members_of_block(Tensor t);
+    Value angles_of_first_member(Value angles);
 
     // These are in importer_inputs.cpp.
     Value by_kind_of_row(float token, float image);
@@ -54,6 +68,7 @@ private:
     Value broadcast(Tensor t, Tensor shape);
     Value concatenation(Tensor t);
     Value matmul_of_results(Tensor t);
+    Value cast_weights(Tensor t);
 
     // These are in importer_state.cpp.
     Value attention(Tensor t);
@@ -61,6 +76,7 @@ private:
     Value delta_rule(Tensor t);
     Value channel_delta_rule(Tensor t);
     Value convolution(Tensor t);
+    Value tap_of_window(Tensor t);
     Value selective_scan(Tensor t);
     RecurrenceLaunch recurrence_on(Tensor t, RecurrenceLaunch::Kind kind) const;
 
@@ -71,7 +87,12 @@ private:
     const MemoryParts& memory_;
     RowGraph& graph_;
     std::map<Tensor, Value> values_;
-    std::map<Tensor, Tensor> cache_writes_;  // by the cache's tensor
+    std::map<Tensor, std::vector<Tensor>> cache_writes_;  // by the cache's tensor
+
+    // The input that holds the position of a pooled block's first member, and by node the angles that turn
+    // it.
+    Tensor block_position_ = nullptr;
+    std::map<int, Value> block_angles_;
 };
 
 }  // namespace pydflash

@@ -1,6 +1,7 @@
 // How the importer's files read ggml's tensors.
 #pragma once
 
+#include <ggml-backend.h>
 #include <ggml-impl.h>
 
 #include "core/checks.h"
@@ -40,10 +41,32 @@ inline int offset_in_viewed(Tensor t) {
     return (t->view_offs - viewed(t)->view_offs) / sizeof(float);
 }
 
+inline bool is_weights(Tensor t) {
+    const Tensor owner = viewed(t);
+    return owner->op == GGML_OP_NONE && owner->buffer &&
+           ggml_backend_buffer_get_usage(owner->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+}
+
 // The first input of `t`, which must be this op behind any views.
 inline Tensor input_of(Tensor t, ggml_op op) {
     expect_plain(viewed(t)->op == op, viewed(t));
     return viewed(t)->src[0];
+}
+
+// The nearest op of this kind on the way up from `t` along first inputs.
+inline Tensor nearest(Tensor t, ggml_op op) {
+    Tensor found = t;
+    while (found && found->op != op) found = found->src[0];
+    expect_plain(found, t);
+    return found;
+}
+
+// A view of a cache as attention's keys or values. Its axis `head_axis` counts the heads.
+inline Matrix heads_of(Tensor side, int head_axis, Tensor attention) {
+    const bool adjoin =
+        side->ne[head_axis] == 1 || side->nb[head_axis] == ggml_row_size(side->type, side->ne[0]);
+    expect_plain(adjoin && !side->view_offs, attention);
+    return {viewed(side)->data, side->type, 0, static_cast<int>(side->ne[0]), viewed(side)->nb[1]};
 }
 
 inline float parameter(Tensor t, int i) {

@@ -32,6 +32,12 @@ int64_t index_in(Tensor t, const Place& place) {
     return index;
 }
 
+size_t bytes_before(Tensor t, const Place& place) {
+    size_t bytes = 0;
+    for (int axis = 0; axis < GGML_MAX_DIMS; axis++) bytes += place[axis] * t->nb[axis];
+    return bytes;
+}
+
 }  // namespace
 
 // Results are laid out as ggml's are, so a view keeps its offset and strides if its outer axes make one.
@@ -49,11 +55,7 @@ Value Importer::view(Tensor t) {
         count *= t->ne[axis];
     }
     if (strided) return whole.part(offset, t->ne[0], count, stride);
-    const auto index = [&](const Place& place) {
-        size_t bytes = 0;
-        for (int axis = 0; axis < GGML_MAX_DIMS; axis++) bytes += place[axis] * t->nb[axis];
-        return offset + bytes / sizeof(float);
-    };
+    const auto index = [&](const Place& place) { return offset + bytes_before(t, place) / sizeof(float); };
     return graph_.gathered(whole, for_each_place(t, index), t->ne[0]);
 }
 
@@ -84,6 +86,24 @@ Value Importer::concatenation(Tensor t) {
         return first.size() + index_in(t->src[1], place);
     };
     return graph_.gathered(first, second, for_each_place(t, index), t->ne[0]);
+}
+
+// Some of a small tensor of float16 or bfloat16 weights, as float32. They are converted once.
+Value Importer::cast_weights(Tensor t) {
+    const Tensor copied = viewed(t->src[0]), part = copied->op == GGML_OP_CONT ? copied->src[0] : t->src[0];
+    const Tensor all = viewed(part);
+    expect_plain(is_weights(part) && (all->type == GGML_TYPE_F16 || all->type == GGML_TYPE_BF16) &&
+                     ggml_is_contiguous(all) && ggml_is_contiguous(t->src[0]) &&
+                     ggml_nelements(part) == ggml_nelements(t) && ggml_nelements(all) <= kMaxGathered,
+                 t);
+    std::vector<uint16_t> halves(ggml_nelements(all));
+    if (!model_.dry_run()) ggml_backend_tensor_get(all, halves.data(), 0, ggml_nbytes(all));
+    std::vector<float> floats(halves.size());
+    ggml_get_type_traits(all->type)->to_float(halves.data(), floats.data(), floats.size());
+    const auto weight = [&](const Place& place) {
+        return floats[(part->view_offs + bytes_before(part, place)) / sizeof(uint16_t)];
+    };
+    return graph_.constant(for_each_place(part, weight)).in_vectors_of(t->ne[0]);
 }
 
 // A matmul of two small results, such as the mixing of several residual streams.

@@ -28,11 +28,12 @@ Value Importer::stored(Tensor cache_tensor, int cache, int value_columns) {
     if (const auto known = values_.find(cache_tensor); known != values_.end()) return known->second;
     const auto write = cache_writes_.find(cache_tensor);
     require<Unsupported>(write != cache_writes_.end(), "it reads a cache that it does not write");
+    require<Unsupported>(write->second.size() == 1, "it writes to one cache twice");
     require<Unsupported>(model_.holds(cache_tensor), "its layers are not all on one device");
-    require<Unsupported>(write->second->src[0]->ne[0] == cache_tensor->ne[0], "flash attention is off");
+    require<Unsupported>(write->second[0]->src[0]->ne[0] == cache_tensor->ne[0], "flash attention is off");
     const Matrix cells{cache_tensor->data, cache_tensor->type, 0, static_cast<int>(cache_tensor->ne[0]),
                        cache_tensor->nb[1]};
-    const Value result = graph_.store_in_cache(value(write->second->src[0]), cells, cache, value_columns);
+    const Value result = graph_.store_in_cache(value(write->second[0]->src[0]), cells, cache, value_columns);
     return values_[cache_tensor] = result;
 }
 
@@ -40,13 +41,14 @@ Value Importer::attention(Tensor t) {
     // An F32 cache is cast for ggml's kernel, but ours read it as it is.
     const auto uncast = [](Tensor side) { return side->op == GGML_OP_CPY ? side->src[0] : side; };
     const Tensor q = t->src[0], k = uncast(t->src[1]), v = uncast(t->src[2]), mask = t->src[3];
+    if (mask && mask->op != GGML_OP_NONE) return sparse_attention(t, k, v);
     const auto holds_keys = [&](const AttentionCache& table) {
         return std::ranges::any_of(table.cache().get_layer_ids(), [&](int layer) {
             return table.cache().get_k_storage(layer) == viewed(k);
         });
     };
     const int cache = std::ranges::find_if(memory_.tables, holds_keys) - memory_.tables.begin();
-    expect_plain(cache < std::ssize(memory_.tables) && mask && mask->op == GGML_OP_NONE, t);
+    expect_plain(cache < std::ssize(memory_.tables) && mask, t);
 
     Mask visible = memory_.tables[cache].mask();
     visible.cache = cache;
@@ -56,13 +58,8 @@ Value Importer::attention(Tensor t) {
     const bool latent = viewed(k) == viewed(v);  // then the values are the start of the keys
     const Value keys = borrowed ? Value{} : stored(viewed(k), cache, latent ? value_columns : 0),
                 values = borrowed ? Value{} : stored(viewed(v), cache, value_columns);
-    const auto heads_of = [&](Tensor side) {
-        const bool heads_adjoin = side->ne[2] == 1 || side->nb[2] == ggml_row_size(side->type, side->ne[0]);
-        expect_plain(heads_adjoin && !side->view_offs, t);
-        return Matrix{viewed(side)->data, side->type, 0, static_cast<int>(side->ne[0]), viewed(side)->nb[1]};
-    };
-    AttentionLaunch launch{.keys = heads_of(k),
-                           .values = heads_of(v),
+    AttentionLaunch launch{.keys = heads_of(k, 2, t),
+                           .values = heads_of(v, 2, t),
                            .key_heads = static_cast<int>(k->ne[2]),
                            .cells = memory_.tables[cache].map(),
                            .scale = parameter(t, 0),
@@ -142,6 +139,16 @@ Value Importer::convolution(Tensor t) {
     layer.weights = static_cast<const float*>(matrix(weights).data);
     layer.heads = weights->ne[1];
     return graph_.recurrence(layer, {value(window->src[1])}).in_vectors_of(t->ne[0]);
+}
+
+// One token's column of such a window, from which llama.cpp puts a dilated convolution together.
+Value Importer::tap_of_window(Tensor t) {
+    const Tensor window = viewed(t);
+    const int lag = window->ne[0] - 1 - offset_in_viewed(t);
+    expect_plain(window->src[1]->ne[0] == 1 && lag >= 0 && t->ne[0] == window->ne[1] && ggml_nrows(t) == 1 &&
+                     t->nb[0] == window->nb[1],
+                 t);
+    return graph_.earlier(value(window->src[1]->src[0]), {lag}, source_.slots());
 }
 
 Value Importer::selective_scan(Tensor t) {

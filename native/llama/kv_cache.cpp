@@ -1,7 +1,11 @@
 #include "llama/kv_cache.h"
 
+#include <llama-kv-cache-dsa-iswa.h>
+#include <llama-kv-cache-dsa.h>
 #include <llama-kv-cache-iswa.h>
+#include <llama-kv-cache-msa.h>
 #include <llama-kv-cache.h>
+#include <llama-memory-hybrid-idx.h>
 #include <llama-memory-hybrid-iswa.h>
 #include <llama-memory-hybrid.h>
 #include <llama-memory-recurrent.h>
@@ -21,6 +25,17 @@ constexpr size_t kMostBufferedBytes = 512 << 20;
 template <class Memory>
 Memory* exactly(llama_memory_i* memory) {
     return typeid(*memory) == typeid(Memory) ? static_cast<Memory*>(memory) : nullptr;
+}
+
+// A memory without its recurrent states and its indexer's keys, which find_tensors() learns of from the
+// graph.
+llama_memory_i* attention_part(llama_memory_i* memory) {
+    if (auto* hybrid = exactly<llama_memory_hybrid>(memory)) return hybrid->get_mem_attn();
+    if (auto* hybrid = exactly<llama_memory_hybrid_iswa>(memory)) return hybrid->get_mem_attn();
+    if (auto* hybrid = exactly<llama_memory_hybrid_idx>(memory)) return hybrid->get_mem_attn();
+    if (auto* sparse = exactly<llama_kv_cache_dsa>(memory)) return sparse->get_mla();
+    if (auto* sparse = exactly<llama_kv_cache_msa>(memory)) return sparse->get_base();
+    return memory;
 }
 
 // llama.cpp keeps a cache's window private, and its model's settings do not say which cache has one. An
@@ -53,20 +68,18 @@ MemoryParts::MemoryParts(const LlamaContext& context, Executor& executor)
         const CellTable::Shape shape{slots_, context.n_ctx, cells, context.headroom, quota};
         tables.emplace_back(cache, executor, shape, context.model().dry_run());
     };
-    llama_memory_i* memory = context.memory();
-    if (auto* hybrid = exactly<llama_memory_hybrid>(memory)) {
-        memory = hybrid->get_mem_attn();
-    } else if (auto* sliding_hybrid = exactly<llama_memory_hybrid_iswa>(memory)) {
-        memory = sliding_hybrid->get_mem_attn();
-    }
+    llama_memory_i* memory = attention_part(context.memory());
     if (auto* cache = exactly<llama_kv_cache>(memory)) {
         add(*cache, INT32_MAX);
     } else if (auto* both = exactly<llama_kv_cache_iswa>(memory)) {
         add(*both->get_base(), INT32_MAX);
         add(*both->get_swa(), context.window_quota);
+    } else if (auto* sparse_and_sliding = exactly<llama_kv_cache_dsa_iswa>(memory)) {
+        add(*sparse_and_sliding->get_dsa()->get_mla(), INT32_MAX);
+        add(*sparse_and_sliding->get_swa(), context.window_quota);
     }
     require<Unsupported>(!tables.empty() || exactly<llama_memory_recurrent>(memory),
-                         "it has sparse attention, or another kind of cache that pydflash's kernels lack");
+                         "it has a kind of cache that pydflash's kernels lack");
 }
 
 void MemoryParts::find_tensors(const RowGraph& graph) {

@@ -39,6 +39,11 @@ bool lacks_rope_sections(ggml_cgraph* graph) {
                                });
 }
 
+// These have several residual streams, whose mean is in their graph only once it has been asked for.
+bool gives_layer_inputs_on_demand(llm_arch arch) {
+    return arch == LLM_ARCH_QWEN4EXP || arch == LLM_ARCH_DEEPSEEK4 || arch == LLM_ARCH_DEEPSEEK41;
+}
+
 void set_rope(llama_context_params& params, const RopeOptions& rope) {
     if (const auto& kind = rope.rope_scaling) {
         require(kind == "none" || kind == "linear" || kind == "yarn",
@@ -109,7 +114,9 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     params.n_threads = params.n_threads_batch = model.n_threads();
     params.type_k = cache_type("cache_type_k", options.cache_type_k, float32);
     params.type_v = cache_type("cache_type_v", options.cache_type_v, float32);
-    if (layout == kFallback && float32 && !ggml_is_quantized(params.type_v))
+    // Without flash attention, llama.cpp would give this model dense attention in place of its sparse one.
+    const bool needs_flash_attn = model.get()->arch == LLM_ARCH_MINIMAX_M3;
+    if (layout == kFallback && float32 && !needs_flash_attn && !ggml_is_quantized(params.type_v))
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     if (layout == kFused)
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;  // even where ggml has no kernel
@@ -219,6 +226,8 @@ void LlamaContext::enable_features() {
     const std::vector<int>& layers = features_.layers;
     const llm_graph_result& graph = *context_->get_gf_res_reserve();
     for (int layer : layers) {
+        if (layer >= 0 && layer < model_.layers() && gives_layer_inputs_on_demand(model_.get()->arch))
+            continue;
         const ggml_tensor* source = feature_tensor(graph, layer, model_.layers());
         char architecture[64] = "";
         llama_model_meta_val_str(model_.get(), "general.architecture", architecture, sizeof(architecture));

@@ -41,15 +41,20 @@ KnownParts known_parts(const ggml_tensor* node) {
         case GGML_OP_GATED_DELTA_NET: return {6, 1};
         case GGML_OP_SSM_SCAN: return {7, 1};
         case GGML_OP_POOL_1D: return {1, 4};  // only in the guard against overflow, which is left out
+        case GGML_OP_LIGHTNING_INDEXER: return {4, 0};
+        case GGML_OP_TOP_K_MASK: return {5, 0};
+        // These two are only in MiniMax-M3's indexer, which is imported as a whole.
+        case GGML_OP_POOL_2D: return {1, 7};
+        case GGML_OP_ARANGE: return {0, 3};
         default: return {2, 0};
     }
 }
 
 }  // namespace
 
-void require_known_parameters(ggml_cgraph* graph) {
+void require_known_parameters(ggml_cgraph* graph, const std::set<const ggml_tensor*>& left_to_ggml) {
     for (ggml_tensor* node : std::span(graph->nodes, graph->n_nodes)) {
-        if (ggml_op_is_empty(node->op)) continue;
+        if (ggml_op_is_empty(node->op) || left_to_ggml.contains(node)) continue;
         if (const char* name = test_hooks().extended_op; name && std::string_view(name) == ggml_op_desc(node))
             std::end(node->op_params)[-1] = 1;
         const auto [inputs, parameters] = known_parts(node);

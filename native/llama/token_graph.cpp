@@ -8,12 +8,22 @@
 #include <llama-memory.h>
 #include <llama-model.h>
 
+#include <algorithm>
 #include <numeric>
 #include <typeinfo>
 
 #include "llama/llama_context.h"
 
 namespace pydflash {
+namespace {
+
+const llm_graph_input_attn_k_dsa* indexer_input(const llm_graph_input_i* input) {
+    if (const auto* with_window = dynamic_cast<const llm_graph_input_attn_k_dsa_iswa*>(input))
+        return with_window->get_dsa();
+    return dynamic_cast<const llm_graph_input_attn_k_dsa*>(input);
+}
+
+}  // namespace
 
 const ggml_tensor* feature_tensor(const llm_graph_result& graph, int layer, int layers) {
     if (layer == Features::kMtpState) return graph.get_h_nextn();
@@ -22,6 +32,7 @@ const ggml_tensor* feature_tensor(const llm_graph_result& graph, int layer, int 
 
 TokenGraph::TokenGraph(const LlamaContext& context)
     : layers_(context.get()->get_model().hparams.n_layer()),
+      slots_(context.settings().n_seq_max),
       result_(std::make_unique<llm_graph_result>(context.get()->graph_max_nodes())) {
     const llama_model& model = context.get()->get_model();
 
@@ -42,6 +53,9 @@ TokenGraph::TokenGraph(const LlamaContext& context)
     // Hyper-connections then show as the simple ops that they are made of.
     params.cparams.fused_dsv4_hc_pre = params.cparams.fused_dsv4_hc_comb = params.cparams.fused_dsv4_hc_post =
         false;
+    params.cparams.fused_top_k_mask = true;  // and an indexer's choice shows as one op
+    // With several slots in one stream, llama.cpp would leave this model's sparse attention out.
+    if (model.arch == LLM_ARCH_MINIMAX_M3) params.cparams.n_seq_max = 1;
     // Gemma 4 drops the rows without logits before its layers that share a cache, unless their input is
     // wanted.
     if (model.arch == LLM_ARCH_GEMMA4) params.cparams.embeddings_layer_inp[layers_ - 1] = true;
@@ -87,6 +101,8 @@ TokenGraph::Input TokenGraph::input(const ggml_tensor* tensor) const {
             if (tensor == outputs->out_ids) return Input::kOutputRows;
         } else if (const auto* temperature = dynamic_cast<const llm_graph_input_attn_temp*>(input.get())) {
             if (tensor == temperature->attn_scale) return Input::kAttentionTemperature;
+        } else if (const llm_graph_input_attn_k_dsa* indexer = indexer_input(input.get())) {
+            if (std::ranges::count(indexer->self_k_rot_lid, tensor)) return Input::kHadamardMatrix;
         }
     }
     return Input::kUnknown;

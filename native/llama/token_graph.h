@@ -24,6 +24,7 @@ public:
     const ggml_tensor* logits() const;
 
     const ggml_tensor* feature(int layer) const;
+    int slots() const { return slots_; }  // of the context
 
     // The token's embedding, whose place an image's row would take. Null if the graph has no such place.
     const ggml_tensor* input_embeddings() const { return input_embeddings_; }
@@ -36,14 +37,15 @@ public:
         kOutputRows,
         kEmbeddingScale,
         kMtpState,
-        kAttentionTemperature
+        kAttentionTemperature,
+        kHadamardMatrix
     };
     Input input(const ggml_tensor* tensor) const;
     float embedding_scale() const;
     std::vector<float> attention_temperatures(int positions) const;  // the queries' factor at each one
 
 private:
-    const int layers_;
+    const int layers_, slots_;
     std::unique_ptr<llm_graph_result> result_;
     const ggml_tensor* input_embeddings_ = nullptr;
 };

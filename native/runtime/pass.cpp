@@ -41,7 +41,7 @@ Pass::Pass(std::shared_ptr<Executor> executor, Scheduled scheduled)
 size_t Pass::max_batch_bytes() const {
     const size_t rows = max_rows(), round_rows = scheduled_.program.round_rows;
     const size_t path_entries = round_rows * (round_rows + 1) / 2 + rows;
-    size_t bytes = 2 * sizeof(Batch) + 32 * 16 + rows * (sizeof(BatchRow) + sizeof(Walk)) +
+    size_t bytes = 2 * sizeof(Batch) + 32 * 16 + rows * (sizeof(BatchRow) + sizeof(RowText) + sizeof(Walk)) +
                    path_entries * (sizeof(int) + sizeof(Visit));
     bytes += round_rows * kMaxAncestors * (sizeof(BatchRow) + sizeof(int));
     for (const AttentionTasks& tasks : tasks_)
@@ -53,6 +53,7 @@ size_t Pass::max_batch_bytes() const {
 
 void Pass::clear() {
     rows_.clear(), ancestors_.clear(), paths_.clear(), walks_.clear(), prompt_walks_.clear(), visits_.clear();
+    texts_.clear();
     for (AttentionTasks& tasks : tasks_) tasks.clear();
     round_rows_ = split_rows_ = 0;
 }
@@ -120,6 +121,7 @@ void Pass::add_sequence(const Sequence& sequence) {
         for (AttentionTasks& tasks : tasks_)
             split ? tasks.add_split(rows_, queries, shared_partitions, INT32_MAX)
                   : tasks.add_prompt(rows_, queries);
+        texts_.resize(queries.end_row, {sequence.slot, sequence.length, queries.path});
         paths_.insert(paths_.end(), path.begin(), path.end());
         for (int depth = 0; depth < std::ssize(path) && scheduled_.program.recurrent; depth++)
             visits_.push_back({path[depth], depth, path[depth] >= first_row + branch});
@@ -163,6 +165,7 @@ const Batch& Pass::pack() {
     std::ranges::reverse_copy(ancestors_, const_cast<BatchRow*>(batch[batch.rows]) - ancestors_.size());
     add(batch.paths, paths_), add(batch.walks, walks_), add(batch.visits, visits_);
     add(batch.prompt_walks, prompt_walks_);
+    add(batch.texts, texts_);
     for (size_t m = 0; m < tasks_.size(); m++) {
         add(batch.tasks[m], tasks_[m].split);
         add(batch.prompt_tasks[m], tasks_[m].prompt);

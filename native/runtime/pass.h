@@ -79,6 +79,7 @@ private:
     // The batch's lists, and the memory that they are packed into.
     std::vector<BatchRow> rows_;
     std::vector<BatchRow> ancestors_;  // rows -1, -2 and so on, of which attention reads only the cells
+    std::vector<RowText> texts_;
     std::vector<int> paths_;
     int round_rows_ = 0, split_rows_ = 0;
     std::vector<AttentionTasks> tasks_;  // of each mask

@@ -43,6 +43,7 @@ int main(int, char** argv) {
     ggml_backend_load(argv[3]);
     llama_model_params params = llama_model_default_params();
     params.use_extra_bufts = false;
+    params.load_mtp = true;
     const gguf_context_ptr keys(gguf_init_from_file(argv[2], {}));
     return !llama_model_ptr(llama_model_init_from_user(keys.get(), print_tensor, nullptr, params));
 }

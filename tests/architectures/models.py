@@ -14,6 +14,8 @@ import numpy as np
 from pydflash import _native
 from tests.architectures.variants import VARIANTS
 from tests.support.llama_source import LLAMA_SOURCE
+from tests.support.targets import tiny
+from tests.support.tokenizer import VOCAB
 
 LIBRARIES = Path(_native.__file__).parent / "lib"
 
@@ -54,13 +56,20 @@ class Models:
         subprocess.run([self.program, "keys", folder / "keys"], check=True)
         self.names = sorted([*(file.stem for file in (folder / "keys").iterdir()), *VARIANTS])
 
-    def write(self, name, matrix_type="F32", scales=False):
+    def write(self, name, matrix_type="F32", scales=False, settings=None, tokenizer=False):
+        """With `tokenizer`, it has that of the tiny targets, and so can take their drafters and chats."""
         base, changes = VARIANTS.get(name, (name, {}))
+        changes = changes | (settings or {})
         path, architecture = self.folder / f"{name}.gguf", base.removesuffix("+moe")
         fields = gguf.GGUFReader(self.folder / "keys" / f"{base}.gguf").fields
         keys = {key: (field.contents(), *field.types) for key, field in fields.items() if key[:5] != "GGUF."}
         if keys.get(f"{architecture}.expert_count", [0])[0] == 2:
             changes = {"expert_count": EXPERTS} | changes
+        if tokenizer:
+            changes = {"vocab_size": VOCAB} | changes
+            keys = {key: value for key, value in keys.items() if not key.startswith("tokenizer.")}
+            own = {key: value for key, value in tiny().metadata.items() if key.startswith("tokenizer.")}
+            keys |= {key: (value, *_types(value)) for key, value in own.items()}
         for key, value in changes.items():
             keys[f"{architecture}.{key}"] = value, *_types(value)
         _save(path, architecture, keys, {})
@@ -70,6 +79,9 @@ class Models:
             needed = architecture == "gemma4" and tensor.endswith("ffn_down_exps.scale")
             if scales or needed or not _OPTIONAL_SCALE.search(tensor):
                 quantized = _MATRIX.fullmatch(re.sub(r"^blk\.\d+\.", "", tensor)) and shape[-1] % 32 == 0
+                quantized = quantized or (
+                    matrix_type == "F16" and "ple_conv1d" in tensor
+                )  # as its converter does
                 kind = gguf.GGMLQuantizationType[matrix_type if quantized else "F32"]
                 tensors[tensor] = gguf.quants.quantize(_weights(architecture, tensor, shape), kind), kind
         _save(path, architecture, keys, tensors)
@@ -85,7 +97,7 @@ class Models:
 
 def _types(value):
     if isinstance(value, list):
-        return gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.INT32
+        return gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.get_type(value[0])
     return (gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value),)
 
 

@@ -1,15 +1,11 @@
 """llama.cpp's architectures give llama.cpp's logits in every mode. A few stand for each kind of op here."""
 
-import shutil
-
 import pytest
 
 import pydflash
 from tests.architectures.examine import examine
-from tests.architectures.models import Models
 from tests.architectures.sweep import FAILURES, PAGE, sweep, table
 from tests.support.hooks import hooks
-from tests.support.llama_source import LLAMA_SOURCE
 
 pytestmark = pytest.mark.usefixtures("private_cache")
 
@@ -22,16 +18,10 @@ EXACT = {
     "kimi-linear+moe": "latent attention, and a decay for each channel",
     "jamba": "a convolution and Mamba's scan",
     "mamba": "a scan that reads a matmul's partial sums",
+    "qwen4exp+flash-next": "an indexer of pooled keys, and n-gram embeddings",
+    "hy_v4+sparse": "an indexer of single keys that layers share, and a cast",
+    "minimax-m3+sparse": "an indexer for each key head",
 }
-
-
-@pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    if not shutil.which("c++"):
-        pytest.skip("needs a C++ compiler")
-    if not LLAMA_SOURCE.is_dir():
-        pytest.skip("needs the pinned llama.cpp source")
-    return Models(tmp_path_factory.mktemp("architectures"))
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -41,10 +31,11 @@ def test_it_runs_on_our_kernels(name, models, device):
 
 
 @pytest.mark.parametrize("op", ["RMS_NORM", "MUL_MAT", "ROPE"])
-def test_a_stateless_op_that_we_lack_runs_on_ggml_and_stays_exact(op, models, monkeypatch, capfd):
+def test_a_stateless_op_that_we_lack_runs_on_ggml_and_stays_exact(op, models, device, monkeypatch, capfd):
     monkeypatch.setenv("PYDFLASH_DUMP", "program")
-    with hooks(lacked_op=op.encode()):
-        outcome = examine(models.write("qwen3moe+moe"))
+    # A setting that the importer does not know is no matter then, since ggml gets it.
+    with hooks(lacked_op=op.encode(), extended_op=op.encode()):
+        outcome = examine(models.write("qwen3moe+moe"), device)
     assert outcome.verdict == "exact", outcome
     assert f": ggml({op})\n" in capfd.readouterr().err
 
@@ -54,6 +45,13 @@ def test_an_op_that_reads_a_cache_or_a_state_takes_the_whole_model_to_ggml(name,
     with hooks(lacked_op=op.encode()):
         info = pydflash.Generator(models.write(name), False, device="cpu", n_ctx=64).info
     assert info.inexact_reason == f"pydflash has no kernel for its op {op}"
+
+
+@pytest.mark.slow
+def test_an_op_that_we_lack_takes_a_long_prompt(models, device):
+    with hooks(lacked_op=b"ROPE"):
+        outcome = examine(models.write("qwen3moe+moe", "Q8_0"), device, prompt_length=600, float32=False)
+    assert outcome.verdict == "exact", outcome
 
 
 def test_positions_of_a_models_own_kind_are_not_taken_for_the_usual_ones(models):
@@ -69,7 +67,7 @@ def test_experts_with_scales_run_on_our_kernels(models, device):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("minimax-m3+sparse", id="sparse attention"),
+        pytest.param("deepseek4+moe", id="a compressed cache", marks=pytest.mark.slow),
         pytest.param("minimax-01+moe", id="a state that cannot roll back"),
         pytest.param("arwkv7+ranks", id="slots that cannot share a pass"),
     ],

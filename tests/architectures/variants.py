@@ -30,6 +30,17 @@ RWKV7_RANKS = {f"attention.{part}_lora_rank": 32 for part in ("decay", "iclr", "
 MAMBA2_HEADS = {"ssm.time_step_rank": 8}
 # The tests' indexers choose more keys than a short text has.
 SPARSE = {"attention.indexer.top_k": 16}
+# The indexer's keys are narrower than the heads, and the sweep's prompt has the token that ends an n-gram.
+QWEN_FLASH_NEXT = {
+    "block_count": 4,
+    "attention.compress_ratios": [0, 4, 0, 4],
+    "attention.head_count": 6,
+    "attention.key_length": 256,
+    "attention.value_length": 256,
+    "rope.dimension_count": 64,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "ple.eos_token_id": 70,
+}
 
 VARIANTS = {
     "arwkv7+ranks": ("arwkv7", RWKV7_RANKS | {"token_shift_count": 1}),
@@ -48,12 +59,18 @@ VARIANTS = {
         EXPERT_GROUPS | YARN | {"attention.head_count": 4, "rope.scaling.yarn_log_multiplier": 0.1},
     ),
     "deepseek32+sparse": ("deepseek32+moe", SPARSE),
+    "dots3note+sparse": ("dots3note+moe", SPARSE),
     "gemma4+26b-a4b": ("gemma4", LARGE_GEMMA4 | EXPERTS),
     "gemma4+31b": ("gemma4", LARGE_GEMMA4),
+    "glm-dsa+sparse": ("glm-dsa+moe", SPARSE),
+    "glm5-next+sparse": ("glm5-next+moe", SPARSE),
     "gpt-oss+yarn": ("gpt-oss+moe", YARN),
     "granitehybrid+small": ("granitehybrid", MAMBA2_HEADS | {"residual_scale": 0.22}),
+    "hy_v4+sparse": ("hy_v4+moe", SPARSE),
+    "kimi-k31+sparse": ("kimi-k31+moe", SPARSE),
     "llama4+scout": ("llama4+moe", {"expert_count": 16, "expert_used_count": 1}),
     "minimax-m3+sparse": ("minimax-m3+moe", {"attention.indexer.top_k": 4}),
+    "mistral-large4+sparse": ("mistral-large4+moe", SPARSE),
     "mistral3+ministral": (
         "mistral3",
         YARN | {"attention.temperature_scale": 0.1, "rope.scaling.yarn_log_multiplier": 1.0},
@@ -71,5 +88,6 @@ VARIANTS = {
         },
     ),
     "rwkv7+ranks": ("rwkv7", RWKV7_RANKS),
+    "qwen4exp+flash-next": ("qwen4exp+moe", SPARSE | QWEN_FLASH_NEXT),
     "qwen4exp+sparse": ("qwen4exp+moe", SPARSE),
 }

@@ -3,6 +3,7 @@
 
 #include "core/threads.h"
 #include "kernels/cpu/executor.h"
+#include "kernels/cpu/indexer.h"
 #include "kernels/functions.h"
 
 namespace pydflash {
@@ -31,11 +32,12 @@ RecurrenceLaunch reading_kept(RecurrenceLaunch layer) {
 }
 
 // What a thread needs for the largest task: attention's queries and sums, a padded tile of weights,
-// a table's row, or a state's row at each depth.
+// a table's row, a state's row at each depth, or an indexer's queries.
 size_t scratch_bytes(const Program& program) {
     size_t bytes = sizeof(float) *
                    std::max(2 * kMaxHostHeadWidth * (kKeyTile + kQueriesPerTask), 4 * 128 * program.max_rows);
     bytes = std::max(bytes, sizeof(float) * kMaxPassRows * kMaxRecurrenceWidth);
+    bytes = std::max(bytes, sizeof(float) * IndexerLaunch::kMaxWidth * (kKeyTile + IndexerLaunch::kMaxHeads));
     for (const Launch& launch : program.launches) {
         if (const auto* matmul = std::get_if<MatmulLaunch>(&launch)) {
             for (const Segment& segment : matmul->segments)
@@ -128,6 +130,37 @@ private:
         });
     }
 
+    void run_launch(const IndexerLaunch& indexer, const Batch& batch, int rows) {
+        for (int first = 0; first < rows; first += IndexerLaunch::kRowsAtOnce) {
+            const int count = std::min(rows - first, IndexerLaunch::kRowsAtOnce);
+            const int parts = (n_threads_ * kTasksPerThread - 1) / count + 1;
+            parallel_for(count * parts, n_threads_, [&](int i, int thread) {
+                const int row = first + i / parts, part = i % parts;
+                const int64_t blocks = indexer.blocks(batch.row(row).position);
+                if (blocks > indexer.top)
+                    kernels_.score_blocks(worker(batch, thread), indexer, row, blocks * part / parts,
+                                          blocks * (part + 1) / parts);
+            });
+            parallel_for(count * indexer.choices(), n_threads_, [&](int i) {
+                choose_cells(batch, indexer, first + i / indexer.choices(), i % indexer.choices());
+            });
+        }
+    }
+
+    // The heads of a group share the widening of its keys, so they are parted only to give each thread a
+    // task.
+    void run_launch(const SparseAttentionLaunch& launch, const Batch& batch, int rows) {
+        const int groups = rows * launch.key_heads;
+        const int heads =
+            std::clamp(groups * launch.group / n_threads_, 1, std::min(launch.group, kQueriesPerTask));
+        const int parts = (launch.group - 1) / heads + 1;
+        parallel_for(groups * parts, n_threads_, [&](int i, int thread) {
+            const int key_head = i / parts % launch.key_heads, first = i % parts * heads;
+            kernels_.sparse_attention(worker(batch, thread), launch, i / parts / launch.key_heads,
+                                      key_head * launch.group + first, std::min(heads, launch.group - first));
+        });
+    }
+
     void run_launch(const DeltaLaunch& layer, const Batch& batch, int) {
         const DeltaLaunch kept = layer.reading(layer.kept);
         parallel_for(batch.round_rows, n_threads_, [&](int row) {
@@ -173,11 +206,7 @@ private:
     }
 
     void run_launch(const HostLaunch& op, const Batch& batch, int rows) {
-        std::vector<const float*> inputs(op.inputs.size());
-        for (int row = 0; row < rows; row++) {
-            for (size_t i = 0; i < inputs.size(); i++) inputs[i] = op.inputs[i].at(row, 0);
-            op.compute(batch.row(row), inputs.data(), op.out.at(row, 0));
-        }
+        op.compute(std::span(batch[batch.rows], rows), op.inputs, op.out);
     }
 
     // A task is some rows of one matrix or expert, with all the inputs that go to it.

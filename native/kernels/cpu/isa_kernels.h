@@ -58,6 +58,13 @@ struct IsaKernels {
     void (*attention)(const Worker& worker, const AttentionLaunch& launch, const AttentionTask& task,
                       int key_head);
 
+    // Writes a row's scores of the blocks first..end.
+    void (*score_blocks)(const Worker& worker, const IndexerLaunch& indexer, int row, int first, int end);
+
+    // The heads share a key head, and are at most kQueriesPerTask.
+    void (*sparse_attention)(const Worker& worker, const SparseAttentionLaunch& launch, int row,
+                             int first_head, int heads);
+
     // With `replay`, it writes the head's state instead of outputs.
     void (*delta_rule)(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head,
                        bool replay);

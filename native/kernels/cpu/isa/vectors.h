@@ -166,6 +166,9 @@ void round_to_bytes(const float* values, int count, ByteRun* out);
 void elementwise(const Worker& worker, const Step* steps, int size, int row, int first, int count);
 void matmul(const MatmulTask& task, CpuTraits traits, float* scratch);
 void attention(const Worker& worker, const AttentionLaunch& launch, const AttentionTask& task, int key_head);
+void score_blocks(const Worker& worker, const IndexerLaunch& indexer, int row, int first, int end);
+void sparse_attention(const Worker& worker, const SparseAttentionLaunch& launch, int row, int first_head,
+                      int heads);
 void delta_rule(const Worker& worker, const DeltaLaunch& layer, const Walk& walk, int head, bool replay);
 void recurrence(const Worker& worker, const RecurrenceLaunch& layer, const Walk& walk, int first, int end,
                 bool advance);

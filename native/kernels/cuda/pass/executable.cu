@@ -8,8 +8,10 @@
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/pass/attention.cuh"
+#include "kernels/cuda/pass/host_ops.cuh"
 #include "kernels/cuda/pass/matmul.cuh"
 #include "kernels/cuda/pass/recurrence.cuh"
+#include "kernels/cuda/pass/sparse_attention.cuh"
 
 namespace pydflash::cuda {
 namespace {
@@ -55,7 +57,9 @@ ElementwiseLaunch with_merged_partitions(ElementwiseLaunch launch) {
 // A program's launches, with the copies on the device that some of their kernels read.
 class Launches {
 public:
-    Launches(Executor& executor, const std::vector<Launch>& launches) {
+    Launches(Executor& executor, const HostOps& host_ops, const std::vector<Launch>& launches)
+        : host_ops_(host_ops) {
+        size_t host_launches = 0;
         std::vector<Step> steps;
         std::vector<DeltaLaunch> layers;
         std::vector<RecurrentLayer> recurrences;
@@ -76,6 +80,8 @@ public:
             } else if (const auto* recurrence = std::get_if<RecurrenceLaunch>(&launch)) {
                 entry.place = recurrences.size();
                 recurrences.push_back(RecurrentLayer::of(*recurrence));
+            } else if (std::holds_alternative<HostLaunch>(launch)) {
+                entry.place = host_launches++;
             } else if (const auto* rows = std::get_if<ElementwiseLaunch>(&launch)) {
                 entry.place = add_steps(*rows);
                 if (std::ranges::any_of(rows->kernels, merges)) entry.merged = with_merged_partitions(*rows);
@@ -99,6 +105,12 @@ public:
                 split.rows = split_rows(target);
                 if (split.rows > 0) launch_attention(split, *attention);
                 if (split.rows < target.rows) launch_prompt_attention(target, *attention);
+            } else if (const auto* indexer = std::get_if<IndexerLaunch>(&entry.launch)) {
+                launch_indexer(target, *indexer);
+            } else if (const auto* sparse = std::get_if<SparseAttentionLaunch>(&entry.launch)) {
+                launch_sparse_attention(target, *sparse);
+            } else if (std::holds_alternative<HostLaunch>(entry.launch)) {
+                host_ops_.launch(target, entry.place);
             } else if (const auto* recurrence = std::get_if<RecurrenceLaunch>(&entry.launch)) {
                 launch_recurrence(target, RecurrentLayer::of(*recurrence),
                                   static_cast<RecurrentLayer*>(recurrences_.get()) + entry.place, walks);
@@ -115,7 +127,7 @@ public:
 private:
     struct Entry {
         Launch launch;
-        size_t place = 0;          // in the steps, the layers or the recurrences
+        size_t place = 0;          // in the steps, the layers, the recurrences or the host's ops
         ElementwiseLaunch merged;  // if the launch merges partitions
         size_t merged_place = 0;
     };
@@ -138,6 +150,7 @@ private:
         enqueue(entry.merged, entry.merged_place, border, target.rows);
     }
 
+    const HostOps& host_ops_;
     std::vector<Entry> entries_;
     Memory steps_, layers_, recurrences_;
 };
@@ -184,8 +197,9 @@ public:
           batch_(executor.allocate(max_batch_bytes)),
           uploader_(max_batch_bytes),
           matmuls_(executor, queue, program),
-          narrow_(executor, program.launches),
-          wide_(executor, wide_launches(program)) {
+          host_ops_(queue, program),
+          narrow_(executor, host_ops_, program.launches),
+          wide_(executor, host_ops_, wide_launches(program)) {
         for (const Launch& launch : program.launches) {
             if (const auto* layer = std::get_if<DeltaLaunch>(&launch))
                 replayed_.push_back(layer->reading(layer->kept));
@@ -202,6 +216,7 @@ public:
 
     void run(const Batch& batch) override {
         const OnDevice on(device_);
+        host_ops_.rethrow();
         if (batch.round_rows == batch.rows.size) {
             executor_.upload(batch_.get(), &batch, batch.bytes);
             check(cudaGraphLaunch(graph(padded_rows(batch.rows.size), batch.walks.size), queue_.stream),
@@ -275,6 +290,7 @@ private:
     Memory batch_;
     BatchUploader uploader_;
     Matmuls matmuls_;
+    HostOps host_ops_;
     Launches narrow_, wide_;
 
     // The recurrent layers, reading their kept inputs, and their copies on the device.
