@@ -148,6 +148,9 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     require<ModelError>(!lacks_rope_sections(context->get_gf_res_reserve()->get_gf()), model.path(), ": ",
                         model.get()->arch_name(), ".rope.dimension_sections is all zeros");
     enable_features();
+    // Once its cache is made, llama.cpp reads this only to choose LongRoPE's factors. The cells that we add
+    // for drafts and for other slots must not change those.
+    const_cast<llama_cparams&>(context->get_cparams()).n_ctx_seq = GGML_PAD(n_ctx, 256);
     settings_ = std::make_shared<llama_cparams>(context->get_cparams());
     if (layout == kFused && !target) {
         make_cache();
@@ -199,7 +202,6 @@ void LlamaContext::make_cache() {
     settings_->n_batch = params.n_batch;
     settings_->n_ubatch = params.n_ubatch;
     settings_->n_ctx = params.n_ctx;
-    settings_->n_ctx_seq = GGML_PAD(n_ctx, 256);  // by which some models choose their RoPE factors
 
     // llama.cpp gives sliding layers a window for each slot and one micro-batch, or else the whole pool.
     llama_cparams sizes = *settings_;

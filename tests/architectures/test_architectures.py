@@ -15,6 +15,7 @@ EXACT = {
     "mistral3+ministral": "the attention temperature",
     "bailingmoe2+groups": "groups of experts",
     "bloom": "ALiBi",
+    "phi3": "RoPE factors that depend on the context, which is here as long as the short ones allow",
     "kimi-linear+moe": "latent attention, and a decay for each channel",
     "jamba": "a convolution and Mamba's scan",
     "mamba": "a scan that reads a matmul's partial sums",
