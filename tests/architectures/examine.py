@@ -62,7 +62,7 @@ def examine(path, device="cpu", prompt_length=40, float32=True):
 
 
 def _examine(path, device, prompt_length, precise):
-    options = {"device": device, "n_ctx": prompt_length + 200, "n_threads": 1}
+    options = {"device": device, "n_ctx_per_slot": prompt_length + 200, "n_threads": 1}
     unfused = device != "cpu" and path.stem in WITHOUT_FLASH_ATTENTION_ON_A_GPU
     try:
         with kernels(False):

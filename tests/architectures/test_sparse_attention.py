@@ -69,6 +69,25 @@ def test_chunks_slots_checkpoints_and_restored_texts_give_the_same_bits(name, mo
     assert min(output.stats.cached_tokens for output in outputs[2:]) > 60
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_a_shared_prefix_and_a_saved_file_hold_the_indexers_keys(name, models, device, tmp_path):
+    path, prefix = models.write(name), tokens(90)
+    prompts = [prefix + tokens(3 + seed, seed) for seed in (1, 2, 3)]
+    options = SAMPLED | {"speculation": "off", "max_tokens": 5}
+    with Rows() as rows:
+        first = load(path, device=device)
+        expected = [first.generate(prompt, **options).tokens for prompt in prompts]
+        first.save_conversation(prefix, tmp_path / "saved")
+
+        rows.case = "three slots after a restore"
+        second = load(path, device=device, n_ctx=512, n_parallel=3)
+        assert second.restore_conversation(tmp_path / "saved").read_tokens == 0
+        outputs = second.generate_batch(prompts, **options | {"cache_prompt": True})
+    assert [output.tokens for output in outputs] == expected
+    assert min(output.stats.cached_tokens for output in outputs) > 80
+
+
 @pytest.mark.parametrize("cache_type", ["f16", pytest.param("q8_0", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", NAMES)
 def test_each_node_of_a_tree_is_its_path_decoded(name, cache_type, models, device):
