@@ -97,8 +97,7 @@ class Runner:
         elif measures[0].kind == "load":
             yield from loads.first_and_second_load(self._worker, self._target, args.device, args.threads)
         else:
-            program = [sys.executable, "-m", "pydflash", "serve"]
-            yield from self._served([*program, "--kv-unified-per-slot", str(self._context())], self._draft)
+            yield from self._served([sys.executable, "-m", "pydflash", "serve"], self._draft)
 
     def _stock(self) -> Figures:
         args, case = self._args, self._case

@@ -54,7 +54,7 @@ def _write(model: Model, shape: Shape, path: Path) -> None:
     partial = path.with_suffix(".partial")
     try:
         types = {name: tensor.type for name, tensor in model.tensors.items()}
-        writer._write_header(model, types, Counter(), partial)
+        writer.write_header(model, types, Counter(), partial)
         with open(partial, "ab") as file:
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
             for tensor in model.tensors.values():

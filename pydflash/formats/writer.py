@@ -39,7 +39,7 @@ def write_gguf(model: Model, path: Path, matrix_type: str | None, *, private: bo
         warnings.warn(f"{message}, of {matrices.total()} matrices", stacklevel=3)
 
     with written_whole(path, private=private) as partial:
-        _write_header(model, types, matrices, partial)
+        write_header(model, types, matrices, partial)
         with open(partial, "ab") as file:
             for name, tensor in model.tensors.items():
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
@@ -51,7 +51,7 @@ def write_skeleton(model: Model, path: Path, matrix_type: str | None = None) -> 
     """The file that `write_gguf` would write, but with a hole in place of the weights, which are not read."""
     wanted = Type[matrix_type.upper()] if matrix_type else None
     types = {name: _stored_type(tensor, wanted) for name, tensor in model.tensors.items()}
-    _write_header(model, types, Counter(), path)
+    write_header(model, types, Counter(), path)
     sizes = [path.stat().st_size, *(replace(model.tensors[name], type=types[name]).nbytes for name in types)]
     os.truncate(path, sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes))
 
@@ -67,7 +67,8 @@ def _stored_type(tensor: Tensor, wanted: Type | None) -> Type:
     )
 
 
-def _write_header(model: Model, types: dict[str, Type], matrices: Counter[Type], path: Path) -> None:
+def write_header(model: Model, types: dict[str, Type], matrices: Counter[Type], path: Path) -> None:
+    """Writes all that precedes the weights. The commonest type in `matrices` becomes the file's type."""
     keys: dict[str, Any] = model.keys | {
         "general.type": "model",
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
