@@ -6,6 +6,7 @@
 #include <bit>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "core/dump.h"
@@ -76,6 +77,7 @@ public:
         program_.masks = graph.masks;
         program_.embeddings = graph.embeddings;
         result_.max_positions = graph.max_positions;
+        result_.host_threads = graph.host_threads;
     }
 
     // Places the nodes and their results, and gives the bytes of scratch that those take.
@@ -156,7 +158,12 @@ private:
         start_group(node, own_level);
     }
 
+    bool runs_from_host(int node) {
+        return as<MatmulNode>(node)->in_host_memory && !as<MatmulNode>(node)->experts;
+    }
+
     int format(int node) {
+        if (runs_from_host(node)) return kFloatActivations;
         return graph_.executor.activation_format(as<MatmulNode>(node)->matrix, as<MatmulNode>(node)->experts);
     }
 
@@ -166,6 +173,8 @@ private:
             return a.node == b.node && a.size() == b.size();
         };
         return as<MatmulNode>(other) && group.nodes.size() < kMaxSegments &&
+               as<MatmulNode>(node)->in_host_memory == as<MatmulNode>(other)->in_host_memory &&
+               as<MatmulNode>(node)->fetch == as<MatmulNode>(other)->fetch &&
                std::ranges::equal(nodes_[node].inputs, nodes_[other].inputs, same) &&
                (format(node) == kFloatActivations) == (format(other) == kFloatActivations) &&
                nodes_[node].stores.empty() && nodes_[other].stores.empty();
@@ -220,6 +229,7 @@ private:
 
     void split_k(Group& group) {
         if (!as<MatmulNode>(group.nodes[0]) || !nodes_[group.nodes[0]].stores.empty()) return;
+        if (runs_from_host(group.nodes[0])) return;
         group.split = graph_.executor.split_k(matmul_shape(group));
         for (int node : group.nodes) placed_[node].parts = group.split;
     }
@@ -360,9 +370,15 @@ private:
         MatmulLaunch matmul = matmul_shape(group);
         const std::vector<Value>& in = nodes_[group.nodes[0]].inputs;
         if (matmul.experts) matmul.ids = view(in[1]);
+        const MatmulNode& first = *as<MatmulNode>(group.nodes[0]);
+        matmul.in_host_memory = first.in_host_memory;
+        program_.has_host_matmuls |= matmul.runs_from_host();
+        if (first.fetch) matmul.places = first.fetch->places();
+        if (first.fetch && fetched_.insert(first.fetch.get()).second) matmul.fetch = *first.fetch;
         for (size_t i = 0; i < group.nodes.size(); i++) {
             Segment& segment = matmul.segments[i];
             segment.out = result(group.nodes[i]);
+            segment.cached = as<MatmulNode>(group.nodes[i])->cached;
             if (segment.format == kFloatActivations) segment.x = view(in[0]);
             const std::vector<Step>& stores = nodes_[in[0].node].stores;
             for (size_t s = 0; s < stores.size(); s++) {
@@ -432,6 +448,7 @@ private:
     int prefill_level_ = -1;  // the last that a prompt needs
     std::vector<Placed> placed_;
     std::vector<Group> groups_;
+    std::set<const ExpertFetch*> fetched_;  // of the layers whose first matmul has been emitted
     uint8_t* base_ = nullptr;
     int row_level_ = -1;  // of the last launch of fused kernels
     Scheduled result_;

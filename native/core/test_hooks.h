@@ -23,6 +23,14 @@ struct TestHooks {
     const char* extended_op = nullptr;
 
     const char* lacked_op = nullptr;  // the importer acts as if we had no kernel for it
+
+    // If set, the CPU stands for a GPU with so much free memory. The weights that n_gpu_layers and
+    // override_tensor name are then those in host memory.
+    int64_t simulated_gpu_bytes = 0;
+
+    // Is given how many of the experts that a layer of a round has chosen were in their cache, and how many
+    // not.
+    void (*on_expert_fetch)(int hits, int misses) = nullptr;
 };
 
 extern "C" TestHooks pydflash_test_hooks;

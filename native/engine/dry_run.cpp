@@ -7,9 +7,11 @@
 
 namespace pydflash {
 
-DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options,
-               bool screen) {
-    const TargetModel model(target, options, /*dry_run=*/true, "", role_of(target, draft));
+namespace {
+
+DryRun dry_run_of(const TargetModel& model, const std::string& draft, const TargetOptions& options,
+                  bool screen) {
+    const std::string& target = model.path();
     DryRun result;
     std::optional<DraftFile> file;
     std::unique_ptr<Drafter> drafter;
@@ -83,9 +85,26 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
     result.device_bytes[result.output_device] += result.added_bytes;
     result.weight_bytes = model.weight_bytes();
     result.trained_context = std::min(model.trained_context(), model.longest_context());
+    result.host_expert_bytes = context->offload_bytes().host_experts;
+    result.expert_cache_bytes = context->offload_bytes().expert_cache;
+    result.layers = model.layers();
+    result.has_experts = model.has_experts();
     result.max_depth = features.max_depth;
     result.verifies_drafts = context->max_depth() > 0;
     return result;
+}
+
+}  // namespace
+
+// If our kernels cannot run a model that was placed for them, it is placed again for ggml's.
+DryRun dry_run(const std::string& target, const std::string& draft, const TargetOptions& options,
+               bool screen) {
+    const TargetModel::Role role = role_of(target, draft);
+    const TargetModel model(target, options, /*dry_run=*/true, "", role);
+    const DryRun run = dry_run_of(model, draft, options, screen);
+    if (!model.host_weights() || run.inexact_reason.empty()) return run;
+    return dry_run_of(TargetModel(target, options, /*dry_run=*/true, run.inexact_reason, role), draft,
+                      options, screen);
 }
 
 }  // namespace pydflash

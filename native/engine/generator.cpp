@@ -9,6 +9,7 @@
 #include "engine/round.h"
 #include "engine/scheduler.h"
 #include "engine/scorer.h"
+#include "llama/host_weights.h"
 #include "pydflash/models.h"
 #include "sampling/grammar/grammar_cache.h"
 
@@ -132,6 +133,8 @@ private:
         info.exact = info.inexact_reason.empty();
         info.kernels = info.exact ? model.executor()->name() : "ggml";
         info.recurrent_bytes = target_.recurrent_bytes();
+        info.host_expert_bytes = target_.offload_bytes().host_experts;
+        info.expert_cache_bytes = target_.offload_bytes().expert_cache;
         info.chain_refusal = info.draft_sources.empty()            ? "there is no drafter"
                              : !info.draft_max && !info.lookup_max ? "n_batch or n_ubatch is too small"
                                                                    : "";
@@ -283,11 +286,22 @@ Generator::Generator(const std::string& target, const DraftOptions& asked, const
     files->read([&] {
         mtp_refusal = choose_own_mtp(target, draft, given);
         const TargetOptions options = fitted(target, draft, given);
-        engine_ = std::make_unique<Engine>(target, draft, options, "");
-        // Only importing the graph shows that our kernels lack an op. ggml's want the CPU's weights repacked,
-        // so load again.
-        const std::string reason = engine_->info.inexact_reason;
-        if (!engine_->model.on_cpu() || reason == engine_->model.fallback_reason()) return;
+        const bool offloads = placed_for_our_kernels(target, options).has_value();
+        std::string reason =
+            offloads ? dry_run(target, draft.path, options, draft.screen).inexact_reason : "";
+        try {
+            engine_ = std::make_unique<Engine>(target, draft, options, reason);
+            // Only importing the graph shows that our kernels lack an op. ggml's want the weights in host
+            // memory repacked, so load again.
+            const bool on_host = engine_->model.on_cpu() || engine_->model.host_weights();
+            if (!on_host || engine_->info.inexact_reason == engine_->model.fallback_reason()) return;
+            reason = engine_->info.inexact_reason;
+        } catch (const OutOfMemory& error) {
+            // ggml's pass pins nothing, and keeps the caches of the CPU's layers in host memory.
+            if (!offloads || !reason.empty()) throw;
+            reason =
+                concat("pydflash's kernels need more memory for its weights in host memory: ", error.what());
+        }
         engine_.reset();
         engine_ = std::make_unique<Engine>(target, draft, options, reason);
     });

@@ -23,12 +23,17 @@ constexpr int kLeastRecurrentRows = 64;
 // A row's attention takes about as long as its matmuls at this position, or at a later one.
 constexpr double kAttentionDepth = 4096;
 
+// Even where a pass has a high fixed cost, a prefix of so many tokens is worth storing only once.
+constexpr int kMostRowsReadTwice = 256;
+
 // So few tokens of a prompt are not worth a pass of their own.
 constexpr int kLongestRunUp = 15;
 
-// Where weights stay on the host, ggml copies them to the GPU for each micro-batch, however narrow that is.
+// Weights that stay on the host are copied to the GPU for each pass, however narrow that is. ggml does so for
+// each micro-batch.
 int unit_of_rows(const TargetModel& model, const TargetContext& target) {
     if (model.on_cpu()) return 8;
+    if (model.host_weights()) return std::max(1, target.verifier().prompt_rows() / kLeastUnits);
     return model.wholly_on_gpus() ? 128 : std::max(1, target.n_ubatch() / kLeastUnits);
 }
 
@@ -53,7 +58,7 @@ int PromptReader::most_rows_a_step() const {
 }
 
 int PromptReader::rows_worth_a_pass() const {
-    return std::max(kLeastUnits * unit_, kLeastRecurrentRows);
+    return std::clamp(kLeastUnits * unit_, kLeastRecurrentRows, kMostRowsReadTwice);
 }
 
 int PromptReader::unread(int slot) const {

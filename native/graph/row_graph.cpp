@@ -55,6 +55,7 @@ Value RowGraph::contiguous(Value v) {
 // Both are stored side by side. The load names them as inputs only so that it comes after the stores.
 Value RowGraph::concatenated(Value first, Value second) {
     const int width = first.size() + second.size();
+    constant_bytes += sizeof(float) * max_rows * width;
     float* both = static_cast<float*>(
         constants.emplace_back(executor.allocate(sizeof(float) * max_rows * width)).get());
     first = computed(first), second = computed(second);
@@ -124,6 +125,7 @@ Value RowGraph::embedding(const Matrix& table, bool on_host, EmbeddingIndex inde
 }
 
 const void* RowGraph::on_device(const void* data, size_t bytes) {
+    constant_bytes += bytes;
     void* memory = constants.emplace_back(executor.allocate(bytes)).get();
     executor.upload(memory, data, bytes);
     return memory;
@@ -175,10 +177,14 @@ Value RowGraph::matmul(const Matrix& matrix, Value x) {
     return add({MatmulNode{matrix}, matrix.rows, 1, {activations(matrix, 0, x)}});
 }
 
-Value RowGraph::expert_matmul(const Matrix& matrices, int experts, Value x, Value ids) {
+Value RowGraph::host_matmul(const Matrix& matrix, Value x) {
+    return add({MatmulNode{.matrix = matrix, .in_host_memory = true}, matrix.rows, 1, {computed(x)}});
+}
+
+Value RowGraph::expert_matmul(const Matrix& matrices, int experts, Value x, Value ids, bool in_host_memory) {
     require<Unsupported>(ids.count == 1 && (x.count == 1 || x.count == ids.width),
                          "it shares inputs among experts in an unusual way");
-    return add({MatmulNode{matrices, experts},
+    return add({MatmulNode{matrices, experts, in_host_memory},
                 matrices.rows / experts,
                 ids.width,
                 {activations(matrices, experts, x), ids}});

@@ -36,6 +36,11 @@ public:
     struct MatmulNode {
         Matrix matrix;
         int experts = 0;
+        bool in_host_memory = false;
+
+        // plan_offload() sets these two for experts in host memory.
+        Matrix cached;
+        std::shared_ptr<const ExpertFetch> fetch;
     };
 
     struct Node {
@@ -69,7 +74,8 @@ public:
     const void* on_device(const void* data, size_t bytes);  // a copy that lasts as long as the program
     Value constant(const std::vector<float>& values);
     Value matmul(const Matrix& matrix, Value x);
-    Value expert_matmul(const Matrix& matrices, int experts, Value x, Value ids);
+    Value host_matmul(const Matrix& matrix, Value x);  // see HostMatmuls
+    Value expert_matmul(const Matrix& matrices, int experts, Value x, Value ids, bool in_host_memory = false);
 
     // Gives the value to pass to attention(), which then comes after the store. Its first `value_columns`
     // are read as values. A GPU makes those finite, since a masked NaN would reach other rows. A key stays
@@ -100,6 +106,8 @@ public:
     std::vector<Mask> masks;
     std::vector<HostEmbedding> embeddings;
     std::vector<Memory> constants;
+    size_t constant_bytes = 0;  // that those take, or would take but for a dry run
+    int host_threads = 1;
 
     bool recurrent() const;
     bool is_whole(const Value& v) const;  // all of its node's result, in order

@@ -9,6 +9,7 @@
 #include "kernels/batch.h"
 #include "kernels/scoring.h"
 #include "kernels/snapshots.h"
+#include "kernels/weight_stream.h"
 
 namespace pydflash {
 
@@ -19,14 +20,8 @@ class Executable {
 public:
     virtual ~Executable() = default;
 
-    virtual void run(const Batch& batch) = 0;
-
-    // Runs a batch of prompts alone from the launch `next` on, and says whether it has ended. The host asks
-    // `pause` between launches. A GPU does not stop.
-    virtual bool resume(const Batch& batch, int& /*next*/, const std::function<bool()>& /*pause*/) {
-        run(batch);
-        return true;
-    }
+    // Runs the launches begin..end. The parts of a pass come in order.
+    virtual void run(const Batch& batch, int begin, int end) = 0;
 
     // Advances the recurrent states along the batch's walks, over rows of the last run.
     virtual void replay(const Batch& batch) = 0;
@@ -53,7 +48,9 @@ public:
 
     // ---- Memory and the stream
 
-    virtual Memory allocate(size_t bytes) = 0;  // filled with zeros
+    virtual Memory allocate(size_t bytes) = 0;         // filled with zeros
+    virtual Memory allocate_pinned(size_t bytes) = 0;  // in host memory, which its kernels can read too
+    virtual bool reads_host_memory(const void* data) const = 0;  // whether that is such memory
     virtual void upload(void* to, const void* from, size_t bytes) = 0;
     virtual void download(void* to, const void* from, size_t bytes) = 0;  // complete once wait() returns
     virtual void copy_rows(float* to, const float* from, int width, std::span<const RowCopy> copies) = 0;
@@ -89,6 +86,8 @@ public:
     virtual int prompt_rows() const = 0;              // in a pass that is wide enough for full speed
 
     virtual std::unique_ptr<Executable> load(const Program& program, size_t max_batch_bytes) = 0;
+
+    virtual std::unique_ptr<WeightStream> weight_stream(const WeightStream::Sizes& sizes) = 0;
 
     // Waits, and gives the best k of each row, best first. Empty where the logits are on the host anyway.
     virtual std::span<const Key> best(const float* logits, int rows, int vocab, int k) = 0;

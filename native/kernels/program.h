@@ -6,11 +6,13 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "kernels/expert_cache.h"
 #include "kernels/ops.h"
 
 namespace pydflash {
@@ -48,6 +50,11 @@ struct Segment {
     const void* activations = nullptr;
     View x;    // in place of the activations, for kFloatActivations
     View out;  // its vectors follow each other, from row to row too
+
+    Matrix cached;  // for experts in host memory: the places of their cache, which follow each other
+
+    // The weights that kernels read.
+    PYDFLASH_INLINE const Matrix& resident() const { return cached.data ? cached : matrix; }
 };
 
 // Matrices that multiply the same input.
@@ -62,6 +69,13 @@ struct MatmulLaunch {
     int experts = 0, used = 1;
     View ids;
     bool input_per_expert = false;
+
+    bool in_host_memory = false;       // of a GPU's program
+    const int32_t* places = nullptr;   // of each expert in its cache, if it has one
+    std::optional<ExpertFetch> fetch;  // comes before the first matmul of such a layer
+
+    // Such a launch is HostMatmuls' and not an Executable's.
+    bool runs_from_host() const { return in_host_memory && !experts; }
 };
 
 // Where a cache keeps a slot's committed positions: in the cells that a table names, or else in a ring.
@@ -262,6 +276,7 @@ struct Program {
     std::vector<Mask> masks;
     std::vector<HostEmbedding> embeddings;
     bool recurrent = false;
+    bool has_host_matmuls = false;  // then it is run in the parts between those
 };
 
 }  // namespace pydflash

@@ -11,6 +11,7 @@
 #include "core/test_hooks.h"
 #include "llama/fallback_verifier.h"
 #include "llama/fused_verifier.h"
+#include "llama/host_weights.h"
 #include "llama/load_check.h"
 #include "llama/projector.h"
 #include "pydflash/models.h"
@@ -56,12 +57,14 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
       fallback_reason_(model.fallback_reason()) {
     if (fallback_reason_.empty()) {
         try {
+            if (model.host_weights()) model.host_weights()->check();
             // This comes before the cache takes its memory. A drafter's faults cannot change the text.
             if (!model.dry_run() && !model.drafts()) check_against_llama(model, options.check_folder);
             context_.emplace(model, options, features, LlamaContext::kFused);
             auto fused = std::make_unique<FusedVerifier>(model, *context_, options);
             replay_bytes_ = fused->replay_bytes();
             scratch_bytes_ = fused->scratch_bytes();
+            offload_bytes_ = fused->offload_bytes();
             memory_ = &fused->memory();
             verifier_ = std::move(fused);
         } catch (const Unsupported& reason) {
@@ -98,7 +101,10 @@ std::map<std::string, size_t> TargetContext::device_bytes() const {
     };
     if (fallback_reason_.empty()) {
         for (const auto& [buffer_type, bytes] : model_.get()->memory_breakdown()) add(buffer_type, bytes);
-        all[model_.output_device().name] += cache_bytes() + scratch_bytes_;
+        size_t& own = all[model_.output_device().name];
+        own += cache_bytes() + scratch_bytes_ + offload_bytes_.expert_cache + offload_bytes_.weight_stream;
+        if (model_.host_weights() && model_.on_cpu())
+            own -= model_.host_weights()->bytes();  // a simulated GPU
     } else {
         for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown())
             add(buffer_type, parts.total());

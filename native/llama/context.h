@@ -1,6 +1,7 @@
 // The target at work: a slot of its cache for each request, and the passes that fill it.
 #pragma once
 
+#include "compile/offload.h"
 #include "llama/llama_context.h"
 
 namespace pydflash {
@@ -44,6 +45,8 @@ public:
     size_t scratch_bytes() const {
         return scratch_bytes_;
     }  // of the passes: ours, or llama.cpp's compute buffers
+
+    const OffloadBytes& offload_bytes() const { return offload_bytes_; }  // which are not part of that
 
     // Weights, cache and the passes' scratch on each GPU by its name, or else on the CPU.
     std::map<std::string, size_t> device_bytes() const;
@@ -123,6 +126,7 @@ private:
     const MemoryParts* memory_ = nullptr;
     std::string fallback_reason_;
     size_t replay_bytes_ = 0, scratch_bytes_ = 0;
+    OffloadBytes offload_bytes_;
     std::vector<Slot> slots_;
 };
 

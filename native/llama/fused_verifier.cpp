@@ -44,6 +44,7 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
     context.keep_only_cache();
     RowGraph graph(executor_, context.n_ctx);
     graph.max_rows = rows;
+    graph.host_threads = model.n_threads();
     Importer importer(model, source, memory_, graph);
     if (!options.mmproj.empty()) {
         require<Unsupported>(source.input_embeddings(), "it takes an image's rows in a way of its own");
@@ -72,7 +73,9 @@ FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, co
                      static_cast<float*>(features_.get()) + i * hidden, feature_width,
                      !context.wanted_features().newest_only);
     }
-    scratch_bytes_ += memory_.table_bytes();
+    offload_bytes_ =
+        plan_offload(graph, size_t{1 << 20} * std::max(0, options.moe_cache_mib), model.dry_run());
+    scratch_bytes_ += memory_.table_bytes() + graph.constant_bytes;
     const bool checkpoints = options.ctx_checkpoints && (model.recurrent() || memory_.slides());
     if (checkpoints || options.cache_ram) scratch_bytes_ += memory_.staging_bytes();
     if (model.dry_run()) {

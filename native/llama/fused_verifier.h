@@ -1,6 +1,7 @@
 // Verifies drafts and reads prompts with our own kernels, on llama.cpp's weights and cache.
 #pragma once
 
+#include "compile/offload.h"
 #include "llama/image_rows.h"
 #include "llama/kv_cache.h"
 #include "llama/llama_context.h"
@@ -13,7 +14,10 @@ public:
     FusedVerifier(const TargetModel& model, LlamaContext& context, const TargetOptions& options);
 
     std::vector<int> plan(std::vector<SlotDraft>& drafts) override;
-    CostModel cost_model() const override { return like_a_gpu() ? CostModel::kByTile : CostModel::kByRow; }
+    // With weights in host memory, each row costs the CPU's arithmetic or brings misses of its own.
+    CostModel cost_model() const override {
+        return like_a_gpu() && !model_.host_weights() ? CostModel::kByTile : CostModel::kByRow;
+    }
     bool asynchronous() const override { return like_a_gpu(); }
 
     bool resumes() const override { return !model_.recurrent(); }
@@ -52,6 +56,7 @@ public:
 
     // All that it takes on the device besides weights and the cache. In a dry run it is not allocated.
     size_t scratch_bytes() const { return scratch_bytes_; }
+    const OffloadBytes& offload_bytes() const { return offload_bytes_; }  // which come on top
 
 private:
     // Where a draft's tokens are among the rows of the last pass.
@@ -74,6 +79,7 @@ private:
     MemoryParts memory_;
     int prompt_rows_;
     size_t scratch_bytes_ = 0;
+    OffloadBytes offload_bytes_;
     Memory logits_, features_, mtp_inputs_;
     std::optional<ImageRows> image_rows_;
     std::optional<Pass> pass_;

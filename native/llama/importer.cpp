@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/test_hooks.h"
+#include "llama/host_weights.h"
 #include "llama/importer_helpers.h"
 #include "llama/rope.h"
 
@@ -185,6 +186,10 @@ Value Importer::attention_temperature() {
     return graph_.embedding(rows, /*on_host=*/false, EmbeddingIndex::kPosition);
 }
 
+bool Importer::is_offloaded(Tensor t) const {
+    return model_.host_weights() && model_.host_weights()->has(viewed(t));
+}
+
 Matrix Importer::matrix(Tensor t, bool may_be_on_host) const {
     const Tensor owner = viewed(t);
     require<Unsupported>(is_weights(t) && ggml_is_contiguous(t),
@@ -194,9 +199,15 @@ Matrix Importer::matrix(Tensor t, bool may_be_on_host) const {
     if (model_.holds(owner) || (may_be_on_host && on_host)) return found;
 
     // llama.cpp leaves weights on the host where its GPU backend has no kernel for them. Ours may have one.
-    require<Unsupported>(on_host && model_.get()->devices.size() == 1 && model_.wholly_on_gpus(),
-                         "its layers are not all on one device");
-    if (!model_.dry_run()) found.data = graph_.on_device(t->data, ggml_nbytes(t));
+    // The small weights of an offloaded layer are copied too.
+    require<Unsupported>(
+        on_host && (model_.host_weights() || (model_.get()->devices.size() == 1 && model_.wholly_on_gpus())),
+        "its layers are not all on one device");
+    if (model_.dry_run()) {
+        graph_.constant_bytes += ggml_nbytes(t);
+    } else {
+        found.data = graph_.on_device(t->data, ggml_nbytes(t));
+    }
     return found;
 }
 
@@ -337,6 +348,12 @@ Value Importer::rows(Tensor t) {
 
 Value Importer::matmul(Tensor t) {
     const Value x = value(t->src[1]);
+    if (t->op == GGML_OP_MUL_MAT_ID && is_offloaded(t->src[0])) {
+        expect_plain(viewed(t->src[0]) == t->src[0], t);
+        Matrix experts = matrix(t->src[0], /*may_be_on_host=*/true);
+        if (!model_.dry_run()) experts.data = model_.host_weights()->pinned(t->src[0], graph_.executor);
+        return graph_.expert_matmul(experts, t->src[0]->ne[2], x, value(t->src[2]), /*in_host_memory=*/true);
+    }
     if (t->op == GGML_OP_MUL_MAT_ID)
         return graph_.expert_matmul(matrix(t->src[0]), t->src[0]->ne[2], x, value(t->src[2]));
     if (ggml_get_op_params_i32(t, 1) == GGML_HINT_SRC0_IS_HADAMARD ||
@@ -345,7 +362,11 @@ Value Importer::matmul(Tensor t) {
     expect_plain(!ggml_get_op_params_i32(t, 1), t);
     if (viewed(t->src[0])->op != GGML_OP_NONE) return matmul_of_results(t);
     const int matrices = ggml_nrows(t->src[0]) / t->src[0]->ne[1];
-    if (matrices == 1 && x.count == 1) return graph_.matmul(matrix(t->src[0]), x);
+    if (matrices == 1 && x.count == 1) {
+        const bool stays = is_offloaded(t->src[0]) && HostMatmuls::takes({.type = t->src[0]->type});
+        return stays ? graph_.host_matmul(matrix(t->src[0], /*may_be_on_host=*/true), x)
+                     : graph_.matmul(matrix(t->src[0]), x);
+    }
 
     // Each vector takes its own matrix, or else the only one, as if it had chosen that expert.
     expect_plain(matrices == 1 || (x.count == matrices && t->src[1]->ne[1] == 1), t);

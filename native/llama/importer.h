@@ -80,6 +80,7 @@ private:
     Value selective_scan(Tensor t);
     RecurrenceLaunch recurrence_on(Tensor t, RecurrenceLaunch::Kind kind) const;
 
+    bool is_offloaded(Tensor weights) const;
     Matrix matrix(Tensor weights, bool may_be_on_host = false) const;
 
     const TargetModel& model_;

@@ -173,8 +173,9 @@ void LlamaContext::size_cache(const TargetOptions& options, Layout layout, int w
     const int per_slot = in_range("n_ctx_per_slot", options.n_ctx_per_slot, 0, kMaxContext);
     const int64_t own_pool = per_slot ? int64_t{per_slot} * slots : model_.trained_context();
     const int pool = in_range("n_ctx", options.n_ctx ? options.n_ctx : own_pool, 2, kMaxContext);
-    // A pool that is longer than the model's own context is meant for several requests.
-    const int usual_limit = std::max(model_.stretched_context(), pool / slots);
+    // A pool that is longer than the model's own context is meant for several requests, unless it has more
+    // than that for each slot.
+    const int usual_limit = pool / slots > model_.stretched_context() ? pool : model_.stretched_context();
     n_ctx = std::min({pool, std::max(2, per_slot ? per_slot : usual_limit), model_.longest_context()});
 
     // In llama.cpp's own pass, sparse attention of these two needs a stream of cells for each slot. A drafter

@@ -11,6 +11,7 @@
 #include "core/ggml_log.h"
 #include "core/gguf_file.h"
 #include "core/threads.h"
+#include "llama/host_weights.h"
 #include "llama/load_params.h"
 #include "llama/projector.h"
 #include "runtime/backends.h"
@@ -43,13 +44,15 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
       dry_run_(dry_run),
       n_threads_(thread_count(options.n_threads)),
       fallback_reason_(fallback_reason) {
-    LoadParams load(options);
+    const std::optional<TargetOptions> placed =
+        fallback_reason_.empty() ? placed_for_our_kernels(path, options) : std::nullopt;
+    LoadParams load(placed ? *placed : options);
     on_cpu_ = load.on_cpu();
     static std::once_flag started;
     std::call_once(started, [] { llama_log_set(capture_log, nullptr), llama_backend_init(); });
 
     llama_model_params& params = load.params;
-    params.use_extra_bufts = !on_cpu_ || !kernels_enabled() || !fallback_reason_.empty();
+    params.use_extra_bufts = (!on_cpu_ && !placed) || !kernels_enabled() || !fallback_reason_.empty();
     params.no_alloc = dry_run;
     params.load_mtp = role == kTargetWithMtp || role == kMtp;
     if (dry_run) params.load_mode = LLAMA_LOAD_MODE_NONE;
@@ -64,6 +67,7 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     }
     model_.reset(model, llama_model_free);
     vocab_ = llama_model_get_vocab(model);
+    if (placed) host_weights_ = std::make_shared<HostWeights>(*model, *placed);
     stretched_context_ = stretched(model->hparams, options.rope);
     require<ModelError>(model->tok_embd && llama_model_has_decoder(model) &&
                             !llama_model_has_encoder(model) && !llama_model_is_diffusion(model) &&
@@ -116,7 +120,8 @@ TargetModel::TargetModel(const TargetModel& whole, Role role)
       fallback_reason_(whole.fallback_reason_),
       executor_(whole.executor_),
       model_(whole.model_),
-      vocab_(whole.vocab_) {}
+      vocab_(whole.vocab_),
+      host_weights_(whole.host_weights_) {}
 
 int TargetModel::vocab_size() const {
     return llama_vocab_n_tokens(vocab_);
@@ -132,6 +137,10 @@ int TargetModel::hidden_size() const {
 
 int TargetModel::layers() const {
     return model_->hparams.n_layer();
+}
+
+bool TargetModel::has_experts() const {
+    return model_->hparams.n_expert > 0;
 }
 
 size_t TargetModel::weight_bytes() const {
@@ -151,7 +160,7 @@ int TargetModel::window() const {
 }
 
 bool TargetModel::holds(const ggml_tensor* tensor) const {
-    if (!tensor->buffer) return false;
+    if (!tensor->buffer || (host_weights_ && host_weights_->has(tensor))) return false;
     if (on_cpu_) return ggml_backend_buffer_is_host(tensor->buffer);
     return ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(output_device().ggml);
 }

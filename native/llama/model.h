@@ -12,6 +12,7 @@ struct llama_vocab;
 
 namespace pydflash {
 
+class HostWeights;
 class Projector;
 
 class TargetModel final : public Tokenizer {
@@ -26,8 +27,8 @@ public:
         float scale;
     };
 
-    // A dry run reads no weights. With a `fallback_reason`, weights on the CPU are repacked for ggml's
-    // kernels.
+    // A dry run reads no weights. With a `fallback_reason`, layers are placed as llama.cpp's own pass wants
+    // them, and weights on the CPU are repacked for its kernels.
     TargetModel(const std::string& path, const TargetOptions& options, bool dry_run = false,
                 const std::string& fallback_reason = "", Role role = kTarget);
 
@@ -48,6 +49,7 @@ public:
     int vocab_size() const;
     int hidden_size() const;  // for an assistant, that of the states which it takes and gives
     int layers() const;
+    bool has_experts() const;
     size_t weight_bytes() const;
     int trained_context() const;
     int stretched_context() const { return stretched_context_; }  // the same after the options' RoPE scaling
@@ -72,6 +74,9 @@ public:
     // Our kernels on the output device, for the drafter too. Null if there are none.
     const std::shared_ptr<Executor>& executor() const { return executor_; }
     bool holds(const ggml_tensor* tensor) const;  // whether they can read it in place
+
+    // Null unless it was placed for our kernels on one GPU, with some weights in host memory.
+    HostWeights* host_weights() const { return host_weights_.get(); }
 
     // Why they cannot run the target, as far as that is known before it is imported.
     const std::string& fallback_reason() const { return fallback_reason_; }
@@ -105,6 +110,7 @@ private:
     std::shared_ptr<Executor> executor_;
     std::shared_ptr<llama_model> model_;
     const llama_vocab* vocab_;
+    std::shared_ptr<HostWeights> host_weights_;
     std::vector<Adapter> adapters_;
     std::shared_ptr<const Projector> projector_;
     mutable std::once_flag found_special_;

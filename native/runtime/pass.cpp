@@ -1,5 +1,7 @@
 #include "runtime/pass.h"
 
+#include <utility>
+
 #include "core/checks.h"
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/rows.h"
@@ -36,6 +38,8 @@ Pass::Pass(std::shared_ptr<Executor> executor, Scheduled scheduled)
     const size_t batch_bytes = max_batch_bytes();
     packed_ = allocate_host(batch_bytes);
     executable_ = executor_->load(scheduled_.program, batch_bytes);
+    if (scheduled_.program.has_host_matmuls)
+        host_matmuls_.emplace(*executor_, scheduled_.program, scheduled_.host_threads);
 }
 
 size_t Pass::max_batch_bytes() const {
@@ -60,11 +64,29 @@ void Pass::clear() {
 
 void Pass::run(std::span<const Sequence> sequences) {
     begin(sequences);
-    executable_->run(*static_cast<const Batch*>(packed_.get()));
+    const Program& program = scheduled_.program;
+    run_launches(0, round_rows_ ? program.launches.size() : program.prefill_launches);
 }
 
 bool Pass::resume(const std::function<bool()>& pause) {
-    return executable_->resume(*static_cast<const Batch*>(packed_.get()), next_launch_, pause);
+    const int end = scheduled_.program.prefill_launches;
+    while (next_launch_ < end) {
+        const int first = std::exchange(next_launch_, executor_->on_host() ? next_launch_ + 1 : end);
+        run_launches(first, next_launch_);
+        if (pause()) break;
+    }
+    return next_launch_ == end;
+}
+
+void Pass::run_launches(int begin, int end) {
+    for (int i = 0; host_matmuls_ && i < std::ssize(host_matmuls_->launches()); i++) {
+        const int place = host_matmuls_->launches()[i];
+        if (place < begin || place >= end) continue;
+        if (begin < place) executable_->run(batch(), begin, place);
+        host_matmuls_->run(i, place < scheduled_.program.prefill_launches ? rows_.size() : round_rows_);
+        begin = place + 1;
+    }
+    if (begin < end) executable_->run(batch(), begin, end);
 }
 
 void Pass::begin(std::span<const Sequence> sequences) {

@@ -5,6 +5,7 @@
 
 #include "pydflash/device.h"
 #include "runtime/attention_tasks.h"
+#include "runtime/host_matmuls.h"
 
 namespace pydflash {
 
@@ -20,6 +21,7 @@ struct Scheduled {
     int max_positions = 0;       // that attention reads
     size_t scratch_bytes = 0;
     size_t replay_bytes = 0;  // the part that keeps the recurrent layers' inputs
+    int host_threads = 1;     // for matmuls whose weights lie in host memory
 };
 
 class Pass {
@@ -58,7 +60,8 @@ public:
     // The sequences' rows follow each other, and prompts come last.
     void run(std::span<const Sequence> sequences);
 
-    // The same in parts, for prompts alone; see Executable::resume. Another run in between drops the rest.
+    // The same in parts, for prompts alone. resume() asks `pause` between launches, and says whether the pass
+    // has ended. A GPU does not stop. Another run in between drops the rest.
     void begin(std::span<const Sequence> sequences);
     bool resume(const std::function<bool()>& pause);
 
@@ -67,6 +70,8 @@ public:
     void replay(std::span<const Sequence> sequences, const std::vector<std::vector<int>>& paths);
 
 private:
+    const Batch& batch() const { return *static_cast<const Batch*>(packed_.get()); }
+    void run_launches(int begin, int end);
     void clear();
     void add_sequence(const Sequence& sequence);
     const Batch& pack();
@@ -75,6 +80,7 @@ private:
     std::shared_ptr<Executor> executor_;
     Scheduled scheduled_;
     std::unique_ptr<Executable> executable_;
+    std::optional<HostMatmuls> host_matmuls_;
 
     // The batch's lists, and the memory that they are packed into.
     std::vector<BatchRow> rows_;

@@ -58,6 +58,9 @@ class GeneratorInfo:
     """The projector. Without one, images are refused."""
     n_ctx_pool: int = 0
     """The tokens in the pool of KV cache that all slots share."""
+    host_expert_bytes: int = 0
+    expert_cache_bytes: int = 0
+    """The experts that lie in host memory, and their cache on the GPU. Both are 0 on the ggml fallback."""
 
 
 @dataclass(frozen=True)

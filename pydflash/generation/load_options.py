@@ -20,6 +20,8 @@ class PlacementOptions(TypedDict, total=False):
     main_gpu: int | None
     override_tensor: Sequence[tuple[str, str]] | None
     """Regular expressions for tensors' names, each with their device, such as "cpu"."""
+    moe_cache_mib: int | None
+    """The GPU's cache of experts that lie in host memory. By default it takes the free memory; 0 is none."""
     load_mode: Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"] | None
     fit_target: Sequence[int] | None
     """The MiB that "auto" leaves free on each GPU."""

@@ -281,6 +281,9 @@ def _summary(info: GeneratorInfo) -> Iterator[str]:
     if info.device != "cpu" and (info.n_gpu_layers >= 0 or info.override_tensor):
         layers = "all layers" if info.n_gpu_layers < 0 else f"at most {counted(info.n_gpu_layers, 'layer')}"
         yield f"split:   {layers} on the GPU, {counted(len(info.override_tensor), 'tensor override')}"
+    if info.host_expert_bytes:
+        cached = info.expert_cache_bytes >> 20
+        yield f"experts: {info.host_expert_bytes >> 20} MiB in host memory, {cached} MiB cached on the GPU"
     if info.mmproj:
         yield f"images:  {info.mmproj.name}"
     yield f"kernels: {describe_kernels(info.kernels, info.inexact_reason)}"

@@ -31,7 +31,7 @@ SHARED = Foreign(
     ignored={
         "": """
             --warmup --perf --no-perf --check-tensors --no-op-offload -nr --no-repack --no-host -lzm=
-            --lazy-mode= --moe-cache-mib= --moe-cache-cpu-share= -bs --backend-sampling -dt= --defrag-thold=
+            --lazy-mode= --moe-cache-cpu-share= -bs --backend-sampling -dt= --defrag-thold=
 
             -tb= --threads-batch= -C= --cpu-mask= -Cr= --cpu-range= --cpu-strict= --prio= --poll= -Cb=
             --cpu-mask-batch= -Crb= --cpu-range-batch= --cpu-strict-batch= --prio-batch= --poll-batch= --numa=

@@ -70,6 +70,8 @@ def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
         help="keep all experts on the CPU",
     )
 
+    cache = "the GPU's cache of experts that are on the CPU (default: the free memory; 0 is none)"
+    flag("--moe-cache-mib", "moe_cache_mib", values.integer, "MIB", cache)
     flag("-lm --load-mode", "load_mode", str, "MODE", "auto, none, mmap, mlock, mmap+mlock or dio")
     for names, dest, value, help in (
         ("-kvo --kv-offload", "kv_offload", True, "keep the cache on the GPU (default)"),

@@ -347,9 +347,11 @@ def test_the_switch_turns_every_kernel_off(rig, monkeypatch):
         rig.load()
 
 
-def test_exact_is_false_with_some_layers_on_the_cpu(gpu, loader, device):
+def test_exact_is_false_with_unquantised_layers_on_the_cpu(gpu, loader, device):
     load = loader(model("dense", layers=4), exact=device == "cpu", n_gpu_layers=2)
-    assert load().info.inexact_reason == (None if device == "cpu" else "its layers are not all on one device")
+    assert load().info.inexact_reason == (
+        None if device == "cpu" else "its weights in host memory are not quantised"
+    )
 
 
 @pytest.mark.parametrize("limit", ["base", "avx2", "avx-vnni", "avx512"])

@@ -158,10 +158,10 @@ def test_an_automatic_context_leaves_room_for_the_drafter(rig, tmp_path):
 
 
 def test_tensors_on_the_host_give_the_same_text(gpu, rig):
-    """On the CPU they are there anyway. A target that is split runs on ggml's kernels."""
+    """On the CPU they are there anyway. With these, a GPU's target runs on ggml's kernels."""
     for options in {"override_tensor": [(r"blk\.[01]\.ffn_", "cpu")]}, {"kv_offload": False}:
         generator = rig.load("llama", "dflash2", **options)
-        assert rig.device == "cpu" or generator.info.inexact_reason == "its layers are not all on one device"
+        assert generator.info.exact == (rig.device == "cpu")
         rig.plain(ours=rig.device == "cpu").compare(generator, PROMPT, speculation="tree")
 
 

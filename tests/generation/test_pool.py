@@ -75,6 +75,8 @@ def test_a_pool_for_several_whole_contexts_gives_no_request_more_than_one(rig):
     trained = rig.load(n_ctx=0).info.n_ctx
     info = rig.load(n_ctx=3 * trained, n_parallel=4).info
     assert (info.n_ctx, info.n_ctx_pool) == (trained, 3 * trained)
+    with pytest.warns(UserWarning, match="trained on"):
+        assert rig.load(n_ctx=3 * trained, n_parallel=2).info.n_ctx == 3 * trained
 
 
 @pytest.mark.parametrize("draft", ["dflash2", "narrow qwen3"])

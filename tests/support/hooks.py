@@ -14,6 +14,7 @@ _Clock = ctypes.CFUNCTYPE(ctypes.c_double)
 _OnLogits = ctypes.CFUNCTYPE(
     None, ctypes.POINTER(ctypes.c_int32), ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_int
 )
+_OnExpertFetch = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int)
 _OnPromptChunk = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 
@@ -27,6 +28,8 @@ class _TestHooks(ctypes.Structure):
         ("skipped_op", ctypes.c_char_p),
         ("extended_op", ctypes.c_char_p),
         ("lacked_op", ctypes.c_char_p),
+        ("simulated_gpu_bytes", ctypes.c_int64),
+        ("on_expert_fetch", _OnExpertFetch),
     )
 
 
@@ -43,6 +46,8 @@ def _set(
     skipped_op=None,
     extended_op=None,
     lacked_op=None,
+    simulated_gpu_bytes=0,
+    on_expert_fetch=None,
 ):
     _hooks.clock = clock or _Clock()
     _hooks.fixed_shapes = fixed_shapes
@@ -52,10 +57,12 @@ def _set(
     _hooks.skipped_op = skipped_op
     _hooks.extended_op = extended_op
     _hooks.lacked_op = lacked_op
+    _hooks.simulated_gpu_bytes = simulated_gpu_bytes
+    _hooks.on_expert_fetch = on_expert_fetch or _OnExpertFetch()
 
 
 @contextmanager
-def hooks(*, clock=None, on_logits=None, on_prompt_chunk=None, **added):
+def hooks(*, clock=None, on_logits=None, on_prompt_chunk=None, on_expert_fetch=None, **added):
     """Sets some of the struct's fields for a while, beside those that are set already."""
     errors = []
 
@@ -71,6 +78,8 @@ def hooks(*, clock=None, on_logits=None, on_prompt_chunk=None, **added):
         added["on_logits"] = _OnLogits(show)
     if on_prompt_chunk:
         added["on_prompt_chunk"] = _OnPromptChunk(on_prompt_chunk)
+    if on_expert_fetch:
+        added["on_expert_fetch"] = _OnExpertFetch(on_expert_fetch)
     _active.append(_active[-1] | added)
     _set(**_active[-1])
     try:

@@ -68,9 +68,13 @@ struct TargetOptions {
     int image_min_tokens = -1,
         image_max_tokens = -1;  // where an image's size decides them; -1: the projector's
 
-    // The most tokens of one request. 0: the whole pool, but at most the larger of the model's own context
-    // and an equal share. A model with a table of positions never gets more than that has.
+    // The most tokens of one request. 0: the whole pool, but only the model's own context unless the pool has
+    // more than that for each slot. A model with a table of positions never gets more than that has.
     int n_ctx_per_slot = 0;
+
+    // The GPU's cache of the experts that lie in host memory. -1: the free memory, if that is enough to pay.
+    // 0: there is none, and such a model runs on ggml's kernels.
+    int moe_cache_mib = -1;
 };
 
 // Given all tokens so far, returns a tree whose anchor is the last of them, with up to `budget` more nodes.
@@ -252,6 +256,9 @@ struct GeneratorInfo {
     int n_ctx_train = 0;      // the context that the target was trained on, times any stretch by RopeOptions
     std::string mtp_refusal;  // why the MTP layer in the target's file was passed over, if it was
     int n_ctx_pool = 0;       // the most tokens of all requests together
+
+    // The experts that lie in host memory, and their cache on the GPU. Both are 0 on ggml's kernels.
+    size_t host_expert_bytes = 0, expert_cache_bytes = 0;
 };
 
 // The pool of the KV cache that all slots share.

@@ -54,6 +54,9 @@ struct DryRun {
     std::string output_device;
     size_t added_bytes = 0;   // the part of its bytes that the drafter and adapters take
     size_t weight_bytes = 0;  // the target's
+    size_t host_expert_bytes = 0, expert_cache_bytes = 0;  // as in GeneratorInfo
+    int layers = 0;
+    bool has_experts = false;
     int trained_context = 0, max_depth = 0;
     bool verifies_drafts = false;  // whether a pass has room for one, and its rejected tokens can be undone
 };
@@ -64,7 +67,8 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
                bool screen = false);
 
 // The options after fit_context and fit_layers. The context is as much of the model's own as fits with all
-// layers in place. Only if not even fit_ctx does, experts and layers move to the host.
+// layers in place. Only if not even fit_ctx does, experts and layers move to the host. Experts there get
+// their cache.
 TargetOptions fitted(const std::string& target, const DraftOptions& draft, TargetOptions options);
 
 // The machine's, or less if a control group or `ulimit` limits this process.

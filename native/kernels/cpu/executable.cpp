@@ -59,22 +59,12 @@ public:
         for (int i = 0; i < n_threads; i++) scratch_.push_back(allocate_host(scratch_bytes(program)));
     }
 
-    void run(const Batch& batch) override {
-        const int launches = batch.round_rows ? program_.launches.size() : program_.prefill_launches;
-        for (int i = 0; i < launches; i++) {
+    void run(const Batch& batch, int begin, int end) override {
+        for (int i = begin; i < end; i++) {
             // Later launches leave the prompts' rows out.
             const int rows = i < program_.prefill_launches ? batch.rows.size : batch.round_rows;
             std::visit([&](const auto& launch) { run_launch(launch, batch, rows); }, program_.launches[i]);
         }
-    }
-
-    bool resume(const Batch& batch, int& next, const std::function<bool()>& pause) override {
-        while (next < program_.prefill_launches) {
-            std::visit([&](const auto& launch) { run_launch(launch, batch, batch.rows.size); },
-                       program_.launches[next++]);
-            if (pause()) break;
-        }
-        return next == program_.prefill_launches;
     }
 
     void replay(const Batch& batch) override {
@@ -111,6 +101,7 @@ private:
     }
 
     void run_launch(const MatmulLaunch& launch, const Batch& batch, int rows) {
+        if (launch.fetch) fetch_experts(launch, rows, /*for_prompt=*/rows > batch.round_rows);
         int64_t products = 0;
         for (const Segment& segment : launch.segments)
             products += int64_t{segment.out.width} * segment.matrix.cols * rows * launch.used;
@@ -218,7 +209,7 @@ private:
             const int expert =
                 launch.experts ? as_index(*launch.ids.at(i / launch.used, i % launch.used), launch.experts)
                                : 0;
-            by_expert_.emplace_back(expert, i);
+            by_expert_.emplace_back(launch.places ? launch.places[expert] : expert, i);
         }
         if (launch.experts) std::ranges::sort(by_expert_);
         inputs_.resize(launch.segments.size() * vectors), outputs_.resize(inputs_.size());
@@ -242,7 +233,7 @@ private:
                             (launch.input_per_expert ? vector : row) * vector_bytes(segment.format, cols);
                     }
                 }
-                matrix.data = segment.matrix.row(int64_t{by_expert_[begin].first} * rows);
+                matrix.data = segment.resident().row(int64_t{by_expert_[begin].first} * rows);
                 // Many inputs make even a short task long. Two or more are multiplied by pairs of tiles.
                 const int count = end - begin, step = count == 1 ? kRowTile : 2 * kRowTile;
                 const int most = count >= kManyInputs ? 4 * kRowTile : GGML_PAD(share, step);

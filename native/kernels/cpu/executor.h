@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/isa_kernels.h"
+#include "kernels/cpu/offload.h"
 #include "kernels/cpu/rows.h"
 #include "kernels/cpu/snapshots.h"
 
@@ -15,6 +16,8 @@ public:
     bool on_host() const override { return true; }
 
     Memory allocate(size_t bytes) override;
+    Memory allocate_pinned(size_t bytes) override { return allocate(bytes); }
+    bool reads_host_memory(const void*) const override { return true; }
     void upload(void* to, const void* from, size_t bytes) override;
     void download(void* to, const void* from, size_t bytes) override { upload(to, from, bytes); }
     void copy_rows(float* to, const float* from, int width, std::span<const RowCopy> copies) override;
@@ -36,6 +39,9 @@ public:
     int queries_per_task() const override { return kQueriesPerTask; }
     int queries_per_prompt_task() const override { return 0; }
     int prompt_rows() const override { return 128; }
+    std::unique_ptr<WeightStream> weight_stream(const WeightStream::Sizes& sizes) override {
+        return host_weight_stream(sizes);
+    }
     std::span<const Key> best(const float*, int, int, int) override { return {}; }
 
     // These are in executable.cpp.

@@ -5,6 +5,7 @@
 #include <ggml-cpu.h>
 
 #include "kernels/batch.h"
+#include "kernels/weight_stream.h"
 
 namespace pydflash {
 
@@ -48,6 +49,10 @@ struct IsaKernels {
     void (*widen)(const uint8_t* from, ggml_type type, int count, float* out);  // to float32
     bool (*multiplies_bytes)(ggml_type type);
     void (*round_to_bytes)(const float* values, int count, ByteRun* out);
+
+    // Writes the rows first..end of a type that multiplies bytes to `out`, unless that is null, and describes
+    // them.
+    DecodedRows (*decode_rows)(const Matrix& matrix, int first, int end, uint32_t* out);
 
     // Runs steps on the values first..first + count of a row.
     void (*elementwise)(const Worker& worker, const Step* steps, int size, int row, int first, int count);

@@ -37,6 +37,8 @@ public:
     bool on_host() const override { return false; }
 
     Memory allocate(size_t bytes) override;
+    Memory allocate_pinned(size_t bytes) override;
+    bool reads_host_memory(const void* data) const override;
     void upload(void* to, const void* from, size_t bytes) override;
     void download(void* to, const void* from, size_t bytes) override;
     void copy_rows(float* to, const float* from, int width, std::span<const RowCopy> copies) override;
@@ -58,6 +60,7 @@ public:
     int queries_per_prompt_task() const override;
     int prompt_rows() const override { return 2048; }
     std::unique_ptr<Executable> load(const Program& program, size_t max_batch_bytes) override;
+    std::unique_ptr<WeightStream> weight_stream(const WeightStream::Sizes& sizes) override;
     std::span<const Key> best(const float* logits, int rows, int vocab, int k) override;
 
     void reserve(int cols, int k, int screened) override;

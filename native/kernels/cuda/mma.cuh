@@ -30,6 +30,14 @@ __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b
 #endif
 }
 
+// c[8 x 8] += a[8 x 16] * b[16 x 8] in signed bytes. Lane 4g + t has the word t of a's row g and of b's
+// column g, and gets the columns 2t and 2t + 1 of c's row g.
+__device__ __forceinline__ void mma_bytes(int& c0, int& c1, uint32_t a, uint32_t b) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(c0), "+r"(c1)
+        : "r"(a), "r"(b));
+}
+
 // Four 8 x 8 matrices of float16 from shared memory. Each lane names one of their rows.
 template <bool kTransposed>
 __device__ __forceinline__ void load_fragments(const uint8_t* row, uint32_t (&out)[4]) {

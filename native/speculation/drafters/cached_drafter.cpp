@@ -44,7 +44,9 @@ void CachedDrafter::describe(GeneratorInfo& info) const {
     info.draft_kernels = ours ? model_->executor()->name() : "ggml";
     info.draft_weight_bytes = llama_model_size(model_->get());
     info.draft_cache_bytes = context_->cache_bytes();
-    info.draft_scratch_bytes = context_->scratch_bytes();
+    const OffloadBytes& offload =
+        context_->offload_bytes();  // of an MTP layer whose weights are in host memory
+    info.draft_scratch_bytes = context_->scratch_bytes() + offload.expert_cache + offload.weight_stream;
 }
 
 void CachedDrafter::settle(int index, std::span<const int32_t> tokens) {

@@ -78,8 +78,8 @@ void matmul(const MatmulTask& task, CpuTraits traits, float* scratch) {
     }
 }
 
-const IsaKernels kernels{widen,      multiplies_bytes, round_to_bytes, elementwise,
-                         matmul,     attention,        score_blocks,   sparse_attention,
-                         delta_rule, recurrence,       above,          add_exponentials};
+const IsaKernels kernels{
+    widen,        multiplies_bytes, round_to_bytes, decode_rows, elementwise, matmul,          attention,
+    score_blocks, sparse_attention, delta_rule,     recurrence,  above,       add_exponentials};
 
 }  // namespace pydflash::PYDFLASH_ISA

@@ -90,6 +90,7 @@ void multiply_pair(const Run* pair, int first_run, int runs, const void* const* 
 // All that depends on the weights' type.
 struct TypeKernels {
     int block_bytes, block_runs;
+    Coding coding;
     decltype(&multiply_one<Q8_0>) one;
     decltype(&decode_to_panel<Q8_0>) decode;
     decltype(&multiply_pair<Q8_0::kCoding, 1>) pair[kInputsInRegisters];  // by the number of inputs, less one
@@ -103,6 +104,7 @@ constexpr Coding simplified(Coding coding) {
 template <class Decoder, Coding kCoding = simplified(Decoder::kCoding)>
 constexpr TypeKernels kKernelsOf = {Decoder::kBytes,
                                     Decoder::kColumns / 32,
+                                    Decoder::kCoding,
                                     multiply_one<Decoder>,
                                     decode_to_panel<Decoder>,
                                     {multiply_pair<kCoding, 1>, multiply_pair<kCoding, 2>,
@@ -221,7 +223,49 @@ private:
     const int runs_ = task_.matrix.cols / 32;
 };
 
+// A run of kLanes rows, as DecodedRows has it.
+void store_run(const Run& run, Coding coding, uint32_t* out) {
+    const bool minimums = coding.zero == Coding::kHasMinimum;
+    const uint8_t zero = minimums || coding.is_signed() ? 0 : coding.zero;
+    const auto put = [&](const auto& items) {
+        __builtin_memcpy(out, &items, sizeof(items));
+        out += DecodedRows::kTileRows;
+    };
+    for (const Bits& codes : run.codes) put(Bytes(codes) - zero);
+    for (int group = 0; group < 32 / coding.group; group++) put(run.scales[group]);
+    for (int group = 0; group < 32 / coding.group && minimums; group++) put(run.minimums[group]);
+}
+
 }  // namespace
+
+// The last rows are decoded from a copy, so that nothing past the matrix is read.
+DecodedRows decode_rows(const Matrix& matrix, int first, int end, uint32_t* out) {
+    const TypeKernels& kernels = *kernels_for(matrix.type);
+    const DecodedRows decoded{out, end - first, matrix.cols / 32, 32 / kernels.coding.group,
+                              kernels.coding.zero == Coding::kHasMinimum};
+    for (int row = first; out && row < end; row += kLanes) {
+        for (int first_run = 0; first_run < decoded.runs; first_run += kPanelRuns) {
+            const int runs = min(kPanelRuns, decoded.runs - first_run), blocks = runs / kernels.block_runs;
+            Tile tile{matrix.row(row) + first_run / kernels.block_runs * kernels.block_bytes, matrix.stride};
+            uint8_t padded[kLanes][kPanelRuns * 34];  // Q8_0 has the longest runs
+            if (row + kLanes > end) {
+                for (int i = 0; i < kLanes; i++)
+                    __builtin_memcpy(padded[i], tile.data + min(i, end - 1 - row) * tile.stride,
+                                     blocks * kernels.block_bytes);
+                tile = {padded[0], sizeof(padded[0])};
+            }
+            Run panel[kPanelRuns][2];
+            Prefetcher prefetcher(
+                matrix.row(row + kLanes) + kLanes * (first_run / kernels.block_runs) * kernels.block_bytes,
+                kLanes * blocks * kernels.block_bytes, runs);
+            kernels.decode(tile, blocks, panel[0], prefetcher);
+            uint32_t* to = const_cast<uint32_t*>(decoded.row(row - first)) + first_run * decoded.run_words();
+            for (int run = 0; run < runs; run++)
+                store_run(panel[run][0], kernels.coding, to + run * decoded.run_words());
+        }
+    }
+    return decoded;
+}
 
 bool multiplies_bytes(ggml_type type) {
     return kernels_for(type);

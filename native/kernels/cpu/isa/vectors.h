@@ -160,6 +160,7 @@ inline float dot(const float* a, const float* b, int count) {
 }
 
 bool multiplies_bytes(ggml_type type);
+DecodedRows decode_rows(const Matrix& matrix, int first, int end, uint32_t* out);
 void multiply_bytes(const MatmulTask& task, void* scratch);
 void round_to_bytes(const float* values, int count, ByteRun* out);
 

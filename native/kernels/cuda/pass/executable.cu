@@ -210,26 +210,26 @@ public:
         device_recurrences_ = on_device(executor, replayed_recurrences_);
 
         // A capture takes as long as several passes, which the first request would otherwise pay for.
-        for (int rows = 1; rows <= padded_rows(program.round_rows); rows = padded_rows(rows + 1))
-            graph(rows, 1);
+        for (int rows = 1; rows <= padded_rows(program.round_rows) && !program.has_host_matmuls;
+             rows = padded_rows(rows + 1))
+            graph(rows, 1, 0, program.launches.size());
     }
 
-    void run(const Batch& batch) override {
+    void run(const Batch& batch, int begin, int end) override {
         const OnDevice on(device_);
         host_ops_.rethrow();
         if (batch.round_rows == batch.rows.size) {
-            executor_.upload(batch_.get(), &batch, batch.bytes);
-            check(cudaGraphLaunch(graph(padded_rows(batch.rows.size), batch.walks.size), queue_.stream),
+            if (begin == 0) executor_.upload(batch_.get(), &batch, batch.bytes);
+            check(cudaGraphLaunch(graph(padded_rows(batch.rows.size), batch.walks.size, begin, end),
+                                  queue_.stream),
                   "launch a pass");
             return;
         }
-        uploader_.upload(batch_.get(), batch, queue_.stream);
+        if (begin == 0) uploader_.upload(batch_.get(), batch, queue_.stream);
         const Launches& launches = batch.rows.size > kMaxPassRows ? wide_ : narrow_;
-        launches.enqueue(target(batch.rows.size, &batch), matmuls_, batch.walks.size, 0,
-                         program_.prefill_launches);
-        if (batch.round_rows)
-            launches.enqueue(target(batch.round_rows), matmuls_, batch.walks.size, program_.prefill_launches,
-                             program_.launches.size());
+        const int border = std::clamp(program_.prefill_launches, begin, end);
+        launches.enqueue(target(batch.rows.size, &batch), matmuls_, batch.walks.size, begin, border);
+        launches.enqueue(target(batch.round_rows), matmuls_, batch.walks.size, border, end);
     }
 
     void replay(const Batch& batch) override {
@@ -257,21 +257,21 @@ private:
         return {queue_, static_cast<const Batch*>(batch_.get()), rows, prompts};
     }
 
-    cudaGraphExec_t graph(int rows, int walks) {
+    cudaGraphExec_t graph(int rows, int walks, int begin, int end) {
         walks = program_.recurrent && walks > 1 ? std::min(rows, kMaxWalksAtOnce) : 1;
-        Graph& known = graphs_[{rows, walks}];
+        Graph& known = graphs_[{rows, walks, begin}];
         if (!known) {
-            known = capture(rows, walks);
+            known = capture(rows, walks, begin, end);
             check(cudaGraphUpload(known.get(), queue_.stream), "prepare a pass");
         }
         return known.get();
     }
 
-    Graph capture(int rows, int walks) const {
+    Graph capture(int rows, int walks, int begin, int end) const {
         check(cudaStreamBeginCapture(queue_.stream, cudaStreamCaptureModeRelaxed), "record a pass");
         cudaGraph_t recorded = nullptr;
         try {
-            narrow_.enqueue(target(rows), matmuls_, walks, 0, program_.launches.size());
+            narrow_.enqueue(target(rows), matmuls_, walks, begin, end);
         } catch (...) {
             if (cudaStreamEndCapture(queue_.stream, &recorded) == cudaSuccess) cudaGraphDestroy(recorded);
             throw;
@@ -298,7 +298,7 @@ private:
     std::vector<RecurrentLayer> replayed_recurrences_;
     Memory device_replayed_, device_recurrences_;
 
-    std::map<std::pair<int, int>, Graph> graphs_;  // by rows and walks
+    std::map<std::tuple<int, int, int>, Graph> graphs_;  // by rows, walks and the first launch
 };
 
 }  // namespace

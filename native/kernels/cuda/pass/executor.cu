@@ -9,6 +9,7 @@
 #include "kernels/cuda/pass/executable.cuh"
 #include "kernels/cuda/pass/matmul.cuh"
 #include "kernels/cuda/pass/snapshots.cuh"
+#include "kernels/cuda/pass/weight_stream.cuh"
 #include "pydflash/error.h"
 
 namespace pydflash::cuda {
@@ -65,6 +66,23 @@ Memory CudaExecutor::allocate(size_t bytes) {
     check(cudaMemsetAsync(memory, 0, bytes, own_stream_.get()), "clear memory");
     check(cudaStreamSynchronize(own_stream_.get()), "finish its work");
     return owned;
+}
+
+Memory CudaExecutor::allocate_pinned(size_t bytes) {
+    const OnDevice on(device_);
+    void* memory;
+    if (cudaMallocHost(&memory, std::max<size_t>(bytes, 1)) != cudaSuccess) {
+        cudaGetLastError();
+        throw OutOfMemory("could not pin " + std::to_string(bytes >> 20) + " MiB of host memory");
+    }
+    return {memory, cudaFreeHost};
+}
+
+bool CudaExecutor::reads_host_memory(const void* data) const {
+    const OnDevice on(device_);
+    cudaPointerAttributes attributes;
+    check(cudaPointerGetAttributes(&attributes, data), "look at an address");
+    return attributes.type == cudaMemoryTypeHost && attributes.devicePointer == data;
 }
 
 // Small copies go through pinned memory, so that they do not block. Null for one that cannot.
@@ -182,6 +200,10 @@ int CudaExecutor::queries_per_prompt_task() const {
 
 std::unique_ptr<Executable> CudaExecutor::load(const Program& program, size_t max_batch_bytes) {
     return make_executable(*this, device_, program_queue_, program, max_batch_bytes);
+}
+
+std::unique_ptr<WeightStream> CudaExecutor::weight_stream(const WeightStream::Sizes& sizes) {
+    return make_weight_stream(*this, device_, program_queue_, sizes);
 }
 
 // The heads' top-k writes its results straight to the host.

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
             const int end = placed + sum_up_to_lane(count), end_tile = tiles + sum_up_to_lane(own_tiles);
             if (expert < choices.experts) counters[expert] = end - count;
             for (int i = 0, done = 0; i < own_tiles; i++, done += kGemmVectors)
-                sorted.tiles[end_tile - own_tiles + i] = {expert, end - count + done,
+                sorted.tiles[end_tile - own_tiles + i] = {choices.place(expert), end - count + done,
                                                           min(kGemmVectors, count - done)};
             placed = __shfl_sync(kAllLanes, end, 31);
             tiles = __shfl_sync(kAllLanes, end_tile, 31);

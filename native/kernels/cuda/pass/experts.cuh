@@ -11,14 +11,18 @@ struct Choices {
     View ids;
     int experts, used;
     bool input_per_expert;
+    const int32_t* places;
 
     static Choices of(const MatmulLaunch& product) {
-        return {product.ids, product.experts, product.used, product.input_per_expert};
+        return {product.ids, product.experts, product.used, product.input_per_expert, product.places};
     }
 
     __device__ int expert(int vector) const {
         return as_index(*ids.at(vector / used, vector % used), experts);
     }
+    // Which of the resident matrices is an expert's.
+    __device__ int place(int expert) const { return places ? places[expert] : expert; }
+
     __device__ int input(int vector) const {
         return input_per_expert ? vector : static_cast<unsigned>(vector) / used;
     }
@@ -29,7 +33,7 @@ constexpr int kGemmVectors = 128;  // in a tile of the GEMM
 // For wide passes: the vectors in the order of their experts, cut into tiles.
 struct SortedChoices {
     struct alignas(16) Tile {
-        int expert, first, count;
+        int expert, first, count;  // the first is its place
     };
 
     Tile* tiles;

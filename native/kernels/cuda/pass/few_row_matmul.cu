@@ -287,7 +287,7 @@ __global__ void __maxnreg__(kFragments <= 2 ? 80 : 96) few_row_matmul(const __gr
         pdl_wait();
         const ExpertGroup group = find_group(args.choices, vectors, first_vector);
         if (!group.size) return;
-        work.expert_row = __shfl_sync(kAllLanes, group.expert, 0) * segment.rows;
+        work.expert_row = __shfl_sync(kAllLanes, args.choices.place(group.expert), 0) * segment.rows;
         work.vectors = group.size, work.member = group.member,
         work.input = args.choices.input(__shfl_sync(kAllLanes, group.member, lane_id() / 4));
     }
@@ -313,7 +313,7 @@ void launch_few_row_matmul(const Target& target, const MatmulLaunch& launch, Mat
         own.first_block = blocks;
         with_matmul_decoder(segment.matrix.type, [&](auto decoder) {
             using C = FewRowChunks<decltype(decoder)>;
-            own.source = C::source(target.queue, segment.matrix);
+            own.source = C::source(target.queue, segment.resident());
             args.stages[args.count] = plan.stages(C::kWarpBytes);
         });
         blocks += ceil_div(own.rows, 16 * plan.tiles);

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(32 * kWarps) float_matmul(const __grid_constan
     if (index == args.count || first_vector >= vectors) return;
 
     const Segment& segment = args.segments[index];
-    const Matrix& matrix = segment.matrix;
+    const Matrix& matrix = segment.resident();
     const auto start = [&](int part) {
         return min(matrix.cols, first_chunk(ceil_div(matrix.cols, kChunk), part, args.split) * kChunk);
     };
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(32 * kWarps) float_matmul(const __grid_constan
         inputs[i] = reinterpret_cast<const uint8_t*>(
             __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_input), i));
 
-    const uint8_t* weights = matrix.row(static_cast<int64_t>(group.expert) * segment.out.width + row);
+    const uint8_t* weights =
+        matrix.row(static_cast<int64_t>(choices.place(group.expert)) * segment.out.width + row);
     const bool whole_runs = matrix.cols % 8 == 0;  // then inputs start on 16 bytes, too
     float total = 0;                               // in lane i, of vector i
     for (int part = first_part; part < first_part + args.parts_each; part++) {

@@ -74,7 +74,7 @@ void launch_gemm(const Target& target, const MatmulLaunch& product, MatmulSegmen
         args.blocks += ceil_div(own.rows, kGemmRows * args.cluster);
         with_matmul_decoder(segment.matrix.type, [&](auto decoder) {
             using C = GemmChunks<decltype(decoder)>;
-            own.source = C::source(queue, segment.matrix);
+            own.source = C::source(queue, segment.resident());
             args.weight_stage_bytes = std::max(args.weight_stage_bytes, C::phase_bytes(own.source.phase_bits)
                                                                             << own.source.phase_bits);
             most_table_bytes = std::max(most_table_bytes, table_bytes<decltype(decoder)>());

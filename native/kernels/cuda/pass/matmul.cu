@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "kernels/cuda/pass/expert_fetch.cuh"
 #include "kernels/cuda/pass/few_row_plan.cuh"
 
 namespace pydflash::cuda {
@@ -76,6 +77,7 @@ Matmuls::Matmuls(Executor& executor, const Queue& queue, const Program& program)
 }
 
 void Matmuls::launch(const Target& target, const MatmulLaunch& product) const {
+    if (product.fetch) launch_expert_fetch(target, Choices::of(product), *product.fetch);
     if (product.segments[0].format == kFloatActivations) return launch_float_matmul(target, product);
     MatmulSegments segments{};
     for (size_t i = 0; i < product.segments.size(); i++) {

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "kernels/cuda/device.cuh"
+#include "kernels/cuda/pass/events.cuh"
 #include "kernels/cuda/pass/snapshots.cuh"
 #include "pydflash/error.h"
 
@@ -24,29 +25,7 @@ namespace {
 constexpr size_t kMostPinnedBytes = size_t{3} << 29;
 constexpr size_t kRegionAlignment = sizeof(uint4);  // in a snapshot
 
-using Event = std::shared_ptr<CUevent_st>;
 using HostBlock = std::shared_ptr<uint8_t[]>;
-
-Event make_event(unsigned flags = cudaEventDisableTiming) {
-    cudaEvent_t event;
-    check(cudaEventCreateWithFlags(&event, flags), "create an event");
-    return {event, cudaEventDestroy};
-}
-
-std::shared_ptr<CUstream_st> make_stream() {
-    cudaStream_t stream;
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-    return {stream, cudaStreamDestroy};
-}
-
-void record(const Event& event, cudaStream_t stream) {
-    check(cudaEventRecord(event.get(), stream), "record an event");
-}
-
-// An event that was never recorded holds nothing up.
-void follow(cudaStream_t stream, const Event& event) {
-    check(cudaStreamWaitEvent(stream, event.get(), 0), "wait for an event");
-}
 
 // Moves `count` words of a region, from its word `first` on, to `staged` or back from there.
 template <class Word>

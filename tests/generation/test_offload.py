@@ -1,0 +1,181 @@
+"""Weights in host memory on our kernels: layers that the CPU multiplies, and experts behind a cache.
+
+Without a GPU, the CPU stands for one. It then runs the same programs, books and arithmetic, but not the
+CUDA kernels.
+"""
+
+from contextlib import nullcontext
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tests.generation.plain import DEFAULTS
+from tests.generation.rig import MODES, dflash2, random_prompt
+from tests.generation.test_exact import model
+from tests.kernels.test_any_type import TYPES
+from tests.support import targets
+from tests.support.hooks import hooks
+
+MIB = 1 << 20
+ALL_EXPERTS = [("exps", "cpu")]
+OPTIONS = DEFAULTS | {"max_tokens": 12, "logprobs": 3, "ignore_eos": True, "cache_prompt": False}
+PROMPTS = [random_prompt(length, seed) for seed, length in enumerate([70, 3, 40])]
+BYTE_TYPES = sorted(set(TYPES) - {"f32", "f16", "bf16", "f8_e4m3"})
+
+
+@cache
+def moe(layers=6):
+    """Its last layer's experts have another type, and so a pool of their own."""
+    target = model("moe", "q4_0", layers=layers)
+    last = f"blk.{layers - 1}.ffn_down_exps.weight"
+    other = model("moe", layers=layers).quantized("q8_0", only=last)
+    return targets.Target(target.architecture, target.metadata, target.tensors | {last: other.tensors[last]})
+
+
+@pytest.fixture
+def load(rig, tmp_path):
+    """Loads a target as on a GPU. If that is simulated, it has `free` bytes."""
+
+    def load(target, draft=False, free=1 << 40, **options):
+        file = tmp_path / f"{id(target)}.gguf"
+        if not file.exists():
+            target.save(file)
+        with hooks(simulated_gpu_bytes=free) if rig.device == "cpu" else nullcontext():
+            return rig.load(file, draft, **options)
+
+    return load
+
+
+@pytest.fixture
+def simulated(device):
+    if device != "cpu":
+        pytest.skip("is about the simulated GPU")
+
+
+def bits(generator, prompts=PROMPTS, **options):
+    return [output.logprobs for output in generator.generate_batch(prompts, **OPTIONS | options)]
+
+
+def first_logprob(generator):
+    return generator.score(PROMPTS[2], [5]).logprobs[0].logprob
+
+
+@pytest.mark.parametrize("type", BYTE_TYPES)
+def test_the_cpu_and_the_stream_give_each_type_the_same_bits(type, load):
+    """A pass of 70 rows streams the weights, and passes of 16 go to the CPU. The head's last tile is cut."""
+    target, placed = (
+        model("dense", type, layers=1),
+        {"override_tensor": [("attn_[qv]\\.|ffn_down|^output\\.", "cpu")]},
+    )
+    wide, narrow = load(target, **placed), load(target, **placed, n_batch=16)
+    assert wide.info.exact, wide.info.inexact_reason
+    assert wide.score(PROMPTS[0]).logprobs == narrow.score(PROMPTS[0]).logprobs
+    assert bits(wide, PROMPTS[:1], max_tokens=2) == bits(narrow, PROMPTS[:1], max_tokens=2)
+    assert first_logprob(wide) == pytest.approx(first_logprob(load(target)), abs=0.1)
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "sliding", "moe"])
+def test_a_target_with_layers_on_the_cpu_is_exact_in_every_mode_and_batch(kind, load, tmp_path):
+    target, draft = model(kind, "q4_K", layers=4), dflash2(hidden=256).save(tmp_path / "draft")
+    alone, together = (load(target, draft, n_gpu_layers=3, n_parallel=slots) for slots in (1, 3))
+    assert alone.info.exact and alone.info.tree_refusal is None, alone.info.inexact_reason
+    assert alone.info.n_gpu_layers == 3
+    expected = bits(alone, speculation="off")
+    for mode in MODES:
+        assert bits(together, speculation=mode) == expected
+
+
+def test_the_text_does_not_depend_on_the_cache_of_experts(load, tmp_path):
+    """It is even that of a model which is wholly on the GPU."""
+    draft, expected = dflash2(hidden=256, target_layers=6).save(tmp_path / "draft"), bits(load(moe()))
+    cached = []
+    for mib in 1, 2, 3, 1000:
+        generator = load(moe(), draft, override_tensor=ALL_EXPERTS, moe_cache_mib=mib, n_parallel=3)
+        assert generator.info.exact, generator.info.inexact_reason
+        for mode in MODES:
+            assert bits(generator, speculation=mode) == expected
+        cached.append(generator.info.expert_cache_bytes / generator.info.host_expert_bytes)
+    assert cached == sorted(cached) and cached[0] < 0.4 < cached[2] < cached[3] == 1
+
+
+def test_an_mtp_layers_experts_have_a_cache_too(load):
+    target = targets.with_mtp_layer(targets.tiny_mellum()).quantized("q8_0")
+    generator = load(target, None, spec_type="draft-mtp", override_tensor=ALL_EXPERTS)
+    assert generator.info.exact and generator.info.draft_kernels != "ggml"
+    assert bits(generator, speculation="tree") == bits(load(target))
+
+
+@pytest.mark.usefixtures("simulated")
+def test_the_cache_follows_the_text_and_outlasts_a_prompt(load):
+    """A text of one token chooses the same experts in every round: 2 of 6 in each layer."""
+    target = targets.routed_by_token(model("moe", layers=12))
+    generator = load(target, override_tensor=ALL_EXPERTS, moe_cache_mib=24)
+    assert generator.info.expert_cache_bytes < 0.5 * generator.info.host_expert_bytes
+
+    def misses(prompt, token, count):
+        found = []
+        with hooks(on_expert_fetch=lambda _, missing: found.append(missing)):
+            generator.generate(prompt, temperature=0, max_tokens=count, logit_bias={token: 1000})
+        return np.reshape(found, (count, 12)).sum(axis=1).tolist()
+
+    for token in 7, 8, 9:
+        assert misses([token], token, 24)[-4:] == [0] * 4
+    assert misses([*random_prompt(128), 9], 9, 1)[0] <= targets.EXPERTS
+
+
+def test_what_our_kernels_cannot_offload_runs_on_ggmls(load):
+    for target, options, reason in [
+        (model("dense", "f16", layers=2), {"n_gpu_layers": 2}, "not quantised"),
+        (moe(), {"override_tensor": ALL_EXPERTS, "moe_cache_mib": 0}, "no cache on the GPU"),
+    ]:
+        generator = load(target, **options)
+        assert reason in generator.info.inexact_reason
+        assert generator.info.host_expert_bytes == 0
+        assert first_logprob(generator) == pytest.approx(first_logprob(load(target)), abs=0.2)
+
+
+def least_memory(fits, high=64 * MIB):
+    """To within 64 KiB."""
+    low = 0
+    while high - low > 64 << 10:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fits(middle) else (middle, high)
+    return high
+
+
+SMALL = {"n_ctx": 64, "n_batch": 8, "max_tree_budget": 1}
+
+
+@pytest.mark.usefixtures("simulated")
+def test_fitting_moves_the_fewest_layers_to_host_memory(load):
+    target = model("dense", "q8_0", layers=8)
+    whole = least_memory(
+        lambda free: load(target, free=free, **SMALL).info.n_gpu_layers < 0 and free > 4 * MIB
+    )
+    layer = sum(
+        own.data.nbytes for name, own in target.tensors.items() if "blk.0." in name and hasattr(own, "type")
+    )
+    infos = [load(target, free=whole - count * layer, **SMALL).info for count in (2, 3, 6)]
+    assert all(info.exact for info in infos)
+    # The stream's buffers take the room of half a layer.
+    assert [9 - info.n_gpu_layers for info in infos] == [3, 4, 7]
+
+
+@pytest.mark.usefixtures("simulated")
+def test_fitting_gives_the_free_memory_to_the_cache_of_experts(load):
+    target = model("moe", "q8_0", layers=16)
+    experts = sum(own.data.nbytes for name, own in target.tensors.items() if "exps" in name)
+    others = least_memory(
+        lambda free: load(target, free=free, override_tensor=ALL_EXPERTS, **SMALL).info.exact
+    )
+    assert load(target, free=others + 2 * experts, **SMALL).info.override_tensor == ()
+    for share in 0.2, 0.5:
+        info = load(target, free=int(others + share * experts), **SMALL).info
+        assert info.exact and info.host_expert_bytes == experts
+        assert info.expert_cache_bytes == pytest.approx((share + 1 / 8) * experts, abs=1.5 * MIB)
+    too_little = load(target, free=others - MIB, override_tensor=ALL_EXPERTS, **SMALL).info
+    assert "no cache on the GPU" in too_little.inexact_reason
+    long = SMALL | {"n_ctx": "auto", "fit_ctx": 64}
+    shared = load(target, free=int(others + 0.5 * experts), **long).info
+    assert shared.n_ctx > 64 and shared.expert_cache_bytes > 0.4 * experts
