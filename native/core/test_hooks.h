@@ -28,6 +28,8 @@ struct TestHooks {
     // override_tensor name are then those in host memory.
     int64_t simulated_gpu_bytes = 0;
 
+    int simulated_gpus = 0;  // over so many of which the CPU spreads the layers of a target that loads now
+
     // Is given how many of the experts that a layer of a round has chosen were in their cache, and how many
     // not.
     void (*on_expert_fetch)(int hits, int misses) = nullptr;

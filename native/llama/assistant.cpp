@@ -80,7 +80,7 @@ void AssistantPass::compile(const TargetModel& target_model, TargetOptions optio
     logits_ = floats(model_.vocab_size());
 
     RowGraph graph(*executor_, target_.n_ctx());
-    Importer importer(model_, source, described, graph);
+    Importer importer(model_, model_.layer_ranges().at(0), source, described, graph);
     importer.mtp_state = graph.input(static_cast<float*>(inputs_.get()), width_);
     importer.borrowed = target_.memory();
     graph.output(importer.value(source.logits()), static_cast<float*>(logits_.get()), model_.vocab_size(),

@@ -62,9 +62,14 @@ TargetContext::TargetContext(const TargetModel& model, const TargetOptions& opti
             if (!model.dry_run() && !model.drafts()) check_against_llama(model, options.check_folder);
             context_.emplace(model, options, features, LlamaContext::kFused);
             auto fused = std::make_unique<FusedVerifier>(model, *context_, options);
-            replay_bytes_ = fused->replay_bytes();
-            scratch_bytes_ = fused->scratch_bytes();
-            offload_bytes_ = fused->offload_bytes();
+            for (const Stage& stage : fused->stages()) {
+                replay_bytes_ += stage.pass ? stage.pass->scheduled().replay_bytes : 0;
+                scratch_bytes_ += stage.scratch_bytes;
+                offload_bytes_ =
+                    stage.offload_bytes;  // A model with weights in host memory has only one stage.
+                stage_bytes_[stage.layers.device->name] +=
+                    stage.scratch_bytes + offload_bytes_.expert_cache + offload_bytes_.weight_stream;
+            }
             memory_ = &fused->memory();
             verifier_ = std::move(fused);
         } catch (const Unsupported& reason) {
@@ -101,10 +106,11 @@ std::map<std::string, size_t> TargetContext::device_bytes() const {
     };
     if (fallback_reason_.empty()) {
         for (const auto& [buffer_type, bytes] : model_.get()->memory_breakdown()) add(buffer_type, bytes);
-        size_t& own = all[model_.output_device().name];
-        own += cache_bytes() + scratch_bytes_ + offload_bytes_.expert_cache + offload_bytes_.weight_stream;
+        for (const auto& [buffer_type, bytes] : context_->memory()->memory_breakdown())
+            add(buffer_type, bytes);
+        for (const auto& [device, bytes] : stage_bytes_) all[device] += bytes;
         if (model_.host_weights() && model_.on_cpu())
-            own -= model_.host_weights()->bytes();  // a simulated GPU
+            all["cpu"] -= model_.host_weights()->bytes();  // a simulated GPU
     } else {
         for (const auto& [buffer_type, parts] : context_->get()->memory_breakdown())
             add(buffer_type, parts.total());
@@ -270,7 +276,7 @@ void TargetContext::store(const SavedSlot& saved, StoredState& stored) const {
     const auto add = [&](const SlotState& state) {
         stored.add(state.length);
         stored.add(state.oldest);
-        stored.add(verifier_->to_blob(state));
+        verifier_->store(state, stored);
     };
     add(saved.state);
     stored.add(saved.checkpoints.size());
@@ -281,7 +287,7 @@ TargetContext::SavedSlot TargetContext::load(StateReader& reader, std::span<cons
     const auto next = [&](SlotState::Extent extent, int shortest, int longest) {
         SlotState state{extent, reader.number(shortest, longest)};
         state.oldest = reader.number(0, state.length);
-        verifier_->from_blob(reader, state);
+        verifier_->load(reader, state);
         return state;
     };
     SavedSlot saved{.state = next(SlotState::kWhole, 0, std::min<int>(tokens.size(), n_ctx()))};
@@ -303,7 +309,7 @@ std::string TargetContext::describe_cache() const {
     for (double value : {own.rope_freq_base, own.rope_freq_scale, own.yarn_ext_factor, own.yarn_attn_factor,
                          own.yarn_beta_fast, own.yarn_beta_slow, static_cast<float>(own.n_ctx_orig_yarn)})
         text += concat(" ", std::hexfloat, value);
-    if (memory_) return concat(text, " ", memory_->slides());
+    if (memory_) return concat(text, " ", memory_->slides(), model_.describe_placement());
     return concat(text, " ", own.flash_attn, " ", own.kv_unified ? 1 : own.n_seq_max);
 }
 

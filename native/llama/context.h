@@ -127,6 +127,8 @@ private:
     std::string fallback_reason_;
     size_t replay_bytes_ = 0, scratch_bytes_ = 0;
     OffloadBytes offload_bytes_;
+    std::map<std::string, size_t>
+        stage_bytes_;  // what our passes take on each device, besides weights and the cache
     std::vector<Slot> slots_;
 };
 

@@ -32,8 +32,10 @@ public:
     size_t state_bytes(int slot) override { return llama_state_seq_get_size_ext(context_.get(), slot, 0); }
     SlotState save(int slot, int length, SlotState::Extent extent) override;
     void restore(int slot, const SlotState& state, const RestoredPart& = {}) override;
-    Blob to_blob(const SlotState& state) override { return Blob::of(state.data, state.bytes); }
-    void from_blob(StateReader& reader, SlotState& state) override {
+    void store(const SlotState& state, StoredState& stored) override {
+        stored.add(Blob::of(state.data, state.bytes));
+    }
+    void load(StateReader& reader, SlotState& state) override {
         const Blob& blob = reader.blob();
         state.bytes = blob.size();
         state.data = blob.joined();

@@ -5,7 +5,6 @@
 
 #include "core/checks.h"
 #include "core/test_hooks.h"
-#include "llama/importer.h"
 #include "llama/op_parameters.h"
 
 namespace pydflash {
@@ -22,69 +21,39 @@ std::vector<int> depth_first(const Tree& tree) {
     return order;
 }
 
+// A SlotState's data is a SlotState of each stage.
+const std::vector<SlotState>& states_of_stages(const SlotState& state) {
+    return *static_cast<const std::vector<SlotState>*>(state.data.get());
+}
+
+SlotState joined(std::vector<SlotState> of_stages) {
+    SlotState state = of_stages[0];
+    for (const SlotState& later : std::span(of_stages).subspan(1)) state.bytes += later.bytes;
+    state.data = std::make_shared<const std::vector<SlotState>>(std::move(of_stages));
+    return state;
+}
+
 }  // namespace
 
 FusedVerifier::FusedVerifier(const TargetModel& model, LlamaContext& context, const TargetOptions& options)
     : model_(model),
       context_(context),
       executor_(*model.executor()),
-      memory_(context, executor_),
       prompt_rows_(std::min({options.n_batch, executor_.prompt_rows(), context.n_ctx})) {
-    prompt_rows_ = std::min<int64_t>(prompt_rows_, int64_t{memory_.room()} * options.n_parallel);
+    for (const LayerRange& layers : model.layer_ranges()) stages_.emplace_back(context, layers);
+    prompt_rows_ = std::min<int64_t>(prompt_rows_, int64_t{memory().room()} * options.n_parallel);
     const int rows = std::max({context.max_rows, prompt_rows_, context.bidirectional_rows});
-    const std::vector<int>& layers = context.wanted_features().layers;
-    const int hidden = model.hidden_size(), feature_width = layers.size() * hidden,
-              vocab = model.vocab_size();
-    const auto floats = [&](size_t count, size_t width) {
-        scratch_bytes_ += sizeof(float) * count * width;
-        return executor_.allocate(model.dry_run() ? 0 : sizeof(float) * count * width);
-    };
 
     const TokenGraph source(context);
     context.keep_only_cache();
-    RowGraph graph(executor_, context.n_ctx);
-    graph.max_rows = rows;
-    graph.host_threads = model.n_threads();
-    Importer importer(model, source, memory_, graph);
-    if (!options.mmproj.empty()) {
-        require<Unsupported>(source.input_embeddings(), "it takes an image's rows in a way of its own");
-        importer.image_rows = image_rows_.emplace(model, rows).table();
-        scratch_bytes_ += image_rows_->bytes();
+    std::set<const ggml_tensor*> left_to_ggml;
+    for (const Stage* before = nullptr; Stage& stage : stages_) {
+        stage.compile(context, source, options, rows, std::exchange(before, &stage));
+        left_to_ggml.merge(stage.left_to_ggml);
     }
-    if (model.is_mtp()) {
-        mtp_inputs_ = floats(rows, hidden);
-        importer.mtp_state = graph.input(static_cast<float*>(mtp_inputs_.get()), hidden);
-    }
-    // Going layer by layer keeps the importer's recursion shallow.
-    for (int layer = 0; layer <= model.layers() && !model.is_mtp(); layer++)
-        importer.value(source.feature(layer));
-    const Value logits = importer.value(source.logits());
-    require<Unsupported>(logits.size() == vocab, "its head has ", logits.size(), " rows for ", vocab,
-                         " tokens");
-    require<Unsupported>(graph.recurrent() == model.recurrent(), "its recurrent layers are of another kind");
-    require_known_parameters(source.graph(), importer.left_to_ggml);
-    memory_.find_tensors(graph);
-
-    logits_ = floats(context.max_rows, vocab);
-    features_ = floats(rows, feature_width);
-    graph.output(logits, static_cast<float*>(logits_.get()), vocab, /*needed_by_prefill=*/false);
-    for (size_t i = 0; i < layers.size(); i++) {
-        graph.output(importer.value(source.feature(layers[i])),
-                     static_cast<float*>(features_.get()) + i * hidden, feature_width,
-                     !context.wanted_features().newest_only);
-    }
-    offload_bytes_ =
-        plan_offload(graph, size_t{1 << 20} * std::max(0, options.moe_cache_mib), model.dry_run());
-    scratch_bytes_ += memory_.table_bytes() + graph.constant_bytes;
-    const bool checkpoints = options.ctx_checkpoints && (model.recurrent() || memory_.slides());
-    if (checkpoints || options.cache_ram) scratch_bytes_ += memory_.staging_bytes();
-    if (model.dry_run()) {
-        scratch_bytes_ += scratch_bytes_of(std::move(graph), context.max_rows, rows);
-        return;
-    }
-    pass_.emplace(model.executor(), schedule(std::move(graph), context.max_rows, rows));
-    scratch_bytes_ += pass_->scheduled().scratch_bytes;
-    if (checkpoints || options.cache_ram) memory_.expect_snapshots(options.cache_ram ? context.n_ctx : 0);
+    require<Unsupported>(std::ranges::any_of(stages_, &Stage::recurrent) == model.recurrent(),
+                         "its recurrent layers are of another kind");
+    require_known_parameters(source.graph(), left_to_ggml);
 }
 
 bool FusedVerifier::like_a_gpu() const {
@@ -126,15 +95,25 @@ void FusedVerifier::add_subtree(const SlotDraft& draft, std::span<const int> nod
         rows_.back().nodes[node] = row_count_;
         add_row(tree.tokens[node], run_up + tree.depths[node] - top, node);
     }
-    for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
-        const std::vector<int32_t> cells = memory_.tables[cache].reserve(draft.slot, run_up + tree.size());
+    for (size_t cache = 0; cache < memory().tables.size(); cache++) {
+        std::vector<int32_t> cells;
+        for (Stage& stage : stages_)
+            cells = stage.memory.tables[cache].reserve(draft.slot, run_up + tree.size());
         sequence.cells[cache].assign(cells.begin(), cells.begin() + run_up);
         for (int node : nodes) sequence.cells[cache].push_back(cells[run_up + node]);
         for (int node = tree.parents[nodes[0]]; node >= 0; node = tree.parents[node])
             sequence.ancestors[tree.depths[node]][cache] = cells[node];
-        sequence.oldest[cache] = memory_.tables[cache].oldest(draft.slot);
+        sequence.oldest[cache] = memory().tables[cache].oldest(draft.slot);
     }
-    if (image_rows_) image_rows_->add(sequence, context_.images[draft.slot], {});
+    add_images({});
+}
+
+// To the last sequence.
+void FusedVerifier::add_images(std::span<const float* const> embeddings) {
+    Pass::Sequence& sequence = sequences_.back();
+    for (Stage& stage : stages_) {
+        if (stage.image_rows) stage.image_rows->add(sequence, context_.images[sequence.slot], embeddings);
+    }
 }
 
 // No row of a chunk is ever rejected, so its cells are committed at once.
@@ -142,11 +121,11 @@ void FusedVerifier::add_chunk(const PromptChunk& chunk) {
     Pass::Sequence& sequence = sequences_.emplace_back(Pass::Sequence{chunk.slot, chunk.length, chunk.slot});
     sequence.prompt = true;
     for (int i = 0; i < std::ssize(chunk.tokens); i++) add_row(chunk.tokens[i], i, -1);
-    if (image_rows_) image_rows_->add(sequence, context_.images[chunk.slot], chunk.embeddings);
-    for (size_t cache = 0; cache < memory_.tables.size(); cache++) {
-        CellTable& table = memory_.tables[cache];
-        sequence.cells[cache] = table.append(chunk.slot, chunk.tokens.size());
-        sequence.oldest[cache] = table.oldest(chunk.slot);
+    add_images(chunk.embeddings);
+    for (size_t cache = 0; cache < memory().tables.size(); cache++) {
+        for (Stage& stage : stages_)
+            sequence.cells[cache] = stage.memory.tables[cache].append(chunk.slot, chunk.tokens.size());
+        sequence.oldest[cache] = memory().tables[cache].oldest(chunk.slot);
     }
 }
 
@@ -155,7 +134,7 @@ void FusedVerifier::copy_mtp_inputs() {
     const size_t width = model_.hidden_size();
     for (size_t row = 0; row < inputs_.size();) {
         const Features::MtpInput first = inputs_[row];
-        float* to = static_cast<float*>(mtp_inputs_.get()) + row * width;
+        float* to = stages_.back().mtp_inputs + row * width;
         if (first.on_device) {
             std::vector<RowCopy> copies;
             for (int i = 0; row < inputs_.size() && inputs_[row].state == first.state + i * width; i++, row++)
@@ -175,7 +154,9 @@ void FusedVerifier::lay_out(std::span<const SlotDraft> drafts, std::span<const P
     rows_.clear();
     inputs_.clear();
     row_count_ = 0;
-    if (image_rows_) image_rows_->begin_pass();
+    for (Stage& stage : stages_) {
+        if (stage.image_rows) stage.image_rows->begin_pass();
+    }
     for (const SlotDraft& draft : drafts) {
         rows_.push_back(
             {row_count_, static_cast<int>(draft.run_up.size()), std::vector<int>(draft.tree.size())});
@@ -188,17 +169,24 @@ void FusedVerifier::lay_out(std::span<const SlotDraft> drafts, std::span<const P
     copy_mtp_inputs();
 }
 
+void FusedVerifier::run_stages() {
+    for (size_t i = 0; i < stages_.size(); i++) {
+        if (i > 0) stages_[i - 1].hand_over(stages_[i], row_count_);
+        stages_[i].pass->run(sequences_);
+    }
+}
+
 void FusedVerifier::verify(std::span<const SlotDraft> drafts, int best, std::span<const PromptChunk> chunks) {
     lay_out(drafts, chunks);
-    pass_->run(sequences_);
-    best_ = executor_.best(static_cast<float*>(logits_.get()), draft_rows_, model_.vocab_size(),
+    run_stages();
+    best_ = executor_.best(stages_.back().logits, draft_rows_, model_.vocab_size(),
                            std::min(best, model_.vocab_size()));
     best_count_ = best_.size() / draft_rows_;
 }
 
 Logits FusedVerifier::logits(int draft, int node) {
     const size_t row = rows_[draft].nodes[node], vocab = model_.vocab_size();
-    const float* values = static_cast<float*>(logits_.get()) + row * vocab;
+    const float* values = stages_.back().logits + row * vocab;
     return {best_.subspan(row * best_count_, best_count_),
             [this, values, vocab, fetched = static_cast<const float*>(nullptr)]() mutable {
                 return fetched ? fetched : fetched = executor_.fetch(values, vocab);
@@ -206,7 +194,7 @@ Logits FusedVerifier::logits(int draft, int node) {
 }
 
 FeatureRows FusedVerifier::features(int draft, std::span<const int> nodes) {
-    FeatureRows result{static_cast<float*>(features_.get()), executor_.on_host()};
+    FeatureRows result{stages_.back().features, executor_.on_host()};
     const DraftRows& own = rows_[draft];
     for (int i = 0; i < own.run_up; i++) result.rows.push_back(own.first + i);
     for (int node : nodes) result.rows.push_back(own.nodes[node]);
@@ -224,20 +212,29 @@ void FusedVerifier::commit(std::span<const SlotDraft> drafts, const std::vector<
             for (int node : paths[i]) rows.push_back(rows_[i].nodes[node] - rows_[i].first);
         }
         for (int node : paths[i]) cells.push_back(run_up + node);
-        for (CellTable& table : memory_.tables) table.commit(drafts[i].slot, cells);
+        for (Stage& stage : stages_) {
+            for (CellTable& table : stage.memory.tables) table.commit(drafts[i].slot, cells);
+        }
     }
-    if (model_.recurrent()) pass_->replay(std::span(sequences_).first(drafts.size()), replayed);
+    for (Stage& stage : stages_) stage.pass->replay(std::span(sequences_).first(drafts.size()), replayed);
 }
 
 void FusedVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& observe) {
     lay_out({}, chunks);
-    pass_->run(sequences_);
+    run_stages();
     observe_chunks(chunks, observe);
 }
 
 void FusedVerifier::begin_prefill(std::span<const PromptChunk> chunks) {
     lay_out({}, chunks);
-    pass_->begin(sequences_);
+    if (stages_.size() == 1) stages_[0].pass->begin(sequences_);
+}
+
+// Only GPUs have several stages, and those do not pause.
+bool FusedVerifier::resume_prefill(const std::function<bool()>& pause) {
+    if (stages_.size() == 1) return stages_[0].pass->resume(pause);
+    run_stages();
+    return true;
 }
 
 void FusedVerifier::observe_chunks(std::span<const PromptChunk> chunks, const Observe& observe) {
@@ -247,8 +244,44 @@ void FusedVerifier::observe_chunks(std::span<const PromptChunk> chunks, const Ob
         std::vector<int> rows(chunk.tokens.size());
         std::iota(rows.begin(), rows.end(), first);
         first += rows.size();
-        observe(chunk.slot, {static_cast<float*>(features_.get()), executor_.on_host(), std::move(rows)});
+        observe(chunk.slot, {stages_.back().features, executor_.on_host(), std::move(rows)});
     }
+}
+
+void FusedVerifier::rewind(int slot, int kept) {
+    for (Stage& stage : stages_) stage.memory.rewind(slot, kept);
+}
+
+size_t FusedVerifier::state_bytes(int slot) {
+    size_t total = 0;
+    for (const Stage& stage : stages_) total += stage.memory.state_bytes(slot);
+    return total;
+}
+
+SlotState FusedVerifier::save(int slot, int length, SlotState::Extent extent) {
+    std::vector<SlotState> states;
+    for (Stage& stage : stages_) states.push_back(stage.memory.save(slot, length, extent));
+    return joined(std::move(states));
+}
+
+void FusedVerifier::restore(int slot, const SlotState& state, const RestoredPart& part) {
+    for (size_t i = 0; i < stages_.size(); i++)
+        stages_[i].memory.restore(slot, states_of_stages(state)[i], part);
+}
+
+void FusedVerifier::store(const SlotState& state, StoredState& stored) {
+    for (size_t i = 0; i < stages_.size(); i++)
+        stored.add(stages_[i].memory.to_blob(states_of_stages(state)[i]));
+}
+
+void FusedVerifier::load(StateReader& reader, SlotState& state) {
+    std::vector<SlotState> states;
+    for (Stage& stage : stages_) stage.memory.from_blob(reader, states.emplace_back(state));
+    state = joined(std::move(states));
+}
+
+void FusedVerifier::clone(int slot, int source, int) {
+    for (Stage& stage : stages_) stage.memory.clone(slot, source);
 }
 
 }  // namespace pydflash

@@ -1,10 +1,9 @@
 // Verifies drafts and reads prompts with our own kernels, on llama.cpp's weights and cache.
 #pragma once
 
-#include "compile/offload.h"
-#include "llama/image_rows.h"
-#include "llama/kv_cache.h"
-#include "llama/llama_context.h"
+#include <deque>
+
+#include "llama/stage.h"
 
 namespace pydflash {
 
@@ -30,33 +29,25 @@ public:
 
     bool mixes_prompts() const override { return true; }
     int prompt_rows() const override { return prompt_rows_; }
-    int chunk_rows() const override { return std::min(prompt_rows_, memory_.room()); }
+    int chunk_rows() const override { return std::min(prompt_rows_, memory().room()); }
     void prefill(std::span<const PromptChunk> chunks, const Observe& observe) override;
     void begin_prefill(std::span<const PromptChunk> chunks) override;
-    bool resume_prefill(const std::function<bool()>& pause) override { return pass_->resume(pause); }
+    bool resume_prefill(const std::function<bool()>& pause) override;
     void observe_chunks(std::span<const PromptChunk> chunks, const Observe& observe) override;
 
-    int oldest(int slot) const override { return memory_.oldest(slot); }
-    void rewind(int slot, int kept) override { memory_.rewind(slot, kept); }
-    size_t state_bytes(int slot) override { return memory_.state_bytes(slot); }
-    SlotState save(int slot, int length, SlotState::Extent extent) override {
-        return memory_.save(slot, length, extent);
-    }
-    void restore(int slot, const SlotState& state, const RestoredPart& part) override {
-        memory_.restore(slot, state, part);
-    }
-    Blob to_blob(const SlotState& state) override { return memory_.to_blob(state); }
-    void from_blob(StateReader& reader, SlotState& state) override { memory_.from_blob(reader, state); }
-    void clone(int slot, int source, int) override { memory_.clone(slot, source); }
+    int oldest(int slot) const override { return memory().oldest(slot); }
+    void rewind(int slot, int kept) override;
+    size_t state_bytes(int slot) override;
+    SlotState save(int slot, int length, SlotState::Extent extent) override;
+    void restore(int slot, const SlotState& state, const RestoredPart& part) override;
+    void store(const SlotState& state, StoredState& stored) override;
+    void load(StateReader& reader, SlotState& state) override;
+    void clone(int slot, int source, int) override;
 
-    const MemoryParts& memory() const { return memory_; }
+    const std::deque<Stage>& stages() const { return stages_; }
 
-    // What is kept of a pass so that the recurrent states can follow its accepted paths.
-    size_t replay_bytes() const { return pass_ ? pass_->scheduled().replay_bytes : 0; }
-
-    // All that it takes on the device besides weights and the cache. In a dry run it is not allocated.
-    size_t scratch_bytes() const { return scratch_bytes_; }
-    const OffloadBytes& offload_bytes() const { return offload_bytes_; }  // which come on top
+    // The last stage's. All stages keep the same books, each for its own layers' tensors.
+    const MemoryParts& memory() const { return stages_.back().memory; }
 
 private:
     // Where a draft's tokens are among the rows of the last pass.
@@ -70,19 +61,16 @@ private:
     void add_subtree(const SlotDraft& draft, std::span<const int> nodes);
     void add_chunk(const PromptChunk& chunk);
     void add_row(int32_t token, int depth, int node);
+    void add_images(std::span<const float* const> embeddings);
     void copy_mtp_inputs();
+    void run_stages();
     void lay_out(std::span<const SlotDraft> drafts, std::span<const PromptChunk> chunks);
 
     const TargetModel& model_;
     LlamaContext& context_;
-    Executor& executor_;
-    MemoryParts memory_;
+    Executor& executor_;  // the last stage's
+    std::deque<Stage> stages_;
     int prompt_rows_;
-    size_t scratch_bytes_ = 0;
-    OffloadBytes offload_bytes_;
-    Memory logits_, features_, mtp_inputs_;
-    std::optional<ImageRows> image_rows_;
-    std::optional<Pass> pass_;
 
     // Of the last pass. The drafts' rows come first, and then the chunks'.
     std::vector<Pass::Sequence> sequences_;

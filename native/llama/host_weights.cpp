@@ -77,6 +77,16 @@ size_t HostWeights::bytes() const {
     return total;
 }
 
+std::string HostWeights::dense_names() const {
+    std::set<std::string> names;
+    for (const ggml_tensor* tensor : tensors_) {
+        if (!holds_experts(tensor)) names.insert(tensor->name);
+    }
+    std::string all;
+    for (const std::string& name : names) all += name + " ";
+    return all;
+}
+
 void HostWeights::check() const {
     size_t experts = 0, copied = 0;
     for (const ggml_tensor* tensor : tensors_) {

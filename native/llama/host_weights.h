@@ -24,6 +24,9 @@ public:
     bool has(const ggml_tensor* tensor) const { return tensors_.contains(tensor); }
     size_t bytes() const;
 
+    // Of the tensors that are no experts. Their place changes the arithmetic.
+    std::string dense_names() const;
+
     // Throws Unsupported if much of them is of a kind that would have to be copied to the GPU after all.
     void check() const;
 

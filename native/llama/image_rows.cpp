@@ -6,7 +6,8 @@
 
 namespace pydflash {
 
-ImageRows::ImageRows(const TargetModel& model, int max_rows) : model_(model) {
+ImageRows::ImageRows(const TargetModel& model, Executor& executor, int max_rows)
+    : model_(model), executor_(executor) {
     const llama_hparams& settings = model.get()->hparams;
     require<Unsupported>(llm_arch_supports_mixed_batch(model.get()->arch),
                          "it has other layers for images than for text");
@@ -20,7 +21,7 @@ ImageRows::ImageRows(const TargetModel& model, int max_rows) : model_(model) {
     }
     const int width = model.projector()->width();
     table_ = {nullptr, GGML_TYPE_F32, 1 + max_rows, width, sizeof(float) * width};
-    memory_ = model.executor()->allocate(model.dry_run() ? 0 : bytes());
+    memory_ = executor.allocate(model.dry_run() ? 0 : bytes());
     table_.data = memory_.get();
 }
 
@@ -29,6 +30,7 @@ void ImageRows::add(Pass::Sequence& sequence, const ImageLayout& images,
     if (images.tiles.empty()) return;
     const bool time_last = model_.get()->hparams.rope_section_order == LLAMA_ROPE_SECTION_ORDER_ZYXT;
     const int rows = sequence.tokens.size();
+    sequence.inputs.clear();  // Each stage of a pass gives them the same.
     for (int row = 0; row < rows; row++) {
         const int position = sequence.length + sequence.ancestors.size() + sequence.depths[row];
         Pass::RowInput& input = sequence.inputs.emplace_back(images.rope(position));
@@ -43,9 +45,8 @@ void ImageRows::add(Pass::Sequence& sequence, const ImageLayout& images,
             input.visible_end[cache] = bidirectional_[cache] ? tile->end : 0;
         // A tile's rows follow each other in memory, so they take one copy.
         if (row == 0 || position == tile->begin) {
-            model_.executor()->upload(static_cast<float*>(memory_.get()) + size_t(used_) * table_.cols,
-                                      embeddings[row],
-                                      std::min(rows - row, tile->end - position) * table_.stride);
+            executor_.upload(static_cast<float*>(memory_.get()) + size_t(used_) * table_.cols,
+                             embeddings[row], std::min(rows - row, tile->end - position) * table_.stride);
         }
     }
 }

@@ -10,7 +10,7 @@ namespace pydflash {
 class ImageRows {
 public:
     // Throws Unsupported for a model whose graph treats an image's rows in a way of its own.
-    ImageRows(const TargetModel& model, int max_rows);
+    ImageRows(const TargetModel& model, Executor& executor, int max_rows);
 
     // The embeddings of a pass's image rows, which BatchRow::image_row indexes. Row 0 is zeros, for all
     // tokens.
@@ -24,6 +24,7 @@ public:
 
 private:
     const TargetModel& model_;
+    Executor& executor_;
     Memory memory_;
     Matrix table_;
     std::array<bool, kMaxCaches> bidirectional_{};  // in the layers with full attention, and with a window

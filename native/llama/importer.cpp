@@ -60,9 +60,9 @@ int rope_axis(int pair, const int32_t* sections, bool interleaved) {
 
 }  // namespace
 
-Importer::Importer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory,
-                   RowGraph& graph)
-    : model_(model), source_(source), memory_(memory), graph_(graph) {
+Importer::Importer(const TargetModel& model, const LayerRange& layers, const TokenGraph& source,
+                   const MemoryParts& memory, RowGraph& graph)
+    : model_(model), layers_(layers), source_(source), memory_(memory), graph_(graph) {
     for (int i = 0; i < ggml_graph_n_nodes(source.graph()); i++) {
         const Tensor node = ggml_graph_node(source.graph(), i);
         if (node->op == GGML_OP_SET_ROWS) cache_writes_[node->view_src].push_back(node);
@@ -196,13 +196,11 @@ Matrix Importer::matrix(Tensor t, bool may_be_on_host) const {
                          "it has an input or a state that pydflash's kernels lack");
     Matrix found{t->data, t->type, static_cast<int>(ggml_nrows(t)), static_cast<int>(t->ne[0]), t->nb[1]};
     const bool on_host = ggml_backend_buffer_is_host(owner->buffer);
-    if (model_.holds(owner) || (may_be_on_host && on_host)) return found;
+    if (holds(owner) || (may_be_on_host && on_host)) return found;
 
     // llama.cpp leaves weights on the host where its GPU backend has no kernel for them. Ours may have one.
     // The small weights of an offloaded layer are copied too.
-    require<Unsupported>(
-        on_host && (model_.host_weights() || (model_.get()->devices.size() == 1 && model_.wholly_on_gpus())),
-        "its layers are not all on one device");
+    require<Unsupported>(on_host && (model_.host_weights() || model_.wholly_on_gpus()), kOnAnotherDevice);
     if (model_.dry_run()) {
         graph_.constant_bytes += ggml_nbytes(t);
     } else {
@@ -331,7 +329,7 @@ Value Importer::rows(Tensor t) {
     if (input == Input::kToken || input == Input::kPosition || per_layer) {
         const Matrix rows = matrix(table, /*may_be_on_host=*/true);
         return graph_.embedding(
-            rows, !model_.holds(viewed(table)),
+            rows, !holds(viewed(table)),
             input == Input::kPosition ? EmbeddingIndex::kPosition : EmbeddingIndex::kToken);
     }
     // A value for each of the chosen experts, of all or within each group.

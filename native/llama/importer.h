@@ -15,7 +15,9 @@ namespace pydflash {
 // kernels nor ggml's can run for a row by itself.
 class Importer {
 public:
-    Importer(const TargetModel& model, const TokenGraph& source, const MemoryParts& memory, RowGraph& graph);
+    // `layers` are those whose weights and caches it may reach.
+    Importer(const TargetModel& model, const LayerRange& layers, const TokenGraph& source,
+             const MemoryParts& memory, RowGraph& graph);
 
     Value mtp_state;    // the input of an MTP layer
     Matrix image_rows;  // see ImageRows::table(); without rows, the pass reads only tokens
@@ -26,9 +28,15 @@ public:
     std::set<const ggml_tensor*> left_to_ggml;  // the ops so far that ggml's kernels will run
 
     Value value(const ggml_tensor* tensor);
+    void assume(const ggml_tensor* tensor, Value value) {
+        values_[tensor] = value;
+    }  // an earlier stage's result
 
 private:
     using Tensor = const ggml_tensor*;
+
+    static constexpr const char* kOnAnotherDevice =
+        "a layer needs weights or a cache that lie on another device";
 
     Value translate(Tensor t);
     Value leaf(Tensor t);
@@ -80,10 +88,12 @@ private:
     Value selective_scan(Tensor t);
     RecurrenceLaunch recurrence_on(Tensor t, RecurrenceLaunch::Kind kind) const;
 
+    bool holds(Tensor t) const { return model_.holds(layers_, t); }
     bool is_offloaded(Tensor weights) const;
     Matrix matrix(Tensor weights, bool may_be_on_host = false) const;
 
     const TargetModel& model_;
+    const LayerRange& layers_;
     const TokenGraph& source_;
     const MemoryParts& memory_;
     RowGraph& graph_;

@@ -58,7 +58,7 @@ IndexerLaunch Importer::indexer_on(Tensor keys, IndexerLaunch::Kind kind) const 
         "it has a kind of sparse attention that pydflash's kernels lack");
     require<Unsupported>(!model_.projector() || !model_.projector()->bidirectional_rows(),
                          "it has sparse attention, and images whose rows see each other");
-    require<Unsupported>(model_.holds(cache), "its layers are not all on one device");
+    require<Unsupported>(holds(cache), kOnAnotherDevice);
     const int width = keys->ne[0];
     return {.kind = kind,
             .keys = {cache->data, cache->type, 0, width, ggml_row_size(cache->type, width)},

@@ -29,7 +29,7 @@ Value Importer::stored(Tensor cache_tensor, int cache, int value_columns) {
     const auto write = cache_writes_.find(cache_tensor);
     require<Unsupported>(write != cache_writes_.end(), "it reads a cache that it does not write");
     require<Unsupported>(write->second.size() == 1, "it writes to one cache twice");
-    require<Unsupported>(model_.holds(cache_tensor), "its layers are not all on one device");
+    require<Unsupported>(holds(cache_tensor), kOnAnotherDevice);
     require<Unsupported>(write->second[0]->src[0]->ne[0] == cache_tensor->ne[0], "flash attention is off");
     const Matrix cells{cache_tensor->data, cache_tensor->type, 0, static_cast<int>(cache_tensor->ne[0]),
                        cache_tensor->nb[1]};
@@ -66,6 +66,7 @@ Value Importer::attention(Tensor t) {
                            .soft_cap = parameter(t, 2)};
     if (borrowed) {
         const AttentionCache& table = borrowed->tables.at(cache);
+        require<Unsupported>(table.last_keys.cols, kOnAnotherDevice);
         launch.keys = table.last_keys;
         launch.values = table.last_values;
         launch.cells = table.map();
@@ -99,7 +100,7 @@ Value Importer::delta_rule(Tensor t) {
     const Tensor conv_states = viewed(input_of(input_of(window, GGML_OP_CONCAT), GGML_OP_GET_ROWS));
     const Tensor states = viewed(input_of(t->src[5], GGML_OP_GET_ROWS));
     const Value weights = value(conv->src[1]);
-    require<Unsupported>(model_.holds(states), "its layers are not all on one device");
+    require<Unsupported>(holds(states), kOnAnotherDevice);
     expect_plain(states->type == GGML_TYPE_F32 && conv_states->type == GGML_TYPE_F32 &&
                      conv_states->ne[0] == (weights.width - 1) * weights.count,
                  t);
@@ -122,7 +123,7 @@ RecurrenceLaunch Importer::recurrence_on(Tensor t, RecurrenceLaunch::Kind kind) 
     const bool copied = viewed(t)->op == GGML_OP_GET_ROWS;
     const Tensor states = viewed(copied ? viewed(t)->src[0] : t);
     expect_plain(states->op == GGML_OP_NONE && states->type == GGML_TYPE_F32, viewed(t));
-    require<Unsupported>(model_.holds(states), "its layers are not all on one device");
+    require<Unsupported>(holds(states), kOnAnotherDevice);
     return {.kind = kind,
             .states = static_cast<float*>(states->data) + offset_in_viewed(t),
             .slot_stride = states->ne[0],

@@ -112,7 +112,7 @@ std::string verdict_name(const TargetModel& model) {
     Dl_info library;
     dladdr(reinterpret_cast<const void*>(&check_against_llama), &library);
     std::string key = file_state(model.path().c_str()) + file_state(library.dli_fname) +
-                      model.output_device().description + model.executor()->name();
+                      model.describe_placement() + model.executor()->name();
     for (const TargetModel::Adapter& adapter : model.adapters())
         key += concat(file_state(adapter.path.c_str()), adapter.scale);
     return concat("logits-", std::hash<std::string>()(key));

@@ -10,6 +10,7 @@
 #include "core/checks.h"
 #include "core/ggml_log.h"
 #include "core/gguf_file.h"
+#include "core/test_hooks.h"
 #include "core/threads.h"
 #include "llama/host_weights.h"
 #include "llama/load_params.h"
@@ -105,10 +106,27 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
     try {
         executor_ = make_executor(output_device(), n_threads_);
         require<Unsupported>(on_cpu_ == output_device().is_cpu(), "its layers are not all on one device");
+        find_layer_ranges();
     } catch (const Unsupported& reason) {
         fallback_reason_ = reason.what();
     }
     if (!options.mmproj.empty()) projector_ = std::make_shared<Projector>(*this, options);
+}
+
+void TargetModel::find_layer_ranges() {
+    const int simulated = drafts() ? 0 : test_hooks().simulated_gpus;
+    std::vector<LayerRange> ranges = {{0, layers(), &output_device(), executor_}};
+    for (int layer = layers() - 1; layer >= 0 && !drafts(); layer--) {
+        const Device* device = &device_of(model_->dev_layer(layer));
+        require<Unsupported>(device->is_cpu() == on_cpu_, "some of its layers are on the CPU");
+        const bool simulated_border =
+            layer + 1 < layers() && layer * simulated / layers() != (layer + 1) * simulated / layers();
+        if (device->name == ranges.back().device->name && !simulated_border) continue;
+        require<Unsupported>(layer + 1 < layers(), "its output is on a GPU that has none of its layers");
+        ranges.back().first = layer + 1;
+        ranges.push_back({0, layer + 1, device, make_executor(*device, n_threads_)});
+    }
+    ranges_.assign(ranges.rbegin(), ranges.rend());
 }
 
 TargetModel::TargetModel(const TargetModel& whole, Role role)
@@ -119,6 +137,7 @@ TargetModel::TargetModel(const TargetModel& whole, Role role)
       n_threads_(whole.n_threads_),
       fallback_reason_(whole.fallback_reason_),
       executor_(whole.executor_),
+      ranges_{{0, whole.layers(), &whole.output_device(), executor_}},
       model_(whole.model_),
       vocab_(whole.vocab_),
       host_weights_(whole.host_weights_) {}
@@ -159,10 +178,19 @@ int TargetModel::window() const {
     return llama_model_n_swa(get());
 }
 
-bool TargetModel::holds(const ggml_tensor* tensor) const {
+bool TargetModel::holds(const LayerRange& range, const ggml_tensor* tensor) const {
     if (!tensor->buffer || (host_weights_ && host_weights_->has(tensor))) return false;
+    // A simulated GPU has only its own layers' weights.
+    if (int layer; on_cpu_ && ranges_.size() > 1 && std::sscanf(tensor->name, "blk.%d.", &layer) == 1)
+        return range.first <= layer && layer < range.end;
     if (on_cpu_) return ggml_backend_buffer_is_host(tensor->buffer);
-    return ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(output_device().ggml);
+    return ggml_backend_buffer_get_type(tensor->buffer) == ggml_backend_dev_buffer_type(range.device->ggml);
+}
+
+std::string TargetModel::describe_placement() const {
+    std::string text;
+    for (const LayerRange& range : ranges_) text += concat(" ", range.end, " ", range.device->description);
+    return host_weights_ ? concat(text, " ", host_weights_->dense_names()) : text;
 }
 
 bool TargetModel::wholly_on_gpus() const {
@@ -191,10 +219,15 @@ bool TargetModel::ends_generation(int32_t token) const {
     return llama_vocab_is_eog(vocab_, token);
 }
 
-const Device& TargetModel::output_device() const {
+// A model on the CPU must not start the GPUs.
+const Device& TargetModel::device_of(ggml_backend_dev_t ggml) const {
     if (on_cpu_) return find_device("cpu");
-    const auto found = std::ranges::find(devices(), model_->dev_output(), &Device::ggml);
+    const auto found = std::ranges::find(devices(), ggml, &Device::ggml);
     return found == devices().end() ? find_device("cpu") : *found;
+}
+
+const Device& TargetModel::output_device() const {
+    return device_of(model_->dev_output());
 }
 
 Array TargetModel::embedding() const {

@@ -15,6 +15,13 @@ namespace pydflash {
 class HostWeights;
 class Projector;
 
+// The layers first..end, which lie on one device, and our kernels there.
+struct LayerRange {
+    int first, end;
+    const Device* device;
+    std::shared_ptr<Executor> executor;
+};
+
 class TargetModel final : public Tokenizer {
 public:
     // A model may also draft for another, whole or with its layer for multi-token prediction (MTP) alone.
@@ -73,7 +80,13 @@ public:
 
     // Our kernels on the output device, for the drafter too. Null if there are none.
     const std::shared_ptr<Executor>& executor() const { return executor_; }
-    bool holds(const ggml_tensor* tensor) const;  // whether they can read it in place
+
+    // The last is on the output device. There are none if our kernels cannot run the layers where they are.
+    const std::vector<LayerRange>& layer_ranges() const { return ranges_; }
+    bool holds(const LayerRange& range,
+               const ggml_tensor* tensor) const;  // whether it can read that in place
+
+    std::string describe_placement() const;  // all about its weights' places that can change its bits
 
     // Null unless it was placed for our kernels on one GPU, with some weights in host memory.
     HostWeights* host_weights() const { return host_weights_.get(); }
@@ -101,6 +114,9 @@ public:
     std::vector<int32_t> image_tokens(int width, int height, int index) const override;
 
 private:
+    const Device& device_of(ggml_backend_dev_t ggml) const;
+    void find_layer_ranges();
+
     std::string path_;
     Role role_;
     bool on_cpu_, dry_run_;
@@ -108,6 +124,7 @@ private:
     int stretched_context_ = 0;
     std::string fallback_reason_;
     std::shared_ptr<Executor> executor_;
+    std::vector<LayerRange> ranges_;
     std::shared_ptr<llama_model> model_;
     const llama_vocab* vocab_;
     std::shared_ptr<HostWeights> host_weights_;

@@ -65,6 +65,9 @@ TokenGraph::TokenGraph(const LlamaContext& context)
     params.mctx = memory.get();
     params.n_outputs = 1;
     params.res = result_.get();
+    params.cb = [&](const llama_ubatch&, ggml_tensor* tensor, const char* name, int layer) {
+        if (std::string_view(name) == "l_out") layer_outputs_[layer] = tensor;
+    };
     model.build_graph(params);
     if (const ggml_tensor* rows = result_->t_inp_embd; rows && rows->op != GGML_OP_NONE)
         input_embeddings_ = model.hparams.n_embd_inp() == model.hparams.n_embd ? rows : rows->src[0];
@@ -83,6 +86,12 @@ const ggml_tensor* TokenGraph::logits() const {
 
 const ggml_tensor* TokenGraph::feature(int layer) const {
     return feature_tensor(*result_, layer, layers_);
+}
+
+const ggml_tensor* TokenGraph::layer_input(int layer) const {
+    if (feature(layer)) return feature(layer);
+    const auto found = layer_outputs_.find(layer - 1);
+    return found == layer_outputs_.end() ? nullptr : found->second;
 }
 
 TokenGraph::Input TokenGraph::input(const ggml_tensor* tensor) const {

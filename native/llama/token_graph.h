@@ -3,6 +3,7 @@
 
 #include <ggml.h>
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -24,7 +25,8 @@ public:
     const ggml_tensor* logits() const;
 
     const ggml_tensor* feature(int layer) const;
-    int slots() const { return slots_; }  // of the context
+    const ggml_tensor* layer_input(int layer) const;  // also of most models that give no features
+    int slots() const { return slots_; }              // of the context
 
     // The token's embedding, whose place an image's row would take. Null if the graph has no such place.
     const ggml_tensor* input_embeddings() const { return input_embeddings_; }
@@ -47,6 +49,7 @@ public:
 private:
     const int layers_, slots_;
     std::unique_ptr<llm_graph_result> result_;
+    std::map<int, const ggml_tensor*> layer_outputs_;
     const ggml_tensor* input_embeddings_ = nullptr;
 };
 

@@ -120,8 +120,8 @@ public:
     virtual void restore(int slot, const SlotState& state, const RestoredPart& part = {}) = 0;
 
     // A state's data as plain bytes, and back into a state that has its extent and its positions.
-    virtual Blob to_blob(const SlotState& state) = 0;
-    virtual void from_blob(StateReader& reader, SlotState& state) = 0;
+    virtual void store(const SlotState& state, StoredState& stored) = 0;
+    virtual void load(StateReader& reader, SlotState& state) = 0;
 
     // Gives a slot all that another has, which is `length` tokens.
     virtual void clone(int slot, int source, int length) {

@@ -132,10 +132,12 @@ struct Gpus {
             backend = ggml_backend_load(backend_path.c_str());
             if (!backend) problem = "ggml's CUDA backend does not start: " + take_logged_errors();
         }
-        for (const int i : usable) {
-            const bool known = backend && i < static_cast<int>(ggml_backend_reg_dev_count(backend));
-            devices.push_back({concat("cuda:", i), kernels->describe(i),
-                               known ? ggml_backend_reg_dev_get(backend, i) : nullptr, i, true});
+        // GGML_CUDA_DEVICES makes ggml show more GPUs than there are, and deal them out over the cards.
+        const int known = backend ? ggml_backend_reg_dev_count(backend) : 0;
+        for (int i = 0; i < std::max(count, known); i++) {
+            if (!std::ranges::count(usable, i % count)) continue;
+            devices.push_back({concat("cuda:", i), kernels->describe(i % count),
+                               i < known ? ggml_backend_reg_dev_get(backend, i) : nullptr, i % count, true});
         }
     }
 

@@ -29,6 +29,7 @@ class _TestHooks(ctypes.Structure):
         ("extended_op", ctypes.c_char_p),
         ("lacked_op", ctypes.c_char_p),
         ("simulated_gpu_bytes", ctypes.c_int64),
+        ("simulated_gpus", ctypes.c_int),
         ("on_expert_fetch", _OnExpertFetch),
     )
 
@@ -47,6 +48,7 @@ def _set(
     extended_op=None,
     lacked_op=None,
     simulated_gpu_bytes=0,
+    simulated_gpus=0,
     on_expert_fetch=None,
 ):
     _hooks.clock = clock or _Clock()
@@ -58,6 +60,7 @@ def _set(
     _hooks.extended_op = extended_op
     _hooks.lacked_op = lacked_op
     _hooks.simulated_gpu_bytes = simulated_gpu_bytes
+    _hooks.simulated_gpus = simulated_gpus
     _hooks.on_expert_fetch = on_expert_fetch or _OnExpertFetch()
 
 
