@@ -246,8 +246,9 @@ def test_a_fine_tune_may_put_its_tokens_in_the_place_of_padding_and_special_ones
 
 def test_what_cannot_draft_is_refused_by_name(pair, rig, tmp_path):
     alone, hybrid = pair("mtp beside").files[1], pair("hybrid").files[1]
+    (tmp_path / "lone").mkdir()
     with pytest.raises(ModelError, match="has no MTP layer; name the file that holds it"):
-        rig.load(target("hybrid").save(tmp_path / "lone.gguf"), None, spec_type="draft-mtp")
+        rig.load(target("hybrid").save(tmp_path / "lone" / "hybrid.gguf"), None, spec_type="draft-mtp")
     with pytest.raises(ModelError, match="is only an MTP layer; name it with -md"):
         rig.load(alone)
     with pytest.raises(ModelError, match="hidden size is 128, but the target's is 64"):
