@@ -75,15 +75,15 @@ void make_pool(RowGraph& graph, const LayerKind& kind) {
     const auto numbers = [&](size_t count) {
         return static_cast<int32_t*>(allocate(sizeof(int32_t) * count));
     };
-    const ExpertPool pool{
-        .size = static_cast<int>(kind.places),
-        .places = numbers(kind.entries()),
-        .entries = numbers(kind.places),
-        .credits = numbers(kind.places),
-        .missing = numbers(kind.experts()),
-        .counters = static_cast<ExpertPool::Counters*>(allocate(sizeof(ExpertPool::Counters)))};
-    const std::vector<int32_t> nowhere(kind.entries(), -1);
-    graph.executor.upload(pool.places, nowhere.data(), sizeof(int32_t) * nowhere.size());
+    const ExpertPool pool{.size = static_cast<int>(kind.places),
+                          .places = numbers(kind.entries()),
+                          .usage = reinterpret_cast<uint32_t*>(numbers(kind.entries())),
+                          .entries = numbers(kind.places),
+                          .missing = numbers(kind.experts()),
+                          .misses = numbers(1)};
+    const std::vector<int32_t> none(kind.entries(), -1);
+    graph.executor.upload(pool.places, none.data(), sizeof(int32_t) * kind.entries());
+    graph.executor.upload(pool.entries, none.data(), sizeof(int32_t) * kind.places);
 
     std::vector<Matrix> cached;
     for (const MatmulNode* node : kind.layers[0]) {

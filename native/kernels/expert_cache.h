@@ -12,25 +12,25 @@ namespace pydflash {
 // The places for experts of one shape, which several layers share. There are at least as many as one layer
 // has experts. An entry is an expert of one of those layers: layer * experts + expert.
 struct ExpertPool {
-    struct Counters {
-        int32_t filled;  // the places after these have never been used
-        int32_t hand;    // the next place that may be given up
-        int32_t misses;  // of the present layer
-    };
-
     int size;
     int32_t* places;   // of each entry, or -1
-    int32_t* entries;  // of each place
-    int32_t* credits;  // of each place: how often the hand will pass it by
+    uint32_t* usage;   // of each entry: how often rounds have chosen it of late
+    int32_t* entries;  // of each place, or -1
     int32_t* missing;  // the present layer's experts that are to be fetched
-    Counters* counters;
+    int32_t* misses;   // their number
 };
 
+// The experts that are used least give up their places. Their age would be a poor guide: the layers take
+// turns, so the oldest expert is often the next one that is needed.
 struct ExpertFetch {
     static constexpr int kMaxMatrices = 4;
 
-    // An expert that is chosen gains a credit. With more, the cache would be slow to follow a new text.
-    static constexpr int kMaxCredits = 7;
+    // A layer's usage falls by one part in so many with each round, so the cache follows a new text.
+    static constexpr int kFadingRounds = 32;
+
+    // So many threads look for places. Each has a stripe of the pool, and offers the best place in that.
+    static constexpr int kStripes = 256;
+    static constexpr uint64_t kNoOffer = UINT64_MAX;
 
     // One of an expert's matrices.
     struct Part {
@@ -46,45 +46,35 @@ struct ExpertFetch {
 
     PYDFLASH_INLINE int32_t* places() const { return pool.places + first_entry; }
 
-    // Comes once for each chosen expert, in any order. False if it is missing.
-    PYDFLASH_INLINE bool note_choice(int expert, bool for_prompt) const {
-        const int place = places()[expert];
-        if (place >= 0 && !for_prompt && pool.credits[place] < kMaxCredits) pool.credits[place]++;
-        return place >= 0;
+    // Comes first, for each expert in any order, and says whether to fetch it. A prompt chooses nearly all
+    // experts, which says little about the next rounds. So it adds no usage, and its misses replace each
+    // other.
+    PYDFLASH_INLINE bool is_missed(int expert, bool chosen, bool for_prompt) const {
+        uint32_t& usage = pool.usage[first_entry + expert];
+        if (!for_prompt) usage += (chosen ? 1 << 20 : 0) - usage / kFadingRounds;
+        return chosen && places()[expert] < 0;
     }
 
-    // Then one thread gives the missing ones places, by the CLOCK algorithm with counts. A prompt chooses
-    // nearly all experts, which says little about the next rounds. So its misses take turns in the pool's
-    // first places.
-    PYDFLASH_INLINE void place_misses(const uint8_t* chosen, bool for_prompt) const {
-        ExpertPool::Counters counters = *pool.counters;
-        const auto is_needed = [&](int place) {
-            const unsigned expert = pool.entries[place] - first_entry;
-            return expert < static_cast<unsigned>(experts) && chosen[expert];
-        };
-        counters.misses = 0;
-        for (int expert = 0, next_for_prompt = 0; expert < experts; expert++) {
-            if (chosen[expert] != kMissing) continue;
-            int place = counters.filled;
-            if (place < pool.size) {
-                counters.filled++;
-            } else {
-                do {
-                    place = for_prompt ? next_for_prompt++ : counters.hand;
-                    if (!for_prompt) counters.hand = place + 1 < pool.size ? place + 1 : 0;
-                } while (is_needed(place) || (!for_prompt && pool.credits[place]-- > 0));
-                pool.places[pool.entries[place]] = -1;
-            }
-            pool.entries[place] = first_entry + expert;
-            pool.credits[place] = 0;
-            places()[expert] = place;
-            pool.missing[counters.misses++] = expert;
+    // Lower offers are better, and no two are equal.
+    PYDFLASH_INLINE uint64_t offer(int stripe, const uint8_t* chosen) const {
+        uint64_t best = kNoOffer;
+        for (int place = stripe; place < pool.size; place += kStripes) {
+            const int entry = pool.entries[place], expert = entry - first_entry;
+            if (expert >= 0 && expert < experts && chosen[expert]) continue;
+            const uint64_t own = uint64_t{entry < 0 ? 0 : pool.usage[entry] + 1} << 32 | place;
+            if (own < best) best = own;
         }
-        *pool.counters = counters;
+        return best;
     }
 
-    // The values of `chosen`.
-    enum : uint8_t { kNotChosen, kCached, kMissing };
+    // Gives an offered place to a missing expert. If there are fewer offers than misses, the stripes offer
+    // again.
+    PYDFLASH_INLINE void accept(uint64_t offer, int expert) const {
+        const int place = static_cast<uint32_t>(offer);
+        if (pool.entries[place] >= 0) pool.places[pool.entries[place]] = -1;
+        pool.entries[place] = first_entry + expert;
+        places()[expert] = place;
+    }
 };
 
 }  // namespace pydflash

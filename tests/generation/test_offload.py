@@ -124,6 +124,21 @@ def test_the_cache_follows_the_text_and_outlasts_a_prompt(load):
     assert misses([*random_prompt(128), 9], 9, 1)[0] <= targets.EXPERTS
 
 
+@pytest.mark.usefixtures("simulated")
+def test_a_cache_that_is_smaller_than_one_tokens_experts_still_has_hits(load):
+    """The layers take turns, so a cache that gave up its oldest experts would never have one."""
+    target = targets.routed_by_token(model("moe", layers=12))
+    generator = load(target, override_tensor=ALL_EXPERTS, moe_cache_mib=13)
+    places = round(
+        12 * targets.EXPERTS * generator.info.expert_cache_bytes / generator.info.host_expert_bytes
+    )
+    assert targets.EXPERTS < places < 12 * targets.USED_EXPERTS
+    hits = []
+    with hooks(on_expert_fetch=lambda found, _: hits.append(found)):
+        generator.generate([7], temperature=0, max_tokens=12, logit_bias={7: 1000})
+    assert sum(hits[-12:]) >= places - 2 * targets.USED_EXPERTS
+
+
 def test_what_our_kernels_cannot_offload_runs_on_ggmls(load):
     for target, options, reason in [
         (model("dense", "f16", layers=2), {"n_gpu_layers": 2}, "not quantised"),

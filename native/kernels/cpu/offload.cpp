@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 
 #include "core/test_hooks.h"
 #include "kernels/functions.h"
@@ -76,20 +77,27 @@ void fetch_experts(const MatmulLaunch& launch, int rows, bool for_prompt) {
     const ExpertFetch& fetch = *launch.fetch;
     std::vector<uint8_t> chosen(fetch.experts);
     for (int i = 0; i < rows * launch.used; i++)
-        chosen[as_index(*launch.ids.at(i / launch.used, i % launch.used), launch.experts)] =
-            ExpertFetch::kCached;
+        chosen[as_index(*launch.ids.at(i / launch.used, i % launch.used), launch.experts)] = true;
+    std::vector<int> missing;
     for (int expert = 0; expert < fetch.experts; expert++) {
-        if (chosen[expert] && !fetch.note_choice(expert, for_prompt)) chosen[expert] = ExpertFetch::kMissing;
+        if (fetch.is_missed(expert, chosen[expert], for_prompt)) missing.push_back(expert);
     }
-    fetch.place_misses(chosen.data(), for_prompt);
-    const std::span<const int32_t> missing(fetch.pool.missing, fetch.pool.counters->misses);
+    for (size_t placed = 0; placed < missing.size();) {
+        std::set<uint64_t> offers;
+        for (int stripe = 0; stripe < ExpertFetch::kStripes; stripe++)
+            offers.insert(fetch.offer(stripe, chosen.data()));
+        offers.erase(ExpertFetch::kNoOffer);
+        for (uint64_t offer : offers) {
+            if (placed < missing.size()) fetch.accept(offer, missing[placed++]);
+        }
+    }
     for (const ExpertFetch::Part& part : std::span(fetch.parts, fetch.part_count)) {
         for (int expert : missing)
             std::copy_n(part.all + expert * part.bytes, part.bytes,
                         part.cached + fetch.places()[expert] * part.bytes);
     }
     if (test_hooks().on_expert_fetch && !for_prompt)
-        test_hooks().on_expert_fetch(std::ranges::count(chosen, ExpertFetch::kCached), missing.size());
+        test_hooks().on_expert_fetch(std::ranges::count(chosen, 1) - missing.size(), missing.size());
 }
 
 }  // namespace pydflash

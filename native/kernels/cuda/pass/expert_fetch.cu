@@ -3,33 +3,37 @@
 namespace pydflash::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = ExpertFetch::kStripes;
 constexpr int kLoadsInFlight = 4;  // of each thread. PCIe needs many, since each takes microseconds
 
 __global__ void __launch_bounds__(kThreads)
     place_experts(const Batch* batch, int most_rows, const Choices choices, const ExpertFetch fetch,
                   bool for_prompt) {
     extern __shared__ uint8_t chosen[];
+    __shared__ uint64_t offers[kThreads];
+    __shared__ int misses;
     const int vectors = min(batch->rows.size, most_rows) * choices.used;
-    for (int expert = threadIdx.x; expert < fetch.experts; expert += kThreads)
-        chosen[expert] = ExpertFetch::kNotChosen;
+    for (int expert = threadIdx.x; expert < fetch.experts; expert += kThreads) chosen[expert] = false;
+    if (threadIdx.x == 0) misses = 0;
     pdl_wait_and_trigger();
     __syncthreads();
     for (int vector = threadIdx.x; vector < vectors; vector += kThreads)
-        chosen[choices.expert(vector)] = ExpertFetch::kCached;
+        chosen[choices.expert(vector)] = true;
     __syncthreads();
-    bool missing = false;
     for (int expert = threadIdx.x; expert < fetch.experts; expert += kThreads) {
-        if (!chosen[expert] || fetch.note_choice(expert, for_prompt)) continue;
-        chosen[expert] = ExpertFetch::kMissing;
-        missing = true;
+        if (fetch.is_missed(expert, chosen[expert], for_prompt))
+            fetch.pool.missing[atomicAdd(&misses, 1)] = expert;
     }
-    const bool any_missing = __syncthreads_or(missing);
-    if (threadIdx.x != 0) return;
-    if (any_missing) {
-        fetch.place_misses(chosen, for_prompt);
-    } else {
-        fetch.pool.counters->misses = 0;
+    __syncthreads();
+    if (threadIdx.x == 0) *fetch.pool.misses = misses;
+    for (int placed = 0; placed < misses;) {
+        const uint64_t own = offers[threadIdx.x] = fetch.offer(threadIdx.x, chosen);
+        const int offered = __syncthreads_count(own != ExpertFetch::kNoOffer);
+        int turn = placed;
+        for (const uint64_t other : offers) turn += other < own;
+        if (own != ExpertFetch::kNoOffer && turn < misses) fetch.accept(own, fetch.pool.missing[turn]);
+        placed += offered;
+        __syncthreads();
     }
 }
 
@@ -37,7 +41,7 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void __launch_bounds__(kThreads) copy_experts(const __grid_constant__ ExpertFetch fetch) {
     pdl_wait_and_trigger();
     const ExpertFetch::Part& part = fetch.parts[blockIdx.y];
-    const size_t words = part.bytes / sizeof(uint4), all_words = words * fetch.pool.counters->misses;
+    const size_t words = part.bytes / sizeof(uint4), all_words = words * *fetch.pool.misses;
     const size_t threads = static_cast<size_t>(gridDim.x) * kThreads;
     for (size_t first = blockIdx.x * kThreads + threadIdx.x; first < all_words;
          first += kLoadsInFlight * threads) {
