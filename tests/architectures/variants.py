@@ -70,7 +70,9 @@ VARIANTS = {
     "kimi-k31+sparse": ("kimi-k31+moe", SPARSE),
     "llama4+scout": ("llama4+moe", {"expert_count": 16, "expert_used_count": 1}),
     "minimax-m3+sparse": ("minimax-m3+moe", {"attention.indexer.top_k": 4}),
-    "mistral-large4+sparse": ("mistral-large4+moe", SPARSE),
+    # Its attention is sharp. With 16 keys, llama.cpp's own Q8_0 logits move by 0.13 of their spread if the
+    # norms' weights change by 2e-4, so no two engines could agree.
+    "mistral-large4+sparse": ("mistral-large4+moe", {"attention.indexer.top_k": 32}),
     "mistral3+ministral": (
         "mistral3",
         YARN | {"attention.temperature_scale": 0.1, "rope.scaling.yarn_log_multiplier": 1.0},
