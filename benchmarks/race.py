@@ -21,6 +21,7 @@ from suite import cases
 from suite.cases import Case
 from suite.floors import Limits, measure_limits
 from suite.runner import Result, Runner, random_files, write_missing
+from suite.splits import Split
 from suite.worker import Worker
 
 from pydflash.bench.machine import find_device
@@ -39,6 +40,12 @@ def own_measure(text: str) -> cases.Measure:
     if sizes.get(measure.kind) != len(measure.sizes) or min(measure.sizes, default=1) < 1:
         raise argparse.ArgumentTypeError(f"{text} is none of\n{cases.MEASURES}")
     return measure
+
+
+def share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most 1")
+    return float(text)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -94,6 +101,12 @@ def parse_arguments() -> argparse.Namespace:
     add("-md", "--model-draft", help="a drafter, or none")
     add("-f", "--file", help="a prompt a line, or JSON Lines (default: the built-in prompts)")
     add("--measure", nargs="+", type=own_measure, help="default: chat")
+    add(
+        "--cached-experts",
+        type=share,
+        metavar="SHARE",
+        help="give the GPU room for only this share of the experts",
+    )
 
     cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args = parser.parse_args(sys.argv[1:cut])
@@ -112,6 +125,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def chosen_case(name: str, args: argparse.Namespace) -> Case:
     case = cases.CASES[name]
+    if name == "own" and args.cached_experts:
+        case = replace(case, split=Split(cached_experts=args.cached_experts))
     if name == "own" and args.measure:
         peer = None if args.measure[0].kind == "load" else case.peer
         return replace(case, measures=tuple(args.measure), peer=peer)

@@ -9,6 +9,8 @@ import gguf
 from pydflash.bench import pairs
 from pydflash.bench.weights import TYPES
 
+from .splits import Split
+
 CLIENT_PROMPT, CLIENT_REPLY = 256, 128  # tokens
 OWN_TOKENS = 16  # that follow a shared or restored prefix
 DRAFTED = 7  # tokens a round
@@ -67,6 +69,7 @@ class RandomModel:
     weights: str = "q4_k"
     layers: int | None = None
     tiny: bool = False
+    even_routing: bool = False
 
     @property
     def sizes(self) -> pairs.Shape:
@@ -80,7 +83,8 @@ class RandomModel:
 
     def file_name(self, role: str) -> str:
         size = "tiny" if self.tiny else f"{self.sizes.num_hidden_layers}-layers"
-        return f"{self.shape}-{size}-{self.weights if role == 'target' else role}.gguf"
+        weights = f"{self.weights}-even" if self.even_routing else self.weights
+        return f"{self.shape}-{size}-{weights if role == 'target' else role}.gguf"
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,7 @@ class Case:
     peer: Literal["llama-server", "llama-bench", "llama-batched-bench"] | None = "llama-server"
     drafts: bool = True
     flags: tuple[str, ...] = ()
+    split: Split | None = None
 
     @property
     def slots(self) -> int:
@@ -145,6 +150,13 @@ CACHES = {
     "27b-prefix": Case(RandomModel("27b", layers=16), measures("prefix:4+20000")),
     "27b-restore": Case(RandomModel("27b"), measures("restore:32000")),
 }
+_SPLIT = measures("round:128 prompt:2048")
+_6_GB = Split(cached_experts=0.37)  # of the 30B-A3B's
+SPLITS = {
+    "moe-split": Case(RandomModel("30b-a3b"), _SPLIT, drafts=False, split=_6_GB),
+    "moe-split-even": Case(RandomModel("30b-a3b", even_routing=True), _SPLIT, drafts=False, split=_6_GB),
+    "27b-split": Case(RandomModel("27b"), _SPLIT, split=Split(host_layers=1 / 3)),
+}
 OTHERS = {
     "27b-load": Case(RandomModel("27b"), measures("load"), None, drafts=False),
     "8b-plain": Case(RandomModel("8b"), measures("round:128"), drafts=False),
@@ -153,11 +165,12 @@ OTHERS = {
     "own": Case(None, measures("chat")),
     "same-bits": Case(None, measures("same-bits"), None),
 }
-CASES = MAIN | BY_TYPE | GEMMS | FAMILIES | CACHES | OTHERS
+CASES = MAIN | BY_TYPE | GEMMS | FAMILIES | CACHES | SPLITS | OTHERS
 GROUPS = {
     "main": list(MAIN),
     "types": list(BY_TYPE),
     "gemms": list(GEMMS),
     "families": list(FAMILIES),
     "caches": list(CACHES),
+    "splits": list(SPLITS),
 }

@@ -42,7 +42,7 @@ def write_missing(case: Case, folder: Path) -> None:
         if path.exists():
             continue
         if role == "target":
-            pairs.write_target(path, case.model.sizes, case.model.weights)
+            pairs.write_target(path, case.model.sizes, case.model.weights, case.model.even_routing)
         else:
             pairs.write_drafter(path, case.model.sizes)
 
@@ -67,7 +67,11 @@ class Runner:
         flags = [*self._case.flags, *self._args.flags]
         work = Work(self._target, self._draft, flags[flags.index("-ctk") + 1] if "-ctk" in flags else "f16")
         peer = self._args.stock and self._case.peer
-        stock = dict(self._guarded(peer, self._stock())) if peer else {}
+        ours, settings = self._case.split.flags(self._target) if self._case.split else ([], [[]])
+        stock: dict[Measure, float] = {}
+        for setting in settings if peer else ():
+            for measure, figure in self._guarded(" ".join([peer, *setting]), self._stock(setting)):
+                stock[measure] = min(figure, stock.get(measure, figure))
 
         def result(measure: Measure, ours: float | None) -> Result:
             if measure.kind == "gemm":  # a whole pass, so the matmuls alone are faster
@@ -76,7 +80,7 @@ class Runner:
             floor = work.floor_ms(measure, limits)
             return Result(str(measure), measure.unit, ours, stock.pop(measure, None), floor)
 
-        for measure, figure in self._guarded("pydflash", self._ours()):
+        for measure, figure in self._guarded("pydflash", self._ours(ours)):
             yield result(measure, figure)
         yield from [result(measure, None) for measure in list(stock)]
 
@@ -86,7 +90,7 @@ class Runner:
         except Exception as error:
             self.errors.append(f"{side}: {error}")
 
-    def _ours(self) -> Figures:
+    def _ours(self, placement: list[str]) -> Figures:
         args, measures = self._args, self._case.measures
         if measures[0].kind in ("rows", "gemm"):
             rows = [measure.sizes[0] for measure in measures]
@@ -97,9 +101,9 @@ class Runner:
         elif measures[0].kind == "load":
             yield from loads.first_and_second_load(self._worker, self._target, args.device, args.threads)
         else:
-            yield from self._served([sys.executable, "-m", "pydflash", "serve"], self._draft)
+            yield from self._served([sys.executable, "-m", "pydflash", "serve", *placement], self._draft)
 
-    def _stock(self) -> Figures:
+    def _stock(self, placement: list[str]) -> Figures:
         args, case = self._args, self._case
         program = str(args.stock / str(case.peer))
         if case.peer == "llama-bench":
@@ -116,7 +120,7 @@ class Runner:
             command = [program, *self._model_flags(), "-c", str(case.slots * self._context())]
             yield case.measures[0], passes.llama_batched_bench(command, case.slots, args.timeout)
         else:
-            yield from self._served([program], self._draft_with_tokenizer())
+            yield from self._served([program, *placement], self._draft_with_tokenizer())
 
     def _served(self, program: list[str], draft: Path | None) -> Figures:
         args, case = self._args, self._case

@@ -38,9 +38,9 @@ def write_pair(folder: Path, shape: Shape) -> tuple[Path, Path]:
     return target, draft
 
 
-def write_target(path: Path, shape: Shape, weights: str = "q4_k") -> None:
+def write_target(path: Path, shape: Shape, weights: str = "q4_k", even_routing: bool = False) -> None:
     """`weights` is a type, or one of `weights.MIXES`."""
-    _write(random_target(shape, weights), shape, path)
+    _write(random_target(shape, weights, even_routing), shape, path)
 
 
 def write_drafter(path: Path, shape: Shape) -> None:

@@ -39,11 +39,17 @@ class Shape:
         return self.intermediate_size // self.experts_used
 
 
-def random_target(shape: Shape, weights: str) -> Model:
-    """`weights` is a type, or the name of a mix of types. The head is Q6_K."""
+def random_target(shape: Shape, weights: str, even_routing: bool = False) -> Model:
+    """`weights` is a type, or the name of a mix of types. The head is Q6_K.
+
+    Random attention adds much the same to every token, so they all choose much the same experts. With
+    `even_routing` it does the same work but adds next to nothing, and each token chooses its own.
+    """
     random = RandomTensors(weights)
     ends = _embeddings_and_head(random, shape)
     keys, layers = _FAMILIES[shape.architecture](random, shape)
+    for layer in layers if even_routing else ():
+        layer["attn_norm.weight"] = random.uniform(shape.hidden_size, low=1e-3, high=2e-3)
     return _model(shape, keys, ends, dict(enumerate(layers)))
 
 

@@ -1,4 +1,4 @@
-"""The benchmark suite, on tiny models. The last two tests need a stock build of llama.cpp."""
+"""The benchmark suite, on tiny models. The last tests need a stock build of llama.cpp."""
 
 import json
 import math
@@ -6,10 +6,12 @@ from xml.etree import ElementTree
 
 import pytest
 
+import pydflash
 from pydflash.bench import pairs, targets, weights
 from pydflash.formats.check import checked_header
 from pydflash.formats.gguf_file import from_header
 from tests.support.benchmarks import script
+from tests.support.hooks import hooks
 
 
 def race(folder, *flags):
@@ -87,6 +89,34 @@ def test_experts_whose_rows_do_not_suit_a_k_quant_are_written_as_q5_0(tmp_path):
     assert down.read().std() == pytest.approx(96**-0.5, rel=0.1)
 
 
+def test_even_routing_leaves_a_cache_of_experts_only_the_hits_of_chance(tmp_path):
+    shape = pairs.Shape("qwen3moe", 512, 512, 8, 2048, 2, 1, experts=32, experts_used=8)
+
+    def hit_rate(even_routing):
+        pairs.write_target(file := tmp_path / f"{even_routing}.gguf", shape, "q4_k", even_routing)
+        with hooks(simulated_gpu_bytes=1 << 40):
+            generator = pydflash.Generator(
+                file,
+                False,
+                device="cpu",
+                n_ctx=512,
+                n_threads=1,
+                override_tensor=[("exps", "cpu")],
+                moe_cache_mib=6,
+            )
+        counts = []
+        with hooks(on_expert_fetch=lambda *own: counts.append(own)):
+            generator.generate(
+                list(range(300, 428)), temperature=0, max_tokens=48, ignore_eos=True, speculation="off"
+            )
+        hits, misses = map(sum, zip(*counts, strict=True))
+        return hits / (hits + misses), generator.info.expert_cache_bytes / generator.info.host_expert_bytes
+
+    (even, share), (usual, _) = hit_rate(True), hit_rate(False)
+    print(even, share, usual)
+    assert even == pytest.approx(share, abs=0.06) and usual > 1.5 * share
+
+
 @pytest.mark.slow
 def test_only_the_first_load_is_checked(tmp_path):
     done, rows = race(tmp_path, "27b-load")
@@ -132,6 +162,14 @@ def test_both_sides_give_figures(stock, tmp_path):
     assert done.returncode == 0, done.stderr
     assert len(rows) == 8 and all(row["ratio"] > 0 for row in rows.values())
     assert not list(tmp_path.glob("*.gguf"))
+
+
+@pytest.mark.slow
+def test_both_servers_take_the_flags_of_a_split(stock, tmp_path):
+    done, rows = race(tmp_path, "splits", "--stock", stock)
+    assert done.stderr.count("failed: llama-server") == done.stderr.count("-cmoe --moe-cache-mib 5 ") == 2
+    assert "MoE cache requires a GPU" in done.stderr
+    assert len(rows) == 6 and all(row["ratio"] > 0 for row in rows.values())
 
 
 @pytest.mark.slow
