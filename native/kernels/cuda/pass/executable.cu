@@ -217,19 +217,19 @@ public:
 
     void run(const Batch& batch, int begin, int end) override {
         const OnDevice on(device_);
-        host_ops_.rethrow();
         if (batch.round_rows == batch.rows.size) {
             if (begin == 0) executor_.upload(batch_.get(), &batch, batch.bytes);
             check(cudaGraphLaunch(graph(padded_rows(batch.rows.size), batch.walks.size, begin, end),
                                   queue_.stream),
                   "launch a pass");
-            return;
+        } else {
+            if (begin == 0) uploader_.upload(batch_.get(), batch, queue_.stream);
+            const Launches& launches = batch.rows.size > kMaxPassRows ? wide_ : narrow_;
+            const int border = std::clamp(program_.prefill_launches, begin, end);
+            launches.enqueue(target(batch.rows.size, &batch), matmuls_, batch.walks.size, begin, border);
+            launches.enqueue(target(batch.round_rows), matmuls_, batch.walks.size, border, end);
         }
-        if (begin == 0) uploader_.upload(batch_.get(), batch, queue_.stream);
-        const Launches& launches = batch.rows.size > kMaxPassRows ? wide_ : narrow_;
-        const int border = std::clamp(program_.prefill_launches, begin, end);
-        launches.enqueue(target(batch.rows.size, &batch), matmuls_, batch.walks.size, begin, border);
-        launches.enqueue(target(batch.round_rows), matmuls_, batch.walks.size, border, end);
+        host_ops_.finish();
     }
 
     void replay(const Batch& batch) override {

@@ -85,13 +85,13 @@ void CUDART_CB HostOps::compute(void* pointer) {
                            staged.out);
     } catch (...) {
         std::fill_n(staged.out.data, count * staged.out.width, NAN);
-        const std::lock_guard lock(owner.mutex_);
         owner.error_ = std::current_exception();
     }
 }
 
-void HostOps::rethrow() {
-    const std::lock_guard lock(mutex_);
+void HostOps::finish() {
+    if (ops_.empty()) return;
+    check(cudaStreamSynchronize(queue_.stream), "finish its work");
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 

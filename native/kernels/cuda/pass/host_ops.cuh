@@ -3,7 +3,6 @@
 #pragma once
 
 #include <exception>
-#include <mutex>
 
 #include "kernels/cuda/pass/launches.cuh"
 #include "kernels/executor.h"
@@ -18,8 +17,9 @@ public:
     // `index` counts the program's HostLaunches.
     void launch(const Target& target, int index) const;
 
-    // Throws what a function has thrown since the last call. Its results were NaN.
-    void rethrow();
+    // Waits for the ops of a pass, and throws what one has thrown. They may read the model's mapped file,
+    // which is watched only until the step ends.
+    void finish();
 
 private:
     // An op, with its inputs and its result in pinned memory.
@@ -38,7 +38,6 @@ private:
     // One op runs at a time, so all share this pinned memory.
     Memory row_count_, rows_, values_;
 
-    std::mutex mutex_;
     std::exception_ptr error_;
 };
 
