@@ -30,7 +30,7 @@ def spread(rig):
 
     def spread(load, count=2):
         if rig.device != "cpu":
-            return load(device=",".join(gpus[:2]))
+            return load(device=",".join(gpus[:2]), tensor_split=[45, 55])
         with hooks(simulated_gpus=count):
             return load()
 
