@@ -133,6 +133,8 @@ void bind_options(nb::module_& m) {
         .def_rw("lookup_max", &R::lookup_max)
         .def_rw("cache_salt", &R::cache_salt)
         .def_rw("save_conversation", &R::save_conversation)
+        .def_rw("label", &R::label)
+        .def_rw("replaces", &R::replaces)
         .def_rw("prompt_logprobs", &R::prompt_logprobs)
         .def_rw("prompt_logprobs_start", &R::prompt_logprobs_start)
         .def(
@@ -295,7 +297,7 @@ void bind_generator(nb::module_& m) {
         .def_prop_ro("tokenizer", &Generator::tokenizer)
         .def("submit", &Generator::submit, "request"_a, WithoutGil())
         .def("cancel", &Generator::cancel, "request"_a)
-        .def("erase", &Generator::erase, "request"_a, WithoutGil())
+        .def("erase", &Generator::erase, "labels"_a, WithoutGil())
         .def("progress", &Generator::progress)
         .def("cache_usage", &Generator::cache_usage)
         .def("step", &Generator::step, WithoutGil());

@@ -31,9 +31,8 @@ void translate(const std::exception_ptr& thrown, void*) {
     } catch (const OutOfMemory& error) {
         set_error(PyExc_MemoryError, error);
     } catch (const std::filesystem::filesystem_error& error) {
-        set_error(
-            error.code() == std::errc::no_such_file_or_directory ? PyExc_FileNotFoundError : PyExc_OSError,
-            error);
+        errno = error.code().value();
+        PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
     }
 }
 

@@ -53,11 +53,15 @@ public:
         return last_id_;
     }
 
-    int erase(const Request& request) {
-        std::vector<int> idle = free_slots();
+    int erase(const std::vector<uint64_t>& labels) {
         // A paused pass still writes to the slot of a request that has been cancelled.
-        for (int slot : prompts_.paused_slots()) std::erase(idle, slot);
-        return cache_.erase(idle, *make_job(request));
+        prompts_.drop_paused();
+        while (!prompts_.paused_slots().empty()) guarded(prompts_.paused_slots(), [&] { prompts_.resume(); });
+        std::vector<uint64_t> ended = labels;
+        for (const std::unique_ptr<Job>& job : jobs_) {
+            if (job) std::erase(ended, job->request.label);
+        }
+        return cache_.erase(ended);
     }
 
     void cancel(uint64_t id) {
@@ -327,8 +331,10 @@ void Generator::cancel(uint64_t request) {
     engine_->cancel(request);
 }
 
-int Generator::erase(const Request& request) {
-    return engine_->erase(request);
+int Generator::erase(const std::vector<uint64_t>& labels) {
+    int tokens = 0;
+    engine_->files->read([&] { tokens = engine_->erase(labels); });
+    return tokens;
 }
 
 int Generator::running() const {

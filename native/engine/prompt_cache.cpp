@@ -116,6 +116,10 @@ int PromptCache::idlest(std::span<const int> slots) const {
 // two then share the prefix.
 int PromptCache::choose_slot(std::span<const int> free, const Job& job) const {
     const int other = idlest(free);
+    if (const std::optional<uint64_t> label = job.request.replaces) {
+        const auto own = std::ranges::find(free, *label, [&](int slot) { return slots_[slot].label; });
+        return own == free.end() ? other : *own;
+    }
     const std::optional<int> best = best_slot(free, job);
     if (!best || better_than(offered_by(*best, job), job)) return other;
     const bool spared = (target_.shares_cells() || !max_bytes_) && target_.tokens(other).empty() &&
@@ -168,6 +172,7 @@ void PromptCache::share_prefix(int index, const Job& job) {
         rewind(index, 0, 0);
     }
     slot.salt = job.request.cache_salt;
+    slot.label = job.request.label;
     rewind_for(index, job);
 }
 
@@ -239,8 +244,10 @@ std::shared_ptr<const PromptCache::Saved> PromptCache::load(const Job& job) cons
     const auto tokens = std::span(job.tokens).first(job.tokens.size() - 1);
     StateReader reader(job.request.restore->content().state);
     try {
-        Saved saved{
-            .settled = reader.number(0, tokens.size()), .salt = job.request.cache_salt, .job = job.id};
+        Saved saved{.settled = reader.number(0, tokens.size()),
+                    .salt = job.request.cache_salt,
+                    .label = job.request.label,
+                    .job = job.id};
         saved.target = target_.load(reader, tokens);
         StateReader::expect(saved.target.tokens.size() == tokens.size());
         saved.target.images = job.images;
@@ -252,17 +259,16 @@ std::shared_ptr<const PromptCache::Saved> PromptCache::load(const Job& job) cons
     }
 }
 
-int PromptCache::erase(std::span<const int> free, const Job& job) {
-    const int whole = job.tokens.size() - 1;
+int PromptCache::erase(std::span<const uint64_t> labels) {
     size_t longest = 0;
-    for (int slot : free) {
-        if (shared_with(slot, job) < std::max(whole, 1)) continue;
+    for (int slot = 0; slot < std::ssize(slots_); slot++) {
+        if (!std::ranges::count(labels, slots_[slot].label)) continue;
         longest = std::max(longest, target_.tokens(slot).size());
+        release(slot);
         clear(slot);
     }
     saved_.remove_if([&](const std::shared_ptr<const Saved>& saved) {
-        const bool goes =
-            saved->salt == job.request.cache_salt && shared_prefix(job, saved->target) >= std::max(whole, 1);
+        const bool goes = std::ranges::count(labels, saved->label);
         if (goes) longest = std::max(longest, saved->target.tokens.size());
         return goes;
     });
@@ -271,7 +277,8 @@ int PromptCache::erase(std::span<const int> free, const Job& job) {
 
 PromptCache::Saved PromptCache::copy_of(int slot) {
     return {target_.save(slot), sources_.save(slot),
-            std::min<int>(slots_[slot].settled, target_.tokens(slot).size()), slots_[slot].salt};
+            std::min<int>(slots_[slot].settled, target_.tokens(slot).size()), slots_[slot].salt,
+            slots_[slot].label};
 }
 
 void PromptCache::save(int slot, uint64_t job) {

@@ -41,7 +41,7 @@ public:
     StoredState store(int slot);
 
     // See Generator.
-    int erase(std::span<const int> free, const Job& job);
+    int erase(std::span<const uint64_t> labels);
 
     void clear(int slot);
     void clear_all();  // the slots, and host memory
@@ -53,6 +53,7 @@ private:
         std::vector<SavedDrafter> drafters;
         int settled;
         std::string salt;
+        uint64_t label = 0;
         uint64_t job = 0;  // the request that was preempted, which gets it back even without cache_prompt
 
         size_t bytes() const;
@@ -62,6 +63,7 @@ private:
         int64_t last_used = 0;
         int settled = 0;  // the tokens that its conversation's next prompt will share with the last one
         std::string salt;
+        uint64_t label = 0;                   // see Request
         std::shared_ptr<const Saved> coming;  // what restore_prefix() will put in it
     };
 

@@ -74,7 +74,7 @@ def written_whole(path: Path, *, private: bool) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if error.errno and not error.filename:  # A failed write names no file.
+        if error.errno and error.filename in (None, str(partial)):  # A failed write names no file.
             error.filename = str(path)
         raise
     finally:

@@ -65,10 +65,10 @@ class Engine:
             raise
         return request
 
-    def erase(self, request: _native.Request) -> int:
-        """Drops the cached conversations that begin with its prompt, and gives the tokens of the longest."""
+    def erase(self, labels: list[int]) -> int:
+        """Drops the caches that requests with these labels have left, and gives the tokens of the longest."""
         with self._lock:
-            return self._idle_native().erase(request)
+            return self._idle_native().erase(labels)
 
     def step(self) -> bool:
         """Says whether any request is left."""

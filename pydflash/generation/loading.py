@@ -167,8 +167,9 @@ def check_loaded(models: Models, device: str, given: LoadOptions, info: Generato
     if models.wants_drafter and info.chain_refusal:
         warn(f"the drafter cannot be used: {info.chain_refusal}", DraftWarning)
     if info.n_ctx > info.n_ctx_train > 0:
+        option = "n_ctx_per_slot (--kv-unified-per-slot)" if given.get("n_ctx_per_slot") else "n_ctx (-c)"
         warn(
-            f"n_ctx (-c) is {info.n_ctx}, but the target was trained on {info.n_ctx_train} tokens; "
+            f"{option} is {info.n_ctx}, but the target was trained on {info.n_ctx_train} tokens; "
             "expect poor text past that length",
             UserWarning,
         )

@@ -61,6 +61,7 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
             reply = await intake.run(
                 make_reply, generator, settings, body, renders=isinstance(body, ChatRequest)
             )
+            reply.taken_slots = ticket.slots
             await ticket.start(limits.bounded(reply.jobs), reply.delivery, reply.slot)
             if body.stream:
                 headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -70,7 +71,6 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
                 events = _events(ticket, reply, interval)
                 return StreamingResponse(events, headers=headers, media_type="text/event-stream")
             updates = [one async for batch in ticket.updates() for one in batch if isinstance(one, Update)]
-            reply.slot = ticket.slot
             updates.sort(key=lambda update: update.job)
             return await intake.run(lambda: wire.json_response(reply.whole(updates)))
 
@@ -183,7 +183,6 @@ async def _events(ticket: Ticket, reply: Reply, ping_interval: int) -> AsyncIter
     patience, last_sent = ping_interval if ping_interval > 0 else None, time.monotonic()
     try:
         async for batch in ticket.updates(patience):
-            reply.slot = ticket.slot
             events = "".join(
                 reply.events(one) if isinstance(one, Update) else reply.progress(one) for one in batch
             )

@@ -150,7 +150,9 @@ class LlamaReply(Reply):
 
     def progress(self, progress: Progress) -> str:
         part = {"index": progress.job, "content": "", "tokens": [], "stop": False}
-        return wire.event(part | self._counts(Stats(progress.prompt.total)) | prompt_progress(progress))
+        return wire.event(
+            part | self._counts(progress.job, Stats(progress.prompt.total)) | prompt_progress(progress)
+        )
 
     def events(self, update: Update) -> str:
         """As llama-server's, the event that stops a stream holds no text."""
@@ -176,7 +178,7 @@ class LlamaReply(Reply):
     def _part(self, update: Update) -> Json:
         tokens = update.new.tokens if self._with_tokens else []
         part = {"index": update.job, "content": update.new.text, "tokens": tokens, "stop": False}
-        part |= self._counts(update.new.stats)
+        part |= self._counts(update.job, update.new.stats)
         logprobs = self._logprobs(update)
         return part if logprobs is None else part | {"completion_probabilities": logprobs}
 
@@ -194,14 +196,14 @@ class LlamaReply(Reply):
             "prompt": self._generator.detokenize(prompt),
             # A long grammar or list comes back once, not with every choice.
             "generation_settings": (self._short_settings if job else self._settings) | {"seed": output.seed},
-            **self._counts(stats),
+            **self._counts(job, stats),
             "tokens_cached": stats.cached_tokens,
             "timings": timings(stats),
         }
 
-    def _counts(self, stats: Stats) -> Json:
+    def _counts(self, job: int, stats: Stats) -> Json:
         return {
-            "id_slot": self.slot,
+            "id_slot": self.taken_slots.get(job, self.slot),
             "tokens_evaluated": stats.prompt_tokens,
             "tokens_predicted": stats.tokens,
         }

@@ -32,6 +32,8 @@ class Reply(ABC):
         self._generator, self._model, self._body = generator, model, body
         self.slot = body.id_slot % generator.info.n_parallel if body.id_slot >= 0 else -1
         """The one that the request names. As in llama-server, -1 is any, and larger numbers wrap around."""
+        self.taken_slots: dict[int, int] = {}
+        """Of the jobs that have ended."""
         self._piece = functools.cache(functools.partial(_piece, generator))
         if (schema := options.get("json_schema")) is not None:  # Here, no slot waits while it compiles.
             options = {**options, "grammar": schema_grammar(schema), "json_schema": None}

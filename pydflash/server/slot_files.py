@@ -1,7 +1,10 @@
 """llama-server's POST /slots/{id}: a slot's conversation is saved to a file, restored from one, or erased."""
 
 import asyncio
+import errno
+import os
 import time
+import unicodedata
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -60,7 +63,9 @@ class SlotFiles:
     @staticmethod
     def _path(folder: Path, client: str | None, name: str) -> Path:
         """Each API key has its own folder, since a restored conversation confirms guesses at its text."""
-        plain = name.isprintable() and not {"/", "\\"} & set(name) and not name.startswith(".")
+        plain = not name.startswith(".") and not any(
+            c in "/\\" or unicodedata.category(c)[0] == "C" for c in name
+        )
         if not plain or not 0 < len(name.encode()) <= _LONGEST_NAME:
             raise refuse(
                 "filename",
@@ -77,40 +82,63 @@ class SlotFiles:
             raise refuse("id_slot", f"slot {slot} has no conversation to save")
         if text.restored_with_images:
             raise refuse("id_slot", "its images came from a file; send the conversation's next turn first")
-        request = await self._run(ticket, self._request_for(text, save=True))
-        path.parent.mkdir(0o700, exist_ok=True)
-        return await self._on_disk(lambda: write_conversation(request, path))
+        if len(text.tokens) > self._generator.info.n_ctx:
+            raise refuse(
+                "id_slot", "its conversation has outgrown the context, so no prompt could go on from it"
+            )
+        request = await self._run(ticket, self._saving_request(text), text.labels[-1])
+
+        def write() -> ConversationFile:
+            path.parent.mkdir(0o700, exist_ok=True)
+            return write_conversation(request, path)
+
+        return await self._on_disk(write, f"write {path.name}")
 
     async def _restore(self, ticket: Ticket, slot: int, path: Path) -> ConversationFile:
         if not path.exists():
             raise ApiError(404, f"there is no saved conversation {path.name}", param="filename")
-        native = await self._on_disk(lambda: restoring_request(path))
-        file = ConversationFile.of(await self._run(ticket, native), path)
-        self._worker.slot_texts.put(ticket.client, slot, SlotText.restored(native.prompt, native.cache_salt))
+        native = await self._on_disk(lambda: restoring_request(path), f"read {path.name}")
+        if len(native.prompt) >= (n_ctx := self._generator.info.n_ctx):
+            raise refuse(
+                "filename",
+                f"{path.name} has {len(native.prompt)} tokens, too many for the context of {n_ctx}",
+            )
+        if not native.cache_salt.startswith(ticket.salt_prefix):  # It was saved without this key.
+            native.cache_salt = ticket.salt_prefix + native.cache_salt
+        texts = self._worker.slot_texts
+        label = texts.new_label()
+        file = ConversationFile.of(await self._run(ticket, native, label), path)
+        texts.put(ticket.client, slot, SlotText.restored(native.prompt, native.cache_salt, label))
         return file
 
     async def _erase(self, ticket: Ticket, slot: int) -> int:
         if (text := self._worker.slot_texts.pop(ticket.client, slot)) is None:
             return 0
-        return await self._worker.erase(self._request_for(text, save=False))
+        return await self._worker.erase(list(text.labels))
 
-    def _request_for(self, text: SlotText, *, save: bool) -> _native.Request:
+    def _saving_request(self, text: SlotText) -> _native.Request:
         """A reply may have filled the context, which a prompt must not."""
         tokens = text.tokens[: self._generator.info.n_ctx - 1]
         prompt = PromptTokens(tokens, images) if (images := images_of(text.tokens)) else tokens
         native = self._generator._native_request(prompt, {"max_tokens": 0, "cache_salt": text.salt})
-        native.save_conversation = save
+        native.save_conversation = True
         return native
 
-    async def _run(self, ticket: Ticket, native: _native.Request) -> Request:
-        await ticket.start([Job(native.prompt, {"max_tokens": 0}, native)], "whole")
+    async def _run(self, ticket: Ticket, native: _native.Request, label: int) -> Request:
+        await ticket.start([Job(native.prompt, {"max_tokens": 0}, native, label)], "whole")
         async for _ in ticket.updates():
             pass
         assert ticket.native_request
         return ticket.native_request
 
-    async def _on_disk(self, work: Callable[[], T]) -> T:
+    async def _on_disk(self, work: Callable[[], T], action: str) -> T:
+        """A client is not told the server's paths."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._disk, work)
+        except OSError as error:
+            ApiError.fault(error)  # for the log
+            raise ApiError(
+                500, f"the server cannot {action}: {os.strerror(error.errno or errno.EIO)}"
+            ) from None
         except Exception as error:
             raise ApiError.of(error) from None

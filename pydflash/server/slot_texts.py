@@ -1,24 +1,30 @@
 """The slots as clients see them.
 
 The generator gives a request whichever of its slots suits the prompt. So a client's slot numbers are only
-names for its last conversations, and each API key has its own.
+names for its last conversations, and each API key has its own. Each request's caches carry a label, by which
+the generator finds them again.
 """
 
+import itertools
 from collections import defaultdict
 from typing import NamedTuple
+
+_MOST_LABELS = 1024  # of one slot
 
 
 class SlotText(NamedTuple):
     tokens: list[int]
     """A prompt with its images, and the reply."""
     salt: str | None
+    labels: tuple[int, ...]
+    """Of the requests that it came from, the newest last."""
     restored_with_images: bool = False
     """Then `tokens` end before the first image, since a file has no pixels."""
 
     @classmethod
-    def restored(cls, tokens: list[int], salt: str) -> "SlotText":
+    def restored(cls, tokens: list[int], salt: str, label: int) -> "SlotText":
         has_images = -1 in tokens
-        return cls(tokens[: tokens.index(-1)] if has_images else tokens, salt, has_images)
+        return cls(tokens[: tokens.index(-1)] if has_images else tokens, salt, (label,), has_images)
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
@@ -36,17 +42,34 @@ class SlotTexts:
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self._texts = defaultdict[str | None, dict[int, SlotText]](dict)
+        self._clock = itertools.count(1)
+        self._written: dict[tuple[str | None, int], int] = {}
 
-    def choose(self, client: str | None, prompt: list[int]) -> int:
-        """The slot whose text the prompt mostly continues, or else an empty one, or else the idlest."""
+    def new_label(self) -> int:
+        """Labels rise with time, and none is 0."""
+        return next(self._clock)
+
+    def newest_label(self, client: str | None, slot: int) -> int:
+        """For an empty slot, one that no cache has."""
+        text = self.get(client, slot)
+        return text.labels[-1] if text else self.new_label()
+
+    def choose(self, client: str | None, prompt: list[int], label: int) -> int:
+        """The slot whose text the prompt mostly continues. Or else it clears an empty one, or the idlest.
+
+        A request does not continue a text that ended after it began. Those two only share a prefix.
+        """
         texts = self._texts[client]
         shares = {
             slot: _common_length(text.tokens, prompt) / max(len(text.tokens), 1)
             for slot, text in texts.items()
+            if self._written[client, slot] < label
         }
         if shares and max(shares.values()) > 0.5:
             return max(shares, key=shares.__getitem__)
-        return min(set(range(self._slots)) - texts.keys() or [next(iter(texts))])
+        slot = min(set(range(self._slots)) - texts.keys() or [next(iter(texts))])
+        self.pop(client, slot)
+        return slot
 
     def get(self, client: str | None, slot: int) -> SlotText | None:
         return self._texts[client].get(slot)
@@ -55,5 +78,7 @@ class SlotTexts:
         return self._texts[client].pop(slot, None)
 
     def put(self, client: str | None, slot: int, text: SlotText) -> None:
-        self.pop(client, slot)
-        self._texts[client][slot] = text
+        """The text takes over the slot's labels, so that erasing it also drops its earlier versions."""
+        earlier = old.labels if (old := self.pop(client, slot)) else ()
+        self._texts[client][slot] = text._replace(labels=(*earlier, *text.labels)[-_MOST_LABELS:])
+        self._written[client, slot] = next(self._clock)

@@ -28,6 +28,9 @@ class Job(NamedTuple):
     options: Options
     native: _native.Request | None = None
     """In place of those two, for a job that saves or restores a conversation."""
+    label: int = 0
+    replaces: int | None = None
+    """These two are the generator's, which the ticket fills in."""
 
 
 class Update(NamedTuple):
@@ -67,16 +70,20 @@ class Ticket:
         self._worker = worker
         self.client = client
         """Stands for the API key, if the server has keys."""
+        self.salt_prefix = "" if client is None else f"{client}:"
         # These three are for the log. The worker's thread writes the first.
         self.stats: dict[int, Stats] = {}
         self.finish_reasons: set[str] = set()
         self.error: ApiError | None = None
         self.native_request: Request | None = None
         """Of a job that has `native`. The worker's thread sets it."""
-        self.slot = -1
-        """The one that the request names, or once a job has ended, the one that its text has taken."""
+        self.written: dict[int, list[int]] = {}
+        """The tokens so far of each job that has begun. The worker's thread writes them."""
+        self.slots: dict[int, int] = {}
+        """The slot that each job's text has taken, once it has ended."""
+        self._named_slot = -1
         self._slot: asyncio.Lock | None = None
-        self._jobs: list[Job] = []
+        self.jobs: list[Job] = []
         self._places = self._unfinished = 0
         self._loop = asyncio.get_running_loop()
         self._inbox = asyncio.Queue[Update | Progress | ApiError | None]()
@@ -101,15 +108,20 @@ class Ticket:
             await lock.acquire()
         finally:
             self._worker.held_back -= waiting
-        self.slot, self._slot = slot, lock
+        self._named_slot, self._slot = slot, lock
 
     async def start(self, jobs: Sequence[Job], delivery: Delivery, slot: int = -1) -> None:
         """Returns once the generator has accepted all the jobs."""
         if slot >= 0:
             await self.hold_slot(slot)
-        self._jobs = list(map(self._salted, jobs))
+        texts, named = self._worker.slot_texts, self._named_slot
+        replaces = texts.newest_label(self.client, named) if named >= 0 else None
+        self.jobs = [
+            self._salted(job)._replace(label=job.label or texts.new_label(), replaces=replaces)
+            for job in jobs
+        ]
         self._unfinished = len(jobs)
-        self._worker.admit(self, self._jobs, delivery)
+        self._worker.admit(self, self.jobs, delivery)
         await self._next()
 
     async def updates(self, patience: float | None = None) -> AsyncIterator[list[Update | Progress]]:
@@ -141,7 +153,11 @@ class Ticket:
                     await asyncio.sleep(0)  # so that a backlog does not hold the other clients up
 
     def close(self) -> None:
+        """What a job had written when its client hung up stays its slot's text."""
         self._worker.tickets.discard(self)
+        for number, tokens in list(self.written.items()) if self._places else ():
+            if number not in self.slots and self.jobs[number].native is None:
+                self._remember(number, tokens)
         self._release(self._places)
         if self._unfinished:
             self._worker.withdraw(self)
@@ -158,25 +174,32 @@ class Ticket:
         """No salt of a client's own can reach another key's cache."""
         if self.client is None:
             return job
-        salt = f"{self.client}:{job.options.get('cache_salt') or ''}"
+        salt = self.salt_prefix + (job.options.get("cache_salt") or "")
         return job._replace(options=job.options | {"cache_salt": salt})
 
     def _receive(self, message: Update | Progress | ApiError | None) -> None:
-        """A job that has ended frees its place at once, however slowly the client reads."""
+        """A job that has ended frees its place at once, however slowly the client reads.
+
+        One that saves or restores keeps it until its file has been dealt with.
+        """
         if isinstance(message, ApiError):
             self._release(self._places)
-        elif isinstance(message, Update) and message.output and self._places:
-            job = self._jobs[message.job]
-            if job.native is None:  # Otherwise it keeps its slot until its file has been dealt with.
-                self._remember(job, message.output)
-                self._release(1)
+        elif (
+            isinstance(message, Update)
+            and message.output
+            and self._places
+            and not self.jobs[message.job].native
+        ):
+            self._remember(message.job, message.output.tokens)
+            self._release(1)
         self._inbox.put_nowait(message)
 
-    def _remember(self, job: Job, output: Output) -> None:
-        texts = self._worker.slot_texts
-        if self.slot < 0:
-            self.slot = texts.choose(self.client, job.prompt)
-        texts.put(self.client, self.slot, SlotText(job.prompt + output.tokens, job.options.get("cache_salt")))
+    def _remember(self, number: int, written: list[int]) -> None:
+        texts, job, slot = self._worker.slot_texts, self.jobs[number], self._named_slot
+        slot = self.slots[number] = slot if slot >= 0 else texts.choose(self.client, job.prompt, job.label)
+        texts.put(
+            self.client, slot, SlotText(job.prompt + written, job.options.get("cache_salt"), (job.label,))
+        )
 
     def _release(self, places: int) -> None:
         self._places -= places
@@ -242,13 +265,13 @@ class Worker:
     def withdraw(self, ticket: Ticket) -> None:
         self._orders.put(partial(self._drop, ticket, "cancelled"))
 
-    async def erase(self, request: _native.Request) -> int:
+    async def erase(self, labels: list[int]) -> int:
         result = Future[int]()
 
         def order() -> None:
             if result.set_running_or_notify_cancel():
                 try:
-                    result.set_result(self._generator._engine.erase(request))
+                    result.set_result(self._generator._engine.erase(labels))
                 except Exception as error:
                     result.set_exception(ApiError.of(error))
 
@@ -291,10 +314,11 @@ class Worker:
     def _admit(self, ticket: Ticket, jobs: Sequence[Job], delivery: Delivery) -> None:
         try:
             for number, job in enumerate(jobs):
-                if job.native is None:
-                    request = self._generator.submit(job.prompt, **job.options)
-                else:
-                    request = ticket.native_request = self._generator._engine.submit(job.native)
+                native = job.native or self._generator._native_request(job.prompt, job.options)
+                native.label, native.replaces = job.label, job.replaces
+                request = self._generator._engine.submit(native)
+                if job.native:
+                    ticket.native_request = request
                 unread = PromptProgress(len(job.prompt), 0, 0, 0.0)
                 self._requests[request] = _Running(
                     ticket, number, delivery, next(self._ids), job.options, unread
@@ -307,6 +331,7 @@ class Worker:
     def _forward(self, request: Request, running: _Running) -> None:
         if (prompt := request.progress) and prompt != running.prompt:
             running.prompt = prompt
+            running.ticket.written.setdefault(running.job, [])
             running.ticket.stats[running.job] = Stats(
                 prompt.total, prompt.cached, prompt_seconds=prompt.seconds
             )
@@ -318,6 +343,7 @@ class Worker:
                 before, running.stats = running.stats, chunk.stats
                 running.ticket.stats[running.job] = running.stats
                 self.metrics.record_progress(before, running.stats)
+                running.ticket.written.setdefault(running.job, []).extend(chunk.tokens)
                 running.has_new_line |= "\n" in chunk
                 if chunk.finish_reason:
                     output = request.result()

@@ -158,12 +158,12 @@ class Steered(pydflash.Generator):
         self.prompts = []
         self.gate.set()
 
-    def submit(self, prompt, **options):
+    def _native_request(self, prompt, options):
         self.requests.append((self.detokenize(prompt), options))
         self.prompts.append(prompt)
         if self.script is not None:
             options = options | {"grammar": f"root ::= {json.dumps(self.script, ensure_ascii=False)}"}
-        return super().submit(prompt, **options)
+        return super()._native_request(prompt, options)
 
     def step(self):
         return super().step() if self.gate.wait(0.005) else True

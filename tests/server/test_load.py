@@ -95,13 +95,15 @@ def test_large_requests_hold_up_no_small_one_and_abandoned_ones_are_dropped(file
 
 
 @pytest.mark.parametrize("error", [TypeError, ValueError, RecursionError, KeyError])
-@pytest.mark.parametrize("method", ["encode_rendered", "submit"])
+@pytest.mark.parametrize("method", ["encode_rendered", "_native_request"])
 def test_a_fault_is_a_500_and_is_logged(files, method, error, caplog):
     def broken(*arguments, **named):
         raise error("a slip of ours")
 
     with threaded(Steered(files["plain"], n_ctx=256)) as client:
-        setattr(client.generator if method == "submit" else client.generator.tokenizer, method, broken)
+        setattr(
+            client.generator.tokenizer if method == "encode_rendered" else client.generator, method, broken
+        )
         assert client.call("/v1/chat/completions", CHAT)[0] == 500
     assert "a slip of ours" in caplog.text
 

@@ -179,6 +179,12 @@ struct Request : SamplingOptions {
     // Asks for the prompt and its caches in the last event. It needs a `max_tokens` of 0.
     bool save_conversation = false;
     std::shared_ptr<const Conversation> restore;  // Conversation::request() sets it
+
+    // A number of the caller's choice, which stays with the request's caches until another goes on from them.
+    uint64_t label = 0;
+    // Makes it take the slot whose caches have this label, or else the one that has rested longest.
+    // Otherwise its prompt chooses a slot.
+    std::optional<uint64_t> replaces;
 };
 
 // A token that two sources proposed counts for both.
@@ -306,9 +312,9 @@ public:
     uint64_t submit(const Request& request);
     void cancel(uint64_t request);
 
-    // Drops the conversations that begin with a request's prompt from idle slots and from host memory. Gives
-    // the tokens of the longest.
-    int erase(const Request& request);
+    // Drops the caches that ended requests with these labels have left in slots and in host memory. Gives the
+    // tokens of the longest.
+    int erase(const std::vector<uint64_t>& labels);
 
     int running() const;
     int waiting() const;

@@ -52,7 +52,7 @@ class ChatImages:
     def __init__(self, messages: Sequence[Any]) -> None:
         self._parts: list[_Part] = []
         self._mark = f"{secrets.randbelow(10**30):030}"
-        self._markers = re.compile(rf"{self._mark}(\d{{3}})".encode())
+        self._markers = rf"{self._mark}(\d{{3}})".encode()
         self.messages = messages
         if isinstance(messages, list | tuple):  # The renderer refuses anything else.
             self.messages = [self._marked(message, place) for place, message in enumerate(messages)]
@@ -61,7 +61,7 @@ class ChatImages:
         return bool(self._parts)
 
     def shown(self, text: bytes) -> bytes:
-        return self._markers.sub(SHOWN_MARKER.encode(), text)
+        return re.sub(self._markers, SHOWN_MARKER.encode(), text) if self else text
 
     def encode(
         self,
@@ -79,7 +79,7 @@ class ChatImages:
         images: list[Image] = []
         unseen = set(range(len(self._parts)))
         for text, parse_special in chat.segments():
-            first, *rest = self._markers.split(text)
+            first, *rest = re.split(self._markers, text)
             tokens += tokenizer.tokenize(first, False, parse_special)
             for number, following in zip(rest[::2], rest[1::2], strict=True):
                 check()
