@@ -49,7 +49,8 @@ class SlotFiles:
         ticket.reserve(1)
         if action == "erase":
             await ticket.hold_slot(slot)
-            return {"id_slot": slot, "n_erased": await self._erase(ticket, slot)}
+            labels = self._worker.slot_texts.clear(ticket.client, slot)
+            return {"id_slot": slot, "n_erased": await self._worker.erase(labels)}
 
         name = _FileBody.parse(body).filename
         path = self._path(self._folder, ticket.client, name)
@@ -86,7 +87,7 @@ class SlotFiles:
             raise refuse(
                 "id_slot", "its conversation has outgrown the context, so no prompt could go on from it"
             )
-        request = await self._run(ticket, self._saving_request(text), text.labels[-1])
+        request = await self._run(ticket, self._saving_request(text), text.label)
 
         def write() -> ConversationFile:
             path.parent.mkdir(0o700, exist_ok=True)
@@ -110,11 +111,6 @@ class SlotFiles:
         file = ConversationFile.of(await self._run(ticket, native, label), path)
         texts.put(ticket.client, slot, SlotText.restored(native.prompt, native.cache_salt, label))
         return file
-
-    async def _erase(self, ticket: Ticket, slot: int) -> int:
-        if (text := self._worker.slot_texts.pop(ticket.client, slot)) is None:
-            return 0
-        return await self._worker.erase(list(text.labels))
 
     def _saving_request(self, text: SlotText) -> _native.Request:
         """A reply may have filled the context, which a prompt must not."""

@@ -6,25 +6,25 @@ the generator finds them again.
 """
 
 import itertools
+from array import array
 from collections import defaultdict
 from typing import NamedTuple
 
-_MOST_LABELS = 1024  # of one slot
+_MOST_LABELS = 4096  # of one slot
 
 
 class SlotText(NamedTuple):
     tokens: list[int]
     """A prompt with its images, and the reply."""
     salt: str | None
-    labels: tuple[int, ...]
-    """Of the requests that it came from, the newest last."""
+    label: int
     restored_with_images: bool = False
     """Then `tokens` end before the first image, since a file has no pixels."""
 
     @classmethod
     def restored(cls, tokens: list[int], salt: str, label: int) -> "SlotText":
         has_images = -1 in tokens
-        return cls(tokens[: tokens.index(-1)] if has_images else tokens, salt, (label,), has_images)
+        return cls(tokens[: tokens.index(-1)] if has_images else tokens, salt, label, has_images)
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
@@ -44,6 +44,7 @@ class SlotTexts:
         self._texts = defaultdict[str | None, dict[int, SlotText]](dict)
         self._clock = itertools.count(1)
         self._written: dict[tuple[str | None, int], int] = {}
+        self._labels: dict[tuple[str | None, int], array[int]] = {}
 
     def new_label(self) -> int:
         """Labels rise with time, and none is 0."""
@@ -52,7 +53,7 @@ class SlotTexts:
     def newest_label(self, client: str | None, slot: int) -> int:
         """For an empty slot, one that no cache has."""
         text = self.get(client, slot)
-        return text.labels[-1] if text else self.new_label()
+        return text.label if text else self.new_label()
 
     def choose(self, client: str | None, prompt: list[int], label: int) -> int:
         """The slot whose text the prompt mostly continues. Or else it clears an empty one, or the idlest.
@@ -68,17 +69,21 @@ class SlotTexts:
         if shares and max(shares.values()) > 0.5:
             return max(shares, key=shares.__getitem__)
         slot = min(set(range(self._slots)) - texts.keys() or [next(iter(texts))])
-        self.pop(client, slot)
+        self.clear(client, slot)
         return slot
 
     def get(self, client: str | None, slot: int) -> SlotText | None:
         return self._texts[client].get(slot)
 
-    def pop(self, client: str | None, slot: int) -> SlotText | None:
-        return self._texts[client].pop(slot, None)
+    def clear(self, client: str | None, slot: int) -> list[int]:
+        """Gives the labels of its text, and of that text's earlier versions."""
+        self._texts[client].pop(slot, None)
+        return list(self._labels.pop((client, slot), ()))
 
     def put(self, client: str | None, slot: int, text: SlotText) -> None:
-        """The text takes over the slot's labels, so that erasing it also drops its earlier versions."""
-        earlier = old.labels if (old := self.pop(client, slot)) else ()
-        self._texts[client][slot] = text._replace(labels=(*earlier, *text.labels)[-_MOST_LABELS:])
+        self._texts[client].pop(slot, None)
+        self._texts[client][slot] = text
         self._written[client, slot] = next(self._clock)
+        labels = self._labels.setdefault((client, slot), array("Q"))
+        labels.append(text.label)
+        del labels[:-_MOST_LABELS]

@@ -197,9 +197,7 @@ class Ticket:
     def _remember(self, number: int, written: list[int]) -> None:
         texts, job, slot = self._worker.slot_texts, self.jobs[number], self._named_slot
         slot = self.slots[number] = slot if slot >= 0 else texts.choose(self.client, job.prompt, job.label)
-        texts.put(
-            self.client, slot, SlotText(job.prompt + written, job.options.get("cache_salt"), (job.label,))
-        )
+        texts.put(self.client, slot, SlotText(job.prompt + written, job.options.get("cache_salt"), job.label))
 
     def _release(self, places: int) -> None:
         self._places -= places
