@@ -20,7 +20,7 @@ function(add_hook name place addition)
 endfunction()
 
 function(add_hooks)
-    # Stands in for std::regex, which recurses once for each character of a word. See native/target/tokenizer.cpp.
+    # Stands in for std::regex, which recurses once for each character of a word. See native/llama/tokenizer.cpp.
     file(WRITE "${CMAKE_BINARY_DIR}/hooked/hooks.h" [[
 #include <string>
 #include <vector>
