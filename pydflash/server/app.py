@@ -12,7 +12,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response, StreamingResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pydflash.generation import Generator
 from pydflash.server import status, tokens, wire
@@ -64,12 +64,10 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
             reply.taken_slots = ticket.slots
             await ticket.start(limits.bounded(reply.jobs), reply.delivery, reply.slot)
             if body.stream:
-                headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
                 interval = (
                     settings.sse_ping_interval if body.sse_ping_interval is None else body.sse_ping_interval
                 )
-                events = _events(ticket, reply, interval)
-                return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+                return _EventStream(_events(ticket, reply, interval))
             updates = [one async for batch in ticket.updates() for one in batch if isinstance(one, Update)]
             updates.sort(key=lambda update: update.job)
             return await intake.run(lambda: wire.json_response(reply.whole(updates)))
@@ -176,6 +174,20 @@ def create_app(generator: Generator, worker: Worker, settings: Settings, stoppin
     if not settings.cors_origins:
         return guarded
     return CORSMiddleware(guarded, settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+
+class _EventStream(StreamingResponse):
+    """Does not listen for a hang-up, at which `Guard` cancels the route.
+
+    Starlette's listener would leave a cancelled request in a reference cycle, with its body and its prompt.
+    """
+
+    def __init__(self, events: AsyncIterator[str]) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(events, headers=headers, media_type="text/event-stream")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)
 
 
 async def _events(ticket: Ticket, reply: Reply, ping_interval: int) -> AsyncIterator[str]:

@@ -54,14 +54,15 @@ class RequestLog:
             line = f"{request} {status or '-'} in {time.monotonic() - start:.2f} s"
             # Monitors ask for /health and /metrics every few seconds.
             routine = scope["method"] != "POST" and status is not None and status < 400
-            details = _details(state.get("ticket"), status, answered)
+            # An idle connection keeps its last request's state, which must not hold the prompt.
+            details = _details(state.pop("ticket", None), status, answered)
             _log.log(logging.DEBUG if routine else logging.INFO, "%s", ": ".join([line, *details]))
 
 
 def _details(ticket: Ticket | None, status: int | None, answered: bool) -> list[str]:
     """How the request ended, and its figures if it came to have a slot."""
-    if ticket and ticket.error and ticket.error.status != status:  # A stream had begun with 200.
-        ending = f"error {ticket.error.status}"
+    if ticket and ticket.error_status not in (None, status):  # A stream had begun with 200.
+        ending = f"error {ticket.error_status}"
     elif not answered:
         ending = "hung up"
     else:

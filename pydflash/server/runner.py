@@ -5,6 +5,7 @@ import socket
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from pydflash.generation import Generator
 from pydflash.server.app import create_app
@@ -18,6 +19,12 @@ from pydflash.server.worker import Worker
 _KEEP_ALIVE_SECONDS = 600
 
 
+class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
+    def connection_lost(self, exc: Exception | None) -> None:
+        """Takes a reset for a close. uvicorn would keep the connection until its keep-alive timer ran out."""
+        super().connection_lost(None)
+
+
 class Server(uvicorn.Server):
     def __init__(self, generator: Generator, settings: Settings) -> None:
         self._worker = Worker(generator, settings.max_queue)
@@ -27,6 +34,7 @@ class Server(uvicorn.Server):
         self._signals = 0
         config = uvicorn.Config(
             RequestLog(create_app(generator, self._worker, settings, self._stopping)),
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_config=None,

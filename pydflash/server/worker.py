@@ -74,7 +74,7 @@ class Ticket:
         # These three are for the log. The worker's thread writes the first.
         self.stats: dict[int, Stats] = {}
         self.finish_reasons: set[str] = set()
-        self.error: ApiError | None = None
+        self.error_status: int | None = None
         self.native_request: Request | None = None
         """Of a job that has `native`. The worker's thread sets it."""
         self.written: dict[int, list[int]] = {}
@@ -83,7 +83,7 @@ class Ticket:
         """The slot that each job's text has taken, once it has ended."""
         self._named_slot = -1
         self._slot: asyncio.Lock | None = None
-        self.jobs: list[Job] = []
+        self._jobs: list[Job] = []
         self._places = self._unfinished = 0
         self._loop = asyncio.get_running_loop()
         self._inbox = asyncio.Queue[Update | Progress | ApiError | None]()
@@ -116,12 +116,12 @@ class Ticket:
             await self.hold_slot(slot)
         texts, named = self._worker.slot_texts, self._named_slot
         replaces = texts.newest_label(self.client, named) if named >= 0 else None
-        self.jobs = [
+        self._jobs = [
             self._salted(job)._replace(label=job.label or texts.new_label(), replaces=replaces)
             for job in jobs
         ]
         self._unfinished = len(jobs)
-        self._worker.admit(self, self.jobs, delivery)
+        self._worker.admit(self, self._jobs, delivery)
         await self._next()
 
     async def updates(self, patience: float | None = None) -> AsyncIterator[list[Update | Progress]]:
@@ -156,7 +156,7 @@ class Ticket:
         """What a job had written when its client hung up stays its slot's text."""
         self._worker.tickets.discard(self)
         for number, tokens in list(self.written.items()) if self._places else ():
-            if number not in self.slots and self.jobs[number].native is None:
+            if number not in self.slots and self._jobs[number].native is None:
                 self._remember(number, tokens)
         self._release(self._places)
         if self._unfinished:
@@ -188,14 +188,14 @@ class Ticket:
             isinstance(message, Update)
             and message.output
             and self._places
-            and not self.jobs[message.job].native
+            and not self._jobs[message.job].native
         ):
             self._remember(message.job, message.output.tokens)
             self._release(1)
         self._inbox.put_nowait(message)
 
     def _remember(self, number: int, written: list[int]) -> None:
-        texts, job, slot = self._worker.slot_texts, self.jobs[number], self._named_slot
+        texts, job, slot = self._worker.slot_texts, self._jobs[number], self._named_slot
         slot = self.slots[number] = slot if slot >= 0 else texts.choose(self.client, job.prompt, job.label)
         texts.put(self.client, slot, SlotText(job.prompt + written, job.options.get("cache_salt"), job.label))
 
@@ -209,8 +209,11 @@ class Ticket:
     async def _next(self) -> Update | Progress | None:
         message = await self._inbox.get()
         if isinstance(message, ApiError):
-            self.error = message
-            raise message
+            self.error_status = message.status
+            try:
+                raise message
+            finally:
+                del message  # Its traceback holds this frame.
         return message
 
 
@@ -357,6 +360,7 @@ class Worker:
     def _fail(self, ticket: Ticket, error: Exception) -> None:
         self._drop(ticket, "failed")
         ticket.post(ApiError.of(error))
+        error.__traceback__ = None  # Its frames hold the request, which holds the error.
 
     def _drop(self, ticket: Ticket, outcome: Outcome) -> None:
         for request in [request for request, running in self._requests.items() if running.ticket is ticket]:

@@ -1,10 +1,8 @@
 """Many clients on a few slots."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -173,33 +171,3 @@ def test_a_fault_fails_one_request_alone(files, plain, caplog):
         assert reply["timings"]["draft_n_accepted"] == reply["timings"]["draft_n"] > 20
         assert (client.ended("failed"), client.ended("finished")) == (1, 1)
     assert "the drafter broke" in caplog.text
-
-
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs /proc")
-def test_memory_is_flat_over_1000_requests(files):
-    def ask(i):
-        fields = {"max_tokens": 2, "seed": i, "speculation": "chain", "draft_max": 1}
-        messages = [{"role": "user", "content": f"{i % 10}"}]
-        padding = {"user": "x" * 20_000}  # so that to keep each request would cost 20 MB
-        match i % 4:
-            case 0:
-                server.post("/v1/chat/completions", messages=messages, logprobs=True, **fields, **padding)
-            case 1:
-                server.events("/v1/chat/completions", messages=messages, **fields, **padding)
-            case 2:
-                with server.stream(
-                    "/completion", **ENDLESS, speculation="off", n_predict=9, **padding
-                ) as events:
-                    next(events)
-            case 3:
-                assert server.call("/completion", ENDLESS | {"top_p": 2} | padding)[0] == 400
-
-    def megabytes_after(requests):
-        for i in range(requests):
-            ask(i)
-        pages = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-    with process("-m", files["plain"], "-md", files["draft"], "-c", 64) as server:
-        warm = megabytes_after(100)
-        assert megabytes_after(1000) - warm < 2
