@@ -166,16 +166,12 @@ private:
         }
     }
 
-    std::vector<int> free_slots() const {
+    void admit() {
         std::vector<int> free;
         for (int slot = 0; slot < std::ssize(jobs_); slot++) {
             if (!jobs_[slot]) free.push_back(slot);
         }
-        return free;
-    }
-
-    void admit() {
-        const int slot = cache_.choose_slot(free_slots(), *waiting.front());
+        const int slot = cache_.choose_slot(free, *waiting.front());
         jobs_[slot] = std::move(waiting.front());
         waiting.pop_front();
         scheduler_.seat(slot);

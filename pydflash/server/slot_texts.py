@@ -36,15 +36,20 @@ def _common_length(first: list[int], second: list[int]) -> int:
     return low
 
 
+class _Slot(NamedTuple):
+    text: SlotText
+    written_at: int
+    labels: "array[int]"
+    """Of the text and of its earlier versions."""
+
+
 class SlotTexts:
     """Each client's conversations by slot, the one that has rested longest first."""
 
     def __init__(self, slots: int) -> None:
-        self._slots = slots
-        self._texts = defaultdict[str | None, dict[int, SlotText]](dict)
+        self._count = slots
+        self._slots = defaultdict[str | None, dict[int, _Slot]](dict)
         self._clock = itertools.count(1)
-        self._written: dict[tuple[str | None, int], int] = {}
-        self._labels: dict[tuple[str | None, int], array[int]] = {}
 
     def new_label(self) -> int:
         """Labels rise with time, and none is 0."""
@@ -60,30 +65,30 @@ class SlotTexts:
 
         A request does not continue a text that ended after it began. Those two only share a prefix.
         """
-        texts = self._texts[client]
+        slots = self._slots[client]
         shares = {
             slot: _common_length(text.tokens, prompt) / max(len(text.tokens), 1)
-            for slot, text in texts.items()
-            if self._written[client, slot] < label
+            for slot, (text, written_at, _) in slots.items()
+            if written_at < label
         }
         if shares and max(shares.values()) > 0.5:
             return max(shares, key=shares.__getitem__)
-        slot = min(set(range(self._slots)) - texts.keys() or [next(iter(texts))])
+        slot = min(set(range(self._count)) - slots.keys() or [next(iter(slots))])
         self.clear(client, slot)
         return slot
 
     def get(self, client: str | None, slot: int) -> SlotText | None:
-        return self._texts[client].get(slot)
+        found = self._slots[client].get(slot)
+        return found.text if found else None
 
     def clear(self, client: str | None, slot: int) -> list[int]:
         """Gives the labels of its text, and of that text's earlier versions."""
-        self._texts[client].pop(slot, None)
-        return list(self._labels.pop((client, slot), ()))
+        found = self._slots[client].pop(slot, None)
+        return list(found.labels) if found else []
 
     def put(self, client: str | None, slot: int, text: SlotText) -> None:
-        self._texts[client].pop(slot, None)
-        self._texts[client][slot] = text
-        self._written[client, slot] = next(self._clock)
-        labels = self._labels.setdefault((client, slot), array("Q"))
+        before = self._slots[client].pop(slot, None)
+        labels = before.labels if before else array("Q")
         labels.append(text.label)
         del labels[:-_MOST_LABELS]
+        self._slots[client][slot] = _Slot(text, next(self._clock), labels)
