@@ -108,7 +108,7 @@ TargetModel::TargetModel(const std::string& path, const TargetOptions& options, 
         require<Unsupported>(on_cpu_ == output_device().is_cpu(), "its layers are not all on one device");
         find_layer_ranges();
     } catch (const Unsupported& reason) {
-        fallback_reason_ = reason.what();
+        if (fallback_reason_.empty()) fallback_reason_ = reason.what();  // Else this follows from that.
     }
     if (!options.mmproj.empty()) projector_ = std::make_shared<Projector>(*this, options);
 }

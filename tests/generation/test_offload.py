@@ -61,6 +61,12 @@ def first_logprob(generator):
     return generator.score(PROMPTS[2], [5]).logprobs[0].logprob
 
 
+def distance(first, second):
+    """The root mean square of the differences in a prompt's log-probabilities."""
+    rows = [[token.logprob for token in own.score(PROMPTS[0]).logprobs] for own in (first, second)]
+    return np.sqrt(np.mean(np.subtract(*rows) ** 2))
+
+
 @pytest.mark.parametrize("type", BYTE_TYPES)
 def test_the_cpu_and_the_stream_give_each_type_the_same_bits(type, load):
     """A pass of 70 rows streams the weights, and passes of 16 go to the CPU. The head's last tile is cut."""
@@ -72,7 +78,9 @@ def test_the_cpu_and_the_stream_give_each_type_the_same_bits(type, load):
     assert wide.info.exact, wide.info.inexact_reason
     assert wide.score(PROMPTS[0]).logprobs == narrow.score(PROMPTS[0]).logprobs
     assert bits(wide, PROMPTS[:1], max_tokens=2) == bits(narrow, PROMPTS[:1], max_tokens=2)
-    assert first_logprob(wide) == pytest.approx(first_logprob(load(target)), abs=0.1)
+    # Some of its matmuls round as the CPU's do, so it is about as near to the whole model as the CPU is.
+    whole = load(target)
+    assert distance(wide, whole) <= 1.5 * distance(load(target, device="cpu"), whole)
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "sliding", "moe"])
@@ -140,9 +148,10 @@ def test_a_cache_that_is_smaller_than_one_tokens_experts_still_has_hits(load):
 
 
 def test_what_our_kernels_cannot_offload_runs_on_ggmls(load):
+    experts = targets.routed_by_token(model("moe")).quantized("q8_0")  # No rounding changes its choices.
     for target, options, reason in [
         (model("dense", "f16", layers=2), {"n_gpu_layers": 2}, "not quantised"),
-        (moe(), {"override_tensor": ALL_EXPERTS, "moe_cache_mib": 0}, "no cache on the GPU"),
+        (experts, {"override_tensor": ALL_EXPERTS, "moe_cache_mib": 0}, "no cache on the GPU"),
     ]:
         generator = load(target, **options)
         assert reason in generator.info.inexact_reason
