@@ -26,6 +26,8 @@ MEASURES = """\
              also the tokens that the server read for all of them
   restore:N  for a new server to restore N saved tokens from disk, and give the next turn's first token;
              also the time to read them as a prompt, to save them, and for the disk to deliver the file
+  fill:K     for K clients at once to fill the context that the server has chosen, drafting the widest trees;
+             also that context
   load       the checks of the first and the second load of a model, each in a new process
   chat       a token of the replies to every third prompt of -f, the prompts' time included"""
 
@@ -44,15 +46,17 @@ class Measure:
 
     @property
     def clients(self) -> int:
-        return self.sizes[0] if self.kind in ("clients", "prefix") else 2 if self.kind == "stall" else 1
+        return (
+            self.sizes[0] if self.kind in ("clients", "prefix", "fill") else 2 if self.kind == "stall" else 1
+        )
 
     @property
     def unit(self) -> str:
-        return {"memory": "MiB", "file": "MiB", "read": "tokens"}.get(self.kind, "ms")
+        return {"memory": "MiB", "file": "MiB", "read": "tokens", "context": "tokens"}.get(self.kind, "ms")
 
     def shrunk(self) -> "Measure":
         """Only counts of tokens shrink."""
-        kept = {"clients": 1, "prefix": 1, "rows": 1}.get(self.kind, 0)
+        kept = {"clients": 1, "prefix": 1, "fill": 1, "rows": 1}.get(self.kind, 0)
         shorter = (-(-size // TINY_DIVISOR) for size in self.sizes[kept:])
         return replace(self, sizes=(*self.sizes[:kept], *shorter))
 
@@ -95,6 +99,7 @@ class Case:
     drafts: bool = True
     flags: tuple[str, ...] = ()
     split: Split | None = None
+    free_gib: int | None = None  # of the GPU, for which the server then chooses its context
 
     @property
     def slots(self) -> int:
@@ -103,7 +108,9 @@ class Case:
     def shrunk(self) -> "Case":
         """With a tiny model and short prompts, to try the suite itself."""
         measures = (measure.shrunk() for measure in self.measures)
-        return replace(self, model=self.model and replace(self.model, tiny=True), measures=tuple(measures))
+        return replace(
+            self, model=self.model and replace(self.model, tiny=True), measures=tuple(measures), free_gib=None
+        )
 
 
 def measures(text: str) -> tuple[Measure, ...]:
@@ -112,6 +119,11 @@ def measures(text: str) -> tuple[Measure, ...]:
 
 def _long_context(cache: str) -> Case:
     return Case(RandomModel("27b", layers=16), measures("round:100000"), flags=("-ctk", cache, "-ctv", cache))
+
+
+def _small_card(slots: int) -> Case:
+    model, flags = RandomModel("27b", "ud-q4_k_xl"), ("-ctk", "q4_0", "-ctv", "q4_0")
+    return Case(model, measures(f"fill:{slots}"), None, flags=flags, free_gib=23)
 
 
 _27B = measures("prompt:200 prompt:512 round:128 prompt:8192 turn:8192+200")
@@ -149,6 +161,8 @@ CACHES = {
     "8b-prefix": Case(RandomModel("8b"), measures("prefix:4+20000")),
     "27b-prefix": Case(RandomModel("27b", layers=16), measures("prefix:4+20000")),
     "27b-restore": Case(RandomModel("27b"), measures("restore:32000")),
+    "27b-fill-1": _small_card(1),
+    "27b-fill-4": _small_card(4),
 }
 _SPLIT = measures("round:128 prompt:2048")
 _6_GB = Split(cached_experts=0.37)  # of the 30B-A3B's

@@ -16,6 +16,7 @@ from pydflash.formats import reader, writer
 
 from . import loads, passes, restoring, servers
 from .cases import CLIENT_PROMPT, CLIENT_REPLY, DRAFTED, Case, Figures, Measure
+from .crowding import with_free_memory
 from .floors import Limits, Work
 from .worker import Worker
 
@@ -124,7 +125,8 @@ class Runner:
 
     def _served(self, program: list[str], draft: Path | None) -> Figures:
         args, case = self._args, self._case
-        flags = ["-c", str(case.slots * self._context()), "-np", str(case.slots), *case.flags]
+        context = [] if case.free_gib else ["-c", str(case.slots * self._context())]
+        flags = [*context, "-np", str(case.slots), *case.flags]
         if draft:
             described = formats.describe(draft)
             model_kind = "mtp" if described.settings.get("mtp_layers") else "simple"
@@ -143,12 +145,14 @@ class Runner:
                 saving = partial(serve, [*command, "--slot-save-path", folder])
                 yield from restoring.save_and_restore(saving, Path(folder), *case.measures[0].sizes)
             return
-        before = servers.gpu_memory() if args.device != "cpu" and case.slots == 1 else None
-        with serve(command) as client:
-            for measure in case.measures:
-                yield from client.take(measure)
-            if before is not None:
-                yield MEMORY, (servers.gpu_memory() or 0) - before
+        with with_free_memory(args.device, case.free_gib, args.timeout):
+            wants_memory = args.device != "cpu" and (case.slots == 1 or case.free_gib)
+            before = servers.gpu_memory() if wants_memory else None
+            with serve(command) as client:
+                for measure in case.measures:
+                    yield from client.take(measure)
+                if before is not None:
+                    yield MEMORY, (servers.gpu_memory() or 0) - before
 
     def _same_bits(self) -> Result:
         args, chats = self._args, 1 if self._args.tiny else 10

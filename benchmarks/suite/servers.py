@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +23,8 @@ from .cases import CLIENT_PROMPT, CLIENT_REPLY, OWN_TOKENS, Figures, Measure
 Json = dict[str, Any]
 
 LONG_PROMPT = 4000  # tokens; from here on, one run in three is enough
+FILLING_REPLY = 72  # tokens
+WIDEST_TREES = {"speculation": "tree", "tree_budget": 64}
 
 
 class Client:
@@ -44,6 +47,11 @@ class Client:
             yield from zip(
                 (measure, Measure("read", measure.sizes)), self.prefix(*measure.sizes), strict=True
             )
+        elif measure.kind == "fill":
+            with self._ask("/props", None) as reply:
+                context = json.load(reply)["default_generation_settings"]["n_ctx"]
+            yield Measure("context", measure.sizes), context
+            yield measure, self.fill(*measure.sizes, context)
         else:
             yield measure, getattr(self, measure.kind)(*measure.sizes)
 
@@ -81,6 +89,14 @@ class Client:
     def prefix(self, count: int, size: int) -> tuple[float, int]:
         shared = self.tokens(size)
         return self.first_tokens([shared + self.tokens(OWN_TOKENS) for _ in range(count)])
+
+    def fill(self, count: int, context: int) -> float:
+        """The replies end within a token a client of the context's end."""
+        prompts = [self.tokens(context // count - FILLING_REPLY) for _ in range(count)]
+        start = time.perf_counter()
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(partial(self._complete, count=FILLING_REPLY, **WIDEST_TREES), prompts))
+        return 1e3 * (time.perf_counter() - start)
 
     def first_tokens(self, prompts: list[list[int]]) -> tuple[float, int]:
         """Sends the prompts at once. Gives the time until all have a token, and the tokens that were read."""
@@ -138,8 +154,9 @@ class Client:
         self._complete(prompt, 1)
         return 1e3 * (time.perf_counter() - start)
 
-    def _complete(self, prompt: list[int], count: int) -> Json:
-        with self._ask("/completion", {"prompt": prompt, "n_predict": count, "ignore_eos": True}) as reply:
+    def _complete(self, prompt: list[int], count: int, **fields: object) -> Json:
+        body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, **fields}
+        with self._ask("/completion", body) as reply:
             timings = json.load(reply)["timings"]
         if timings["predicted_n"] != count:
             raise RuntimeError(f"the server wrote {timings['predicted_n']} tokens of {count}")
@@ -148,7 +165,7 @@ class Client:
     @contextmanager
     def _ask(self, path: str, body: Json | None) -> Iterator[http.client.HTTPResponse]:
         options = {} if path.startswith("/slots") else self._fields | {"temperature": 0}
-        data = body and json.dumps(body | options)
+        data = body and json.dumps(options | body)
         with closing(
             http.client.HTTPConnection("127.0.0.1", self._port, timeout=self._timeout)
         ) as connection:

@@ -113,7 +113,6 @@ def test_even_routing_leaves_a_cache_of_experts_only_the_hits_of_chance(tmp_path
         return hits / (hits + misses), generator.info.expert_cache_bytes / generator.info.host_expert_bytes
 
     (even, share), (usual, _) = hit_rate(True), hit_rate(False)
-    print(even, share, usual)
     assert even == pytest.approx(share, abs=0.06) and usual > 1.5 * share
 
 
@@ -124,6 +123,13 @@ def test_only_the_first_load_is_checked(tmp_path):
     times = {measure: row["ours"] for (_, measure), row in rows.items()}
     assert list(times) == ["probe:1", "load:1", "probe:2", "load:2", "check"]
     assert times["check"] == times["load:1"] - times["load:2"]
+
+
+@pytest.mark.slow
+def test_clients_fill_the_context(tmp_path):
+    done, rows = race(tmp_path, "27b-fill-4")
+    assert done.returncode == 0, done.stderr
+    assert rows["27b-fill-4", "context:4"]["ours"] == 4096 and rows["27b-fill-4", "fill:4"]["ours"] > 0
 
 
 @pytest.mark.slow
