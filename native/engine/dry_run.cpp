@@ -81,6 +81,8 @@ DryRun dry_run_of(const TargetModel& model, const std::string& draft, const Targ
     if (screen) result.added_bytes += size_t{5} * model.vocab_size() * model.hidden_size() / 16;  // 2.5 bits
     for (const auto& [path, scale] : options.lora) result.added_bytes += std::filesystem::file_size(path);
     result.device_bytes = context->device_bytes();
+    for (const LayerRange& range : model.layer_ranges())
+        result.device_layers[range.device->name] += range.end - range.first;
     result.output_device = model.output_device().name;
     result.device_bytes[result.output_device] += result.added_bytes;
     result.weight_bytes = model.weight_bytes();

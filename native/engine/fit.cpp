@@ -56,7 +56,7 @@ int64_t margin(const TargetOptions& options, const Device& gpu) {
 // The bytes that the run leaves of what it may take: negative if it does not fit. Other programs share the
 // host, so there it takes half of what the weights leave.
 int64_t surplus(const DryRun& run, const TargetOptions& options, const Device& device) {
-    const int64_t needed = run.device_bytes.at(device.name);
+    const int64_t needed = run.device_bytes.contains(device.name) ? run.device_bytes.at(device.name) : 0;
     if (test_hooks().simulated_gpu_bytes) return test_hooks().simulated_gpu_bytes - needed;
     if (!device.is_cpu()) return device.free_and_total_memory().first - margin(options, device) - needed;
     const int64_t weights = run.weight_bytes;
@@ -69,6 +69,21 @@ int64_t surplus(const DryRun& run, const TargetOptions& options) {
     for (const auto& [name, bytes] : run.device_bytes)
         least = std::min(least, surplus(run, options, find_device(name)));
     return least;
+}
+
+// llama.cpp shares the layers out by the GPUs' free memory, but the last also holds the output and the
+// drafter. This goes by what each has left for layers, so that none limits the context before the others.
+// False if the options stay as they are.
+bool balance_gpus(TargetOptions& options, const DryRun& run) {
+    const bool placed =
+        options.n_gpu_layers >= 0 || !options.override_tensor.empty() || !options.tensor_split.empty();
+    if (!options.fit_layers || placed || !run.inexact_reason.empty() || run.layers < 2) return false;
+    const double layer_bytes = static_cast<double>(run.weight_bytes + run.target_cache_bytes) / run.layers;
+    options.tensor_split = split_by_room(options, run.layers, [&](const Device& gpu) {
+        const int layers = run.device_layers.contains(gpu.name) ? run.device_layers.at(gpu.name) : 0;
+        return surplus(run, options, gpu) + layers * layer_bytes;
+    });
+    return !options.tensor_split.empty();
 }
 
 // Dry runs of one pair of models.
@@ -179,6 +194,13 @@ TargetOptions Fitter::fit(TargetOptions options) const {
         least = run(options);
     }
 
+    if (TargetOptions balanced = options; balance_gpus(balanced, least)) {
+        if (const DryRun spread = run(balanced);
+            spread.inexact_reason.empty() && surplus(spread, balanced) >= 0) {
+            fit_pool(balanced, spread);
+            return balanced;
+        }
+    }
     if (least.host_expert_bytes && options.moe_cache_mib < 0) {
         if (const std::optional<TargetOptions> cached = with_expert_cache(options, least)) return *cached;
         options.moe_cache_mib = 0;
@@ -242,7 +264,8 @@ std::string choose_own_mtp(const std::string& target, DraftOptions& draft, Targe
         if (options.fit_context) options.n_ctx = shortest_pool(options);
         if (options.n_parallel == kFitSlots) options.n_parallel = 1;
         check_margins(options);
-        const DryRun run = dry_run(target, target, options);
+        DryRun run = dry_run(target, target, options);
+        if (run.problems.empty() && balance_gpus(options, run)) run = dry_run(target, target, options);
         if (!run.problems.empty()) return run.problems.front();
         if (!run.verifies_drafts) return "no draft can be verified with this target and these options";
         if (surplus(run, options) < 0) return "it does not fit in memory beside the target and its context";

@@ -3,12 +3,34 @@
 #include <fit.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "core/checks.h"
 #include "llama/llama_context.h"
 #include "llama/load_params.h"
 
 namespace pydflash {
+
+std::vector<float> split_by_room(const TargetOptions& options, int layers,
+                                 const std::function<double(const Device&)>& room) {
+    const LoadParams load(options);
+    const size_t gpus = load.gpus.size() - 1;
+    if (gpus < 2 || load.params.split_mode != LLAMA_SPLIT_MODE_LAYER) return {};
+    std::vector<double> rooms;
+    for (size_t i = 0; i < gpus; i++)
+        rooms.push_back(std::max(1.0, room(*std::ranges::find(devices(), load.gpus[i], &Device::ggml))));
+    std::partial_sum(rooms.begin(), rooms.end(), rooms.begin());
+
+    // llama.cpp counts the output as a layer. The borders lie half a layer early, so rounding cannot move
+    // one.
+    std::vector<float> borders;
+    for (double before : rooms)
+        borders.push_back(std::clamp(std::round(layers * before / rooms.back()) - 0.5, 0.0, layers - 1.5));
+    borders.back() = layers + 1;
+    std::adjacent_difference(borders.begin(), borders.end(), borders.begin());
+    return borders;
+}
 
 void fit_layers(const std::string& path, TargetOptions& options, int max_depth,
                 const std::function<size_t(const Device&)>& spare) {

@@ -10,12 +10,13 @@ import sys
 import pytest
 
 import pydflash
+from pydflash import _native
 from tests.generation.expected import paths_of
 from tests.generation.plain import DEFAULTS
 from tests.generation.rig import DRAFTER_ALONE, MODES, random_prompt
 from tests.generation.test_pool import PAIRS, WHOLE, Agents, load
 from tests.kernels.test_any_type import ROOT
-from tests.support import gemma, vision
+from tests.support import gemma, targets, vision
 from tests.support.hooks import hooks
 
 SPLIT_PAIRS = [*PAIRS, ("narrow llama", "last layer")]
@@ -71,6 +72,24 @@ def test_the_text_and_the_drafts_are_those_of_one_device(name, draft, spread, ri
 def test_conversations_over_a_pool_that_is_too_small(name, draft, spread, rig):
     generator = spread(lambda **own: load(rig, name, draft, n_ctx=450, n_parallel=4, cache_ram=64, **own))
     Agents(generator, rig.plain(name), seed=1).run(requests=12)
+
+
+@pytest.mark.parametrize("crowded", [0, 1])
+def test_each_gpu_gets_layers_by_the_room_that_it_has(crowded, rig, tmp_path):
+    """A margin takes room as a drafter does, and llama.cpp's own split knows of neither."""
+    gpus = pydflash.devices()[1:3]
+    if rig.device == "cpu" or len(gpus) < 2:
+        pytest.skip("needs two GPUs")
+    file = targets.tiny(layers=10).save(tmp_path / "deep.gguf")
+    room = min(gpu.memory_free for gpu in gpus)
+    margins = [(gpu.memory_free - room // (4 if i == crowded else 1)) >> 20 for i, gpu in enumerate(gpus)]
+    options = _native.TargetOptions()
+    options.device, options.fit_target = ",".join(gpu.name for gpu in gpus), margins
+    options.n_ctx, options.fit_layers = 512, True
+    assert _native.fitted(file, "", options).tensor_split == [[1.5, 9.5], [7.5, 3.5]][crowded]
+    generator, prompt = rig.load(file, device=options.device, fit_target=margins), random_prompt(20)
+    assert generator.info.exact, generator.info.inexact_reason
+    assert generator.score(prompt).logprobs == rig.load(file).score(prompt).logprobs
 
 
 def test_an_images_rows_reach_the_layers_of_every_device(spread, rig, tmp_path):

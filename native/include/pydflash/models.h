@@ -51,6 +51,7 @@ struct DryRun {
 
     // All that is needed on each GPU, or else on the CPU.
     std::map<std::string, size_t> device_bytes;
+    std::map<std::string, int> device_layers;  // how many of the target's each has, on our kernels
     std::string output_device;
     size_t added_bytes = 0;   // the part of its bytes that the drafter and adapters take
     size_t weight_bytes = 0;  // the target's
@@ -67,8 +68,8 @@ DryRun dry_run(const std::string& target, const std::string& draft, const Target
                bool screen = false);
 
 // The options after fit_context and fit_layers. The context is as much of the model's own as fits with all
-// layers in place. Only if not even fit_ctx does, experts and layers move to the host. Experts there get
-// their cache.
+// layers in place, which several GPUs share by the room that they have. Only if not even fit_ctx does,
+// experts and layers move to the host. Experts there get their cache.
 TargetOptions fitted(const std::string& target, const DraftOptions& draft, TargetOptions options);
 
 // The machine's, or less if a control group or `ulimit` limits this process.
