@@ -36,7 +36,7 @@ COLUMNS = "{:15} {:16} {:>8} {:>10} {:>10} {:>6} {:>10}"
 def own_measure(text: str) -> cases.Measure:
     measure = cases.Measure.parse(text)
     sizes = {"prompt": 1, "turn": 2, "round": 1, "clients": 1, "stall": 1, "prefix": 2, "restore": 1}
-    sizes |= {"load": 0, "chat": 0}
+    sizes |= {"fill": 1, "load": 0, "chat": 0}
     if sizes.get(measure.kind) != len(measure.sizes) or min(measure.sizes, default=1) < 1:
         raise argparse.ArgumentTypeError(f"{text} is none of\n{cases.MEASURES}")
     return measure
@@ -117,8 +117,8 @@ def parse_arguments() -> argparse.Namespace:
     for program in {cases.CASES[name].peer for name in args.cases} if args.stock else ():
         if program and not (args.stock / program).is_file():
             parser.error(f"{args.stock / program} does not exist; docs/benchmarks.md says how to build it")
-    if len(args.measure or ()) > 1 and {"restore", "load"} & {measure.kind for measure in args.measure}:
-        parser.error("restore and load start processes of their own, so each must be the only --measure")
+    if len(args.measure or ()) > 1 and {"restore", "fill", "load"} & {one.kind for one in args.measure}:
+        parser.error("restore, fill and load need processes of their own, so each must be the only --measure")
     args.texts = read_prompts(args.file) if args.file else PROMPTS
     return args
 
@@ -128,7 +128,7 @@ def chosen_case(name: str, args: argparse.Namespace) -> Case:
     if name == "own" and args.cached_experts:
         case = replace(case, split=Split(cached_experts=args.cached_experts))
     if name == "own" and args.measure:
-        peer = None if args.measure[0].kind == "load" else case.peer
+        peer = None if args.measure[0].kind in ("fill", "load") else case.peer
         return replace(case, measures=tuple(args.measure), peer=peer)
     return case.shrunk() if args.tiny else case
 

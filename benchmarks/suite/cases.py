@@ -99,7 +99,7 @@ class Case:
     drafts: bool = True
     flags: tuple[str, ...] = ()
     split: Split | None = None
-    free_gib: int | None = None  # of the GPU, for which the server then chooses its context
+    free_gib: int | None = None  # that are left of the GPU's memory
 
     @property
     def slots(self) -> int:

@@ -125,7 +125,8 @@ class Runner:
 
     def _served(self, program: list[str], draft: Path | None) -> Figures:
         args, case = self._args, self._case
-        context = [] if case.free_gib else ["-c", str(case.slots * self._context())]
+        fitted = case.measures[0].kind == "fill" and not args.tiny
+        context = [] if fitted else ["-c", str(case.slots * self._context())]
         flags = [*context, "-np", str(case.slots), *case.flags]
         if draft:
             described = formats.describe(draft)

@@ -91,7 +91,7 @@ class Client:
         return self.first_tokens([shared + self.tokens(OWN_TOKENS) for _ in range(count)])
 
     def fill(self, count: int, context: int) -> float:
-        """The replies end within a token a client of the context's end."""
+        """Each client's prompt and reply take an equal share of the context."""
         prompts = [self.tokens(context // count - FILLING_REPLY) for _ in range(count)]
         start = time.perf_counter()
         with ThreadPoolExecutor(count) as pool:
