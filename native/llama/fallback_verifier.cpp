@@ -104,20 +104,23 @@ FeatureRows FallbackVerifier::features(int draft, std::span<const int> nodes) {
 
 // A state that cannot roll back returns to its checkpoint, and reads the accepted tokens again.
 void FallbackVerifier::commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) {
-    std::vector<LlamaContext::Row> replayed;
+    std::vector<std::vector<LlamaContext::Row>> replays;
     for (size_t i = 0; i < drafts.size(); i++) {
         const SlotDraft& draft = drafts[i];
         const int accepted = paths[i].size();
         if (accepted == ran_[i].rows) continue;
         if (ran_[i].checkpoint) {
             restore(draft.slot, *ran_[i].checkpoint);
+            // Paths of different lengths take several micro-batches, which a window cannot have: see
+            // LlamaContext::prefill.
+            if (replays.empty() || model_.window()) replays.emplace_back();
             for (int node : paths[i])
-                replayed.push_back({draft.tree.tokens[node], draft.length + node, draft.slot});
+                replays.back().push_back({draft.tree.tokens[node], draft.length + node, draft.slot});
         } else {
             rewind(draft.slot, draft.length + accepted);
         }
     }
-    if (!replayed.empty()) context_.decode(replayed, /*with_logits=*/false);
+    for (const auto& rows : replays) context_.decode(rows, /*with_logits=*/false);
 }
 
 int FallbackVerifier::prompt_rows() const {

@@ -271,10 +271,15 @@ void LlamaContext::decode(std::span<const Row> rows, bool with_logits) {
 
 // The final hidden state comes only with logits, which are dear. A drafter that wants only the newest one
 // gets it from the first round. A batch holds either text or rows of one tile.
+//
+// With a sliding window it is one micro-batch. While llama.cpp looks for the cells of a later one, it can
+// drop keys that an earlier one has yet to see.
 void LlamaContext::prefill(const PromptChunk& chunk, const Verifier::Observe& observe) {
     const auto& [slot, length, tokens, embeddings] = chunk;
     const bool with_logits = wants_final_hidden_ && !features_.newest_only;
-    const int count = tokens.size(), most = with_logits ? max_outputs_ : count;
+    const int count = tokens.size();
+    const int most =
+        std::min<int>(with_logits ? max_outputs_ : count, model_.window() ? params.n_ubatch : count);
     for (int next = 0; next < count;) {
         std::vector<Row> rows;
         const ImageTile* tile = images[slot].tile_at(length + next);

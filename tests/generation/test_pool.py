@@ -290,6 +290,22 @@ def test_the_same_on_ggmls_kernels(seed, pair, rig):
     agents_on(rig, *pair, ours=False, cache_ram=64, seed=seed).run(requests=10)
 
 
+def test_a_scattered_window_on_ggmls_kernels_outlasts_a_chunk_of_two_micro_batches(rig):
+    """Two texts that are written together take turns in llama.cpp's ring of 256 cells.
+
+    A third then moves on through the ring, so that for some length a micro-batch ends among those cells.
+    """
+    plain = rig.plain("narrow sliding", ours=False, slack=1e-3)
+    options, first = WHOLE | {"max_tokens": 14, "speculation": "off"}, random_prompt(20, 1)
+    for length in range(240, 290, 5):
+        generator = load(rig, "narrow sliding", False, ours=False, n_ctx=400, n_parallel=2, ctx_checkpoints=0)
+        with ticking_clock():
+            reply = generator.generate_batch([random_prompt(20, 2), first], **DEFAULTS | options)[1]
+            generator.generate(random_prompt(length, 3), max_tokens=1, speculation="off")
+            output = plain.compare(generator, [*first, *reply.tokens, *random_prompt(40, 4)], **options)
+        assert output.stats.cached_tokens == 33
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ours", [True, False], ids=["ours", "ggml"])
 @pytest.mark.parametrize("cache_ram", [0, 2])
