@@ -7,7 +7,7 @@ import pytest
 from pydflash.cli import main
 from tests.server import models
 from tests.server.servers import process
-from tests.support import drafters, targets
+from tests.support import drafters, targets, vision
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "ignore_eos": True}
 
@@ -24,10 +24,12 @@ def test_a_posted_line_starts_and_answers(number, shared, files, tmp_path, capfd
         draft = drafters.dspark().save(tmp_path / "dspark")
     elif "ordinary model" in line["source"]:
         target, draft = (targets.tiny(layers=n).save(tmp_path / f"{n}.gguf") for n in (4, 1))
+    elif "MMPROJ" in line["args"]:
+        target = vision.qwen3vl(deepstack=0).save(tmp_path / "vision.gguf")
     paths = {
         "TARGET": target,
         "DRAFT": draft,
-        "MMPROJ": "mmproj.gguf",
+        "MMPROJ": vision.qwen_projector().save(tmp_path / "mmproj.gguf"),
         "TEMPLATE": tmp_path / "template",
     }
     words = [str(paths.get(word, word)) for word in line["args"]]
