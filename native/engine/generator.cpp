@@ -214,6 +214,11 @@ private:
         const std::vector<int> ready = ready_slots();
         const bool decoding = std::ranges::any_of(ready, [&](int slot) { return jobs_[slot]->started(); });
         if (ready.empty() || (!decoding && prompts_.fit_one_pass())) {
+            if (std::vector<PromptChunk> chunks = prompts_.last_chunks(); !chunks.empty()) {
+                std::vector<int> slots = ready;
+                for (const PromptChunk& chunk : chunks) slots.push_back(chunk.slot);
+                return run_round(slots, /*riders=*/false, std::move(chunks));
+            }
             read_prompts({});
             if (!prompts_.paused_slots().empty()) return;
             end_empty_requests();
@@ -248,14 +253,14 @@ private:
         }
     }
 
-    void run_round(const std::vector<int>& slots, bool riders) {
+    void run_round(const std::vector<int>& slots, bool riders, std::vector<PromptChunk> last_chunks = {}) {
         if (slots.empty()) return;
         std::vector<int> first = slots;
         std::erase_if(first, [&](int slot) { return jobs_[slot]->started(); });
         guarded(slots, [&] {
             prompts_.finish();  // so that the round's timings are its own
             try {
-                rounds_.run(slots, riders);
+                rounds_.run(slots, riders, std::move(last_chunks));
             } catch (const std::exception&) {
                 for (const PromptChunk& chunk : rounds_.riders())
                     jobs_[chunk.slot]->fail(std::current_exception());

@@ -158,6 +158,26 @@ bool PromptReader::fit_one_pass() const {
            std::ranges::all_of(chunks, [&](const PromptChunk& chunk) { return is_last(chunk); });
 }
 
+// A recurrent state must have taken a chunk in before the anchor reads it, and a CPU's passes must be able to
+// pause.
+std::vector<PromptChunk> PromptReader::last_chunks() const {
+    const Verifier& verifier = target_.verifier();
+    if (!verifier.mixes_prompts() || !verifier.asynchronous() || model_.recurrent()) return {};
+    const std::vector<PromptChunk> chunks = chunks_of(timed_rows({}));
+    int round_rows = chunks.size();
+    for (int slot : ready_slots()) round_rows += 1 + unread(slot);
+    const auto reaches_anchor = [&](const PromptChunk& chunk) {
+        const Job& job = *jobs_[chunk.slot];
+        const int size = chunk.tokens.size();
+        return size == unread(chunk.slot) && size < verifier.chunk_rows() &&
+               stops_[chunk.slot] == INT32_MAX && !job.started() && job.request.max_tokens != 0 &&
+               job.unscored().empty();
+    };
+    const bool fit = chunks.size() == reading_slots().size() && round_rows <= target_.max_rows() &&
+                     round_rows + describe(chunks).rows <= verifier.prompt_rows();
+    return fit && std::ranges::all_of(chunks, reaches_anchor) ? chunks : std::vector<PromptChunk>();
+}
+
 std::vector<PromptChunk> PromptReader::plan_riders(int rows, double round_seconds) const {
     if (!target_.verifier().mixes_prompts()) return {};
     const int widest = target_.verifier().prompt_rows(), room = widest - rows;
@@ -252,9 +272,13 @@ void PromptReader::finish() {
 }
 
 // The wait keeps the drafters' work on these chunks out of the next round's timings.
-void PromptReader::commit_riders(std::span<const PromptChunk> chunks, int rows, const Stopwatch& since) {
+void PromptReader::commit_riders(std::span<const PromptChunk> chunks, std::span<const SlotDraft> drafts,
+                                 const Stopwatch& since) {
     Reading reading = describe(chunks);
-    reading.rows += rows;
+    for (const SlotDraft& draft : drafts) {
+        reading.rows += draft.width;
+        std::erase(reading.jobs, jobs_[draft.slot]->id);  // The round's time is added to its statistics.
+    }
     target_.commit_chunks(chunks, observe_);
     advance_drafters(chunks);
     model_.executor()->wait();

@@ -37,7 +37,12 @@ public:
     // Whether a pass within a step's time would leave nothing of any prompt but a run-up.
     bool fit_one_pass() const;
 
-    // Starts that pass. A GPU runs it while the host goes on, and the pass before it has ended on return.
+    // Those chunks, if they can share the pass of the first round, which saves a reading of the weights. It
+    // is empty otherwise. Only for when no slot is decoding.
+    std::vector<PromptChunk> last_chunks() const;
+
+    // Starts a pass of their own. A GPU runs it while the host goes on, and the pass before it has ended on
+    // return.
     void read(std::span<const PromptChunk> chunks, bool round_waits);
 
     // Waits for a GPU to end that pass.
@@ -54,8 +59,9 @@ public:
     // The chunks that ride in a round's pass of `rows`; none if it has too little room.
     std::vector<PromptChunk> plan_riders(int rows, double round_seconds) const;
 
-    // Comes after that pass has been committed. `since` was started with it.
-    void commit_riders(std::span<const PromptChunk> chunks, int rows, const Stopwatch& since);
+    // Comes right after that pass, which also verified `drafts`. `since` was started with it.
+    void commit_riders(std::span<const PromptChunk> chunks, std::span<const SlotDraft> drafts,
+                       const Stopwatch& since);
 
 private:
     // A pass that has read prompts.

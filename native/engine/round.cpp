@@ -40,8 +40,8 @@ Rounds::Rounds(const TargetModel& model, TargetContext& target, Sources& sources
       jobs_(jobs),
       monitor_(policy, jobs, target.has_features()) {}
 
-void Rounds::run(std::vector<int> slots, bool riders) {
-    riders_.clear();
+void Rounds::run(std::vector<int> slots, bool riders, std::vector<PromptChunk> last_chunks) {
+    riders_ = std::move(last_chunks);
     monitor_.start_round();
     std::vector<SlotDraft> drafts = draft(slots);
     monitor_.end_drafting();
@@ -53,9 +53,7 @@ void Rounds::run(std::vector<int> slots, bool riders) {
         for (const SlotDraft& draft : some) rows += draft.width;
         if (riders && first == std::ssize(drafts))
             riders_ = prompts_.plan_riders(rows, policy.verifying.seconds(rows));
-        const Stopwatch pass;
         verify(some, passes.size() == 1);
-        if (!riders_.empty()) prompts_.commit_riders(riders_, rows, pass);
     }
     monitor_.end_round(drafts, /*typical=*/riders_.empty());
 }
@@ -101,7 +99,8 @@ std::vector<SlotDraft> Rounds::draft(const std::vector<int>& slots) {
         SlotDraft& draft = drafts[i];
         draft.truncate(chosen.sizes[i]);
         if (!draft.fixed) draft.width = std::min(draft.width, width);
-        draft.run_up = prompts_.run_up(draft.slot);
+        if (!std::ranges::count(riders_, draft.slot, &PromptChunk::slot))
+            draft.run_up = prompts_.run_up(draft.slot);
     }
     return drafts;
 }
@@ -184,7 +183,9 @@ void Rounds::verify(std::span<const SlotDraft> drafts, bool only_pass) {
         const Job& job = *jobs_[draft.slot];
         candidates = std::max({candidates, job.candidates(), job.looks_up() ? Recycler::kTokens : 0});
     }
+    const Stopwatch pass;
     monitor_.time_pass(drafts, [&] { verifier_.verify(drafts, candidates, riders_); });
+    if (!riders_.empty()) prompts_.commit_riders(riders_, drafts, pass);
 
     std::vector<std::vector<int>> paths;
     for (int i = 0; i < std::ssize(drafts); i++) {

@@ -12,8 +12,9 @@ public:
     Rounds(const TargetModel& model, TargetContext& target, Sources& sources, PromptReader& prompts,
            const std::vector<std::unique_ptr<Job>>& jobs);
 
-    // With `riders`, the round's last pass may also read chunks of the other slots' prompts.
-    void run(std::vector<int> slots, bool riders);
+    // With `riders`, the round's last pass may also read chunks of the other slots' prompts. Without, it
+    // reads `last_chunks`, which end the prompts of some of `slots`.
+    void run(std::vector<int> slots, bool riders, std::vector<PromptChunk> last_chunks);
 
     // The chunks that the last round took along, even if it failed.
     const std::vector<PromptChunk>& riders() const { return riders_; }

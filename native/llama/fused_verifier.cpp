@@ -83,13 +83,16 @@ void FusedVerifier::add_row(int32_t token, int depth, int node) {
 }
 
 // `nodes` are a subtree in depth-first order. The run-up takes the first reserved cells, and node i has
-// the i-th after those, whichever pass runs it.
-void FusedVerifier::add_subtree(const SlotDraft& draft, std::span<const int> nodes) {
+// the i-th after those, whichever pass runs it. `chunk` is the slot's own in this pass, if it has one. Its
+// keys are yet to be written, so they count as ancestors and not as committed text.
+void FusedVerifier::add_subtree(const SlotDraft& draft, std::span<const int> nodes,
+                                const Pass::Sequence* chunk) {
     const Tree& tree = draft.tree;
     const int run_up = draft.run_up.size(), top = tree.depths[nodes[0]];
+    const int unwritten = chunk ? draft.length - chunk->length : 0;
     Pass::Sequence& sequence =
-        sequences_.emplace_back(Pass::Sequence{draft.slot, draft.length - run_up, draft.slot});
-    sequence.ancestors.resize(top);
+        sequences_.emplace_back(Pass::Sequence{draft.slot, draft.length - run_up - unwritten, draft.slot});
+    sequence.ancestors.resize(unwritten + top);
     for (int i = 0; i < run_up; i++) add_row(draft.run_up[i], i, -1);
     for (int node : nodes) {
         rows_.back().nodes[node] = row_count_;
@@ -101,8 +104,9 @@ void FusedVerifier::add_subtree(const SlotDraft& draft, std::span<const int> nod
             cells = stage.memory.tables[cache].reserve(draft.slot, run_up + tree.size());
         sequence.cells[cache].assign(cells.begin(), cells.begin() + run_up);
         for (int node : nodes) sequence.cells[cache].push_back(cells[run_up + node]);
+        for (int i = 0; i < unwritten; i++) sequence.ancestors[i][cache] = chunk->cells[cache][i];
         for (int node = tree.parents[nodes[0]]; node >= 0; node = tree.parents[node])
-            sequence.ancestors[tree.depths[node]][cache] = cells[node];
+            sequence.ancestors[unwritten + tree.depths[node]][cache] = cells[node];
         sequence.oldest[cache] = memory().tables[cache].oldest(draft.slot);
     }
     add_images({});
@@ -117,16 +121,20 @@ void FusedVerifier::add_images(std::span<const float* const> embeddings) {
 }
 
 // No row of a chunk is ever rejected, so its cells are committed at once.
-void FusedVerifier::add_chunk(const PromptChunk& chunk) {
-    Pass::Sequence& sequence = sequences_.emplace_back(Pass::Sequence{chunk.slot, chunk.length, chunk.slot});
-    sequence.prompt = true;
-    for (int i = 0; i < std::ssize(chunk.tokens); i++) add_row(chunk.tokens[i], i, -1);
-    add_images(chunk.embeddings);
+Pass::Sequence FusedVerifier::place_chunk(const PromptChunk& chunk) {
+    Pass::Sequence sequence{.slot = chunk.slot, .length = chunk.length, .state = chunk.slot, .prompt = true};
     for (size_t cache = 0; cache < memory().tables.size(); cache++) {
         for (Stage& stage : stages_)
             sequence.cells[cache] = stage.memory.tables[cache].append(chunk.slot, chunk.tokens.size());
         sequence.oldest[cache] = memory().tables[cache].oldest(chunk.slot);
     }
+    return sequence;
+}
+
+void FusedVerifier::add_chunk(const PromptChunk& chunk, Pass::Sequence placed) {
+    sequences_.push_back(std::move(placed));
+    for (int i = 0; i < std::ssize(chunk.tokens); i++) add_row(chunk.tokens[i], i, -1);
+    add_images(chunk.embeddings);
 }
 
 // States that follow each other on the device take one copy, and so do neighbouring rows from the host.
@@ -157,15 +165,18 @@ void FusedVerifier::lay_out(std::span<const SlotDraft> drafts, std::span<const P
     for (Stage& stage : stages_) {
         if (stage.image_rows) stage.image_rows->begin_pass();
     }
+    std::vector<Pass::Sequence> placed;
+    for (const PromptChunk& chunk : chunks) placed.push_back(place_chunk(chunk));
     for (const SlotDraft& draft : drafts) {
+        const auto own = std::ranges::find(placed, draft.slot, &Pass::Sequence::slot);
         rows_.push_back(
             {row_count_, static_cast<int>(draft.run_up.size()), std::vector<int>(draft.tree.size())});
-        if (!draft.known) add_subtree(draft, depth_first(draft.tree));
+        if (!draft.known) add_subtree(draft, depth_first(draft.tree), own == placed.end() ? nullptr : &*own);
         for (int node = draft.known; draft.known && node < draft.tree.size(); node++)
-            add_subtree(draft, {&node, 1});
+            add_subtree(draft, {&node, 1}, nullptr);
     }
     draft_rows_ = row_count_;
-    for (const PromptChunk& chunk : chunks) add_chunk(chunk);
+    for (size_t i = 0; i < chunks.size(); i++) add_chunk(chunks[i], std::move(placed[i]));
     copy_mtp_inputs();
 }
 

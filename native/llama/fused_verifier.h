@@ -58,8 +58,9 @@ private:
     };
 
     bool like_a_gpu() const;
-    void add_subtree(const SlotDraft& draft, std::span<const int> nodes);
-    void add_chunk(const PromptChunk& chunk);
+    Pass::Sequence place_chunk(const PromptChunk& chunk);
+    void add_subtree(const SlotDraft& draft, std::span<const int> nodes, const Pass::Sequence* chunk);
+    void add_chunk(const PromptChunk& chunk, Pass::Sequence placed);
     void add_row(int32_t token, int depth, int node);
     void add_images(std::span<const float* const> embeddings);
     void copy_mtp_inputs();

@@ -80,7 +80,8 @@ public:
     }
 
     // Runs all nodes, and finds each one's `best` logits where that saves copying them. commit() then keeps a
-    // path from each anchor, and no other node. The pass also reads `chunks` of other slots' prompts.
+    // path from each anchor, and no other node. The pass also reads `chunks` of prompts. Without recurrent
+    // layers, one may end at the anchor of its slot's draft.
     virtual void verify(std::span<const SlotDraft> drafts, int best,
                         std::span<const PromptChunk> chunks = {}) = 0;
     virtual Logits logits(int draft, int node) = 0;

@@ -47,7 +47,7 @@ size_t Pass::max_batch_bytes() const {
     const size_t path_entries = round_rows * (round_rows + 1) / 2 + rows;
     size_t bytes = 2 * sizeof(Batch) + 32 * 16 + rows * (sizeof(BatchRow) + sizeof(RowText) + sizeof(Walk)) +
                    path_entries * (sizeof(int) + sizeof(Visit));
-    bytes += round_rows * kMaxAncestors * (sizeof(BatchRow) + sizeof(int));
+    bytes += max_ancestors() * (sizeof(BatchRow) + sizeof(int));
     for (const AttentionTasks& tasks : tasks_)
         bytes += tasks.capacity(scheduled_.max_positions) * sizeof(AttentionTask);
     for (const HostEmbedding& embedding : scheduled_.program.embeddings)
@@ -95,6 +95,7 @@ void Pass::begin(std::span<const Sequence> sequences) {
     in_range<std::logic_error>("the number of rows in a pass", rows_.size(), 1, max_rows());
     in_range<std::logic_error>("the number of rows in a round", round_rows_, 0,
                                scheduled_.program.round_rows);
+    in_range<std::logic_error>("the number of ancestors in a pass", ancestors_.size(), 0, max_ancestors());
     pack();
     next_launch_ = 0;
 }
@@ -102,8 +103,7 @@ void Pass::begin(std::span<const Sequence> sequences) {
 void Pass::add_sequence(const Sequence& sequence) {
     const std::vector<Mask>& masks = scheduled_.program.masks;
     const int first_row = rows_.size(), count = sequence.tokens.size(), first_visit = visits_.size();
-    const int above =
-        in_range<std::logic_error>("a row's ancestors", sequence.ancestors.size(), 0, kMaxAncestors);
+    const int above = sequence.ancestors.size();
     const int end = sequence.length + above + std::ranges::max(sequence.depths) + 1;
     for (int i = 0; i < count; i++) {
         BatchRow& row = rows_.emplace_back(sequence.tokens[i], sequence.length + above + sequence.depths[i],

@@ -12,7 +12,7 @@ namespace pydflash {
 // Throws Unsupported if we have no kernels for the device, or they are switched off.
 std::shared_ptr<Executor> make_executor(const Device& device, int n_threads);
 
-constexpr int kMaxAncestors = 64;
+constexpr int kMaxAncestors = 64;  // of a draft's row in its tree
 
 // What the compiler makes of a graph.
 struct Scheduled {
@@ -42,7 +42,8 @@ public:
         std::array<std::vector<int32_t>, kMaxCaches> cells;  // where each row's keys and values go
         std::array<int, kMaxCaches> oldest{};                // the first position that each cache holds
 
-        // The cells of uncommitted tokens between the text and the first row. Not for recurrent layers.
+        // The cells of the tokens between the text and the first row: a tree's earlier nodes, or a chunk that
+        // this pass reads. Not for recurrent layers.
         std::vector<std::array<int, kMaxCaches>> ancestors;
 
         // The rows are a chain of a prompt's tokens. They get no logits, and the pass itself takes them into
@@ -75,6 +76,9 @@ private:
     void clear();
     void add_sequence(const Sequence& sequence);
     const Batch& pack();
+    size_t max_ancestors() const {
+        return size_t(scheduled_.program.round_rows) * kMaxAncestors + max_rows();
+    }
     size_t max_batch_bytes() const;
 
     std::shared_ptr<Executor> executor_;

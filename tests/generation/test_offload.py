@@ -133,6 +133,16 @@ def test_the_cache_follows_the_text_and_outlasts_a_prompt(load):
 
 
 @pytest.mark.usefixtures("simulated")
+@pytest.mark.parametrize(("like_a_gpu", "layers_read_again"), [(False, 6), (True, 1)])
+def test_a_gpu_reads_the_weights_once_for_a_prompt_and_its_first_token(like_a_gpu, layers_read_again, load):
+    """The hook sees each layer that runs without a chunk. No chunk needs the last layer's experts."""
+    generator, layers = load(moe(), override_tensor=ALL_EXPERTS), []
+    with hooks(tiles=like_a_gpu, on_expert_fetch=lambda *counts: layers.append(counts)):
+        generator.generate(random_prompt(30), max_tokens=1)
+    assert len(layers) == layers_read_again
+
+
+@pytest.mark.usefixtures("simulated")
 def test_a_cache_that_is_smaller_than_one_tokens_experts_still_has_hits(load):
     """The layers take turns, so a cache that gave up its oldest experts would never have one."""
     target = targets.routed_by_token(model("moe", layers=12))

@@ -83,6 +83,20 @@ def test_chunks_of_any_width(kind, cache_type, load):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_last_chunks_that_share_the_first_round(kind, load):
+    """Only a GPU does that, so the CPU acts as one. The shortest prompt is a run-up in the same pass."""
+    lengths = [17, 5, 45, 30]
+    with Rows() as rows:
+        texts = [decoded(load(kind), length + 6, seed) for seed, length in enumerate(lengths)]
+        prompts = [text[:-6] for text in texts]
+        with hooks(tiles=True):
+            generator = load(kind, n_parallel=4)
+            for rows.case, chosen in ("alone", slice(2, 3)), ("together", slice(4)):
+                outputs = generator.generate_batch(prompts[chosen], **SAMPLED, max_tokens=6)
+                assert [output.tokens for output in outputs] == [text[-6:] for text in texts[chosen]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_widest_pass(gpu, kind, load, device):
     """The first prompt shows that the device is quick enough for it."""
     narrow, wide = (load(kind, n_ctx=4608, n_batch=rows, n_ubatch=rows) for rows in (100, 2048))
