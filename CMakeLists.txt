@@ -26,10 +26,11 @@ endif()
 
 # The build tree is laid out as the package is, since libraries find each other by their folder.
 set(library_folder "${CMAKE_CURRENT_BINARY_DIR}/lib")
-file(COPY ${core_libraries} ${backend_libraries} DESTINATION "${library_folder}")
-if(NOT cuda_mode STREQUAL "on")
-    file(REMOVE "${library_folder}/libpydflash-ggml-cuda.so")
+file(GLOB earlier_backends "${library_folder}/libpydflash-ggml-c*.so")  # Any that is there could be loaded.
+if(earlier_backends)
+    file(REMOVE ${earlier_backends})
 endif()
+file(COPY ${core_libraries} ${backend_libraries} DESTINATION "${library_folder}")
 if(cuda_mode STREQUAL "off")
     file(REMOVE "${library_folder}/libpydflash-cuda.so")
 endif()

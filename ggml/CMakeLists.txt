@@ -28,9 +28,10 @@ elseif(PART STREQUAL "cpu")
     ggml_option(GGML_CPU ON)
     # The best variant that the machine can run is picked at load.
     if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-        # Baseline, AVX2, AVX-VNNI, AVX-512 and AMX.
+        # Baseline, AVX2, AVX-VNNI and AVX-512. The AMX variant is left out: GCC 12 drops the stores that set its
+        # tiles up, and it aborts on a matmul whose input is not contiguous.
         ggml_option(GGML_CPU_ALL_VARIANTS ON)
-        set(libraries x64 haswell alderlake icelake sapphirerapids)
+        set(libraries x64 haswell alderlake icelake)
         if(QUICK)
             set(libraries haswell)
         endif()
@@ -86,17 +87,13 @@ if(PART STREQUAL "core")
     target_link_libraries(llama PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,llama-cold>)
 endif()
 
-# A variant that only adds VNNI or AMX to another takes the objects that use neither from that one.
-function(share_objects variant donor)
+# The variant that only adds VNNI to AVX2 shares the objects that do not use it.
+if(TARGET ggml-cpu-alderlake)
     set(pattern "ggml-cpu/(ops|binary-ops|unary-ops|repack|quants)\\.c")
-    get_target_property(sources ggml-cpu-${variant} SOURCES)
+    get_target_property(sources ggml-cpu-alderlake SOURCES)
     list(FILTER sources EXCLUDE REGEX "${pattern}")
-    set_property(TARGET ggml-cpu-${variant} PROPERTY SOURCES ${sources}
-                 "$<FILTER:$<TARGET_OBJECTS:ggml-cpu-${donor}>,INCLUDE,${pattern}>")
-endfunction()
-if(TARGET ggml-cpu-sapphirerapids)
-    share_objects(alderlake haswell)
-    share_objects(sapphirerapids icelake)
+    set_property(TARGET ggml-cpu-alderlake PROPERTY SOURCES ${sources}
+                 "$<FILTER:$<TARGET_OBJECTS:ggml-cpu-haswell>,INCLUDE,${pattern}>")
 endif()
 
 # Another ggml in the same process must not be taken for ours.
