@@ -214,7 +214,9 @@ private:
         const std::vector<int> ready = ready_slots();
         const bool decoding = std::ranges::any_of(ready, [&](int slot) { return jobs_[slot]->started(); });
         if (ready.empty() || (!decoding && prompts_.fit_one_pass())) {
-            if (std::vector<PromptChunk> chunks = prompts_.last_chunks(); !chunks.empty()) {
+            // `auto` needs the time of one plain round before it drafts.
+            const bool timed = rounds_.policy.verifying.seconds(1) > 0;
+            if (std::vector<PromptChunk> chunks = prompts_.last_chunks(); timed && !chunks.empty()) {
                 std::vector<int> slots = ready;
                 for (const PromptChunk& chunk : chunks) slots.push_back(chunk.slot);
                 return run_round(slots, /*riders=*/false, std::move(chunks));

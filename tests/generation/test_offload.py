@@ -137,6 +137,7 @@ def test_the_cache_follows_the_text_and_outlasts_a_prompt(load):
 def test_a_gpu_reads_the_weights_once_for_a_prompt_and_its_first_token(like_a_gpu, layers_read_again, load):
     """The hook sees each layer that runs without a chunk. No chunk needs the last layer's experts."""
     generator, layers = load(moe(), override_tensor=ALL_EXPERTS), []
+    generator.generate([7], max_tokens=1)  # The first round of all has a pass of its own.
     with hooks(tiles=like_a_gpu, on_expert_fetch=lambda *counts: layers.append(counts)):
         generator.generate(random_prompt(30), max_tokens=1)
     assert len(layers) == layers_read_again

@@ -91,6 +91,7 @@ def test_last_chunks_that_share_the_first_round(kind, load):
         prompts = [text[:-6] for text in texts]
         with hooks(tiles=True):
             generator = load(kind, n_parallel=4)
+            generator.generate([7], max_tokens=1)  # The first round of all has a pass of its own.
             for rows.case, chosen in ("alone", slice(2, 3)), ("together", slice(4)):
                 outputs = generator.generate_batch(prompts[chosen], **SAMPLED, max_tokens=6)
                 assert [output.tokens for output in outputs] == [text[-6:] for text in texts[chosen]]
