@@ -214,6 +214,7 @@ FeatureRows FusedVerifier::features(int draft, std::span<const int> nodes) {
 
 void FusedVerifier::commit(std::span<const SlotDraft> drafts, const std::vector<std::vector<int>>& paths) {
     std::vector<std::vector<int>> replayed;
+    std::vector<CellTable::Path> kept;
     for (size_t i = 0; i < drafts.size(); i++) {
         const int run_up = drafts[i].run_up.size();
         std::vector<int> cells(run_up);
@@ -223,11 +224,12 @@ void FusedVerifier::commit(std::span<const SlotDraft> drafts, const std::vector<
             for (int node : paths[i]) rows.push_back(rows_[i].nodes[node] - rows_[i].first);
         }
         for (int node : paths[i]) cells.push_back(run_up + node);
-        for (Stage& stage : stages_) {
-            for (CellTable& table : stage.memory.tables) table.commit(drafts[i].slot, cells);
-        }
+        kept.push_back({drafts[i].slot, std::move(cells)});
     }
-    for (Stage& stage : stages_) stage.pass->replay(std::span(sequences_).first(drafts.size()), replayed);
+    for (Stage& stage : stages_) {
+        for (CellTable& table : stage.memory.tables) table.commit(kept);
+        stage.pass->replay(std::span(sequences_).first(drafts.size()), replayed);
+    }
 }
 
 void FusedVerifier::prefill(std::span<const PromptChunk> chunks, const Observe& observe) {

@@ -11,6 +11,7 @@ CellTable::CellTable(Executor& executor, const Shape& shape, bool dry_run)
     : executor_(executor),
       shape_(shape),
       table_(executor.allocate(dry_run ? 0 : shape.table_bytes())),
+      new_cells_(executor.allocate(dry_run ? 0 : sizeof(int32_t) * kMaxPassRows)),
       slots_(shape.slots) {}
 
 int CellTable::used() const {
@@ -69,20 +70,34 @@ std::vector<int32_t> CellTable::reserve(int index, int rows) {
     return {slot.reserved.begin(), slot.reserved.begin() + rows};
 }
 
-void CellTable::commit(int index, std::span<const int> path) {
-    Slot& slot = slots_[index];
-    const int before = length(index);
-    for (int row : path) references_[slot.cells.emplace_back(slot.reserved[row])]++;
-    release(slot.reserved);
-    slot.reserved.clear();
-    upload(index, before, slot.cells);
+// Each upload takes the host microseconds, so several slots' cells go in one, and the device deals them out.
+void CellTable::commit(std::span<const Path> paths) {
+    std::vector<int32_t> cells;
+    std::vector<RowCopy> places;
+    for (const auto& [index, rows] : paths) {
+        Slot& slot = slots_[index];
+        const int before = length(index);
+        for (int row : rows) references_[slot.cells.emplace_back(slot.reserved[row])]++;
+        release(slot.reserved);
+        slot.reserved.clear();
+        const bool joins = paths.size() > 2 && cells.size() + rows.size() <= kMaxPassRows;
+        if (!joins) upload(index, before, slot.cells);
+        for (int position = before; joins && position < length(index); position++) {
+            places.push_back(
+                {.to = index * shape_.positions + position, .from = static_cast<int>(cells.size())});
+            cells.push_back(slot.cells[position]);
+        }
+    }
+    if (cells.empty()) return;
+    executor_.upload(new_cells_.get(), cells.data(), sizeof(int32_t) * cells.size());
+    executor_.copy_rows(static_cast<float*>(table_.get()), static_cast<float*>(new_cells_.get()), 1, places);
 }
 
 std::vector<int32_t> CellTable::append(int slot, int rows) {
     std::vector<int32_t> cells = reserve(slot, rows);
-    std::vector<int> all(rows);
-    std::iota(all.begin(), all.end(), 0);
-    commit(slot, all);
+    Path all{slot, std::vector<int>(rows)};
+    std::iota(all.rows.begin(), all.rows.end(), 0);
+    commit({&all, 1});
     return cells;
 }
 

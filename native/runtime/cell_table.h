@@ -43,9 +43,14 @@ public:
     // first.
     std::vector<int32_t> reserve(int slot, int rows);
 
-    // Gives the next positions the cells of the reserved rows in `path`, which is in ascending order. The
-    // other reserved cells are free again.
-    void commit(int slot, std::span<const int> path);
+    struct Path {
+        int slot;
+        std::vector<int> rows;  // in ascending order
+    };
+
+    // Gives each slot's next positions the cells of the reserved rows on its path. Its other reserved cells
+    // are free again.
+    void commit(std::span<const Path> paths);
 
     // Gives the next `rows` positions new cells, and returns those.
     std::vector<int32_t> append(int slot, int rows);
@@ -79,7 +84,7 @@ private:
 
     Executor& executor_;
     const Shape shape_;
-    Memory table_;
+    Memory table_, new_cells_;
     std::vector<Slot> slots_;
 
     // How often each cell is named. The cells after these have never been handed out.
