@@ -5,7 +5,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
@@ -19,6 +19,7 @@ from pydflash.server.metrics import Metrics, Outcome
 from pydflash.server.slot_texts import SlotText, SlotTexts
 
 _MAX_BATCH = 16
+_MANY_REQUESTS = 8  # Forwarding their chunks takes longer than handing that to another thread.
 
 
 class Job(NamedTuple):
@@ -251,6 +252,7 @@ class Worker:
         self._requests: dict[Request, _Running] = {}
         self._ended: list[Task] = []
         self._ids = itertools.count()
+        self._forwarding: Future[None] | None = None
         self._thread = threading.Thread(target=self._run, name="pydflash-worker")
 
     def __enter__(self) -> None:
@@ -291,26 +293,48 @@ class Worker:
         return running, count - running + self.held_back
 
     def _run(self) -> None:
-        while True:
-            # Orders that come meanwhile wait for the next step, so that no flood of them holds a round up.
-            for _ in range(self._orders.qsize() or int(not self._requests)):
-                if (order := self._orders.get()) is None:
-                    return
-                order()
-            if busy_slots := self._load()[0]:
-                self.metrics.record_step(busy_slots)
-            try:
-                self._generator.step()
-            except Exception as error:
-                self.broken |= isinstance(error, ModelError)
-                if self._requests:
-                    self._fail_all(ApiError.fault(error))
-            for request in list(self._requests):
-                if running := self._requests.get(request):
-                    try:
-                        self._forward(request, running)
-                    except Exception as error:
-                        self._fail(running.ticket, error)
+        with ThreadPoolExecutor(1, "pydflash-forwarder") as forwarder:
+            while self._take_orders():
+                self._step()
+                # A GPU would wait for all the forwarding, so that goes on during the next step.
+                if len(self._requests) >= _MANY_REQUESTS:
+                    self._forwarding = forwarder.submit(self._forward_all)
+                else:
+                    self._forward_all()
+
+    def _take_orders(self) -> bool:
+        """Says whether to go on. Later orders wait, so that no flood of them holds a round up."""
+        for _ in range(self._orders.qsize() or int(not self._requests)):
+            self._finish_forwarding()
+            if (order := self._orders.get()) is None:
+                return False
+            order()
+        return True
+
+    def _step(self) -> None:
+        if unfinished := sum(not request.done for request in list(self._requests)):
+            self.metrics.record_step(min(unfinished, self._generator.info.n_parallel))
+        try:
+            self._generator.step()
+        except Exception as error:
+            self._finish_forwarding()
+            self.broken |= isinstance(error, ModelError)
+            if self._requests:
+                self._fail_all(ApiError.fault(error))
+        self._finish_forwarding()
+
+    def _finish_forwarding(self) -> None:
+        if self._forwarding:
+            self._forwarding.result()
+            self._forwarding = None
+
+    def _forward_all(self) -> None:
+        for request in list(self._requests):
+            if running := self._requests.get(request):
+                try:
+                    self._forward(request, running)
+                except Exception as error:
+                    self._fail(running.ticket, error)
 
     def _admit(self, ticket: Ticket, jobs: Sequence[Job], delivery: Delivery) -> None:
         try:
