@@ -57,28 +57,65 @@ struct SortedChoices {
 
 void launch_sort_choices(const Target& target, const Choices& choices, const SortedChoices& sorted);
 
-// For few rows, each block finds its own vectors.
+// For few rows, each block finds its own vectors. Up to 8 that chose the same expert are a group.
 struct ExpertGroup {
-    int expert;
-    int size;    // 0 if another leader has this vector in its group
-    int member;  // lane i holds the group's vector i % 8, or the leader past the group's end
+    int expert, size;
+    int member;  // lane i holds the group's vector i % 8, or its first past the group's end
 };
 
-// Every eighth vector that chose an expert leads a group. A whole warp finds that of `leader`.
-__device__ __forceinline__ ExpertGroup find_group(const Choices& choices, int vectors, int leader) {
-    ExpertGroup group{choices.expert(leader), 0, leader};
-    int before = 0;
-    for (int first = 0; first < vectors && group.size < 8; first += 32) {
-        const int vector = first + lane_id();
-        const bool same = vector < vectors && choices.expert(vector) == group.expert;
-        before += __popc(__ballot_sync(kAllLanes, same && vector < leader));
-        for (uint32_t left = __ballot_sync(kAllLanes, same && vector >= leader); left && group.size < 8;
-             left &= left - 1) {
-            if (lane_id() % 8 == group.size++) group.member = first + __ffs(left) - 1;
+// Numbers the groups, so that blocks can be shared among them.
+class ExpertGroups {
+public:
+    static constexpr int kMaxExperts = 2048;
+
+    // By a whole block, which it takes past its PDL wait. `counts` is shared memory, with a place for each
+    // expert.
+    __device__ __forceinline__ ExpertGroups(const Choices& choices, int vectors, int* counts)
+        : choices_(choices), vectors_(vectors), counts_(counts) {
+        for (int expert = threadIdx.x; expert < choices.experts; expert += blockDim.x) counts[expert] = 0;
+        __syncthreads();
+        pdl_wait();
+        for (int vector = threadIdx.x; vector < vectors; vector += blockDim.x)
+            atomicAdd(counts + choices.expert(vector), 1);
+        __syncthreads();
+
+        // A lane looks after every 32nd expert, and the groups are numbered lane by lane.
+        for (int expert = lane_id(); expert < choices.experts; expert += 32) end_ += groups_of(expert);
+        const int own = end_;
+        for (int step = 1; step < 32; step *= 2) {
+            const int earlier = __shfl_sync(kAllLanes, end_, lane_id() - step);
+            end_ += lane_id() >= step ? earlier : 0;
         }
+        begin_ = end_ - own;
     }
-    if (before % 8) group.size = 0;
-    return group;
-}
+
+    // Both by a whole warp.
+    __device__ __forceinline__ int count() const { return __shfl_sync(kAllLanes, end_, 31); }
+
+    __device__ __forceinline__ ExpertGroup at(int index) const {
+        const bool owns = begin_ <= index && index < end_;
+        int expert = lane_id(), skipped = index - begin_;
+        for (; owns && skipped >= groups_of(expert); expert += 32) skipped -= groups_of(expert);
+        const int owner = __ffs(__ballot_sync(kAllLanes, owns)) - 1;
+        ExpertGroup group{__shfl_sync(kAllLanes, expert, owner), -8 * __shfl_sync(kAllLanes, skipped, owner)};
+        for (int first = 0; first < vectors_ && group.size < 8; first += 32) {
+            const int vector = first + lane_id();
+            const bool same = vector < vectors_ && choices_.expert(vector) == group.expert;
+            for (uint32_t left = __ballot_sync(kAllLanes, same); left && group.size < 8; left &= left - 1) {
+                if (group.size == 0 || group.size == lane_id() % 8) group.member = first + __ffs(left) - 1;
+                group.size++;
+            }
+        }
+        return group;
+    }
+
+private:
+    __device__ __forceinline__ int groups_of(int expert) const { return (counts_[expert] + 7) / 8; }
+
+    const Choices& choices_;
+    const int vectors_;
+    const int* const counts_;
+    int begin_, end_ = 0;  // of this lane's groups
+};
 
 }  // namespace pydflash::cuda

@@ -3,7 +3,7 @@
 // A block takes some tiles of 16 rows, over one part of split-K, and there are about as many blocks as SMs.
 // Each warp streams its tile's weights through a ring of its own, which it starts to fill while the kernel
 // before it still runs (PDL). The block shares the activations, which come a window of a few chunks at a
-// time.
+// time. With experts, the blocks are shared evenly among those that have been chosen.
 #include "kernels/cuda/mma.cuh"
 #include "kernels/cuda/pass/few_row_plan.cuh"
 
@@ -26,6 +26,7 @@ struct Work {
     const MatmulSegment& segment;
     const FewRowPlan& plan;
     int stages;            // of weights
+    int rounds;            // tiles of each warp
     int row, end_row;      // its first tile, and the end of its block's last one
     int expert_row;        // where the expert starts among all experts' rows
     int part, begin, end;  // of split-K, and its chunks
@@ -96,7 +97,7 @@ public:
     static constexpr int kChunkBytes = kFragments * FewRowPlan::kFragmentBytes;
 
     __device__ __forceinline__ ActivationWindows(const Work& work, uint8_t* memory)
-        : work_(work), memory_(memory), chunk_(work.begin), rounds_left_(work.plan.rounds) {
+        : work_(work), memory_(memory), chunk_(work.begin), rounds_left_(work.rounds) {
         fill();
     }
 
@@ -227,7 +228,7 @@ __device__ __forceinline__ void multiply(const Work& work, uint8_t* table, uint8
     ActivationWindows<kFragments, kExperts> windows(work, block_memory);
     int refills = 0;  // since the last window
 #pragma unroll 1
-    for (int round = 0, row = work.row; round < work.plan.rounds; round++, row += 16 * work.plan.warps) {
+    for (int round = 0, row = work.row; round < work.rounds; round++, row += 16 * work.plan.warps) {
         float totals[kFragments][4] = {};
 #pragma unroll 1
         for (int first = work.begin; first < work.end; first += work.plan.window) {
@@ -254,47 +255,85 @@ __device__ __forceinline__ void multiply(const Work& work, uint8_t* table, uint8
     }
 }
 
-// Blocks that read the same weights run side by side, so that all but the first find them in L2. The cap on
-// registers leaves room on the SM for the kernels before and after this one.
+// A block's share of the launch.
+struct Share {
+    int segment, part;
+    int first_tile, tiles;  // none if it has nothing to do
+    int first_vector, vectors;
+    ExpertGroup group;
+};
+
+// Blocks that read the same weights run side by side, so that all but the first find them in L2.
+template <int kFragments>
+__device__ __forceinline__ Share dense_share(const Args& args, int vectors) {
+    const int block = blockIdx.x, first_vector = blockIdx.z * 8 * kFragments;
+    int index = 0;
+    while (index + 1 < args.count && block >= args.segments[index + 1].first_block) index++;
+    return {.segment = index,
+            .part = static_cast<int>(blockIdx.y),
+            .first_tile = args.plan.tiles * (block - args.segments[index].first_block),
+            .tiles = first_vector && first_vector >= vectors ? 0 : args.plan.tiles,
+            .first_vector = first_vector,
+            .vectors = vectors - first_vector};
+}
+
+// The fewer experts the rows have chosen, the more blocks each gets.
+__device__ __forceinline__ Share expert_share(const Args& args, int vectors, int* scratch) {
+    const ExpertGroups groups(args.choices, vectors, scratch);
+    const unsigned matrices = groups.count() * args.count, block = blockIdx.x / args.split;
+    const unsigned each = max(1u, args.plan.resident_blocks / (args.split * matrices)), matrix = block / each;
+    if (matrix >= matrices) return {};
+    const int index = matrix % args.count, tiles = ceil_div(args.segments[index].rows / 16, each);
+    const ExpertGroup group = groups.at(matrix / args.count);
+    __syncthreads();  // The scratch is free after this.
+    return {.segment = index,
+            .part = static_cast<int>(blockIdx.x % args.split),
+            .first_tile = static_cast<int>(block % each) * tiles,
+            .tiles = tiles,
+            .vectors = group.size,
+            .group = group};
+}
+
+// The cap on registers leaves room on the SM for the kernels before and after this one.
 template <int kFragments, bool kExperts>
 __global__ void __maxnreg__(kFragments <= 2 ? 80 : 96) few_row_matmul(const __grid_constant__ Args args) {
     extern __shared__ __align__(128) uint8_t shared[];
     pdl_trigger();
     const FewRowPlan& plan = args.plan;
-    const int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // tells the compiler that all lanes agree
-    const int block = blockIdx.x, part = blockIdx.y, sweep = blockIdx.z;
-    int index = 0;
-    while (index + 1 < args.count && block >= args.segments[index + 1].first_block) index++;
-    const MatmulSegment& segment = args.segments[index];
+    const auto agreed = [](int value) { return __shfl_sync(kAllLanes, value, 0); };  // tells the compiler so
+    const int warp = agreed(warp_id());
+    uint8_t* rings = shared + plan.table_bytes;
+    uint8_t* windows = rings + plan.warps * plan.warp_bytes;
 
-    const int first_row = 16 * plan.tiles * (block - segment.first_block);
-    const int chunks = ceil_div(segment.source.matrix.cols, kChunk);
+    static_assert(sizeof(int) * ExpertGroups::kMaxExperts <= 2 * FewRowPlan::kFragmentBytes);
     const int vectors = min(args.batch->rows.size, args.most_rows) * args.choices.used;
-    const int first_vector = sweep * (kExperts ? 1 : 8 * kFragments);
-    if (sweep && first_vector >= vectors) return;
+    Share share = kExperts ? expert_share(args, vectors, reinterpret_cast<int*>(windows))
+                           : dense_share<kFragments>(args, vectors);
+    for (int* value : {&share.segment, &share.part, &share.first_tile, &share.tiles})
+        *value = kExperts ? agreed(*value) : *value;
+    const MatmulSegment& segment = args.segments[share.segment];
+    const int first_row = 16 * share.first_tile, chunks = ceil_div(segment.source.matrix.cols, kChunk);
+    if (!share.tiles || first_row >= segment.rows) return;
     Work work{segment,
               plan,
-              args.stages[index],
+              args.stages[share.segment],
+              kExperts ? ceil_div(share.tiles, plan.warps) : plan.rounds,
               first_row + 16 * warp,
-              min(segment.rows, first_row + 16 * plan.tiles),
+              min(segment.rows, first_row + 16 * share.tiles),
               0,
-              part,
-              first_chunk(chunks, part, args.split),
-              first_chunk(chunks, part + 1, args.split),
-              first_vector,
-              vectors - first_vector};
+              share.part,
+              first_chunk(chunks, share.part, args.split),
+              first_chunk(chunks, share.part + 1, args.split),
+              share.first_vector,
+              share.vectors};
     if constexpr (kExperts) {
-        pdl_wait();
-        const ExpertGroup group = find_group(args.choices, vectors, first_vector);
-        if (!group.size) return;
-        work.expert_row = __shfl_sync(kAllLanes, args.choices.place(group.expert), 0) * segment.rows;
-        work.vectors = group.size, work.member = group.member,
-        work.input = args.choices.input(__shfl_sync(kAllLanes, group.member, lane_id() / 4));
+        work.expert_row = agreed(args.choices.place(share.group.expert)) * segment.rows;
+        work.member = share.group.member;
+        work.input = args.choices.input(__shfl_sync(kAllLanes, share.group.member, lane_id() / 4));
     }
-    uint8_t* rings = shared + plan.table_bytes;
     with_matmul_decoder(segment.source.matrix.type, [&](auto decoder) {
         multiply<decltype(decoder), kFragments, kExperts>(work, shared, rings + warp * plan.warp_bytes,
-                                                          rings + plan.warps * plan.warp_bytes);
+                                                          windows);
     });
 }
 
@@ -323,8 +362,10 @@ void launch_few_row_matmul(const Target& target, const MatmulLaunch& launch, Mat
                         : plan.fragments == 1 ? few_row_matmul<1, false>
                         : plan.fragments == 2 ? few_row_matmul<2, false>
                                               : few_row_matmul<4, false>;
-    target.queue.launch(kernel, dim3(blocks, launch.split, plan.sweeps), 32 * plan.warps, plan.shared_bytes,
-                        args);
+    const dim3 grid = launch.experts
+                          ? dim3(std::max(plan.resident_blocks, plan.sweeps * args.count * launch.split))
+                          : dim3(blocks, launch.split, plan.sweeps);
+    target.queue.launch(kernel, grid, 32 * plan.warps, plan.shared_bytes, args);
 }
 
 }  // namespace pydflash::cuda

@@ -39,8 +39,9 @@ FewRowPlan plan_few_rows(const Queue& queue, const MatmulLaunch& product, int sp
            2 * (2 * plan.fragments) * chunk_bytes <= room * 9 / 20)
         plan.fragments *= 2;
     plan.sweeps = product.experts ? rows * product.used : ceil_div(rows, 8 * plan.fragments);
+    plan.resident_blocks = queue.sms * per_sm;
     const int most_blocks =
-        std::max<int>(product.segments.size(), queue.sms * per_sm / (plan.sweeps * split));
+        std::max<int>(product.segments.size(), plan.resident_blocks / (plan.sweeps * split));
     do {
         plan.blocks = count_blocks(product, ++plan.tiles);
     } while (plan.blocks > most_blocks);

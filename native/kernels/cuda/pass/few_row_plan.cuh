@@ -16,10 +16,11 @@ struct FewRowPlan {
     // A chunk of 8 vectors in shared memory, and room for their scales.
     static constexpr int kFragmentValueBytes = 8 * 2 * kChunk, kFragmentBytes = kFragmentValueBytes + 128;
 
-    int fragments;  // of 8 vectors, which a block multiplies at once
-    int sweeps;     // over the weights, each for that many vectors or for one group of an expert's
-    int blocks;     // for each sweep and part of split-K
-    int tiles;      // of 16 rows, in a block
+    int fragments;        // of 8 vectors, which a block multiplies at once
+    int sweeps;           // over the weights, each for that many vectors or for one group of an expert's
+    int blocks;           // for each sweep and part of split-K
+    int tiles;            // of 16 rows, in a block. With experts, these two hold if no vectors share one
+    int resident_blocks;  // that the GPU runs at once
     int warps, rounds;
     int window;  // chunks of activations that are fetched at once
     int table_bytes, warp_bytes, shared_bytes;

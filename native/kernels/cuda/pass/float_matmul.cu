@@ -7,6 +7,24 @@
 namespace pydflash::cuda {
 namespace {
 
+// Every eighth vector that chose an expert leads a group. A whole warp finds that of `leader`, whose size
+// is 0 if it leads none.
+__device__ __forceinline__ ExpertGroup find_group(const Choices& choices, int vectors, int leader) {
+    ExpertGroup group{choices.expert(leader), 0, leader};
+    int before = 0;
+    for (int first = 0; first < vectors && group.size < 8; first += 32) {
+        const int vector = first + lane_id();
+        const bool same = vector < vectors && choices.expert(vector) == group.expert;
+        before += __popc(__ballot_sync(kAllLanes, same && vector < leader));
+        for (uint32_t left = __ballot_sync(kAllLanes, same && vector >= leader); left && group.size < 8;
+             left &= left - 1) {
+            if (lane_id() % 8 == group.size++) group.member = first + __ffs(left) - 1;
+        }
+    }
+    if (before % 8) group.size = 0;
+    return group;
+}
+
 constexpr int kWarps = 8, kVectors = 8, kMaxSplit = 8;
 
 struct Args {

@@ -45,6 +45,7 @@ std::map<const void*, float> find_bfloat_gains(Executor& executor, const Queue& 
 int activation_format(const Matrix& matrix, int experts) {
     int format = kFloatActivations;
     if (experts && matrix.rows / experts % 16) return format;  // a warp's rows must start on 16 bytes
+    if (experts > ExpertGroups::kMaxExperts) return format;
     with_matmul_decoder(matrix.type, [&](auto decoder) {
         using D = decltype(decoder);
         if (FewRowChunks<D>::readable(matrix)) format = ActivationOrder::of<D>().number;
