@@ -33,7 +33,11 @@ struct FastPath {
     Step source;
     int first_hadamard = 0;  // a width. A quantised cache has these transforms around attention
     Norm first_norm;
-    View first_weight, addend, first_stores[2];
+    View first_weight;
+    bool has_affine = false;
+    params::Affine affine{};
+    View first_addend, addend;  // such as a shared expert's result, and the residual
+    View first_stores[2];
     Norm norm;
     int function = -1;
     View weight;
@@ -253,6 +257,9 @@ __global__ void __launch_bounds__(most_threads(kKind)) fast_elementwise(const __
         const Eight loaded = load_eight(first_weight);
         PYDFLASH_EACH(i) own.v[i] *= loaded.v[i];
     }
+    if (path.has_affine) PYDFLASH_EACH(i) own.v[i] = path.affine.factor * own.v[i] + path.affine.addend;
+    if (const View& first = path.first_addend; first.data)  // There are no registers to load it earlier.
+        add_to(own, sum_of_parts(first.at(row, col), kPlain ? 1 : first.parts, first.part_stride));
     if (addend_at) {
         if (!kPlain) add_parts(addend, addend_at, 1, path.addend.parts, path.addend.part_stride);
         PYDFLASH_EACH(i) own.v[i] += addend.v[i];
@@ -362,6 +369,8 @@ std::optional<FastPath> fast_path(const FusedKernel& fused) {
     path.norm = take_norm();
     for (View& store : path.first_stores) store = take_view(Op::kStore);
     path.addend = take_view(Op::kAdd);
+    path.first_addend = take_view(Op::kAdd);
+    if (const Step* step = take(Op::kAffine)) path.has_affine = true, path.affine = step->affine;
     path.first_weight = take_view(Op::kMultiply, next->x.row_stride == 0);
     path.first_norm = take_norm();
     path.first_hadamard = take_hadamard();
