@@ -112,6 +112,11 @@ public:
     bool recurrent() const;
     bool is_whole(const Value& v) const;  // all of its node's result, in order
 
+    template <class Work>
+    bool made_by(const Value& v) const {
+        return v.node >= 0 && std::holds_alternative<Work>(nodes[v.node].work);
+    }
+
 private:
     Value add(Node node);
     Value computed(Value v);

@@ -298,6 +298,11 @@ Value Importer::gate(Tensor t) {
         gate = gate.part(swapped ? width : 0, width, gate.count, gate.stride);
     }
     const auto apply = [&](Function function, params::Gate::Clamping clamping = params::Gate::kNone) {
+        // Mamba's gate is ready long before the values that it gates. A plain product then joins their
+        // kernel.
+        if (clamping == params::Gate::kNone && graph_.made_by<RowGraph::MatmulNode>(gate) &&
+            graph_.made_by<Step>(up))
+            return graph_.apply(ops::multiply(), up, graph_.apply(ops::activate(function), gate));
         return graph_.apply(ops::gate({function, clamping, parameter(t, 3)}), gate, up);
     };
     switch (ggml_get_glu_op(t)) {

@@ -219,14 +219,23 @@ __device__ __forceinline__ void walk_shared_row(const RecurrentLayer& layer, con
     walk_row<Row<kMaxRecurrenceWidth / kLanesPerRow>>(layer, batch, walks);
 }
 
-// All blocks share the copy of a round's inputs, which the replay reads.
-__device__ __forceinline__ void keep_inputs(const RecurrentLayer& layer, int rows) {
-    const int first = (blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
-    for (int i = first; i < rows * layer.kept_width; i += gridDim.y * gridDim.x * kThreads) {
-        int column = i % layer.kept_width;
-        const RecurrentLayer::Input* input = layer.inputs;
-        while (column >= input->width) column -= input++->width;
-        layer.kept[i] = input->data[i / layer.kept_width * input->row_stride + column];
+// Copies a column of a round's inputs for the replay. Further blocks do that beside the walks.
+__device__ __forceinline__ void keep_inputs(const RecurrentLayer& layer, int kept_column, int rows) {
+    constexpr int kAtOnce = 8;
+    if (kept_column >= layer.kept_width) return;
+    int column = kept_column;
+    const RecurrentLayer::Input* input = layer.inputs;
+    while (column >= input->width) column -= input++->width;
+    const RowInput from(layer, input - layer.inputs, column);
+    pdl_wait();
+    for (int first = kAtOnce * blockIdx.y; first < rows; first += kAtOnce * gridDim.y) {
+        float values[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; i++) values[i] = *from(min(first + i, rows - 1));
+#pragma unroll
+        for (int i = 0; i < kAtOnce; i++) {
+            if (first + i < rows) layer.kept[(first + i) * layer.kept_width + kept_column] = values[i];
+        }
     }
 }
 
@@ -234,13 +243,15 @@ __global__ void __launch_bounds__(kThreads)
     recurrence(const RecurrentLayer* __restrict__ layers, const Batch* __restrict__ batch, Walks walks) {
     pdl_trigger();
     const RecurrentLayer& layer = layers[blockIdx.z];
-    if (blockIdx.x >= count_blocks(layer)) return;
+    if (const int further = blockIdx.x - count_blocks(layer); further >= 0) {
+        if (walks == Walks::kRound) keep_inputs(layer, further * kThreads + threadIdx.x, batch->round_rows);
+        return;
+    }
     switch (layer.kind) {
         case RecurrenceLaunch::kConvolution: walk_row<Convolution>(layer, *batch, walks); break;
         case RecurrenceLaunch::kSelectiveScan: walk_shared_row<SelectiveScan>(layer, *batch, walks); break;
         case RecurrenceLaunch::kDeltaRule: walk_shared_row<DeltaRule>(layer, *batch, walks); break;
     }
-    if (walks == Walks::kRound) keep_inputs(layer, batch->round_rows);
 }
 
 }  // namespace
@@ -274,9 +285,10 @@ RecurrentLayer RecurrentLayer::reading_kept() const {
 void launch_recurrence(const Target& target, const RecurrentLayer& layer, const RecurrentLayer* on_device,
                        int walks) {
     const auto launch = [&](int count, Walks which) {
+        const int blocks =
+            count_blocks(layer) + (which == Walks::kRound ? ceil_div(layer.kept_width, kThreads) : 0);
         if (count)
-            target.queue.launch(recurrence, dim3(count_blocks(layer), count), kThreads, 0, on_device,
-                                target.batch, which);
+            target.queue.launch(recurrence, dim3(blocks, count), kThreads, 0, on_device, target.batch, which);
     };
     launch(walks, Walks::kRound);
     if (target.prompts) launch(target.prompts->prompt_walks.size, Walks::kPrompts);
