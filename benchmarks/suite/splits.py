@@ -24,7 +24,8 @@ class Split:
         layers = model.keys[f"{model.architecture}.block_count"]
         if self.host_layers:
             placed = ["-ngl", str(layers + 1 - round(self.host_layers * layers))]
-            return placed, [placed + _STOCK_FLAGS]
+            # --no-host lets it repack the weights in host memory, for faster rounds and slower prompts.
+            return placed, [placed + _STOCK_FLAGS, [*placed, "--no-host"]]
         experts = sum(tensor.nbytes for name, tensor in model.tensors.items() if "_exps." in name)
         if not experts:
             raise ValueError(f"{target} has no experts")
