@@ -9,6 +9,7 @@
 #include "core/checks.h"
 #include "llama/llama_context.h"
 #include "llama/load_params.h"
+#include "runtime/backends.h"
 
 namespace pydflash {
 
@@ -18,8 +19,7 @@ std::vector<float> split_by_room(const TargetOptions& options, int layers,
     const size_t gpus = load.gpus.size() - 1;
     if (gpus < 2 || load.params.split_mode != LLAMA_SPLIT_MODE_LAYER) return {};
     std::vector<double> rooms;
-    for (size_t i = 0; i < gpus; i++)
-        rooms.push_back(std::max(1.0, room(*std::ranges::find(devices(), load.gpus[i], &Device::ggml))));
+    for (size_t i = 0; i < gpus; i++) rooms.push_back(std::max(1.0, room(device_of(load.gpus[i]))));
     std::partial_sum(rooms.begin(), rooms.end(), rooms.begin());
 
     // llama.cpp counts the output as a layer. The borders lie half a layer early, so rounding cannot move
@@ -44,7 +44,7 @@ void fit_layers(const std::string& path, TargetOptions& options, int max_depth,
     const size_t gpus = load.params.split_mode == LLAMA_SPLIT_MODE_NONE ? 1 : load.gpus.size() - 1;
     for (size_t i = 0; i < gpus; i++) {
         const ggml_backend_dev_t gpu = load.gpus[gpus == 1 ? load.params.main_gpu : i];
-        margins[i] = spare(*std::ranges::find(devices(), gpu, &Device::ggml));
+        margins[i] = spare(device_of(gpu));
     }
     std::vector<llama_model_tensor_buft_override> overrides(llama_max_tensor_buft_overrides());
     const common_params_fit_status status =

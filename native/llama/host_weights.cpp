@@ -39,10 +39,9 @@ std::optional<TargetOptions> placed_for_our_kernels(const std::string& path, con
     if (options.n_gpu_layers <= 0 && options.override_tensor.empty()) return {};
     const LoadParams load(options);
     const bool one_gpu = load.gpus.size() == 2 || (!load.on_cpu() && options.split_mode == "none");
-    const bool ours =
-        test_hooks().simulated_gpu_bytes
-            ? options.n_gpu_layers != 0
-            : one_gpu && std::ranges::find(devices(), load.gpus[load.params.main_gpu], &Device::ggml)->fused;
+    const bool ours = test_hooks().simulated_gpu_bytes
+                          ? options.n_gpu_layers != 0
+                          : one_gpu && device_of(load.gpus[load.params.main_gpu]).fused;
     if (!ours || !kernels_enabled() || !options.kv_offload || options.flash_attn == false) return {};
 
     TargetOptions placed = options;

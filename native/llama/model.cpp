@@ -221,9 +221,7 @@ bool TargetModel::ends_generation(int32_t token) const {
 
 // A model on the CPU must not start the GPUs.
 const Device& TargetModel::device_of(ggml_backend_dev_t ggml) const {
-    if (on_cpu_) return find_device("cpu");
-    const auto found = std::ranges::find(devices(), ggml, &Device::ggml);
-    return found == devices().end() ? find_device("cpu") : *found;
+    return on_cpu_ ? find_device("cpu") : pydflash::device_of(ggml);
 }
 
 const Device& TargetModel::output_device() const {

@@ -176,6 +176,11 @@ bool kernels_enabled() {
     return false;
 }
 
+const Device& device_of(ggml_backend_dev_t ggml) {
+    const auto found = std::ranges::find(devices(), ggml, &Device::ggml);
+    return found == devices().end() ? devices().front() : *found;
+}
+
 const CudaLibrary& cuda_library() {
     return *gpus().kernels;
 }

@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/isa_kernels.h"
 #include "kernels/kernels.h"
+#include "pydflash/device.h"
 
 namespace pydflash {
 
@@ -19,6 +20,9 @@ CpuTraits cpu_traits();
 // False if PYDFLASH_KERNELS is "off", which leaves all work to ggml's own kernels. It is read whenever a
 // model loads.
 bool kernels_enabled();
+
+// The CPU for any of ggml's devices that we do not use.
+const Device& device_of(ggml_backend_dev_t ggml);
 
 // Only for a Device whose `cuda` is set.
 const CudaLibrary& cuda_library();
