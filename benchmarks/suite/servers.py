@@ -76,15 +76,11 @@ class Client:
         return min(t["predicted_ms"] / (t["predicted_n"] - 1 - t.get("draft_n_accepted", 0)) for t in runs)
 
     def clients(self, count: int) -> float:
-        def at_once(reply: int) -> float:
-            prompts = [self.tokens(CLIENT_PROMPT) for _ in range(count)]
-            start = time.perf_counter()
-            with ThreadPoolExecutor(count) as pool:
-                list(pool.map(self._complete, prompts, [reply] * count))
-            return 1e3 * (time.perf_counter() - start)
+        def run(reply: int) -> float:
+            return self._at_once([self.tokens(CLIENT_PROMPT) for _ in range(count)], reply)[0]
 
-        at_once(8)
-        return min(at_once(CLIENT_REPLY) for _ in range(max(1, self._repeats // 3)))
+        run(8)
+        return min(run(CLIENT_REPLY) for _ in range(max(1, self._repeats // 3)))
 
     def prefix(self, count: int, size: int) -> tuple[float, int]:
         shared = self.tokens(size)
@@ -93,17 +89,12 @@ class Client:
     def fill(self, count: int, context: int) -> float:
         """Each client's prompt and reply take an equal share of the context."""
         prompts = [self.tokens(context // count - FILLING_REPLY) for _ in range(count)]
-        start = time.perf_counter()
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(partial(self._complete, count=FILLING_REPLY, **WIDEST_TREES), prompts))
-        return 1e3 * (time.perf_counter() - start)
+        return self._at_once(prompts, FILLING_REPLY, **WIDEST_TREES)[0]
 
     def first_tokens(self, prompts: list[list[int]]) -> tuple[float, int]:
         """Sends the prompts at once. Gives the time until all have a token, and the tokens that were read."""
-        start = time.perf_counter()
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            timings = list(pool.map(self._complete, prompts, [1] * len(prompts)))
-        return 1e3 * (time.perf_counter() - start), sum(timing["prompt_n"] for timing in timings)
+        ms, timings = self._at_once(prompts, 1)
+        return ms, sum(timing["prompt_n"] for timing in timings)
 
     def slot_action(self, action: str, filename: str) -> float:
         start = time.perf_counter()
@@ -148,6 +139,12 @@ class Client:
     def _new_prompt(self, size: int) -> list[int]:
         self._cached = self.tokens(size)
         return self._cached
+
+    def _at_once(self, prompts: list[list[int]], count: int, **fields: object) -> tuple[float, list[Json]]:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            timings = list(pool.map(partial(self._complete, count=count, **fields), prompts))
+        return 1e3 * (time.perf_counter() - start), timings
 
     def _first_token(self, prompt: list[int]) -> float:
         start = time.perf_counter()

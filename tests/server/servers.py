@@ -17,6 +17,7 @@ import pytest
 import pydflash
 
 PATIENCE = 120
+ENDLESS = {"prompt": "On and on", "ignore_eos": True}
 
 
 class Client:

@@ -6,11 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.server.servers import Steered, process, threaded, wait_until
+from tests.server.servers import ENDLESS, Steered, process, threaded, wait_until
 from tests.support import scripted
 from tests.support.hooks import ticking_clock
-
-ENDLESS = {"prompt": "On and on", "ignore_eos": True}
 
 
 @pytest.fixture

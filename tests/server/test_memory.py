@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 
 from pydflash.server import app, worker
-from tests.server.servers import Steered, process, threaded, wait_until
+from tests.server.servers import ENDLESS, Steered, process, threaded, wait_until
 
-ENDLESS = {"prompt": "On and on", "ignore_eos": True}
 DEAD_END = ENDLESS | {"grammar": 'root ::= "abcde"'}
 
 
