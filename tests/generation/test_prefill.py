@@ -1,10 +1,13 @@
 """A token's logits have the same bits however its text came into the cache, and prompts hold nobody up."""
 
 import itertools
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
+import pydflash
+from pydflash.bench import pairs
 from tests.generation.expected import paths_of
 from tests.generation.rig import DRAFTER_ALONE, finish
 from tests.generation.rows import SAMPLED, Rows
@@ -107,6 +110,16 @@ def test_the_widest_pass(gpu, kind, load, device):
             narrow.generate(tokens(length), **PLAIN, max_tokens=1)
             rows.case = "wide"
             ask(wide, rows, tokens(length), cache_prompt=False)
+
+
+@pytest.mark.slow
+def test_wide_passes_of_a_large_model_repeat_their_bits(gpu, tmp_path):
+    """A race in the GEMM shows only when matrices of several types keep the whole GPU busy."""
+    file = tmp_path / "large.gguf"
+    pairs.write_target(file, replace(pairs.SHAPES["27b"], num_hidden_layers=8), "ud-q4_k_xl")
+    with pydflash.Generator(file, False, device=gpu, n_ctx=8192) as generator:
+        outputs = [generator.generate(tokens(8000), **PLAIN, max_tokens=1, logprobs=5) for _ in range(8)]
+    assert [output.logprobs for output in outputs] == [outputs[0].logprobs] * 8
 
 
 @pytest.mark.parametrize("cache_type", CACHE_TYPES)

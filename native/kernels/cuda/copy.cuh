@@ -86,6 +86,13 @@ __device__ __forceinline__ bool elected() {
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
     return chosen;
 }
+
+// TMA and wgmma reach shared memory by another way than loads and stores do, and an mbarrier does not order
+// the two. So this comes between a thread's stores and wgmma's reads, and between its loads and TMA's next
+// copy.
+__device__ __forceinline__ void fence_async_proxy() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 #endif
 
 // How L2 treats a matrix that TMA reads. A streamed one is fetched in smaller pieces and evicted first, so

@@ -85,10 +85,6 @@ __device__ __forceinline__ void fence_registers() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void fence_shared_memory() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 __device__ __forceinline__ void commit_matmuls() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
@@ -115,7 +111,7 @@ public:
                 uint8_t* run = memory + S::offset(row, i / 2) + i % 2 * 1024;
                 reinterpret_cast<uint32_t*>(run)[lane_id() % 4] = fragments_[i / 4][i % 4];
             }
-            fence_shared_memory();
+            fence_async_proxy();
             sync();
         } else {
             pin(fragments_);
@@ -180,7 +176,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Ring
     };
 
     int keys = ring.next_full();
-    fence_shared_memory();
+    fence_async_proxy();
     operand.start_scores(ring.unit(keys), scores);
     wait_for_matmuls<0>(), pin(scores);
     ring.release(keys);
@@ -193,7 +189,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Ring
 #pragma unroll 1
     for (int tile = begin + kTile; tile < end; tile += kTile) {
         keys = ring.next_full();
-        fence_shared_memory();
+        fence_async_proxy();
         operand.start_scores(ring.unit(keys), scores);
         start_sums<S>(weights, ring.unit(values), sums);
         const bool new_span = S::kPrompt && tile == span_end;
@@ -219,7 +215,7 @@ __device__ __forceinline__ void consume(const Args& args, const Item& item, Ring
         }
     }
 
-    fence_shared_memory();
+    fence_async_proxy();
     start_sums<S>(weights, ring.unit(values), sums);
     wait_for_matmuls<0>(), pin(sums);
     ring.release(values);

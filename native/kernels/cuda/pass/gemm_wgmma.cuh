@@ -209,6 +209,7 @@ private:
                 decode_weights<D>(upper, lower, slab, lane, shared_ + args_.table_offset, segment.bfloat_gain,
                                   a[step * C::kSlabs + slab]);
             units = weight_units<D>(upper, lower, segment.bfloat_gain);
+            fence_async_proxy();
             barriers_.weights.empty[weights_.stage].arrive();
             weights_.advance(args_.weight_stages);
         }
@@ -235,7 +236,7 @@ private:
 #pragma unroll
         for (int slab = 0; slab < Activations::kSlabs; slab++) {
             barriers_.activations.full[states[slab].stage].wait(states[slab].parity);
-            if (args_.choices.experts) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+            if (args_.choices.experts) fence_async_proxy();
             if (slab == 0) wait_for_turn();
             start_swizzled_slab<kWidth>(sums, a[slab], shared_ + states[slab].stage * kGemmSlabBytes,
                                         /*add=*/slab > 0);
@@ -255,6 +256,7 @@ private:
 #pragma unroll
         for (int i = 0; i < kWidth / 8; i++)
             add_chunk_sums(sums + 4 * i, units, scales(states[3].stage) + 8 * i, totals + 4 * i);
+        fence_async_proxy();
         release_activations(states[3].stage);
     }
 
