@@ -20,6 +20,10 @@ namespace {
 constexpr int kMaxContext = 1 << 24;
 constexpr int kMaxRolledBack = 16;  // tokens, each of which costs a copy of the recurrent state
 
+// Each row of a round's pass takes memory from the context. So the rare round in which all slots have wide
+// trees has several passes.
+constexpr int kRoundRowsPerSlot = 32, kLeastRoundRows = 128;
+
 ggml_type cache_type(const char* name, std::optional<ggml_type> asked, bool float32) {
     const ggml_type type = asked.value_or(float32 ? GGML_TYPE_F32 : GGML_TYPE_F16);
     constexpr ggml_type kAllowed[] = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16,
@@ -99,6 +103,8 @@ LlamaContext::LlamaContext(const TargetModel& model, const TargetOptions& option
     const bool rolled_back = layout == kFallback && model.recurrent();
     max_rows = std::min<int>(rolled_back || model.window() ? params.n_ubatch : params.n_batch, slots * width);
     if (layout == kFused) max_rows = std::min(max_rows, kMaxPassRows);
+    if (layout == kFused && !model.drafts())
+        max_rows = std::min(max_rows, std::max({width, kLeastRoundRows, slots * kRoundRowsPerSlot}));
     max_depth = max_rows - 1;
     if (rolled_back && model.rolls_back()) {
         const int asked =
