@@ -99,9 +99,8 @@ std::map<std::string, size_t> TargetContext::device_bytes() const {
         if (model_.on_cpu()) {
             all["cpu"] += bytes;
         } else if (!ggml_backend_buft_is_host(buffer_type)) {
-            const auto gpu =
-                std::ranges::find(devices(), ggml_backend_buft_get_device(buffer_type), &Device::ggml);
-            if (gpu != devices().end() && gpu->ggml && !gpu->is_cpu()) all[gpu->name] += bytes;
+            const Device& gpu = device_of(ggml_backend_buft_get_device(buffer_type));
+            if (gpu.ggml && !gpu.is_cpu()) all[gpu.name] += bytes;
         }
     };
     if (fallback_reason_.empty()) {
