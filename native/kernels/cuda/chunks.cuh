@@ -106,12 +106,23 @@ struct Chunks {
 #endif
     }
 
-    // What lies past the end of a row, or of the matrix, becomes zeros, which decode to zeros.
+    // What lies past the end of a row, or of the matrix, becomes zeros, which decode to zeros. Every tile
+    // comes here if its rows do not end with a chunk, so two lanes share a row, and find its address once.
     __device__ __forceinline__ static void fetch_edge(uint8_t* to, const Source& source, int first_row,
                                                       int chunk, unsigned lane) {
+        const Matrix& matrix = source.matrix;
+        if (first_row >= matrix.rows) return;
+        const unsigned row = lane / 2, stride = matrix.stride, column = 16 * (lane % 2);
+        const unsigned offset = (row * stride + column + chunk * kBytes) & (D::kAlign < 16 ? ~15u : ~0u);
+        const int left = first_row + row < matrix.rows ? static_cast<int>((row + 1) * stride - offset) : 0;
+        const uint8_t *const first = matrix.row(first_row), *const end = matrix.row(matrix.rows);
+        to += place(source, row) + column;
 #pragma unroll 1
-        for (int i = lane; i < 16 * kCopies && first_row < source.matrix.rows; i += 32)
-            copy(to, source, first_row, chunk, i);
+        for (int at = 0; at + column < 16 * kCopies; at += 32) {
+            const int bytes = max(0, min(16, left - at));
+            const uint8_t* from = first + (bytes ? offset + at : 0);
+            from + 16 > end ? copy_now(to + at, from, bytes) : copy_async(to + at, from, bytes);
+        }
     }
 
     // Where this thread's two rows start. They have the same skew.
@@ -135,19 +146,6 @@ struct Chunks {
         decode_slab<D>(rows.lower, slab, lane_id() % 4, lower, table);
 #pragma unroll
         for (int i = 0; i < 16; i++) a[i / 4][i % 4] = i % 2 ? lower[i / 2] : upper[i / 2];
-    }
-
-    __device__ __forceinline__ static void copy(uint8_t* to, const Source& source, int first_row, int chunk,
-                                                unsigned i) {
-        const unsigned stride = source.matrix.stride, row = i / kCopies, column = 16 * (i % kCopies);
-        const unsigned offset = (row * stride + column + chunk * kBytes) & (D::kAlign < 16 ? ~15u : ~0u);
-        const int left =
-            first_row + row < source.matrix.rows ? static_cast<int>((row + 1) * stride - offset) : 0;
-        const int bytes = max(0, min(16, left));
-        const uint8_t* from = source.matrix.row(first_row) + (bytes ? offset : 0);
-        to += place(source, row) + column;
-        from + 16 > source.matrix.row(source.matrix.rows) ? copy_now(to, from, bytes)
-                                                          : copy_async(to, from, bytes);
     }
 
     __device__ __forceinline__ static int phase_bits(const Source& source) {
