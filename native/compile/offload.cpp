@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "compile/expert_guesses.h"
 #include "runtime/host_matmuls.h"
 
 namespace pydflash {
@@ -78,9 +79,11 @@ void make_pool(RowGraph& graph, const LayerKind& kind) {
     const ExpertPool pool{.size = static_cast<int>(kind.places),
                           .places = numbers(kind.entries()),
                           .usage = reinterpret_cast<uint32_t*>(numbers(kind.entries())),
-                          .entries = numbers(kind.places),
-                          .missing = numbers(kind.experts()),
-                          .misses = numbers(1)};
+                          .entries = numbers(kind.places)};
+    const auto misses = [&] {
+        int32_t* count = numbers(1 + 2 * kind.experts());
+        return ExpertFetch::Misses{count, count + 1, count + 1 + kind.experts()};
+    };
     const std::vector<int32_t> none(kind.entries(), -1);
     graph.executor.upload(pool.places, none.data(), sizeof(int32_t) * kind.entries());
     graph.executor.upload(pool.entries, none.data(), sizeof(int32_t) * kind.places);
@@ -92,7 +95,8 @@ void make_pool(RowGraph& graph, const LayerKind& kind) {
         places.data = allocate(places.rows * places.stride);
     }
     for (int first_entry = 0; const ExpertLayer& layer : kind.layers) {
-        const auto fetch = std::make_shared<ExpertFetch>(pool, kind.experts(), first_entry);
+        const auto fetch =
+            std::make_shared<ExpertFetch>(pool, kind.experts(), first_entry, misses(), misses());
         for (MatmulNode* node : layer) {
             node->cached = cached[fetch->part_count];
             node->fetch = fetch;
@@ -115,6 +119,7 @@ OffloadBytes plan_offload(RowGraph& graph, size_t cache_bytes, bool dry_run) {
         bytes.expert_cache += kind.places * kind.expert_bytes();
         if (!dry_run) make_pool(graph, kind);
     }
+    add_expert_guesses(graph);
 
     std::vector<Matrix> dense;
     for (const RowGraph::Node& node : graph.nodes) {

@@ -230,7 +230,12 @@ private:
     void split_k(Group& group) {
         if (!as<MatmulNode>(group.nodes[0]) || !nodes_[group.nodes[0]].stores.empty()) return;
         if (runs_from_host(group.nodes[0])) return;
-        group.split = graph_.executor.split_k(matmul_shape(group));
+        // A guess must not change the split, and with it the bits, of the matmuls whose launch it shares.
+        Group own = group;
+        std::erase_if(own.nodes, [&](int node) {
+            return node != group.nodes[0] && as<MatmulNode>(node)->makes_guesses;
+        });
+        group.split = graph_.executor.split_k(matmul_shape(own));
         for (int node : group.nodes) placed_[node].parts = group.split;
     }
 
@@ -243,9 +248,16 @@ private:
         return true;
     }
 
+    // The guesses of a matmul, if they are ready before it.
+    Value guesses(int node) {
+        const MatmulNode* matmul = as<MatmulNode>(node);
+        return matmul && level(matmul->guesses) < placed_[node].level ? matmul->guesses : Value{};
+    }
+
     void allocate() {
         std::vector<int> last_matmul(nodes_.size());
         for (size_t node = 0; node < nodes_.size(); node++) {
+            if (const Value ids = guesses(node)) placed_[ids.node].last_read = placed_[node].level;
             for (size_t i = 0; i < nodes_[node].inputs.size(); i++) {
                 const int input = nodes_[node].inputs[i].node, reader = placed_[node].level;
                 if (input < 0) continue;
@@ -375,6 +387,8 @@ private:
         program_.has_host_matmuls |= matmul.runs_from_host();
         if (first.fetch) matmul.places = first.fetch->places();
         if (first.fetch && fetched_.insert(first.fetch.get()).second) matmul.fetch = *first.fetch;
+        if (const Value ids = guesses(group.nodes[0]); ids && matmul.fetch)
+            matmul.prefetch = {*first.next_fetch, view(ids), ids.width};
         for (size_t i = 0; i < group.nodes.size(); i++) {
             Segment& segment = matmul.segments[i];
             segment.out = result(group.nodes[i]);

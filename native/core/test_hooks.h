@@ -30,9 +30,9 @@ struct TestHooks {
 
     int simulated_gpus = 0;  // over so many of which the CPU spreads the layers of a target that loads now
 
-    // Is given how many of the experts that a layer of a round has chosen were in their cache, and how many
-    // not.
-    void (*on_expert_fetch)(int hits, int misses) = nullptr;
+    // Is given how many of the experts that a layer of a round has chosen were in their cache, how many were
+    // not, and how many of those were prefetched.
+    void (*on_expert_fetch)(int hits, int misses, int prefetched) = nullptr;
 };
 
 extern "C" TestHooks pydflash_test_hooks;

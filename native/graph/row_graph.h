@@ -38,9 +38,12 @@ public:
         int experts = 0;
         bool in_host_memory = false;
 
-        // plan_offload() sets these two for experts in host memory.
+        // plan_offload() sets these for experts in host memory.
         Matrix cached;
-        std::shared_ptr<const ExpertFetch> fetch;
+        std::shared_ptr<const ExpertFetch> fetch, next_fetch;
+        Value guesses;  // of the next layer's choices. They come from later nodes
+
+        bool makes_guesses = false;  // a copy of a router, on which no result depends
     };
 
     struct Node {

@@ -2,10 +2,11 @@
 // that its rows have chosen are given places, and the missing ones are fetched. So the matmuls run as for a
 // model that fits, with the same bits, whatever the cache holds.
 //
-// The books are on the device, so a round stays one CUDA graph.
+// While a layer runs, the experts that the next one will probably choose are prefetched. The books are on the
+// device, so a round stays one CUDA graph.
 #pragma once
 
-#include "kernels/views.h"
+#include "kernels/ops.h"
 
 namespace pydflash {
 
@@ -16,8 +17,6 @@ struct ExpertPool {
     int32_t* places;   // of each entry, or -1
     uint32_t* usage;   // of each entry: how often rounds have chosen it of late
     int32_t* entries;  // of each place, or -1
-    int32_t* missing;  // the present layer's experts that are to be fetched
-    int32_t* misses;   // their number
 };
 
 // The experts that are used least give up their places. Their age would be a poor guide: the layers take
@@ -32,6 +31,15 @@ struct ExpertFetch {
     static constexpr int kStripes = 256;
     static constexpr uint64_t kNoOffer = UINT64_MAX;
 
+    // Who wants the experts. A prompt chooses nearly all of them, which says little about the next rounds.
+    // So it adds no usage, and its misses replace each other.
+    enum Demand { kRound, kPrompt, kPrefetch };
+
+    // The experts that are to be copied, the likeliest first, and their places.
+    struct Misses {
+        int32_t *count, *experts, *places;
+    };
+
     // One of an expert's matrices.
     struct Part {
         const uint8_t* all;  // the first expert's, in host memory that the device can read
@@ -41,26 +49,40 @@ struct ExpertFetch {
 
     ExpertPool pool;
     int experts = 0, first_entry = 0;
+    Misses of_choices, of_guesses;
     int part_count = 0;
     Part parts[kMaxMatrices];
 
     PYDFLASH_INLINE int32_t* places() const { return pool.places + first_entry; }
 
-    // Comes first, for each expert in any order, and says whether to fetch it. A prompt chooses nearly all
-    // experts, which says little about the next rounds. So it adds no usage, and its misses replace each
-    // other.
-    PYDFLASH_INLINE bool is_missed(int expert, bool chosen, bool for_prompt) const {
+    PYDFLASH_INLINE const Misses& misses(Demand demand) const {
+        return demand == kPrefetch ? of_guesses : of_choices;
+    }
+
+    // Comes first, for each of the guesses. A wrong one gives its place back, and a prefetch that is still
+    // under way then skips it. So it has cost only time in which PCIe had nothing else to do.
+    PYDFLASH_INLINE void check_guess(int guess, const int32_t* chosen) const {
+        const int expert = of_guesses.experts[guess], place = of_guesses.places[guess];
+        if (chosen[expert] || place < 0 || places()[expert] != place) return;
+        of_guesses.places[guess] = places()[expert] = pool.entries[place] = -1;
+    }
+
+    // Comes next, for each expert in any order, and says whether to fetch it.
+    PYDFLASH_INLINE bool is_missed(int expert, bool chosen, Demand demand) const {
         uint32_t& usage = pool.usage[first_entry + expert];
-        if (!for_prompt) usage += (chosen ? 1 << 20 : 0) - usage / kFadingRounds;
+        if (demand == kRound) usage += (chosen ? 1 << 20 : 0) - usage / kFadingRounds;
         return chosen && places()[expert] < 0;
     }
 
-    // Lower offers are better, and no two are equal.
-    PYDFLASH_INLINE uint64_t offer(int stripe, const uint8_t* chosen) const {
+    // Lower offers are better, and no two are equal. A prefetch takes nothing from its own layer or from the
+    // one before, which may be running. So only a prefetch can run out of offers.
+    PYDFLASH_INLINE uint64_t offer(int stripe, const int32_t* chosen, Demand demand) const {
         uint64_t best = kNoOffer;
         for (int place = stripe; place < pool.size; place += kStripes) {
             const int entry = pool.entries[place], expert = entry - first_entry;
-            if (expert >= 0 && expert < experts && chosen[expert]) continue;
+            const bool spared = demand == kPrefetch ? entry >= 0 && expert >= -experts && expert < experts
+                                                    : expert >= 0 && expert < experts && chosen[expert];
+            if (spared) continue;
             const uint64_t own = uint64_t{entry < 0 ? 0 : pool.usage[entry] + 1} << 32 | place;
             if (own < best) best = own;
         }
@@ -69,12 +91,19 @@ struct ExpertFetch {
 
     // Gives an offered place to a missing expert. If there are fewer offers than misses, the stripes offer
     // again.
-    PYDFLASH_INLINE void accept(uint64_t offer, int expert) const {
-        const int place = static_cast<uint32_t>(offer);
+    PYDFLASH_INLINE void accept(uint64_t offer, const Misses& misses, int miss) const {
+        const int place = static_cast<uint32_t>(offer), expert = misses.experts[miss];
         if (pool.entries[place] >= 0) pool.places[pool.entries[place]] = -1;
         pool.entries[place] = first_entry + expert;
-        places()[expert] = place;
+        places()[expert] = misses.places[miss] = place;
     }
+};
+
+// The next layer's fetch, for the `guessed` experts that `ids` names in each row.
+struct ExpertPrefetch {
+    ExpertFetch fetch;
+    View ids;
+    int guessed;
 };
 
 }  // namespace pydflash

@@ -70,9 +70,10 @@ struct MatmulLaunch {
     View ids;
     bool input_per_expert = false;
 
-    bool in_host_memory = false;       // of a GPU's program
-    const int32_t* places = nullptr;   // of each expert in its cache, if it has one
-    std::optional<ExpertFetch> fetch;  // comes before the first matmul of such a layer
+    bool in_host_memory = false;             // of a GPU's program
+    const int32_t* places = nullptr;         // of each expert in its cache, if it has one
+    std::optional<ExpertFetch> fetch;        // comes before the first matmul of such a layer
+    std::optional<ExpertPrefetch> prefetch;  // starts after that fetch, and ends before the next
 
     // Such a launch is HostMatmuls' and not an Executable's.
     bool runs_from_host() const { return in_host_memory && !experts; }

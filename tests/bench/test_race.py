@@ -109,7 +109,7 @@ def test_even_routing_leaves_a_cache_of_experts_only_the_hits_of_chance(tmp_path
             generator.generate(
                 list(range(300, 428)), temperature=0, max_tokens=48, ignore_eos=True, speculation="off"
             )
-        hits, misses = map(sum, zip(*counts, strict=True))
+        hits, misses, _ = map(sum, zip(*counts, strict=True))
         return hits / (hits + misses), generator.info.expert_cache_bytes / generator.info.host_expert_bytes
 
     (even, share), (usual, _) = hit_rate(True), hit_rate(False)

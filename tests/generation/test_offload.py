@@ -5,11 +5,14 @@ CUDA kernels.
 """
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 
+import pydflash
+from pydflash.bench import pairs
 from tests.generation.plain import DEFAULTS
 from tests.generation.rig import MODES, dflash2, random_prompt
 from tests.generation.test_exact import model
@@ -107,6 +110,19 @@ def test_the_text_does_not_depend_on_the_cache_of_experts(load, tmp_path):
     assert cached == sorted(cached) and cached[0] < 0.4 < cached[2] < cached[3] == 1
 
 
+@pytest.mark.slow
+def test_large_experts_keep_their_bits_while_prefetches_are_cancelled(gpu, tmp_path):
+    """Tiny experts have arrived before a guess turns out wrong. These take longer than a layer does."""
+    file = tmp_path / "large.gguf"
+    pairs.write_target(file, replace(pairs.SHAPES["30b-a3b"], num_hidden_layers=8), even_routing=True)
+    outputs = []
+    for placed in {}, {"override_tensor": ALL_EXPERTS, "moe_cache_mib": 900}:
+        with pydflash.Generator(file, False, device=gpu, n_ctx=1024, n_parallel=2, **placed) as generator:
+            assert generator.info.exact, generator.info.inexact_reason
+            outputs.append(bits(generator, max_tokens=200))
+    assert outputs[0] == outputs[1]
+
+
 def test_an_mtp_layers_experts_have_a_cache_too(load):
     target = targets.with_mtp_layer(targets.tiny_mellum()).quantized("q8_0")
     generator = load(target, None, spec_type="draft-mtp", override_tensor=ALL_EXPERTS)
@@ -123,13 +139,26 @@ def test_the_cache_follows_the_text_and_outlasts_a_prompt(load):
 
     def misses(prompt, token, count):
         found = []
-        with hooks(on_expert_fetch=lambda _, missing: found.append(missing)):
+        with hooks(on_expert_fetch=lambda _, missing, prefetched: found.append(missing)):
             generator.generate(prompt, temperature=0, max_tokens=count, logit_bias={token: 1000})
         return np.reshape(found, (count, 12)).sum(axis=1).tolist()
 
     for token in 7, 8, 9:
         assert misses([token], token, 24)[-4:] == [0] * 4
     assert misses([*random_prompt(128), 9], 9, 1)[0] <= targets.EXPERTS
+
+
+@pytest.mark.usefixtures("simulated")
+def test_each_layer_prefetches_the_next_ones_experts(load):
+    """The routers' inputs differ only by their norms' weights. A blind guess would find a third."""
+    target = targets.routed_by_token(model("moe", layers=12))
+    generator, layers = load(target, override_tensor=ALL_EXPERTS, moe_cache_mib=24), []
+    with hooks(on_expert_fetch=lambda *counts: layers.append(counts)):
+        for token in range(7, 27):
+            generator.generate([token], max_tokens=1)
+    _, misses, prefetched = np.reshape(layers, (20, 12, 3)).sum(axis=0).T
+    assert misses.min() > 0
+    assert prefetched[0] == 0 and (prefetched[1:] > 0.75 * misses[1:]).all()
 
 
 @pytest.mark.usefixtures("simulated")
@@ -153,7 +182,7 @@ def test_a_cache_that_is_smaller_than_one_tokens_experts_still_has_hits(load):
     )
     assert targets.EXPERTS < places < 12 * targets.USED_EXPERTS
     hits = []
-    with hooks(on_expert_fetch=lambda found, _: hits.append(found)):
+    with hooks(on_expert_fetch=lambda found, *_: hits.append(found)):
         generator.generate([7], temperature=0, max_tokens=12, logit_bias={7: 1000})
     assert sum(hits[-12:]) >= places - 2 * targets.USED_EXPERTS
 

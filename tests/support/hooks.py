@@ -14,7 +14,7 @@ _Clock = ctypes.CFUNCTYPE(ctypes.c_double)
 _OnLogits = ctypes.CFUNCTYPE(
     None, ctypes.POINTER(ctypes.c_int32), ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_int
 )
-_OnExpertFetch = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int)
+_OnExpertFetch = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int, ctypes.c_int)
 _OnPromptChunk = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 

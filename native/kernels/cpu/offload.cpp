@@ -67,6 +67,35 @@ private:
     std::vector<Run> runs_;
 };
 
+std::vector<int32_t> named_experts(const View& ids, int rows, int each, int experts) {
+    std::vector<int32_t> named(experts);
+    for (int i = 0; i < rows * each; i++) named[as_index(*ids.at(i / each, i % each), experts)] = true;
+    return named;
+}
+
+void bring(const ExpertFetch& fetch, const std::vector<int32_t>& chosen, ExpertFetch::Demand demand) {
+    const ExpertFetch::Misses& misses = fetch.misses(demand);
+    int missed = 0, &placed = *misses.count = 0;
+    for (int expert = 0; expert < fetch.experts; expert++) {
+        if (fetch.is_missed(expert, chosen[expert], demand)) misses.experts[missed++] = expert;
+    }
+    while (placed < missed) {
+        std::set<uint64_t> offers;
+        for (int stripe = 0; stripe < ExpertFetch::kStripes; stripe++)
+            offers.insert(fetch.offer(stripe, chosen.data(), demand));
+        offers.erase(ExpertFetch::kNoOffer);
+        if (offers.empty()) break;
+        for (uint64_t offer : offers) {
+            if (placed < missed) fetch.accept(offer, misses, placed++);
+        }
+    }
+    for (const ExpertFetch::Part& part : std::span(fetch.parts, fetch.part_count)) {
+        for (int miss = 0; miss < placed; miss++)
+            std::copy_n(part.all + misses.experts[miss] * part.bytes, part.bytes,
+                        part.cached + misses.places[miss] * part.bytes);
+    }
+}
+
 }  // namespace
 
 std::unique_ptr<WeightStream> host_weight_stream(const WeightStream::Sizes& sizes) {
@@ -75,29 +104,16 @@ std::unique_ptr<WeightStream> host_weight_stream(const WeightStream::Sizes& size
 
 void fetch_experts(const MatmulLaunch& launch, int rows, bool for_prompt) {
     const ExpertFetch& fetch = *launch.fetch;
-    std::vector<uint8_t> chosen(fetch.experts);
-    for (int i = 0; i < rows * launch.used; i++)
-        chosen[as_index(*launch.ids.at(i / launch.used, i % launch.used), launch.experts)] = true;
-    std::vector<int> missing;
-    for (int expert = 0; expert < fetch.experts; expert++) {
-        if (fetch.is_missed(expert, chosen[expert], for_prompt)) missing.push_back(expert);
-    }
-    for (size_t placed = 0; placed < missing.size();) {
-        std::set<uint64_t> offers;
-        for (int stripe = 0; stripe < ExpertFetch::kStripes; stripe++)
-            offers.insert(fetch.offer(stripe, chosen.data()));
-        offers.erase(ExpertFetch::kNoOffer);
-        for (uint64_t offer : offers) {
-            if (placed < missing.size()) fetch.accept(offer, missing[placed++]);
-        }
-    }
-    for (const ExpertFetch::Part& part : std::span(fetch.parts, fetch.part_count)) {
-        for (int expert : missing)
-            std::copy_n(part.all + expert * part.bytes, part.bytes,
-                        part.cached + fetch.places()[expert] * part.bytes);
-    }
-    if (test_hooks().on_expert_fetch && !for_prompt)
-        test_hooks().on_expert_fetch(std::ranges::count(chosen, 1) - missing.size(), missing.size());
+    const std::vector<int32_t> chosen = named_experts(launch.ids, rows, launch.used, fetch.experts);
+    const int prefetched = std::ranges::count_if(std::span(fetch.of_guesses.experts, *fetch.of_guesses.count),
+                                                 [&](int expert) { return chosen[expert]; });
+    for (int guess = 0; guess < *fetch.of_guesses.count; guess++) fetch.check_guess(guess, chosen.data());
+    bring(fetch, chosen, for_prompt ? ExpertFetch::kPrompt : ExpertFetch::kRound);
+    if (const int misses = *fetch.of_choices.count + prefetched; test_hooks().on_expert_fetch && !for_prompt)
+        test_hooks().on_expert_fetch(std::ranges::count(chosen, 1) - misses, misses, prefetched);
+    if (const std::optional<ExpertPrefetch>& next = launch.prefetch)
+        bring(next->fetch, named_experts(next->ids, rows, next->guessed, next->fetch.experts),
+              ExpertFetch::kPrefetch);
 }
 
 }  // namespace pydflash

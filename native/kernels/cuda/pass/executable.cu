@@ -94,7 +94,7 @@ public:
     }
 
     // `walks` is the number of slots in the round, if there is one.
-    void enqueue(const Target& target, const Matmuls& matmuls, int walks, int begin, int end) const {
+    void enqueue(const Target& target, Matmuls& matmuls, int walks, int begin, int end) const {
         for (const Entry& entry : std::span(entries_).subspan(begin, end - begin)) {
             if (const auto* rows = std::get_if<ElementwiseLaunch>(&entry.launch)) {
                 enqueue_rows(target, *rows, entry);
@@ -122,6 +122,7 @@ public:
                 if (target.prompts) launch_prompt_delta_rule(target, layer);
             }
         }
+        matmuls.finish(target.queue);
     }
 
 private:
@@ -267,7 +268,7 @@ private:
         return known.get();
     }
 
-    Graph capture(int rows, int walks, int begin, int end) const {
+    Graph capture(int rows, int walks, int begin, int end) {
         check(cudaStreamBeginCapture(queue_.stream, cudaStreamCaptureModeRelaxed), "record a pass");
         cudaGraph_t recorded = nullptr;
         try {

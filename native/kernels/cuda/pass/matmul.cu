@@ -1,6 +1,5 @@
 #include <cmath>
 
-#include "kernels/cuda/pass/expert_fetch.cuh"
 #include "kernels/cuda/pass/few_row_plan.cuh"
 
 namespace pydflash::cuda {
@@ -77,8 +76,13 @@ Matmuls::Matmuls(Executor& executor, const Queue& queue, const Program& program)
     sorted_ = SortedChoices::in(sorted_memory_.get(), experts, vectors);
 }
 
-void Matmuls::launch(const Target& target, const MatmulLaunch& product) const {
-    if (product.fetch) launch_expert_fetch(target, Choices::of(product), *product.fetch);
+void Matmuls::launch(const Target& target, const MatmulLaunch& product) {
+    if (product.fetch) fetcher_.fetch(target, product);
+    multiply(target, product);
+    if (product.prefetch) fetcher_.prefetch(target, *product.prefetch);
+}
+
+void Matmuls::multiply(const Target& target, const MatmulLaunch& product) const {
     if (product.segments[0].format == kFloatActivations) return launch_float_matmul(target, product);
     MatmulSegments segments{};
     for (size_t i = 0; i < product.segments.size(); i++) {

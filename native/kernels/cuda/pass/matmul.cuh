@@ -4,7 +4,7 @@
 #include <array>
 #include <map>
 
-#include "kernels/cuda/pass/experts.cuh"
+#include "kernels/cuda/pass/expert_fetch.cuh"
 #include "kernels/cuda/pass/matmul_arithmetic.cuh"
 #include "kernels/executor.h"
 
@@ -21,9 +21,15 @@ public:
     // Reads all bfloat16 weights once, to find their range.
     Matmuls(Executor& executor, const Queue& queue, const Program& program);
 
-    void launch(const Target& target, const MatmulLaunch& product) const;
+    void launch(const Target& target, const MatmulLaunch& product);
+
+    // Comes after a pass's last launch, or a CUDA graph's.
+    void finish(const Queue& queue) { fetcher_.wait_for_prefetch(queue); }
 
 private:
+    void multiply(const Target& target, const MatmulLaunch& product) const;
+
+    ExpertFetcher fetcher_;
     std::map<const void*, float> bfloat_gains_;  // by a matrix's address
     Memory sorted_memory_;
     SortedChoices sorted_{};
