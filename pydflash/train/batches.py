@@ -1,7 +1,7 @@
 """Chats as tokens, and how they are packed into the batch of a step.
 
-A batch is one row of chats, end to end. It is cut into tiles, and each tile has the same number of anchors,
-so every step has the same shapes.
+A batch is one row of chats, end to end. It is cut into tiles. A fixed share of them get a fixed number of
+anchors each, so every step has the same shapes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,14 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-TILE = 128
+TILE = 64
 ANCHORS_PER_TILE = 32
+
+
+def tiles_with_anchors(batch_size: int) -> int:
+    """About a quarter of a corpus is prompts, where anchors would be wasted."""
+    tiles = batch_size // TILE
+    return tiles - tiles // 4
 
 
 @dataclass(frozen=True)
@@ -54,9 +60,11 @@ class Batch:
         """Of each token in its own chat."""
 
     def random_anchors(self, random: np.random.Generator) -> NDArray[np.int64]:
-        """[tiles, ANCHORS_PER_TILE] places in the row. They lie in answers as far as a tile has those."""
-        priority = (anchor_mask(self.in_answer) + random.random(len(self.tokens))).reshape(-1, TILE)
-        return np.argsort(-priority)[:, :ANCHORS_PER_TILE] + TILE * np.arange(len(priority))[:, None]
+        """[tiles, ANCHORS_PER_TILE] places in the row, in the tiles that have the most of them in answers."""
+        priority = (anchor_mask(self.in_answer) + random.random(len(self.tokens)) / TILE).reshape(-1, TILE)
+        places = np.argsort(-priority)[:, :ANCHORS_PER_TILE]
+        tiles = np.argsort(-np.take_along_axis(priority, places, 1).sum(1))
+        return (places + TILE * np.arange(len(priority))[:, None])[tiles[: tiles_with_anchors(priority.size)]]
 
     def all_anchors(self) -> NDArray[np.int64]:
         """Every place once, as a few arrays of the same shape as `random_anchors`."""

@@ -3,6 +3,7 @@
 import random
 from collections import abc
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -22,8 +23,11 @@ Script = abc.Generator[tuple[list[int], Options], Output, Chat]
 
 _MARK = "PYDFLASH_MESSAGE"
 _LONGEST_QUESTION, _PLAIN_OPENING, _LONGEST_ANSWER = 128, 24, 1024
+# Of the target's own chats. Most are cut short, since late in an answer a small model often repeats itself.
+_ANSWER_LIMITS = (256, 256, 256, 512, _LONGEST_ANSWER)
 _GREEDY_SHARE, _FOLLOW_UP_SHARE = 0.65, 0.5
 _SAMPLED_ANSWERS = 3  # to each of a user's prompts, after its greedy one
+_STEPS_AT_ONCE = 8  # New prompts then share a pass, and the passes between are CUDA graphs.
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Author:
             yield from (partial(self._answer, prompt, False) for prompt in prompts * _SAMPLED_ANSWERS)
 
     def _answer(self, prompt: list[int], greedy: bool, number: int) -> Script:
-        answer = yield prompt, self._answering(prompt, greedy, self._choice(number))
+        answer = yield prompt, self._answering(prompt, greedy, _LONGEST_ANSWER, self._choice(number))
         return _chat(number, prompt + answer.tokens, [False] * len(prompt) + [True] * len(answer.tokens))
 
     def _own_chat(self, number: int) -> Script:
@@ -97,7 +101,7 @@ class Author:
             prompt = with_text((text + question.text).rstrip() + frame.after_question)
             if len(prompt) > self._n_ctx - MIN_ANSWER:
                 break
-            answer = yield prompt, self._answering(prompt, greedy, choice)
+            answer = yield prompt, self._answering(prompt, greedy, choice.choice(_ANSWER_LIMITS), choice)
             in_answer += [False] * (len(prompt) - len(tokens)) + [True] * len(answer.tokens)
             tokens = prompt + answer.tokens
             if (
@@ -135,8 +139,8 @@ class Author:
             )
         return self._frames[key]
 
-    def _answering(self, prompt: list[int], greedy: bool, choice: random.Random) -> Options:
-        longest = min(_LONGEST_ANSWER, self._n_ctx - len(prompt))
+    def _answering(self, prompt: list[int], greedy: bool, limit: int, choice: random.Random) -> Options:
+        longest = min(limit, self._n_ctx - len(prompt))
         return _sampling(0 if greedy else 0.6, choice) | Options(max_tokens=longest)
 
     def _choice(self, number: int) -> random.Random:
@@ -144,28 +148,42 @@ class Author:
 
 
 def run_scripts(
-    generator: Generator, scripts: Iterator[Script], interrupted: Callable[[], bool]
-) -> Iterator[Chat]:
-    """Keeps every slot busy, and yields the chats as they end. A script is taken only when a slot is free."""
-    running: dict[Request, Script] = {}
+    generators: Sequence[Generator], scripts: Iterator[Script], interrupted: Callable[[], bool]
+) -> abc.Generator[Chat, None, None]:
+    """Keeps every slot busy, and yields the chats as they end. A script is taken only when a slot is free.
 
-    def advance(script: Script, output: Output | None) -> Iterator[Chat]:
+    The generators step in threads of their own, but the scripts all run in the caller's.
+    """
+    running: dict[Generator, dict[Request, Script]] = {generator: {} for generator in generators}
+
+    def advance(generator: Generator, script: Script, output: Output | None) -> Iterator[Chat]:
         try:
             prompt, options = next(script) if output is None else script.send(output)
         except StopIteration as end:
             yield end.value
         else:
-            running[generator.submit(prompt, **options)] = script
+            running[generator][generator.submit(prompt, **options)] = script
 
-    while not interrupted():
-        if len(running) < generator.info.n_parallel and (script := next(scripts, None)):
-            yield from advance(script, None)
-        elif running:
-            generator.step()
-            for request in [request for request in running if request.done]:
-                yield from advance(running.pop(request), request.result())
-        else:
-            return
+    def step(generator: Generator) -> Generator:
+        for _ in range(_STEPS_AT_ONCE):
+            if interrupted() or not generator.step():
+                break
+        return generator
+
+    with ThreadPoolExecutor(len(generators)) as pool:
+        stepping: set[Future[Generator]] = set()
+        resting = list(generators)
+        while resting:
+            for generator in resting:
+                own, slots = running[generator], generator.info.n_parallel
+                for request in [request for request in own if request.done]:
+                    yield from advance(generator, own.pop(request), request.result())
+                while not interrupted() and len(own) < slots and (script := next(scripts, None)):
+                    yield from advance(generator, script, None)
+                if own and not interrupted():
+                    stepping.add(pool.submit(step, generator))
+            done, stepping = wait(stepping, return_when=FIRST_COMPLETED)
+            resting = [future.result() for future in done]
 
 
 def choose_held_out(chats: Sequence[Chat], most: int) -> list[Chat]:
@@ -182,8 +200,8 @@ def _as_it_is(chat: Chat, number: int) -> Script:
 
 
 def _sampling(temperature: float, choice: random.Random) -> Options:
-    """The engine fetches no whole rows of logits from a GPU for a top-k of up to 64."""
-    return Options(temperature=temperature, top_k=64, top_p=1.0, min_p=0.0, seed=choice.getrandbits(31))
+    """The engine fetches no whole rows of logits from a GPU for a small top-k."""
+    return Options(temperature=temperature, top_k=32, top_p=1.0, min_p=0.0, seed=choice.getrandbits(31))
 
 
 def _chat(number: int, tokens: list[int], in_answer: list[bool]) -> Chat:

@@ -1,20 +1,24 @@
 """The loss, and the drafter's picks. Both hold the logits of only a few rows at a time.
 
-The head learns the target's own distribution at each drafted position, sharpened towards its greedy pick.
+The head learns the target's K best tokens at each drafted position, sharpened towards its greedy pick.
 The selector learns the same distribution over the head's K candidates, after the chat's true previous token.
 """
+
+from collections.abc import Callable
+from itertools import count
 
 import torch
 from torch import Tensor
 
-from pydflash.train.model import Drafter
+from pydflash.train.model import Drafter, soft_capped
 
-TEACHER_TEMPERATURE = 0.6
+TEACHER_TEMPERATURE = 0.35
+_LEAST_CHANCE = 0.3  # that a position is taken to have, so that those after a mistake still learn
 
 
 def chunk_rows(vocab: int, on_gpu: bool) -> int:
-    """How many rows have their logits at once."""
-    return max(1, (1 << (26 if on_gpu else 23)) // vocab // 128) * 128
+    """The most rows that have their logits at once."""
+    return max(128, (1 << (27 if on_gpu else 23)) // vocab)
 
 
 class Loss:
@@ -22,45 +26,74 @@ class Loss:
 
     def __init__(self, model: Drafter, multiplier: float, soft_cap: float) -> None:
         self._model, self._multiplier, self._soft_cap = model, multiplier, soft_cap
-        self._rows = chunk_rows(model.shape.vocab, model.head.is_cuda)
-        self._chunk = (
-            torch.compile(self._head_chunk, dynamic=False) if model.head.is_cuda else self._head_chunk
+        self._wanted, self._head = (
+            torch.compile(part, dynamic=False, disable=not model.head.is_cuda)
+            for part in (self._wanted_tokens, self._head_gradient)
         )
 
-    def __call__(self, hidden: Tensor, final: Tensor, previous: Tensor, weights: Tensor) -> Tensor:
-        """A number that has the gradient of the weighted sum of both cross-entropies.
+    def __call__(
+        self, hidden: Tensor, final: Tensor, tokens: Tensor, before: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Numbers with the gradient of both cross-entropies, and the probabilities of the chat's own tokens.
 
-        Each row is a drafted position. `hidden` [N, H] is the drafter's state there, and `final` [N, H] is
-        the target's at the `previous` token [N].
+        `tokens` [T] are a batch's, and `final` [T, H] the target's states there. `hidden` [N, H] are the
+        drafter's states at the positions that follow the places `before` [N].
         """
+        model = self._model
         with torch.no_grad():
-            chunks = map(self._chunk, hidden.detach().split(self._rows), final.split(self._rows))
-            gradient, logits, candidates, wanted = map(torch.cat, zip(*chunks, strict=True))
-        scores = logits + self._model.candidate_selector(hidden, previous, candidates)
-        losses = (hidden * gradient).sum(-1) - (wanted * scores.log_softmax(-1)).sum(-1)
-        return (losses * weights).sum()
+            wanted, shares = (each[before] for each in _in_chunks(model, self._wanted, final))
+            gradient, logits, candidates = _in_chunks(model, self._head, hidden.detach(), wanted, shares)
+            candidate_shares = ((candidates[..., None] == wanted[:, None]) * shares[:, None]).sum(-1)
+        scores = (logits + model.candidate_selector(hidden, tokens[before], candidates)).log_softmax(-1)
+        chances = (scores.detach().exp() * (candidates == tokens.roll(-1)[before, None])).sum(-1)
+        return (hidden * gradient).sum(-1) - (candidate_shares * scores).sum(-1), chances
 
-    def _head_chunk(self, hidden: Tensor, final: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The head's gradient for `hidden`; and the K candidates' logits, tokens and wanted probabilities.
+    def _wanted_tokens(self, final: Tensor) -> tuple[Tensor, Tensor]:
+        """Their logits are worked out again in float32, since bfloat16 often gives the best two the same."""
+        model = self._model
+        _, tokens = model.candidates(model.products(final))
+        logits = soft_capped((final[:, None] * model.head[tokens]).sum(-1) * self._multiplier, self._soft_cap)
+        return tokens, (logits / TEACHER_TEMPERATURE).softmax(-1)
+
+    def _head_gradient(self, hidden: Tensor, wanted: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The head's gradient for `hidden`; and the K candidates' logits and tokens.
 
         The head is frozen, so no backward pass needs the logits again.
         """
         model, shape = self._model, self._model.shape
+
+        def sloped(weights: Tensor, logits: Tensor) -> Tensor:
+            return (
+                weights * (1 - (logits / shape.soft_cap).clamp(-1, 1).square()) if shape.soft_cap else weights
+            )
+
         logits = model.logits(hidden)
-        wanted = (model.head_logits(final, self._multiplier, self._soft_cap) / TEACHER_TEMPERATURE).softmax(
-            -1
-        )
-        errors = (logits.softmax(-1) - wanted) * shape.output_multiplier
-        if shape.soft_cap:
-            errors = errors * (1 - (logits / shape.soft_cap).clamp(-1, 1).square())
-        best, candidates = model.candidates(logits)
-        return errors.to(model.head.dtype) @ model.head, best, candidates, wanted.gather(1, candidates)
+        expected = sloped(logits.softmax(-1), logits).to(model.head.dtype) @ model.head
+        aimed = (sloped(shares, logits.gather(1, wanted))[..., None] * model.head[wanted]).sum(1)
+        return (expected - aimed) * shape.output_multiplier, *model.candidates(logits)
+
+
+def position_weights(chances: Tensor, inside: Tensor) -> Tensor:
+    """Each position's share of the tokens that the blocks are expected to have accepted.
+
+    Both are [blocks, positions]. A position counts only if it and all before it are accepted, so little is
+    spent on those after a likely mistake.
+    """
+    reached = (_LEAST_CHANCE + (1 - _LEAST_CHANCE) * chances).cumprod(-1) * inside
+    weights = reached.flip(-1).cumsum(-1).flip(-1)
+    return weights / weights.sum().clamp(min=1)
 
 
 def picks(model: Drafter, hidden: Tensor, previous: Tensor) -> Tensor:
     """The token [N] that a greedy chain takes at each row of `hidden` [N, H], after `previous` [N]."""
-    rows = chunk_rows(model.shape.vocab, hidden.is_cuda)
-    chunks = (model.candidates(model.logits(chunk)) for chunk in hidden.split(rows))
-    logits, candidates = map(torch.cat, zip(*chunks, strict=True))
+    logits, candidates = _in_chunks(model, lambda rows: model.candidates(model.logits(rows)), hidden)
     scores = logits + model.candidate_selector(hidden, previous, candidates)
     return candidates.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+
+
+def _in_chunks(model: Drafter, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> list[Tensor]:
+    """The chunks are of one size, so a function is compiled once."""
+    rows, most = len(inputs[0]), chunk_rows(model.shape.vocab, model.head.is_cuda)
+    chunks = next(number for number in count(-(-rows // most)) if rows % number == 0)
+    results = map(function, *(each.chunk(chunks) for each in inputs))
+    return [torch.cat(parts) for parts in zip(*results, strict=True)]

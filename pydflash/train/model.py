@@ -4,6 +4,7 @@ Parameters have the names of the DFlash authors' checkpoints. A test holds the r
 native backbone and selector.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,6 +84,17 @@ class Rotation(NamedTuple):
         return torch.cat([low * self.cos - high * self.sin, high * self.cos + low * self.sin], -1)
 
 
+class Context(NamedTuple):
+    """What the blocks of each tile attend to."""
+
+    states: Tensor
+    rotation: Rotation
+    places: Tensor
+    """[tiles, span]: which of the states a tile has as keys, before its own rows."""
+    mask: Tensor
+    """What is added to its scores."""
+
+
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.float())
@@ -109,30 +121,25 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps)
         self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps)
 
-    def forward(
-        self, x: Tensor, rotation: Rotation, context: Tensor, context_rotation: Rotation, mask: Tensor
-    ) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
         """A tile's rows attend together, to the context up to the tile's end and to each other."""
         rows = x.flatten(1, 2)
-        span = mask.shape[-1] - rows.shape[1]
-
-        def after_context(own: Tensor, past: Tensor) -> Tensor:
-            windows = functional.pad(past, (0, 0, 0, 0, span - TILE, 0)).unfold(0, span, TILE)
-            return torch.cat([windows.transpose(2, 3), own.transpose(1, 2)], 2)
-
-        own_keys, own_values = self._keys_and_values(rows, rotation)
-        past_keys, past_values = self._keys_and_values(context, context_rotation)
-        keys, values = after_context(own_keys, past_keys), after_context(own_values, past_values)
+        own = self._keys_and_values(rows, rotation)
+        past = self._keys_and_values(context.states, context.rotation)
+        keys, values = (
+            torch.cat([earlier[context.places], later], 1).transpose(1, 2).to(context.mask.dtype)
+            for earlier, later in zip(past, own, strict=True)
+        )
         # The query heads that share a key head go as more rows of that head, so the keys are not repeated.
         queries = rotation.apply(self.q_norm(self._split(self.q_proj(rows)))).to(values.dtype)
         queries = queries.transpose(1, 2).reshape(len(rows), self.kv_heads, -1, self.head_dim)
-        attended = functional.scaled_dot_product_attention(queries, keys, values, mask)
+        attended = functional.scaled_dot_product_attention(queries, keys, values, context.mask)
         attended = attended.reshape(len(rows), -1, rows.shape[1], self.head_dim).transpose(1, 2)
         return self.o_proj(attended.reshape(*x.shape[:-1], -1))
 
     def _keys_and_values(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        values = self._split(self.v_proj(x))
-        return rotation.apply(self.k_norm(self._split(self.k_proj(x)))).to(values.dtype), values
+        """Both are float32, since the gradients of many tiles are added up in their type."""
+        return rotation.apply(self.k_norm(self._split(self.k_proj(x)))), self._split(self.v_proj(x)).float()
 
     def _split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim))
@@ -160,18 +167,17 @@ class Convolution(nn.Module):
         self.base_kernel = nn.Parameter(identity)
         self.kernel_projection = _linear(shape.hidden, 2 * self.taps * (shape.hidden // self.group), gain=0)
 
-    def forward(self, normed: Tensor) -> tuple[Tensor, ...]:
-        """The two kernels for these rows, each [..., block, taps, groups, group]."""
+    def forward(self, normed: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
         deltas = self.kernel_projection(normed).unflatten(-1, (2, self.taps, -1, 1))
-        return tuple((self.base_kernel.unflatten(-1, (-1, self.group)) + deltas).unbind(-4))
+        return self._filter(1, deltas, sublayer(self._filter(0, deltas, normed)))
 
+    def _filter(self, side: int, deltas: Tensor, x: Tensor) -> Tensor:
+        def term(tap: int) -> Tensor:
+            earlier = functional.pad(x[..., :-tap, :], (0, 0, tap, 0)) if tap else x
+            kernel = self.base_kernel[side, tap].view(-1, self.group) + deltas[..., side, tap, :, :]
+            return kernel * earlier.unflatten(-1, (-1, self.group))
 
-def _convolve(kernel: Tensor, x: Tensor) -> Tensor:
-    result = kernel[..., 0, :, :].flatten(-2) * x
-    for tap in range(1, kernel.shape[-3]):
-        earlier = functional.pad(x[..., :-tap, :], (0, 0, tap, 0))
-        result = result + kernel[..., tap, :, :].flatten(-2) * earlier
-    return result
+        return sum(map(term, range(1, self.taps)), term(0)).flatten(-2)
 
 
 class Layer(nn.Module):
@@ -182,16 +188,11 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(shape.hidden, shape.norm_eps)
         self.mlp_conv, self.mlp = Convolution(shape), Mlp(shape)
 
-    def forward(
-        self, x: Tensor, rotation: Rotation, context: Tensor, context_rotation: Rotation, mask: Tensor
-    ) -> Tensor:
-        normed = self.input_layernorm(x)
-        before, after = self.attention_conv(normed)
-        attended = self.self_attn(_convolve(before, normed), rotation, context, context_rotation, mask)
-        x = x + _convolve(after, attended)
-        normed = self.post_attention_layernorm(x)
-        before, after = self.mlp_conv(normed)
-        return x + _convolve(after, self.mlp(_convolve(before, normed)))
+    def forward(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
+        x = x + self.attention_conv(
+            self.input_layernorm(x), lambda rows: self.self_attn(rows, rotation, context)
+        )
+        return x + self.mlp_conv(self.post_attention_layernorm(x), self.mlp)
 
 
 class Codebook(nn.Module):
@@ -249,27 +250,31 @@ class Drafter(nn.Module):
         """The hidden states [tiles, anchors, block, H] of the blocks at `anchors` [tiles, anchors].
 
         `features` [T, F] and `positions` [T] are a batch's, and none of its chats has over `longest` tokens.
+        Each row of `anchors` lies within one of its tiles.
         """
         shape = self.shape
         rows = torch.arange(shape.block_size, device=anchors.device)
         rotation = Rotation.at((positions[anchors][..., None] + rows).flatten(1), shape)
-        context_rotation = Rotation.at(positions, shape)
-        context = self.hidden_norm(self.fc(features / self.feature_sizes))
+        past = self.hidden_norm(self.fc(features / self.feature_sizes)), Rotation.at(positions, shape)
         kinds = list(zip(shape.windows, shape.causal, strict=True))
-        masks = {kind: self._mask(positions, anchors, *kind, longest) for kind in set(kinds)}
+        contexts = {
+            kind: Context(*past, *self._keys(positions, anchors, *kind, longest)) for kind in set(kinds)
+        }
 
         tokens = torch.where(rows == 0, anchor_tokens[..., None], shape.mask_token)
         # The first layer's input requires a gradient as the others' do, so all share one compiled graph.
         x = (self.embedding[tokens].float() * shape.embedding_scale).requires_grad_(torch.is_grad_enabled())
         for layer, kind in zip(self.layers, kinds, strict=True):
-            x = layer(x, rotation, context, context_rotation, masks[kind])
+            x = layer(x, rotation, contexts[kind])
         return self.norm(x)
 
-    def _mask(self, positions: Tensor, anchors: Tensor, window: int, causal: bool, longest: int) -> Tensor:
-        """What is added to a tile's scores. Its keys are a span of the context, and then its own rows."""
+    def _keys(
+        self, positions: Tensor, anchors: Tensor, window: int, causal: bool, longest: int
+    ) -> tuple[Tensor, Tensor]:
+        """The places and the mask of a `Context`."""
         shape, (tiles, count), device = self.shape, anchors.shape, anchors.device
         reach = -(-min(window or longest, longest) // TILE) * TILE
-        keys = TILE * torch.arange(tiles, device=device)[:, None] + torch.arange(-reach, TILE, device=device)
+        keys = anchors[:, :1] // TILE * TILE + torch.arange(-reach, TILE, device=device)
         before_anchor = (anchors[:, :, None] - keys[:, None]).unsqueeze(2)
         rows = torch.arange(shape.block_size, device=device)[:, None]
         past = (before_anchor > 0) & (before_anchor <= positions[anchors][:, :, None, None])
@@ -279,25 +284,30 @@ class Drafter(nn.Module):
         own = torch.block_diag(*[own.tril() if causal else own] * count)
         visible = torch.cat([past.flatten(1, 2), own.expand(tiles, -1, -1)], -1)
         mask = torch.where(visible, 0, -torch.inf).to(self.head.dtype)
-        return mask.repeat(1, shape.heads // shape.kv_heads, 1)[:, None]
+        return keys.clamp(min=0), mask.repeat(1, shape.heads // shape.kv_heads, 1)[:, None]
+
+    def products(self, hidden: Tensor) -> Tensor:
+        """With the head, as float32 [rows, padded vocabulary]. The padding can never win."""
+        return self._without_padding(functional.linear(hidden.to(self.head.dtype), self.head).float())
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head_logits(hidden, self.shape.output_multiplier, self.shape.soft_cap)
+        shape = self.shape
+        return self._without_padding(
+            soft_capped(self.products(hidden) * shape.output_multiplier, shape.soft_cap)
+        )
 
-    def head_logits(self, hidden: Tensor, multiplier: float, soft_cap: float) -> Tensor:
-        """float32 [rows, padded vocabulary]. The padding can never win."""
-        products = functional.linear(hidden.to(self.head.dtype), self.head).float()
-        padding = torch.arange(len(self.head), device=hidden.device) >= self.shape.vocab
-        return soft_capped(products * multiplier, soft_cap).masked_fill(padding, -1e30)
+    def _without_padding(self, rows: Tensor) -> Tensor:
+        return rows.masked_fill(torch.arange(len(self.head), device=rows.device) >= self.shape.vocab, -1e30)
 
     def candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's K best logits, and their tokens. They lie in the K groups with the best maxima."""
-        groups = logits.unflatten(-1, (-1, VOCAB_GROUP))
-        best_groups = groups.amax(-1).topk(min(self.shape.top_k, groups.shape[1])).indices
+        """A row's K best logits and tokens, unsorted. They lie in the K groups with the best maxima."""
+        keys = logits.to(self.head.dtype)  # They came from that type, and a search of 16 bits is quicker.
+        groups = keys.unflatten(-1, (-1, VOCAB_GROUP))
+        best_groups = groups.amax(-1).topk(min(self.shape.top_k, groups.shape[1]), sorted=False).indices
         members = torch.arange(VOCAB_GROUP, device=logits.device)
         tokens = (best_groups[..., None] * VOCAB_GROUP + members).flatten(1)
-        values, places = logits.gather(1, tokens).topk(self.shape.top_k)
-        return values, tokens.gather(1, places)
+        tokens = tokens.gather(1, keys.gather(1, tokens).topk(self.shape.top_k, sorted=False).indices)
+        return logits.gather(1, tokens), tokens
 
     @torch.no_grad()
     def measure_features(self, features: Tensor) -> None:

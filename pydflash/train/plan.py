@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pydflash import _native
 from pydflash.errors import BadValueError, ModelError
 from pydflash.terminal.console import counted, size
-from pydflash.train.batches import ANCHORS_PER_TILE, TILE
+from pydflash.train.batches import ANCHORS_PER_TILE, TILE, tiles_with_anchors
 from pydflash.train.loss import chunk_rows
 from pydflash.train.model import Shape, most_candidates
 from pydflash.train.settings import Settings
@@ -15,6 +15,9 @@ from pydflash.train.target import Target
 _SHAPE_SETTINGS = ("layers", "ffn_size", "selector_rank", "block_size")
 _FEATURE_DEPTHS = (0.06, 0.33, 0.6, 0.8, 0.96)
 _RESERVE = 3 << 29  # for CUDA's and PyTorch's own memory, and for fragmentation
+
+# The passes of a small target leave most of a GPU idle, so several copies of it write the corpus.
+_SMALL_TARGET, _MOST_GENERATORS = 2 << 30, 4
 
 # The weights of layers that a minute of one device is taken to be enough for.
 _GPU_WEIGHTS_A_MINUTE, _CPU_WEIGHTS_A_MINUTE = 4e6, 1e5
@@ -26,8 +29,9 @@ class Plan:
     n_ctx: int
     batch_size: int
     learning_rate: float
+    generators: int
     slots: int
-    """How many chats the target writes at once."""
+    """How many chats each of the generators writes at once."""
     needed_bytes: int
     free_bytes: int
 
@@ -83,9 +87,8 @@ def make_plan(target: Target, settings: Settings, n_ctx: int, processes: int, gi
     )
     # Wider layers want smaller steps, and so does a drafter that is trained already.
     rate = 2.5e-3 * (576 / shape.hidden) ** 0.4 * (0.1 if settings.start_from else 1)
-    return Plan(
-        shape, n_ctx, batch_size, settings.learning_rate or rate, _slots(target, n_ctx, free), needed, free
-    )
+    generators, slots = _generators_and_slots(target, n_ctx, free)
+    return Plan(shape, n_ctx, batch_size, settings.learning_rate or rate, generators, slots, needed, free)
 
 
 def new_shape(
@@ -138,8 +141,8 @@ def fit(
     """The shape, the batch size and their bytes. The batch shrinks first, and then the number of layers."""
     if batch_size and batch_size < n_ctx:
         raise BadValueError(f"batch_size (-b) is {batch_size}, but must be at least n_ctx (-c), {n_ctx}")
-    usual = (16384 if shape.hidden <= 1024 else 8192) if on_gpu else n_ctx
-    batches = [batch_size] if batch_size else [max(usual >> halvings, n_ctx) for halvings in range(5)]
+    usual = (8192 if shape.hidden <= 1024 else 4096) if on_gpu else n_ctx
+    batches = [batch_size] if batch_size else [max(usual >> halvings, n_ctx) for halvings in range(4)]
     for layers in [shape.layers] if fixed_depth else range(shape.layers, 0, -1):
         smaller = shape if layers == shape.layers else _with_layers(shape, layers)
         for batch in (_round_up(batch, TILE) for batch in batches):
@@ -155,7 +158,7 @@ def fit(
 
 def training_bytes(shape: Shape, batch: int, n_ctx: int, on_gpu: bool, itemsize: int) -> dict[str, int]:
     """An estimate for PyTorch without compiling, which takes the most. `itemsize` is that of the matmuls."""
-    tiles, features = batch // TILE, len(shape.feature_layers) * shape.hidden
+    tiles, features = tiles_with_anchors(batch), len(shape.feature_layers) * shape.hidden
     rows = tiles * ANCHORS_PER_TILE * shape.block_size
     reach = max(min(window or n_ctx, n_ctx) for window in shape.windows)
     keys = reach + TILE + rows // tiles
@@ -163,9 +166,9 @@ def training_bytes(shape: Shape, batch: int, n_ctx: int, on_gpu: bool, itemsize:
     row += 4 * itemsize * shape.ffn_size
     layer = rows * row + (2 * itemsize * tiles * keys + 12 * batch) * shape.kv_heads * shape.head_dim
     layer += itemsize * batch * shape.hidden
-    once = batch * (8 + itemsize) * (features + shape.hidden) + rows * 24 * shape.hidden
+    once = batch * (12 + itemsize) * (features + shape.hidden) + rows * 24 * shape.hidden
     once += rows * (keys * shape.heads // shape.kv_heads * itemsize + 12 * shape.top_k * shape.selector_rank)
-    logits = 24 * chunk_rows(shape.vocab, on_gpu) * shape.vocab
+    logits = 14 * chunk_rows(shape.vocab, on_gpu) * shape.vocab
     return {
         "token tables": 2 * shape.vocab * shape.hidden * itemsize,
         # The weights, their gradients and moments, and copies for the matmuls or of the best so far.
@@ -181,13 +184,14 @@ def _check_given(shape: Shape, settings: Settings) -> None:
             raise BadValueError(f"{name} is {asked}, but the drafter that this run goes on from has {own}")
 
 
-def _slots(target: Target, n_ctx: int, free: int) -> int:
-    """As many as the engine takes, or as fit. A CPU gains little from more than 16."""
+def _generators_and_slots(target: Target, n_ctx: int, free: int) -> tuple[int, int]:
+    """As many slots as the engine takes, or as fit. A CPU gains little from more than 16."""
+    most = _MOST_GENERATORS if target.on_gpu and target.path.stat().st_size < _SMALL_TARGET else 1
     for slots in (128, 96, 64, 48, 32, 24, 16, 8, 4, 2) if target.on_gpu else (16, 8, 4, 2):
         engine = _native.FeatureReader(target.path, target.options(n_ctx, slots), [], dry_run=True)
-        if engine.device_bytes + _RESERVE <= free:
-            return slots
-    return 1
+        if (fitting := free // (engine.device_bytes + _RESERVE)) > 0:
+            return min(fitting, most), slots
+    return 1, 1
 
 
 def _with_layers(shape: Shape, layers: int) -> Shape:

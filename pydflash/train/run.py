@@ -6,9 +6,9 @@ import os
 import resource
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from pydflash.train.speed import Speed, measure_speed
 from pydflash.train.trainer import Trainer, under
 from pydflash.train.user_text import encode_entries
 
-_CORPUS_SHARE = 0.35  # of the time
+_CORPUS_SHARE = 0.3  # of the time
 _EPOCHS = 4  # that the corpus of a run of `steps` is sized for
 _SAVE_SECONDS = 30
 
@@ -160,12 +160,20 @@ class _Run:
             self.folder.save_record()
             unsaved.clear()
 
-        with self.target.generator(plan.n_ctx, plan.slots) as generator, self.console.bar("corpus") as show:
-            given = encode_entries(self.inputs.entries, generator.tokenizer, plan.n_ctx)
-            author = Author(generator, plan.n_ctx, settings.seed, 2 * self.most_held_out * self.ranks.count)
+        with ExitStack() as stack:
+            generators = [
+                stack.enter_context(self.target.generator(plan.n_ctx, plan.slots))
+                for _ in range(plan.generators)
+            ]
+            show = stack.enter_context(self.console.bar("corpus"))
+            given = encode_entries(self.inputs.entries, generators[0].tokenizer, plan.n_ctx)
+            author = Author(
+                generators[0], plan.n_ctx, settings.seed, 2 * self.most_held_out * self.ranks.count
+            )
             unsaved: list[Chat] = []
             show(share_done(), "")
-            for chat in run_scripts(generator, scripts(), self.console.interrupted):
+            chats = stack.enter_context(closing(run_scripts(generators, scripts(), self.console.interrupted)))
+            for chat in chats:
                 done.add(chat.number)
                 tokens += len(chat.tokens)
                 unsaved.append(chat)
@@ -231,10 +239,10 @@ class _Run:
 
         (done,) = self.ranks.largest(share_done())
         with self.console.bar("training") as show:
-            for batch in islice(batches, progress.steps, None) if done < 1 else ():
+            for batch, following in pairwise(islice(batches, progress.steps, None)) if done < 1 else ():
                 # The rate rises over the first steps, and falls over the last 70% of the run.
                 rate = plan.learning_rate * min((progress.steps + 1) / warm_up, 1, (1 - done) / 0.7)
-                trainer.step(batch, progress.steps, rate)
+                trainer.step(batch, following, progress.steps, rate)
                 progress.steps += 1
                 progress.tokens += sum(len(chat.tokens) for chat in batch) * self.ranks.count
                 progress.seconds = time.monotonic() - began
@@ -243,7 +251,7 @@ class _Run:
                 if self.leads and (stop or done >= 1 or check_due()):
                     score, best = self.check_and_save(trainer, progress, best)
                     spent = time.monotonic() - began - progress.seconds
-                    next_check = progress.seconds + max(_SAVE_SECONDS, 20 * spent)
+                    next_check = progress.seconds + max(_SAVE_SECONDS, 50 * spent)
                 show(done, f"step {progress.steps}, {score:.2f} held-out tokens a round")
                 if stop:
                     self.console.interrupt()

@@ -1,5 +1,6 @@
 """The target as a teacher: its features from our engine's prompt pass, and its token tables."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,11 +82,14 @@ class Target:
 
 
 class Teacher:
-    """Holds the target in memory."""
+    """Holds the target in memory. It reads in a thread and a stream of its own, beside the drafter's step."""
 
     def __init__(self, target: Target, feature_layers: list[int], final_layer: int, n_ctx: int) -> None:
         self.device = target.device
         self._reader = target.reader([*feature_layers, final_layer], n_ctx)
+        self._stream = torch.cuda.Stream(target.device) if target.on_gpu else None
+        self._thread = ThreadPoolExecutor(1)
+        self._ahead: dict[Batch, Future[Tensor]] = {}
         self._hidden = self._reader.hidden_size
         self._width = (len(feature_layers) + 1) * self._hidden
 
@@ -108,18 +112,28 @@ class Teacher:
                 f"{target.path}: its logits do not follow from its final hidden state and its head"
             )
 
+    def read_ahead(self, batch: Batch) -> None:
+        self._ahead[batch] = self._thread.submit(
+            self._read, [chat.tokens.tolist() for chat in batch.chats], len(batch.tokens)
+        )
+
     def read(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each token's features [T, F], and its state [T, H] after the final norm. Padding gets zeros."""
-        rows = self._read([chat.tokens.tolist() for chat in batch.chats], len(batch.tokens))
+        if batch not in self._ahead:
+            self.read_ahead(batch)
+        rows = self._ahead.pop(batch).result()
+        if rows.is_cuda:  # Its memory must not be used again before the caller's kernels have ended.
+            rows.record_stream(torch.cuda.current_stream(self.device))
         return rows[:, : -self._hidden], rows[:, -self._hidden :]
 
     def _read(self, texts: list[list[int]], size: int) -> Tensor:
-        rows = torch.zeros(size, self._width, device="cpu" if self._reader.on_host else self.device)
-        call = Call(rows)
-        out = call.output(rows[: sum(map(len, texts))], "features")
-        call.framework.finish()  # The engine writes on a stream of its own.
-        self._reader.read(texts, out)
-        return rows.to(self.device)
+        with torch.cuda.stream(self._stream):
+            rows = torch.zeros(size, self._width, device="cpu" if self._reader.on_host else self.device)
+            call = Call(rows)
+            out = call.output(rows[: sum(map(len, texts))], "features")
+            call.framework.finish()  # The engine writes on a stream of its own.
+            self._reader.read(texts, out)
+            return rows.to(self.device)
 
     def _measure_multiplier(self) -> float:
         """Each architecture scales its logits in its own way, so this compares them with the head's."""

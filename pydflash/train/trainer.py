@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pydflash.train.batches import Batch, Chat, anchor_mask, whole_batches
-from pydflash.train.loss import Loss, picks
+from pydflash.train.loss import Loss, picks, position_weights
 from pydflash.train.model import Drafter
+from pydflash.train.muon import Muon
 from pydflash.train.plan import Plan
 from pydflash.train.ranks import Ranks
 from pydflash.train.target import Target, Teacher
@@ -32,32 +33,34 @@ class Trainer:
                 layer.compile(dynamic=False)
         self._loss = Loss(self.model, teacher.output_multiplier, teacher.soft_cap)
         self._optimizers = _optimizers(self.model)
+        self._next: Batch | None = None
 
-    def step(self, chats: Sequence[Chat], number: int, learning_rate: float) -> None:
-        batch, block_size = Batch(chats, self._plan.batch_size), self._plan.shape.block_size
-        anchors = batch.random_anchors(np.random.default_rng([self._seed, self._ranks.rank, number]))
-        places, inside = batch.blocks(anchors, block_size)
-        # A position counts only if all before it are accepted, so the early ones weigh more.
-        weights = inside * np.exp(-2 * np.arange(block_size - 1, dtype=np.float32) / block_size)
-        weights = self._upload((weights / max(weights.sum(), 1)).ravel())
-        previous, before = (
-            self._upload(batch.tokens[places[..., :-1]].ravel()),
-            self._upload(places[..., :-1].ravel()),
-        )
-
+    def step(self, chats: Sequence[Chat], following: Sequence[Chat], number: int, rate: float) -> None:
+        """The target reads the `following` chats meanwhile, which must be those of the next step."""
+        batch = self._next or Batch(chats, self._plan.batch_size)
         features, final = self._teacher.read(batch)
+        self._next = Batch(following, self._plan.batch_size)
+        self._teacher.read_ahead(self._next)
+
+        anchors = batch.random_anchors(np.random.default_rng([self._seed, self._ranks.rank, number]))
+        places, inside = batch.blocks(anchors, self._plan.shape.block_size)
+        tokens, before = self._upload(batch.tokens), self._upload(places[..., :-1].ravel())
+        counted = self._upload(inside).flatten(0, 1)
         with self._autocast():
-            loss = self._loss(self._hidden(batch, features, anchors), final[before], previous, weights)
+            hidden = self._hidden(batch, features, anchors)
+            losses, chances = self._loss(hidden, final, tokens, before)
+        loss = losses @ position_weights(chances.view(counted.shape), counted).flatten()
         loss.backward()
         self._ranks.average(parameter.grad for parameter in self.model.parameters())
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate
+                group["lr"] = rate
             optimizer.step()
         self.model.zero_grad()
 
     @torch.no_grad()
+    @torch.compiler.set_stance("force_eager")  # Compiling for it would take longer than all its calls do.
     def tokens_per_round(self) -> float:
         """What a greedy chain gives on the held-out answers, if each round starts where the last ends."""
         tokens = rounds = 0
@@ -106,7 +109,8 @@ class Trainer:
         return self.model(features, *inputs, self._plan.n_ctx)[:, :, 1:].flatten(0, 2)
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self._teacher.device)
+        """It does not wait for the GPU, so a step is launched while the one before still runs."""
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self._teacher.device, non_blocking=True)
 
     def _autocast(self) -> torch.autocast:
         head = self.model.head
@@ -136,5 +140,5 @@ def _optimizers(model: Drafter) -> list[torch.optim.Optimizer]:
         ]
     return [
         torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True),
-        torch.optim.Muon(matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
+        Muon(matrices, weight_decay=0.05),
     ]

@@ -28,7 +28,7 @@ def generator_for(folder, template, n_ctx):
 
 def written(generator, numbers, n_ctx, given=()):
     scripts = list(islice(Author(generator, n_ctx, 0, 100).scripts(given, None), max(numbers) + 1))
-    chats = run_scripts(generator, (scripts[number](number) for number in numbers), lambda: False)
+    chats = run_scripts([generator], (scripts[number](number) for number in numbers), lambda: False)
     return sorted(chats, key=lambda chat: chat.number)
 
 
@@ -55,9 +55,18 @@ def test_the_target_writes_chats_in_its_template(tmp_path):
     assert written(generator, [5], 400)[0].tokens.tolist() == chat.tokens.tolist()
 
 
+def test_several_generators_write_the_chats_that_one_does(tmp_path):
+    first = generator_for(tmp_path, tokenizer.CHATML, 128)
+    generators = [first, Target(tmp_path / "target.gguf", "cpu", 1).generator(128, 2)]
+    scripts = islice(Author(first, 128, 0, 100).scripts([], None), 12)
+    chats = run_scripts(generators, (script(number) for number, script in enumerate(scripts)), lambda: False)
+    together = {chat.number: chat.tokens.tolist() for chat in chats}
+    assert together == {chat.number: chat.tokens.tolist() for chat in written(first, range(12), 128)}
+
+
 def test_some_chats_offer_tools(tmp_path, monkeypatch):
     monkeypatch.setattr("pydflash.train.openers._KINDS", {"tools": 1})
-    monkeypatch.setattr("pydflash.train.corpus._LONGEST_ANSWER", 4)
+    monkeypatch.setattr("pydflash.train.corpus._ANSWER_LIMITS", [4])
     generator = generator_for(tmp_path, tokenizer.CHATML, 2048)
     assert '"parameters"' in generator.detokenize(written(generator, [0], 2048)[0].prompt)
 

@@ -38,7 +38,34 @@ def blocks(model, teacher):
     """Two chats in one batch, with anchors at the borders of chats, tiles and windows."""
     random = np.random.default_rng(0)
     batch = Batch([Chat(0, random.integers(0, 256, n, np.int32), np.ones(n, bool)) for n in (100, 250)], 384)
-    anchors = np.array([[1, 36, 99, 101, 127], [128, 129, 140, 246, 255], [256, 257, 300, 348, 349]])
+    anchors = np.array(
+        [
+            1,
+            2,
+            36,
+            63,
+            64,
+            99,
+            101,
+            127,
+            192,
+            193,
+            246,
+            255,
+            128,
+            129,
+            140,
+            191,
+            256,
+            257,
+            300,
+            319,
+            320,
+            321,
+            348,
+            349,
+        ]
+    ).reshape(-1, 4)
     features, _ = teacher.read(batch)
     with torch.no_grad():
         hidden = model(features, *map(torch.tensor, (batch.positions, anchors, batch.tokens[anchors])), 250)
@@ -88,19 +115,32 @@ def test_the_chunked_loss_has_the_gradient_of_the_whole(target, tmp_path, monkey
     model, _, _ = loaded(drafters.dflash2(**SETTINGS[settings]), target, tmp_path)
     random = torch.Generator().manual_seed(0)
     hidden, final = torch.randn(2, 20, 128, generator=random)
-    previous, weights = torch.randint(256, (20,), generator=random), torch.rand(20, generator=random)
+    tokens, weights = torch.randint(256, (20,), generator=random), torch.rand(20, generator=random)
+    before = torch.randint(19, (20,), generator=random)
     inputs = [hidden.requires_grad_(), *model.candidate_selector.parameters()]
 
     logits = model.logits(hidden)[:, : model.shape.vocab]
-    wanted = (5 * torch.tanh(2 * final @ model.head[: model.shape.vocab].T / 5) / 0.6).softmax(1)
+    taught = (5 * torch.tanh(2 * final[before] @ model.head[: model.shape.vocab].T / 5)).topk(
+        model.shape.top_k
+    )
+    wanted = torch.zeros_like(logits).scatter(1, taught.indices, (taught.values / 0.35).softmax(1))
     best, candidates = logits.detach().topk(model.shape.top_k)
-    scores = best + model.candidate_selector(hidden, previous, candidates)
-    terms = (wanted * logits.log_softmax(1)).sum(1) + (
-        wanted.gather(1, candidates) * scores.log_softmax(1)
-    ).sum(1)
+    tokens[before[0] + 1] = candidates[0, 2]
+    scores = (best + model.candidate_selector(hidden, tokens[before], candidates)).log_softmax(1)
+    terms = (wanted * logits.log_softmax(1)).sum(1) + (wanted.gather(1, candidates) * scores).sum(1)
     expected = torch.autograd.grad(-terms @ weights, inputs)
-    found = torch.autograd.grad(loss.Loss(model, 2, 5)(hidden, final, previous, weights), inputs)
+    losses, chances = loss.Loss(model, 2, 5)(hidden, final, tokens, before)
+    all_chances = torch.zeros_like(logits).scatter(1, candidates, scores.exp())
+    torch.testing.assert_close(chances, all_chances[range(20), tokens[before + 1]])
+    found = torch.autograd.grad(losses @ weights, inputs)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_positions_after_a_mistake_weigh_little_and_those_outside_the_answer_nothing():
+    chances = torch.tensor([[1.0, 1, 1], [1, 0, 1], [1, 1, 1]])
+    inside = torch.tensor([[True] * 3, [True] * 3, [True, False, False]])
+    expected = torch.tensor([[3, 2, 1], [1.6, 0.6, 0.3], [1, 0, 0]])
+    torch.testing.assert_close(loss.position_weights(chances, inside), expected / expected.sum())
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,8 @@ def test_less_memory_gives_smaller_steps_then_fewer_layers_then_a_refusal():
         assert needed <= gib * GIB
         return shape.layers, batch
 
-    assert fitted(78) == (5, 8192)
-    assert fitted(40)[0] == 5 and fitted(40)[1] < 8192
+    assert fitted(78) == (5, 4096)
+    assert fitted(40)[0] == 5 and fitted(40)[1] < 4096
     assert 2 <= fitted(23)[0] < 5
     with pytest.raises(
         MemoryError, match=r"even 1 layer .* there are 12.0 GiB: target 7.0 GiB, token tables"
