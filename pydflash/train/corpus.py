@@ -15,7 +15,7 @@ from pydflash.generation import Generator, Options
 from pydflash.generation.chat.request import ChatInputs
 from pydflash.generation.results import Output, Request
 from pydflash.train.batches import Chat
-from pydflash.train.openers import SYSTEM_MESSAGES, draw_opener, tool_definition
+from pydflash.train.openers import SYSTEM_MESSAGES, draw_opener, end_question, tool_definition
 from pydflash.train.user_text import MIN_ANSWER
 
 Script = abc.Generator[tuple[list[int], Options], Output, Chat]
@@ -89,8 +89,8 @@ class Author:
             more = tokenizer.tokenize(text, False, True)
             return tokens + more[more[:1] == tokens[-1:] :]  # The answer has its end token already.
 
-        text = frame.before_question + opener.text
-        while (room := self._n_ctx - len(start := with_text(text))) > 2 * MIN_ANSWER or (
+        before, opening = frame.before_question, opener.text
+        while (room := self._n_ctx - len(start := with_text(before + opening))) > 2 * MIN_ANSWER or (
             not tokens and room > 3
         ):
             longest = min(_LONGEST_QUESTION if tokenizer.has_chat_template else _PLAIN_OPENING, room // 3)
@@ -98,7 +98,9 @@ class Author:
                 start,
                 _sampling(1.0, choice) | Options(max_tokens=longest, stop_token_ids=sorted(ends)),
             )
-            prompt = with_text((text + question.text).rstrip() + frame.after_question)
+            runs_on = tokenizer.has_chat_template and question.finish_reason != "stop"
+            asked = end_question(opening, question.text) if runs_on else opening + question.text
+            prompt = with_text((before + asked).rstrip() + frame.after_question)
             if len(prompt) > self._n_ctx - MIN_ANSWER:
                 break
             answer = yield prompt, self._answering(prompt, greedy, choice.choice(_ANSWER_LIMITS), choice)
@@ -110,7 +112,8 @@ class Author:
                 or choice.random() > _FOLLOW_UP_SHARE
             ):
                 break
-            text = frame.before_follow_up + choice.choice(["", draw_opener(choice, with_tools=False).text])
+            before = frame.before_follow_up
+            opening = choice.choice(["", draw_opener(choice, with_tools=False).text])
         return _chat(number, tokens, in_answer)
 
     def _frame(self, system: str | None, tools: tuple[int, ...], thinks: bool) -> _Frame | None:

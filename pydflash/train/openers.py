@@ -1,6 +1,7 @@
-"""The first words of questions. The target writes the rest of each, and then answers it."""
+"""The first words of questions, and where they end. The target writes the rest of each, and answers it."""
 
 import random
+import re
 from typing import Any, NamedTuple
 
 # fmt: off
@@ -77,6 +78,10 @@ _TOOLS = [
 _KINDS = {"chat": 40, "code": 25, "arithmetic": 20, "other languages": 8, "tools": 7}
 _OPENERS = {"chat": _CHAT, "code": _CODE, "arithmetic": _ARITHMETIC, "other languages": _OTHER_LANGUAGES}
 
+_FENCE = "```"
+_PARAGRAPH_END = re.compile(r"(?<=[^\s:：])[ \t]*\n\n(?!\s*```)")  # noqa: RUF001
+_SENTENCE_END = re.compile(r"[.!?](?=\s)|[。！？]")  # noqa: RUF001
+
 
 class Opener(NamedTuple):
     text: str
@@ -96,6 +101,23 @@ def draw_opener(choice: random.Random, with_tools: bool) -> Opener:
         number = choice.randint(2, choice.choice([10, 30, 200]))
         pattern = start + (str(number) if name == "number" else choice.choice(fillers[name])) + end
     return Opener(pattern, tools)
+
+
+def end_question(opening: str, written: str) -> str:
+    """The question in a user's turn that the target has not ended, since it began to answer there.
+
+    A model that was tuned only on the assistant's turns nearly always does that. The question is then the
+    first paragraph, with any code or list that it introduces. Failing that, it is the whole lines of code or
+    the whole sentences, since the answer would otherwise just finish the last one.
+    """
+    text = opening + written
+    for end in _PARAGRAPH_END.finditer(text, len(opening)):
+        if text.count(_FENCE, 0, end.start()) % 2 == 0:
+            return text[: end.start()]
+    if text.count(_FENCE) % 2:
+        text = (opening + (written.rpartition("\n")[0] or written)).rstrip()
+        return f"{text}\n{_FENCE}" if text.count(_FENCE) % 2 else text
+    return text[: max((end.end() for end in _SENTENCE_END.finditer(text, len(opening))), default=len(text))]
 
 
 def tool_definition(place: int) -> dict[str, Any]:

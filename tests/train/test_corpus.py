@@ -2,6 +2,7 @@
 
 import json
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from pydflash.train import Settings
 from pydflash.train.batches import Batch, Chat, training_batches
 from pydflash.train.corpus import Author, run_scripts
+from pydflash.train.openers import Opener, end_question
 from pydflash.train.target import Target
 from pydflash.train.user_text import encode_entries, read_entries
 from tests.support import targets, tokenizer
@@ -69,6 +71,39 @@ def test_some_chats_offer_tools(tmp_path, monkeypatch):
     monkeypatch.setattr("pydflash.train.corpus._ANSWER_LIMITS", [4])
     generator = generator_for(tmp_path, tokenizer.CHATML, 2048)
     assert '"parameters"' in generator.detokenize(written(generator, [0], 2048)[0].prompt)
+
+
+@pytest.mark.parametrize(
+    ("opening", "question", "rest", "added"),
+    [
+        ("Why", " is the sky blue?", "\n\nAir scatters blue light.\n\nThat is", ""),
+        ("", "\n\nWhat is rain?", " \n\nRain is", ""),
+        ("Compare", " these:\n\n1. Tea\n2. Milk", "\n\nTea has", ""),
+        ('Summarize this:\n\n"', 'It rained."', "\n\nThe text", ""),
+        ("Why", " does it fail?\n\n```c\nint a;\n\nint a;\n```", "\n\nIt declares", ""),
+        ("Finish this:\n\n```python\ndef is_", "odd(n):\n\n    pass", "\n    retu", "\n```"),
+        ("Write", " a sort.", "\n\n```py", ""),
+        ("Tom has 3", " pens. Each costs 1.5 dollars!", " They weigh 2.5 gr", ""),
+        ("请解释", "天为什么是蓝的。", "因为空", ""),
+        ("Hello! I", " wonder and wonder and", "", ""),
+    ],
+)
+def test_a_question_ends_before_the_target_answers_it(opening, question, rest, added):
+    assert end_question(opening, question + rest) == opening + question + added
+
+
+@pytest.mark.parametrize(
+    ("template", "finish_reason", "kept"),
+    [(tokenizer.CHATML, "length", False), (tokenizer.CHATML, "stop", True), (None, "length", True)],
+)
+def test_only_a_users_turn_that_runs_on_is_cut(tmp_path, monkeypatch, template, finish_reason, kept):
+    monkeypatch.setattr("pydflash.train.corpus.draw_opener", lambda *_, **__: Opener("Why"))
+    generator = generator_for(tmp_path, template, 400)
+    script = next(Author(generator, 400, 0, 100).scripts([], None))(0)
+    next(script)
+    prompt, _ = script.send(SimpleNamespace(text=" is it wet?\n\nIt rain", finish_reason=finish_reason))
+    assert "Why is it wet?" in generator.detokenize(prompt)
+    assert ("It rain" in generator.detokenize(prompt)) == kept
 
 
 def test_a_model_without_a_template_writes_plain_text(tmp_path):
