@@ -50,6 +50,17 @@ def test_both_kernels_diverge_a_little_from_float32(tmp_path):
 
 
 @pytest.mark.slow
+def test_training_on_a_random_model_gives_its_pace_and_peak(tmp_path):
+    pytest.importorskip("torch")
+    results = figures(
+        "training.py", "--tiny", "--steps", 2, "--chats", 8, "-dev", "cpu", "--folder", tmp_path
+    )
+    assert results["steps"] == 2 and results["tokens a second"] > 0
+    assert results["peak MiB"] << 20 > 4 * results["weights"] > 0
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
 def test_the_priors_script_shows_what_each_run_has_learned(pair):
     done = script("priors.py", *pair[:4], "-n", 4)
     assert done.returncode == 0, done.stderr
