@@ -20,7 +20,7 @@ from pydflash.formats.files import written_whole
 from pydflash.formats.resolve import StrPath
 from pydflash.terminal.console import counted, size
 from pydflash.train import drafter_files
-from pydflash.train.batches import Chat, training_batches
+from pydflash.train.batches import Batch, Chat, training_batches
 from pydflash.train.console import Console
 from pydflash.train.corpus import Author, Script, choose_held_out, run_scripts
 from pydflash.train.drafter_files import Weights
@@ -224,7 +224,8 @@ class _Run:
         """Gives the weights that were best on the held-out chats."""
         settings, plan = self.settings, self.plan
         seconds = max(settings.seconds - self.folder.record.corpus_seconds, settings.seconds / 4)
-        batches = training_batches(chats, plan.batch_size, [settings.seed, self.ranks.rank])
+        packed = training_batches(chats, plan.batch_size, [settings.seed, self.ranks.rank])
+        batches = (Batch(own, plan.batch_size) for own in islice(packed, progress.steps, None))
         warm_up = min(100 if self.target.on_gpu else 10, (settings.steps or math.inf) / 10)
         began = time.monotonic() - progress.seconds
         next_check, score = progress.seconds + _SAVE_SECONDS, progress.best_score
@@ -239,12 +240,12 @@ class _Run:
 
         (done,) = self.ranks.largest(share_done())
         with self.console.bar("training") as show:
-            for batch, following in pairwise(islice(batches, progress.steps, None)) if done < 1 else ():
+            for batch, following in pairwise(batches) if done < 1 else ():
                 # The rate rises over the first steps, and falls over the last 70% of the run.
                 rate = plan.learning_rate * min((progress.steps + 1) / warm_up, 1, (1 - done) / 0.7)
                 trainer.step(batch, following, progress.steps, rate)
                 progress.steps += 1
-                progress.tokens += sum(len(chat.tokens) for chat in batch) * self.ranks.count
+                progress.tokens += sum(len(chat.tokens) for chat in batch.chats) * self.ranks.count
                 progress.seconds = time.monotonic() - began
                 done, stop = self.ranks.largest(share_done(), self.console.interrupted())
 

@@ -33,14 +33,11 @@ class Trainer:
                 layer.compile(dynamic=False)
         self._loss = Loss(self.model, teacher.output_multiplier, teacher.soft_cap)
         self._optimizers = _optimizers(self.model)
-        self._next: Batch | None = None
 
-    def step(self, chats: Sequence[Chat], following: Sequence[Chat], number: int, rate: float) -> None:
-        """The target reads the `following` chats meanwhile, which must be those of the next step."""
-        batch = self._next or Batch(chats, self._plan.batch_size)
+    def step(self, batch: Batch, following: Batch, number: int, rate: float) -> None:
+        """The target reads the `following` batch meanwhile, for the next step."""
         features, final = self._teacher.read(batch)
-        self._next = Batch(following, self._plan.batch_size)
-        self._teacher.read_ahead(self._next)
+        self._teacher.read_ahead(following)
 
         anchors = batch.random_anchors(np.random.default_rng([self._seed, self._ranks.rank, number]))
         places, inside = batch.blocks(anchors, self._plan.shape.block_size)
