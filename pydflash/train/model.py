@@ -288,13 +288,16 @@ class Drafter(nn.Module):
 
     def products(self, hidden: Tensor) -> Tensor:
         """With the head, as float32 [rows, padded vocabulary]. The padding can never win."""
-        return self._without_padding(functional.linear(hidden.to(self.head.dtype), self.head).float())
+        return self._without_padding(self._times_head(hidden))
 
     def logits(self, hidden: Tensor) -> Tensor:
         shape = self.shape
         return self._without_padding(
-            soft_capped(self.products(hidden) * shape.output_multiplier, shape.soft_cap)
+            soft_capped(self._times_head(hidden) * shape.output_multiplier, shape.soft_cap)
         )
+
+    def _times_head(self, hidden: Tensor) -> Tensor:
+        return functional.linear(hidden.to(self.head.dtype), self.head).float()
 
     def _without_padding(self, rows: Tensor) -> Tensor:
         return rows.masked_fill(torch.arange(len(self.head), device=rows.device) >= self.shape.vocab, -1e30)

@@ -40,32 +40,14 @@ def blocks(model, teacher):
     batch = Batch([Chat(0, random.integers(0, 256, n, np.int32), np.ones(n, bool)) for n in (100, 250)], 384)
     anchors = np.array(
         [
-            1,
-            2,
-            36,
-            63,
-            64,
-            99,
-            101,
-            127,
-            192,
-            193,
-            246,
-            255,
-            128,
-            129,
-            140,
-            191,
-            256,
-            257,
-            300,
-            319,
-            320,
-            321,
-            348,
-            349,
+            [1, 2, 36, 63],
+            [64, 99, 101, 127],
+            [192, 193, 246, 255],
+            [128, 129, 140, 191],
+            [256, 257, 300, 319],
+            [320, 321, 348, 349],
         ]
-    ).reshape(-1, 4)
+    )
     features, _ = teacher.read(batch)
     with torch.no_grad():
         hidden = model(features, *map(torch.tensor, (batch.positions, anchors, batch.tokens[anchors])), 250)
