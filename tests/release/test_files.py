@@ -1,8 +1,11 @@
-"""Files of format 1: GGUFs as version 0.1 wrote them from tiny random checkpoints, and a conversation."""
+"""Files of format 1, as releases wrote them for tiny random models: GGUFs, a conversation, a training run."""
 
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import pydflash
 from pydflash import formats
@@ -54,3 +57,22 @@ def test_a_quantised_drafter_with_a_tokenizer_opens_and_converts_whole(tmp_path)
 
     new = formats.describe(formats.convert(old.path, tmp_path / "again.gguf", type="f32"))
     assert (new.shapes, new.keys.keys() >= old.keys.keys()) == (old.shapes, True)
+
+
+def test_a_training_run_resumes_with_its_chats_its_weights_and_its_optimizer(tmp_path, capsys):
+    """It has taken two steps. The third has so low a rate that the weights stay as they were saved."""
+    pytest.importorskip("torch")
+    from pydflash.train import train
+
+    folder = shutil.copytree(FILES / "draft.gguf.train", tmp_path / "draft.gguf.train")
+    saved = load_file(folder / "checkpoint.safetensors")
+    options = {"device": "cpu", "n_threads": 1, "n_ctx": 128, "chats": 5, "type": "f32"}
+    train(TARGET, tmp_path / "draft.gguf", steps=3, learning_rate=1e-9, **options)
+
+    printed = capsys.readouterr().err
+    assert "3 chats with 384 tokens, and 1 held out" in printed and "resumes after step 2" in printed
+    resumed = load_file(folder / "checkpoint.safetensors")
+    assert resumed.keys() == saved.keys() and resumed["optimizer/fc.weight/step"] == 3
+    for name in saved:
+        if not name.startswith("optimizer/"):
+            np.testing.assert_allclose(resumed[name], saved[name], atol=1e-6, err_msg=name)
