@@ -56,6 +56,7 @@ def test_training_on_a_random_model_gives_its_pace_and_peak(tmp_path):
         "training.py", "--tiny", "--steps", 2, "--chats", 8, "-dev", "cpu", "--folder", tmp_path
     )
     assert results["steps"] == 2 and results["tokens a second"] > 0
+    assert results["tokens a second in the median step"] > 0
     assert results["peak MiB"] << 20 > 4 * results["weights"] > 0
     assert not list(tmp_path.iterdir())
 
