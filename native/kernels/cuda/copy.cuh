@@ -139,19 +139,24 @@ struct Mbarrier {
                      : "memory");
     }
 
+    // A normal copy takes no cache hint. The policy evict_normal is not L2's default: it also demotes lines.
     template <Caching kCaching>
     __device__ void copy(uint8_t* to, const CUtensorMap& map, int x, int y, int z) {
-        uint64_t policy;
-        if constexpr (kCaching == Caching::kStreamed) {
-            asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        if constexpr (kCaching == Caching::kNormal) {
+            asm volatile("cp.async.bulk.tensor.3d." PYDFLASH_BULK_DESTINATION
+                         ".global.mbarrier::complete_tx::bytes [%1], [%2, {%3, %4, %5}], [%0];" ::"r"(
+                             shared_address(this)),
+                         "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z)
+                         : "memory");
         } else {
-            asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+            uint64_t policy;
+            asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+            asm volatile("cp.async.bulk.tensor.3d." PYDFLASH_BULK_DESTINATION
+                         ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                         "[%1], [%2, {%3, %4, %5}], [%0], %6;" ::"r"(shared_address(this)),
+                         "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "l"(policy)
+                         : "memory");
         }
-        asm volatile("cp.async.bulk.tensor.3d." PYDFLASH_BULK_DESTINATION
-                     ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                     "[%1], [%2, {%3, %4, %5}], [%0], %6;" ::"r"(shared_address(this)),
-                     "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "l"(policy)
-                     : "memory");
     }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
