@@ -99,7 +99,10 @@ def new_shape(
     n_ctx: int,
     processes: int,
 ) -> Shape:
-    """A drafter must be as wide as its target, so a wide one gets narrower attention and MLPs."""
+    """A drafter must be as wide as its target, so a wide one gets narrower attention and MLPs.
+
+    Each query head has keys and values of its own, which gain more than the same weights in the MLPs.
+    """
     hidden, wide = sizes.hidden_size, sizes.hidden_size > 1024
     head_dim = 128 if hidden > 2048 else 64
     heads = max(1, hidden // head_dim // (2 if wide else 1))
@@ -110,10 +113,10 @@ def new_shape(
         target_layers=sizes.layers,
         feature_layers=sorted(layers),
         heads=heads,
-        kv_heads=max(count for count in range(1, max(1, heads // 3) + 1) if heads % count == 0),
+        kv_heads=heads,
         head_dim=head_dim,
         ffn_size=settings.ffn_size
-        or (_round_up(hidden * 3 // 2, 256) if wide else _round_up(2 * hidden, 64)),
+        or (_round_up(hidden * 5 // 4, 256) if wide else _round_up(hidden * 3 // 2, 64)),
         block_size=settings.block_size or 8,
         selector_rank=settings.selector_rank or (128 if hidden > 2048 else 64),
         top_k=most_candidates(hidden),

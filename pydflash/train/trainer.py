@@ -16,6 +16,9 @@ from pydflash.train.plan import Plan
 from pydflash.train.ranks import Ranks
 from pydflash.train.target import Target, Teacher
 
+# A run goes through its corpus about five times. With less decay, the drafter learns more of it by heart.
+_MATRIX_DECAY, _TABLE_DECAY = 0.15, 0.5
+
 
 class Trainer:
     def __init__(self, target: Target, plan: Plan, held_out: Sequence[Chat], ranks: Ranks, seed: int) -> None:
@@ -128,14 +131,14 @@ def _optimizers(model: Drafter) -> list[torch.optim.Optimizer]:
             matrices.append(parameter)
         else:
             rest.append(parameter)
-    groups = [{"params": tables, "weight_decay": 0.1}, {"params": rest, "weight_decay": 0.0}]
+    groups = [{"params": tables, "weight_decay": _TABLE_DECAY}, {"params": rest, "weight_decay": 0.0}]
     if model.head.dtype != torch.bfloat16:
         return [
             torch.optim.AdamW(
-                [*groups, {"params": matrices, "weight_decay": 0.05}], betas=(0.9, 0.98), fused=True
+                [*groups, {"params": matrices, "weight_decay": _MATRIX_DECAY}], betas=(0.9, 0.98), fused=True
             )
         ]
     return [
         torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True),
-        Muon(matrices, weight_decay=0.05),
+        Muon(matrices, weight_decay=_MATRIX_DECAY),
     ]
