@@ -2,6 +2,7 @@
 
 The head learns the target's K best tokens at each drafted position, sharpened towards its greedy pick.
 The selector learns the same distribution over the head's K candidates, after the chat's true previous token.
+Its scores include the head's logits, so the head also learns to leave to it what that token decides.
 """
 
 from collections.abc import Callable
@@ -9,10 +10,11 @@ from itertools import count
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pydflash.train.model import Drafter, soft_capped
 
-TEACHER_TEMPERATURE = 0.35
+TEACHER_TEMPERATURE = 0.6
 _LEAST_CHANCE = 0.3  # that a position is taken to have, so that those after a mistake still learn
 
 
@@ -45,7 +47,11 @@ class Loss:
             gradient, logits, candidates = _in_chunks(model, self._head, hidden.detach(), wanted, shares)
             candidate_shares = ((candidates[..., None] == wanted[:, None]) * shares[:, None]).sum(-1)
         scores = (logits + model.candidate_selector(hidden, tokens[before], candidates)).log_softmax(-1)
-        chances = (scores.detach().exp() * (candidates == tokens.roll(-1)[before, None])).sum(-1)
+        with torch.no_grad():
+            probabilities = scores.exp()
+            chances = (probabilities * (candidates == tokens.roll(-1)[before, None])).sum(-1)
+            errors = probabilities * candidate_shares.sum(-1, keepdim=True) - candidate_shares
+            gradient += self._through_head(errors, logits, candidates)
         return (hidden * gradient).sum(-1) - (candidate_shares * scores).sum(-1), chances
 
     def _wanted_tokens(self, final: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,17 +66,22 @@ class Loss:
 
         The head is frozen, so no backward pass needs the logits again.
         """
-        model, shape = self._model, self._model.shape
-
-        def sloped(weights: Tensor, logits: Tensor) -> Tensor:
-            return (
-                weights * (1 - (logits / shape.soft_cap).clamp(-1, 1).square()) if shape.soft_cap else weights
-            )
-
+        model = self._model
         logits = model.logits(hidden)
-        expected = sloped(logits.softmax(-1), logits).to(model.head.dtype) @ model.head
-        aimed = (sloped(shares, logits.gather(1, wanted))[..., None] * model.head[wanted]).sum(1)
-        return (expected - aimed) * shape.output_multiplier, *model.candidates(logits)
+        expected = self._through_cap(logits.softmax(-1), logits).to(model.head.dtype) @ model.head
+        aimed = (self._through_cap(shares, logits.gather(1, wanted))[..., None] * model.head[wanted]).sum(1)
+        return (expected - aimed) * model.shape.output_multiplier, *model.candidates(logits)
+
+    def _through_head(self, gradient: Tensor, logits: Tensor, tokens: Tensor) -> Tensor:
+        """Turns the gradient for the logits of `tokens` [N, K] into that for the hidden states."""
+        head = self._model.head
+        weights = self._through_cap(gradient, logits).to(head.dtype)
+        rows = functional.embedding_bag(tokens, head, mode="sum", per_sample_weights=weights)
+        return rows * self._model.shape.output_multiplier
+
+    def _through_cap(self, gradient: Tensor, logits: Tensor) -> Tensor:
+        cap = self._model.shape.soft_cap
+        return gradient * (1 - (logits / cap).clamp(-1, 1).square()) if cap else gradient
 
 
 def position_weights(chances: Tensor, inside: Tensor) -> Tensor:

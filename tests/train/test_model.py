@@ -105,8 +105,8 @@ def test_the_chunked_loss_has_the_gradient_of_the_whole(target, tmp_path, monkey
     taught = (5 * torch.tanh(2 * final[before] @ model.head[: model.shape.vocab].T / 5)).topk(
         model.shape.top_k
     )
-    wanted = torch.zeros_like(logits).scatter(1, taught.indices, (taught.values / 0.35).softmax(1))
-    best, candidates = logits.detach().topk(model.shape.top_k)
+    wanted = torch.zeros_like(logits).scatter(1, taught.indices, (taught.values / 0.6).softmax(1))
+    best, candidates = logits.topk(model.shape.top_k)
     tokens[before[0] + 1] = candidates[0, 2]
     scores = (best + model.candidate_selector(hidden, tokens[before], candidates)).log_softmax(1)
     terms = (wanted * logits.log_softmax(1)).sum(1) + (wanted.gather(1, candidates) * scores).sum(1)
