@@ -83,7 +83,7 @@ def test_the_drafter_shares_the_targets_head_and_its_cache_stops_at_the_window(r
         ({"n_ctx": 0, "n_ctx_per_slot": 1 << 24, "n_parallel": 128}, ValueError, "n_ctx"),
         ({"n_ctx_per_slot": -1}, ValueError, "n_ctx_per_slot"),
         ({"n_parallel": 0}, ValueError, "n_parallel"),
-        ({"n_parallel": 129}, ValueError, "n_parallel.* 128"),
+        ({"n_parallel": 257}, ValueError, "n_parallel.* 256"),
         ({"max_tree_budget": 256}, ValueError, "max_tree_budget.* 255"),
         ({"n_threads": -1}, ValueError, "n_threads"),
         ({"n_batch": 0}, ValueError, "n_batch"),

@@ -14,7 +14,7 @@ from tests.generation.expected import assert_same_drafts, paths_of
 from tests.generation.plain import DEFAULTS, SEEDED
 from tests.generation.rig import DRAFTER_ALONE, MODES, finish, random_prompt, rounds
 from tests.support import scripted
-from tests.support.hooks import hooks
+from tests.support.hooks import hooks, kernels
 from tests.support.tokenizer import VOCAB
 
 PROMPTS = [random_prompt(length, seed=length) for length in (20, 1, 45, 7, 33)]
@@ -102,12 +102,15 @@ def test_a_batch_in_every_mode(name, sampling, rig):
         generator.generate_batch("one prompt")
 
 
-def test_the_most_slots(rig):
-    generator = rig.load("narrow llama", "dflash2", n_parallel=128, n_ctx=16, max_tree_budget=0)
-    prompts = [[token % 3 + 5, 9] for token in range(128)]
+@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize("target", ["narrow llama", "narrow hybrid", "narrow sliding"])
+def test_the_most_slots(rig, target, ours):
+    with kernels(ours):
+        generator = rig.load(target, "dflash2", n_parallel=256, n_ctx=16, max_tree_budget=0)
+    prompts = [[token % 3 + 5, 9] for token in range(256)]
     outputs = generator.generate_batch(prompts, temperature=0, max_tokens=3, speculation="chain")
     for prompt, output in zip(prompts, outputs, strict=True):
-        rig.plain("narrow llama").check(output, prompt, max_tokens=3)
+        rig.plain(target, ours=ours).check(output, prompt, max_tokens=3)
 
 
 def test_slots_advance_together_and_the_others_wait_in_order(rig):

@@ -10,7 +10,7 @@
 
 namespace pydflash {
 
-constexpr int kMaxSlots = 128;
+constexpr int kMaxSlots = 256;
 constexpr int kMaxTreeBudget = 255;
 constexpr int kMaxLogprobs = 100;
 constexpr int kMaxImages = 256;  // in a prompt
