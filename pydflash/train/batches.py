@@ -4,19 +4,21 @@ A batch is one row of chats, end to end. It is cut into tiles. A fixed share of 
 anchors each, so every step has the same shapes.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-TILE = 64
+# Blocks that overlap teach much the same, so a step learns more from few anchors in much text.
+TILE = 128
 ANCHORS_PER_TILE = 32
 
 
 def tiles_with_anchors(batch_size: int) -> int:
-    """About a quarter of a corpus is prompts, where anchors would be wasted."""
+    """Some tiles lie within a prompt, where anchors would be wasted."""
     tiles = batch_size // TILE
     return tiles - tiles // 4
 
@@ -92,6 +94,21 @@ def training_batches(chats: Sequence[Chat], size: int, seed: Sequence[int]) -> I
                 packed, room = [], size
             packed.append(chat)
             room -= len(chat.tokens)
+
+
+def replayed(batches: Iterator[Batch], gap: int) -> Iterator[tuple[Batch, Batch]]:
+    """Each step's batch, and the next new one, which the target can read meanwhile.
+
+    A batch comes a second time after `gap` new ones, unless that is 0. Its features stay in memory until
+    then, so its second step costs the target nothing.
+    """
+    waiting: deque[Batch] = deque()
+    for batch, upcoming in pairwise(batches):
+        yield batch, upcoming
+        if gap:
+            waiting.append(batch)
+        if len(waiting) > gap:
+            yield waiting.popleft(), upcoming
 
 
 def whole_batches(chats: Sequence[Chat], size: int) -> Iterator[list[Chat]]:

@@ -7,6 +7,7 @@ Its scores include the head's logits, so the head also learns to leave to it wha
 
 from collections.abc import Callable
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,13 @@ def chunk_rows(vocab: int, on_gpu: bool) -> int:
     return max(128, (1 << (27 if on_gpu else 23)) // vocab)
 
 
+class Labels(NamedTuple):
+    """The target's K best tokens [T, K] after each place of a batch, and their sharpened probabilities."""
+
+    tokens: Tensor
+    shares: Tensor
+
+
 class Loss:
     """`multiplier` and `soft_cap` turn the products of the target's final hidden state into its logits."""
 
@@ -33,17 +41,22 @@ class Loss:
             for part in (self._wanted_tokens, self._head_gradient)
         )
 
+    @torch.no_grad()
+    def labels(self, final: Tensor) -> Labels:
+        """From the target's states [T, H] after its final norm."""
+        return Labels(*_in_chunks(self._model, self._wanted, final))
+
     def __call__(
-        self, hidden: Tensor, final: Tensor, tokens: Tensor, before: Tensor
+        self, hidden: Tensor, labels: Labels, tokens: Tensor, before: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Numbers with the gradient of both cross-entropies, and the probabilities of the chat's own tokens.
 
-        `tokens` [T] are a batch's, and `final` [T, H] the target's states there. `hidden` [N, H] are the
-        drafter's states at the positions that follow the places `before` [N].
+        `labels` and `tokens` [T] are a batch's. `hidden` [N, H] are the drafter's states at the positions
+        that follow the places `before` [N].
         """
         model = self._model
         with torch.no_grad():
-            wanted, shares = (each[before] for each in _in_chunks(model, self._wanted, final))
+            wanted, shares = labels.tokens[before], labels.shares[before]
             gradient, logits, candidates = _in_chunks(model, self._head, hidden.detach(), wanted, shares)
             candidate_shares = ((candidates[..., None] == wanted[:, None]) * shares[:, None]).sum(-1)
         scores = (logits + model.candidate_selector(hidden, tokens[before], candidates)).log_softmax(-1)

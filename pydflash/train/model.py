@@ -255,7 +255,8 @@ class Drafter(nn.Module):
         shape = self.shape
         rows = torch.arange(shape.block_size, device=anchors.device)
         rotation = Rotation.at((positions[anchors][..., None] + rows).flatten(1), shape)
-        past = self.hidden_norm(self.fc(features / self.feature_sizes)), Rotation.at(positions, shape)
+        states = self.hidden_norm(functional.linear(features, self.fc.weight / self.feature_sizes))
+        past = states, Rotation.at(positions, shape)
         kinds = list(zip(shape.windows, shape.causal, strict=True))
         contexts = {
             kind: Context(*past, *self._keys(positions, anchors, *kind, longest)) for kind in set(kinds)

@@ -13,7 +13,7 @@ from pydflash.train.settings import Settings
 from pydflash.train.target import Target
 
 _SHAPE_SETTINGS = ("layers", "ffn_size", "selector_rank", "block_size")
-_FEATURE_DEPTHS = (0.06, 0.33, 0.6, 0.8, 0.96)
+_FEATURE_DEPTHS = (0.06, 0.2, 0.33, 0.47, 0.6, 0.7, 0.8, 0.9, 0.96)
 _RESERVE = 3 << 29  # for CUDA's and PyTorch's own memory, and for fragmentation
 
 # The passes of a small target leave most of a GPU idle, so several copies of it write the corpus.
@@ -22,6 +22,9 @@ _SMALL_TARGET, _MOST_GENERATORS = 2 << 30, 4
 # The weights of layers that a minute of one device is taken to be enough for.
 _GPU_WEIGHTS_A_MINUTE, _CPU_WEIGHTS_A_MINUTE = 4e6, 1e5
 
+# How many new batches come before one is replayed. A wider gap is better, but takes memory.
+_LEAST_GAP, _WIDEST_GPU_GAP, _WIDEST_CPU_GAP = 16, 256, 32
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -29,6 +32,8 @@ class Plan:
     n_ctx: int
     batch_size: int
     learning_rate: float
+    replay_gap: int
+    """How many batches wait in memory for their second step. With 0, each has only one."""
     generators: int
     slots: int
     """How many chats each of the generators writes at once."""
@@ -38,12 +43,13 @@ class Plan:
     def describe(self) -> str:
         shape = self.shape
         window = f"window {max(shape.windows)}" if any(shape.windows) else "full attention"
+        replay = f"; each batch comes again after {self.replay_gap} others" if self.replay_gap else ""
         return (
             f"drafter: {shape.weights / 1e6:.1f}M weights; {counted(shape.layers, 'layer')}, MLP width "
             f"{shape.ffn_size}, block {shape.block_size}, selector rank {shape.selector_rank}, {window}; "
             f"reads the inputs of layers {', '.join(map(str, shape.feature_layers))}\n"
             f"steps:   {self.batch_size} tokens each, of chats of up to {self.n_ctx}; "
-            f"learning rate {self.learning_rate:.2g}\n"
+            f"learning rate {self.learning_rate:.2g}{replay}\n"
             f"memory:  about {size(self.needed_bytes)} of {size(self.free_bytes)}"
         )
 
@@ -85,10 +91,14 @@ def make_plan(target: Target, settings: Settings, n_ctx: int, processes: int, gi
         target.on_gpu,
         target.dtype.itemsize,
     )
+    kept = kept_bytes(shape, batch_size, target.dtype.itemsize)
+    gap = replay_gap(free - needed, kept, target.on_gpu)
+    needed += gap * kept
     # Wider layers want smaller steps, and so does a drafter that is trained already.
     rate = 2.5e-3 * (576 / shape.hidden) ** 0.4 * (0.1 if settings.start_from else 1)
     generators, slots = _generators_and_slots(target, n_ctx, free)
-    return Plan(shape, n_ctx, batch_size, settings.learning_rate or rate, generators, slots, needed, free)
+    rate = settings.learning_rate or rate
+    return Plan(shape, n_ctx, batch_size, rate, gap, generators, slots, needed, free)
 
 
 def new_shape(
@@ -99,14 +109,15 @@ def new_shape(
     n_ctx: int,
     processes: int,
 ) -> Shape:
-    """A drafter must be as wide as its target, so a wide one gets narrower attention and MLPs.
+    """A drafter must be as wide as its target, so a wide one gets less of everything else.
 
     Each query head has keys and values of its own, which gain more than the same weights in the MLPs.
     """
     hidden, wide = sizes.hidden_size, sizes.hidden_size > 1024
     head_dim = 128 if hidden > 2048 else 64
     heads = max(1, hidden // head_dim // (2 if wide else 1))
-    layers = {min(max(round(depth * sizes.layers), 1), sizes.layers - 1) for depth in _FEATURE_DEPTHS}
+    depths = _FEATURE_DEPTHS[:: 2 if hidden > 2048 else 1]
+    layers = {min(max(round(depth * sizes.layers), 1), sizes.layers - 1) for depth in depths}
     shape = Shape(
         hidden=hidden,
         vocab=sizes.vocab_size,
@@ -141,16 +152,21 @@ def fit(
     on_gpu: bool,
     table_itemsize: int,
 ) -> tuple[Shape, int, int]:
-    """The shape, the batch size and their bytes. The batch shrinks first, and then the number of layers."""
+    """The shape, the batch size and their bytes. The batch shrinks first, and then the number of layers.
+
+    The batch also shrinks to leave room for replay.
+    """
     if batch_size and batch_size < n_ctx:
         raise BadValueError(f"batch_size (-b) is {batch_size}, but must be at least n_ctx (-c), {n_ctx}")
-    usual = (8192 if shape.hidden <= 1024 else 4096) if on_gpu else n_ctx
+    usual = (16384 if shape.hidden <= 1024 else 8192) if on_gpu else 2 * n_ctx
     batches = [batch_size] if batch_size else [max(usual >> halvings, n_ctx) for halvings in range(4)]
+    batches = [_round_up(batch, TILE) for batch in batches]
     for layers in [shape.layers] if fixed_depth else range(shape.layers, 0, -1):
         smaller = shape if layers == shape.layers else _with_layers(shape, layers)
-        for batch in (_round_up(batch, TILE) for batch in batches):
+        for batch in batches:
             parts = {"target": target_bytes} | training_bytes(smaller, batch, n_ctx, on_gpu, table_itemsize)
-            if sum(parts.values()) <= free:
+            spare = 0 if batch == batches[-1] else _LEAST_GAP * kept_bytes(smaller, batch, table_itemsize)
+            if sum(parts.values()) + spare <= free:
                 return smaller, batch, sum(parts.values())
     raise MemoryError(
         f"even {counted(smaller.layers, 'layer')} with steps of {batch} tokens would need about "
@@ -169,7 +185,7 @@ def training_bytes(shape: Shape, batch: int, n_ctx: int, on_gpu: bool, itemsize:
     row += 4 * itemsize * shape.ffn_size
     layer = rows * row + (2 * itemsize * tiles * keys + 12 * batch) * shape.kv_heads * shape.head_dim
     layer += itemsize * batch * shape.hidden
-    once = batch * (12 + itemsize) * (features + shape.hidden) + rows * 24 * shape.hidden
+    once = batch * (8 + itemsize) * (features + shape.hidden) + rows * 24 * shape.hidden
     once += rows * (keys * shape.heads // shape.kv_heads * itemsize + 12 * shape.top_k * shape.selector_rank)
     logits = 14 * chunk_rows(shape.vocab, on_gpu) * shape.vocab
     return {
@@ -181,6 +197,18 @@ def training_bytes(shape: Shape, batch: int, n_ctx: int, on_gpu: bool, itemsize:
     }
 
 
+def kept_bytes(shape: Shape, batch: int, itemsize: int) -> int:
+    """Of the features and the labels of a batch that waits for its second step."""
+    return batch * (len(shape.feature_layers) * shape.hidden * itemsize + 12 * shape.top_k)
+
+
+def replay_gap(spare_bytes: int, batch_bytes: int, on_gpu: bool) -> int:
+    """Beyond the least gap, the waiting batches take half of the spare memory."""
+    room = spare_bytes // batch_bytes
+    widest = _WIDEST_GPU_GAP if on_gpu else _WIDEST_CPU_GAP
+    return min((room + _LEAST_GAP) // 2, widest) if room >= _LEAST_GAP else 0
+
+
 def _check_given(shape: Shape, settings: Settings) -> None:
     for name in _SHAPE_SETTINGS:
         if (asked := getattr(settings, name)) not in (None, own := getattr(shape, name)):
@@ -190,9 +218,8 @@ def _check_given(shape: Shape, settings: Settings) -> None:
 def _generators_and_slots(target: Target, n_ctx: int, free: int) -> tuple[int, int]:
     """As many slots as the engine takes, or as fit. A CPU gains little from more than 16."""
     most = _MOST_GENERATORS if target.on_gpu and target.path.stat().st_size < _SMALL_TARGET else 1
-    for slots in (128, 96, 64, 48, 32, 24, 16, 8, 4, 2) if target.on_gpu else (16, 8, 4, 2):
-        engine = _native.FeatureReader(target.path, target.options(n_ctx, slots), [], dry_run=True)
-        if (fitting := free // (engine.device_bytes + _RESERVE)) > 0:
+    for slots in (256, 192, 128, 96, 64, 48, 32, 24, 16, 8, 4, 2) if target.on_gpu else (16, 8, 4, 2):
+        if (fitting := free // (target.generator_bytes(n_ctx, slots) + _RESERVE)) > 0:
             return min(fitting, most), slots
     return 1, 1
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from pydflash.formats.files import written_whole
 from pydflash.formats.resolve import StrPath
 from pydflash.terminal.console import counted, size
 from pydflash.train import drafter_files
-from pydflash.train.batches import Batch, Chat, training_batches
+from pydflash.train.batches import Batch, Chat, replayed, training_batches
 from pydflash.train.console import Console
 from pydflash.train.corpus import Author, Script, choose_held_out, run_scripts
 from pydflash.train.drafter_files import Weights
@@ -34,7 +34,7 @@ from pydflash.train.trainer import Trainer, under
 from pydflash.train.user_text import encode_entries
 
 _CORPUS_SHARE = 0.3  # of the time
-_EPOCHS = 4  # that the corpus of a run of `steps` is sized for
+_STEPS_A_CHAT = 8  # that the corpus of a run of `steps` is sized for
 _SAVE_SECONDS = 30
 
 
@@ -142,7 +142,7 @@ class _Run:
             if settings.chats is not None:
                 return len(done) * self.ranks.count / (settings.chats + len(given))
             if settings.steps:
-                return tokens * _EPOCHS / (settings.steps * plan.batch_size)
+                return tokens * _STEPS_A_CHAT / (settings.steps * plan.batch_size)
             return (time.monotonic() - began) / (_CORPUS_SHARE * settings.seconds)
 
         def scripts() -> Iterator[Script]:
@@ -225,7 +225,8 @@ class _Run:
         settings, plan = self.settings, self.plan
         seconds = max(settings.seconds - self.folder.record.corpus_seconds, settings.seconds / 4)
         packed = training_batches(chats, plan.batch_size, [settings.seed, self.ranks.rank])
-        batches = (Batch(own, plan.batch_size) for own in islice(packed, progress.steps, None))
+        batches = (Batch(own, plan.batch_size) for own in packed)
+        steps = islice(replayed(batches, plan.replay_gap), progress.steps, None)
         warm_up = min(100 if self.target.on_gpu else 10, (settings.steps or math.inf) / 10)
         began = time.monotonic() - progress.seconds
         next_check, score = progress.seconds + _SAVE_SECONDS, progress.best_score
@@ -240,10 +241,10 @@ class _Run:
 
         (done,) = self.ranks.largest(share_done())
         with self.console.bar("training") as show:
-            for batch, following in pairwise(batches) if done < 1 else ():
+            for batch, upcoming in steps if done < 1 else ():
                 # The rate rises over the first steps, and falls over the last 70% of the run.
                 rate = plan.learning_rate * min((progress.steps + 1) / warm_up, 1, (1 - done) / 0.7)
-                trainer.step(batch, following, progress.steps, rate)
+                trainer.step(batch, upcoming, progress.steps, rate)
                 progress.steps += 1
                 progress.tokens += sum(len(chat.tokens) for chat in batch.chats) * self.ranks.count
                 progress.seconds = time.monotonic() - began

@@ -20,6 +20,7 @@ from pydflash.train.model import VOCAB_GROUP
 
 _SLOTS = 6
 _GPU_PASS_ROWS = 2048
+_USUAL_CHAT = 512  # tokens
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,18 @@ class Target:
         options.set_check_folder(cache_dir() / "checked")
         return options
 
+    def generator_bytes(self, n_ctx: int, slots: int) -> int:
+        options = self.options(n_ctx, slots)
+        options.n_ctx = _pool_tokens(n_ctx, slots)
+        return _native.FeatureReader(self.path, options, [], dry_run=True).device_bytes
+
     def generator(self, n_ctx: int, slots: int) -> Generator:
         """For plain decoding in large batches, without the sampling that the file recommends."""
         generator = Generator(
             self.path,
             False,
             device=self.device,
-            n_ctx=n_ctx * slots,
+            n_ctx=_pool_tokens(n_ctx, slots),
             n_ctx_per_slot=n_ctx,
             n_parallel=slots,
             max_tree_budget=0,
@@ -113,14 +119,13 @@ class Teacher:
             )
 
     def read_ahead(self, batch: Batch) -> None:
-        self._ahead[batch] = self._thread.submit(
-            self._read, [chat.tokens.tolist() for chat in batch.chats], len(batch.tokens)
-        )
+        if batch not in self._ahead:
+            texts = [chat.tokens.tolist() for chat in batch.chats]
+            self._ahead[batch] = self._thread.submit(self._read, texts, len(batch.tokens))
 
     def read(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each token's features [T, F], and its state [T, H] after the final norm. Padding gets zeros."""
-        if batch not in self._ahead:
-            self.read_ahead(batch)
+        self.read_ahead(batch)
         rows = self._ahead.pop(batch).result()
         if rows.is_cuda:  # Its memory must not be used again before the caller's kernels have ended.
             rows.record_stream(torch.cuda.current_stream(self.device))
@@ -144,6 +149,11 @@ class Teacher:
         final = self._read([[token]], 1)[0, -self._hidden :]
         products = (self.head @ final.to(self.head.dtype)).float().cpu()
         return float((logits / products[: len(logits)]).nanmedian())
+
+
+def _pool_tokens(n_ctx: int, slots: int) -> int:
+    """Chats begin and end at different times, so on average they have less than half of their room."""
+    return max(n_ctx, slots * max(n_ctx // 2, min(n_ctx, _USUAL_CHAT)))
 
 
 def _read_table(entry: Entry, target: Target) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -9,14 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pydflash.train.batches import Batch, Chat, anchor_mask, whole_batches
-from pydflash.train.loss import Loss, picks, position_weights
+from pydflash.train.loss import Labels, Loss, picks, position_weights
 from pydflash.train.model import Drafter
 from pydflash.train.muon import Muon
 from pydflash.train.plan import Plan
 from pydflash.train.ranks import Ranks
 from pydflash.train.target import Target, Teacher
 
-# A run goes through its corpus about five times. With less decay, the drafter learns more of it by heart.
+# A run sees each chat many times. With less decay, the drafter learns more of them by heart.
 _MATRIX_DECAY, _TABLE_DECAY = 0.15, 0.5
 
 
@@ -36,11 +37,12 @@ class Trainer:
                 layer.compile(dynamic=False)
         self._loss = Loss(self.model, teacher.output_multiplier, teacher.soft_cap)
         self._optimizers = _optimizers(self.model)
+        self._kept: WeakKeyDictionary[Batch, tuple[Tensor, Labels]] = WeakKeyDictionary()
 
-    def step(self, batch: Batch, following: Batch, number: int, rate: float) -> None:
-        """The target reads the `following` batch meanwhile, for the next step."""
-        features, final = self._teacher.read(batch)
-        self._teacher.read_ahead(following)
+    def step(self, batch: Batch, upcoming: Batch, number: int, rate: float) -> None:
+        """The target reads the `upcoming` batch meanwhile."""
+        features, labels = self._features_and_labels(batch)
+        self._teacher.read_ahead(upcoming)
 
         anchors = batch.random_anchors(np.random.default_rng([self._seed, self._ranks.rank, number]))
         places, inside = batch.blocks(anchors, self._plan.shape.block_size)
@@ -48,7 +50,7 @@ class Trainer:
         counted = self._upload(inside).flatten(0, 1)
         with self._autocast():
             hidden = self._hidden(batch, features, anchors)
-            losses, chances = self._loss(hidden, final, tokens, before)
+            losses, chances = self._loss(hidden, labels, tokens, before)
         loss = losses @ position_weights(chances.view(counted.shape), counted).flatten()
         loss.backward()
         self._ranks.average(parameter.grad for parameter in self.model.parameters())
@@ -102,6 +104,13 @@ class Trainer:
             own = [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
             moments = {place: under(tensors, f"optimizer/{name}/") for place, name in enumerate(own)}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+
+    def _features_and_labels(self, batch: Batch) -> tuple[Tensor, Labels]:
+        """They are kept for as long as the caller keeps the batch."""
+        if batch not in self._kept:
+            features, final = self._teacher.read(batch)
+            self._kept[batch] = features.to(self.model.head.dtype, copy=True), self._loss.labels(final)
+        return self._kept[batch]
 
     def _hidden(self, batch: Batch, features: Tensor, anchors: NDArray[np.int64]) -> Tensor:
         """[drafted positions, H]. The anchor's own row drafts nothing."""

@@ -22,6 +22,18 @@ def test_more_time_gives_more_layers():
     assert [shape_for(2048, 24, 49152, minutes).layers for minutes in (5, 20, 600)] == [2, 3, 5]
 
 
+def test_replay_takes_half_of_the_spare_memory_and_none_if_there_is_little():
+    gaps = [plan.replay_gap(gib * GIB, GIB // 4, True) for gib in (3, 4, 20, 200)]
+    assert gaps == [0, 16, 48, 256]
+
+
+def test_steps_shrink_to_leave_room_for_replay():
+    shape = shape_for(2048, 24, 49152, 20)
+    _, batch, needed = plan.fit(shape, False, None, 1024, 0, 78 * GIB, True, 2)
+    assert plan.fit(shape, False, None, 1024, 0, needed, True, 2)[1] == batch // 2
+    assert plan.fit(shape, False, batch, 1024, 0, needed, True, 2)[1] == batch
+
+
 def test_less_memory_gives_smaller_steps_then_fewer_layers_then_a_refusal():
     def fitted(gib):
         shape, batch, needed = plan.fit(
@@ -30,7 +42,7 @@ def test_less_memory_gives_smaller_steps_then_fewer_layers_then_a_refusal():
         assert needed <= gib * GIB
         return shape.layers, batch
 
-    assert fitted(78) == (5, 4096)
+    assert fitted(78) == (5, 8192)
     assert fitted(40)[0] == 5 and fitted(40)[1] < 4096
     assert 2 <= fitted(23)[0] < 5
     with pytest.raises(
