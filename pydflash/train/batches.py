@@ -51,11 +51,13 @@ def anchor_mask(in_answer: NDArray[np.bool_]) -> NDArray[np.bool_]:
 class Batch:
     """`size` tokens, which is a multiple of `TILE`. Padding follows the last chat."""
 
-    def __init__(self, chats: Sequence[Chat], size: int) -> None:
+    def __init__(self, chats: Sequence[Chat], size: int, number: int = 0) -> None:
         def joined(parts: list[NDArray[np.generic]]) -> NDArray[np.generic]:
             return np.pad(row := np.concatenate(parts), (0, size - len(row)))
 
         self.chats = chats
+        self.number = number
+        """Its place among a run's training batches."""
         self.tokens = joined([chat.tokens for chat in chats]).astype(np.int64)
         self.in_answer = joined([chat.in_answer for chat in chats]).astype(np.bool_)
         self.positions = joined([np.arange(len(chat.tokens)) for chat in chats]).astype(np.int64)

@@ -225,7 +225,7 @@ class _Run:
         settings, plan = self.settings, self.plan
         seconds = max(settings.seconds - self.folder.record.corpus_seconds, settings.seconds / 4)
         packed = training_batches(chats, plan.batch_size, [settings.seed, self.ranks.rank])
-        batches = (Batch(own, plan.batch_size) for own in packed)
+        batches = (Batch(own, plan.batch_size, number) for number, own in enumerate(packed))
         steps = islice(replayed(batches, plan.replay_gap), progress.steps, None)
         warm_up = min(100 if self.target.on_gpu else 10, (settings.steps or math.inf) / 10)
         began = time.monotonic() - progress.seconds

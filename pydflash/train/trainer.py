@@ -1,8 +1,8 @@
 """The optimizer's steps, and the tokens a round on held-out chats."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -37,7 +37,14 @@ class Trainer:
                 layer.compile(dynamic=False)
         self._loss = Loss(self.model, teacher.output_multiplier, teacher.soft_cap)
         self._optimizers = _optimizers(self.model)
-        self._kept: WeakKeyDictionary[Batch, tuple[Tensor, Labels]] = WeakKeyDictionary()
+        # A tensor for each kept batch would split the allocator's cached blocks, and waste a third of them.
+        self._kept_batches: list[Batch | None] = [None] * (1 + plan.replay_gap)
+        ring = partial(torch.empty, len(self._kept_batches), plan.batch_size, device=target.device)
+        self._rings = (
+            ring(self.model.fc.in_features, dtype=target.dtype),
+            ring(shape.top_k, dtype=torch.int64),
+            ring(shape.top_k),
+        )
 
     def step(self, batch: Batch, upcoming: Batch, number: int, rate: float) -> None:
         """The target reads the `upcoming` batch meanwhile."""
@@ -106,11 +113,14 @@ class Trainer:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
 
     def _features_and_labels(self, batch: Batch) -> tuple[Tensor, Labels]:
-        """They are kept for as long as the caller keeps the batch."""
-        if batch not in self._kept:
-            features, final = self._teacher.read(batch)
-            self._kept[batch] = features.to(self.model.head.dtype, copy=True), self._loss.labels(final)
-        return self._kept[batch]
+        """They stay in a ring until the batch has had its second step."""
+        place = batch.number % len(self._kept_batches)
+        features, tokens, shares = (ring[place] for ring in self._rings)
+        if self._kept_batches[place] is not batch:
+            features[:], final = self._teacher.read(batch)
+            tokens[:], shares[:] = self._loss.labels(final)
+            self._kept_batches[place] = batch
+        return features, Labels(tokens, shares)
 
     def _hidden(self, batch: Batch, features: Tensor, anchors: NDArray[np.int64]) -> Tensor:
         """[drafted positions, H]. The anchor's own row drafts nothing."""

@@ -17,7 +17,7 @@ import pydflash
 from pydflash import formats
 from pydflash.cli import main
 from pydflash.formats.header import read_header
-from pydflash.train import run, train
+from pydflash.train import plan, run, train
 from pydflash.train.folder import Folder
 from pydflash.train.target import Target
 from pydflash.train.trainer import Trainer
@@ -126,6 +126,7 @@ def interrupt_after(monkeypatch, owner, name, calls):
 
 def test_ctrl_c_loses_nothing(predictable, tmp_path, monkeypatch, capsys):
     """A run that is stopped in its corpus and then in its steps ends with the weights of one that is not."""
+    monkeypatch.setattr(plan, "replay_gap", lambda *_: 2)  # so that batches from before the stop come again
     whole = train(predictable, tmp_path / "whole.gguf", steps=8, **SMALL | {"chats": 20})
     output = tmp_path / "draft.gguf"
     command = ["train", "-m", str(predictable), "-o", str(output), "--steps", "8", *FLAGS[:-1], "20"]
