@@ -1,3 +1,4 @@
+import hashlib
 import json
 import math
 import subprocess
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from pydflash import ModelError
-from pydflash.formats import TYPES, bundled_drafter, convert, resolve_draft
+from pydflash.formats import TYPES, convert, resolve_draft
 from tests.formats import dialects
 from tests.formats.dialects import as_llama_cpp, assert_same_tensors, contents, types
 from tests.support import drafters, targets, tokenizer
@@ -191,9 +192,10 @@ def test_conversion_never_holds_a_whole_tensor(tmp_path, out):
     assert growth < size
 
 
-def test_the_bundled_drafter_is_what_the_converter_writes(shared, out):
+def test_a_trained_drafter_converts_to_the_bytes_that_version_0_1_wrote(shared, out):
     convert(shared / "drafters" / "smollm2-135m-dflash2", out, type="q8_0")
-    assert out.read_bytes() == bundled_drafter().read_bytes()
+    expected = "c45cc391c2110105da8c2da6099baf04ef7802960b5368128323bb9e5562b57a"
+    assert hashlib.sha256(out.read_bytes()).hexdigest() == expected
 
 
 @pytest.mark.slow

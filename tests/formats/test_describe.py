@@ -45,7 +45,7 @@ def test_an_arctic_speculator(tmp_path):
 def test_the_bundled_drafter():
     found = describe(bundled_drafter())
     assert (found.kind, found.hidden_size, found.vocab_size) == ("dflash2", 576, 49152)
-    assert "tokenizer" not in found.settings
+    assert "tokenizer" in found.settings  # which llama.cpp requires
 
 
 def test_a_target_named_alone_has_no_drafter(target_file):

@@ -136,7 +136,7 @@ def test_the_golden_tokens_a_round(trial, device, report):
 @pytest.mark.parametrize(
     ("kind", "type", "options", "goal"),
     [
-        pytest.param("bundled", "q8_0", CHAIN, 3.6, id="default pair"),
+        pytest.param("bundled", "q8_0", CHAIN, 3.8, id="default pair"),
         pytest.param("dflash2", "f32", tree(15), 4.5, id="tree of 15"),
         pytest.param("dflash2", "f32", tree(31), 4.9, id="tree of 31"),
         pytest.param("bundled", "q8_0", CHAIN | SAMPLED, 2.7, id="sampled chain"),
