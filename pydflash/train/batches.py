@@ -98,19 +98,16 @@ def training_batches(chats: Sequence[Chat], size: int, seed: Sequence[int]) -> I
             room -= len(chat.tokens)
 
 
-def replayed(batches: Iterator[Batch], gap: int) -> Iterator[tuple[Batch, Batch]]:
+def replayed(batches: Iterator[Batch], gaps: Sequence[int]) -> Iterator[tuple[Batch, Batch]]:
     """Each step's batch, and the next new one, which the target can read meanwhile.
 
-    A batch comes a second time after `gap` new ones, unless that is 0. Its features stay in memory until
-    then, so its second step costs the target nothing.
+    A batch comes again when each of `gaps` new ones have followed it. Its features stay in memory until
+    then, so those steps cost the target nothing.
     """
-    waiting: deque[Batch] = deque()
+    newest_first: deque[Batch] = deque(maxlen=1 + max(gaps, default=0))
     for batch, upcoming in pairwise(batches):
-        yield batch, upcoming
-        if gap:
-            waiting.append(batch)
-        if len(waiting) > gap:
-            yield waiting.popleft(), upcoming
+        newest_first.appendleft(batch)
+        yield from ((newest_first[gap], upcoming) for gap in (0, *gaps) if gap < len(newest_first))
 
 
 def whole_batches(chats: Sequence[Chat], size: int) -> Iterator[list[Chat]]:

@@ -3,6 +3,7 @@
 The head learns the target's K best tokens at each drafted position, sharpened towards its greedy pick.
 The selector learns the same distribution over the head's K candidates, after the chat's true previous token.
 Its scores include the head's logits, so the head also learns to leave to it what that token decides.
+With a small corpus, the drafter also learns to predict the target's deepest features.
 """
 
 from collections.abc import Callable
@@ -95,6 +96,13 @@ class Loss:
     def _through_cap(self, gradient: Tensor, logits: Tensor) -> Tensor:
         cap = self._model.shape.soft_cap
         return gradient * (1 - (logits / cap).clamp(-1, 1).square()) if cap else gradient
+
+
+def feature_errors(model: Drafter, hidden: Tensor, features: Tensor) -> Tensor:
+    """How far `hidden` [N, H] is from predicting the target's `features` [N, H], in their own variance."""
+    spread, mean = torch.std_mean(features.float(), 0)
+    predicted = model.feature_head(functional.rms_norm(hidden, hidden.shape[-1:]))
+    return (predicted - (features - mean) / spread.clamp(min=1e-6)).square().mean(-1)
 
 
 def position_weights(chances: Tensor, inside: Tensor) -> Tensor:

@@ -240,6 +240,8 @@ class Drafter(nn.Module):
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.hidden, shape.norm_eps)
         self.candidate_selector = Selector(shape, embedding, head)
+        # Only the loss uses it, to predict the target's features, so a drafter's file does not have it.
+        self.feature_head = _linear(shape.hidden, shape.hidden, gain=0)
         # The first logits have a spread of about 1.
         nn.init.constant_(self.norm.weight, 1 / float(head[: shape.vocab].norm(dim=1).float().mean()))
         self.to(head.device)
@@ -325,6 +327,7 @@ class Drafter(nn.Module):
         """A copy on the host, as a checkpoint has them: plain codebooks, and `fc` for the raw features."""
         tensors = {name: value for name, value in self.named_parameters() if "_codebook." not in name}
         tensors |= {name: module() for name, module in self.named_modules() if isinstance(module, Codebook)}
+        del tensors["feature_head.weight"]
         tensors["fc.weight"] = self.fc.weight / self.feature_sizes
         return {name: value.to("cpu", torch.float32, copy=True) for name, value in tensors.items()}
 

@@ -14,16 +14,23 @@ from pydflash.train.target import Target
 
 _SHAPE_SETTINGS = ("layers", "ffn_size", "selector_rank", "block_size")
 _FEATURE_DEPTHS = (0.06, 0.2, 0.33, 0.47, 0.6, 0.7, 0.8, 0.9, 0.96)
+_WIDE = 1024  # A target with a larger hidden size counts as wide.
 _RESERVE = 3 << 29  # for CUDA's and PyTorch's own memory, and for fragmentation
 
 # The passes of a small target leave most of a GPU idle, so several copies of it write the corpus.
 _SMALL_TARGET, _MOST_GENERATORS = 2 << 30, 4
 
+# A wide target writes more slowly, and its larger drafter learns a small corpus by heart.
+_CORPUS_SHARE, _WIDE_CORPUS_SHARE = 0.3, 0.45
+
+# With more weights than this for each token of the corpus, a drafter also learns to predict the features.
+_WEIGHTS_A_TOKEN, _FEATURE_WEIGHT = 4, 2.5
+
 # The weights of layers that a minute of one device is taken to be enough for.
 _GPU_WEIGHTS_A_MINUTE, _CPU_WEIGHTS_A_MINUTE = 4e6, 1e5
 
 # How many new batches come before one is replayed. A wider gap is better, but takes memory.
-_LEAST_GAP, _WIDEST_GPU_GAP, _WIDEST_CPU_GAP = 16, 256, 32
+_LEAST_GAP, _GOOD_GAP, _WIDEST_GPU_GAP, _WIDEST_CPU_GAP = 16, 76, 256, 32
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,10 @@ class Plan:
     n_ctx: int
     batch_size: int
     learning_rate: float
-    replay_gap: int
-    """How many batches wait in memory for their second step. With 0, each has only one."""
+    replay_gaps: list[int]
+    """After how many new batches one comes again. Its features wait in memory meanwhile."""
+    corpus_share: float
+    """Of the run's time."""
     generators: int
     slots: int
     """How many chats each of the generators writes at once."""
@@ -43,7 +52,8 @@ class Plan:
     def describe(self) -> str:
         shape = self.shape
         window = f"window {max(shape.windows)}" if any(shape.windows) else "full attention"
-        replay = f"; each batch comes again after {self.replay_gap} others" if self.replay_gap else ""
+        gaps = " and ".join(map(str, self.replay_gaps))
+        replay = f"; each batch comes again after {gaps} others" if gaps else ""
         return (
             f"drafter: {shape.weights / 1e6:.1f}M weights; {counted(shape.layers, 'layer')}, MLP width "
             f"{shape.ffn_size}, block {shape.block_size}, selector rank {shape.selector_rank}, {window}; "
@@ -92,13 +102,15 @@ def make_plan(target: Target, settings: Settings, n_ctx: int, processes: int, gi
         target.dtype.itemsize,
     )
     kept = kept_bytes(shape, batch_size, target.dtype.itemsize)
-    gap = replay_gap(free - needed, kept, target.on_gpu)
-    needed += gap * kept
+    wide = shape.hidden > _WIDE
+    gaps = replay_gaps(free - needed, kept, target.on_gpu, wide)
+    needed += max(gaps, default=0) * kept
     # Wider layers want smaller steps, and so does a drafter that is trained already.
     rate = 2.5e-3 * (576 / shape.hidden) ** 0.4 * (0.1 if settings.start_from else 1)
     generators, slots = _generators_and_slots(target, n_ctx, free)
     rate = settings.learning_rate or rate
-    return Plan(shape, n_ctx, batch_size, rate, gap, generators, slots, needed, free)
+    share = _WIDE_CORPUS_SHARE if wide else _CORPUS_SHARE
+    return Plan(shape, n_ctx, batch_size, rate, gaps, share, generators, slots, needed, free)
 
 
 def new_shape(
@@ -113,7 +125,7 @@ def new_shape(
 
     Each query head has keys and values of its own, which gain more than the same weights in the MLPs.
     """
-    hidden, wide = sizes.hidden_size, sizes.hidden_size > 1024
+    hidden, wide = sizes.hidden_size, sizes.hidden_size > _WIDE
     head_dim = 128 if hidden > 2048 else 64
     heads = max(1, hidden // head_dim // (2 if wide else 1))
     depths = _FEATURE_DEPTHS[:: 2 if hidden > 2048 else 1]
@@ -138,8 +150,8 @@ def new_shape(
         embedding_scale=sizes.embedding_scale,
     )
     minutes = settings.seconds / 60 * processes
-    affordable = minutes * (_GPU_WEIGHTS_A_MINUTE if on_gpu else _CPU_WEIGHTS_A_MINUTE) // shape.layer_weights
-    return _with_layers(shape, settings.layers or max(2, min(int(affordable), sizes.layers // 4, 5)))
+    affordable = minutes * (_GPU_WEIGHTS_A_MINUTE if on_gpu else _CPU_WEIGHTS_A_MINUTE) / shape.layer_weights
+    return _with_layers(shape, settings.layers or max(2, min(round(affordable), sizes.layers // 4, 5)))
 
 
 def fit(
@@ -158,7 +170,7 @@ def fit(
     """
     if batch_size and batch_size < n_ctx:
         raise BadValueError(f"batch_size (-b) is {batch_size}, but must be at least n_ctx (-c), {n_ctx}")
-    usual = (16384 if shape.hidden <= 1024 else 8192) if on_gpu else 2 * n_ctx
+    usual = (16384 if shape.hidden <= _WIDE else 8192) if on_gpu else 2 * n_ctx
     batches = [batch_size] if batch_size else [max(usual >> halvings, n_ctx) for halvings in range(4)]
     batches = [_round_up(batch, TILE) for batch in batches]
     for layers in [shape.layers] if fixed_depth else range(shape.layers, 0, -1):
@@ -185,28 +197,42 @@ def training_bytes(shape: Shape, batch: int, n_ctx: int, on_gpu: bool, itemsize:
     row += 4 * itemsize * shape.ffn_size
     layer = rows * row + (2 * itemsize * tiles * keys + 12 * batch) * shape.kv_heads * shape.head_dim
     layer += itemsize * batch * shape.hidden
-    once = batch * (8 + itemsize) * (features + shape.hidden) + rows * 24 * shape.hidden
+    once = batch * (8 + itemsize) * (features + shape.hidden) + rows * 48 * shape.hidden
     once += rows * (keys * shape.heads // shape.kv_heads * itemsize + 12 * shape.top_k * shape.selector_rank)
     logits = 14 * chunk_rows(shape.vocab, on_gpu) * shape.vocab
     return {
         "token tables": 2 * shape.vocab * shape.hidden * itemsize,
         # The weights, their gradients and moments, and copies for the matmuls or of the best so far.
-        "drafter": shape.weights * (16 if on_gpu else 24),
+        "drafter": (shape.weights + shape.hidden**2) * (16 if on_gpu else 24),
         "activations": shape.layers * layer + layer // 2 + once + logits,
         "reserve": _RESERVE,
     }
 
 
 def kept_bytes(shape: Shape, batch: int, itemsize: int) -> int:
-    """Of the features and the labels of a batch that waits for its second step."""
+    """Of the features and the labels of a batch that waits for replay."""
     return batch * (len(shape.feature_layers) * shape.hidden * itemsize + 12 * shape.top_k)
 
 
-def replay_gap(spare_bytes: int, batch_bytes: int, on_gpu: bool) -> int:
-    """Beyond the least gap, the waiting batches take half of the spare memory."""
-    room = spare_bytes // batch_bytes
-    widest = _WIDEST_GPU_GAP if on_gpu else _WIDEST_CPU_GAP
-    return min((room + _LEAST_GAP) // 2, widest) if room >= _LEAST_GAP else 0
+def replay_gaps(spare_bytes: int, batch_bytes: int, on_gpu: bool, wide: bool) -> list[int]:
+    """Beyond the least gap, the waiting batches take half of the spare memory.
+
+    A wide target's pass is the larger part of a step, so its batches come a third time if there is room.
+    """
+    if (room := spare_bytes // batch_bytes) < _LEAST_GAP:
+        return []
+    gap = min((room + _LEAST_GAP) // 2, _WIDEST_GPU_GAP if on_gpu else _WIDEST_CPU_GAP)
+    return [gap // 2, gap] if wide and gap >= 2 * _GOOD_GAP else [gap]
+
+
+def feature_weight(shape: Shape, corpus_tokens: int, settings: Settings) -> float:
+    """Of the error in the predicted features, beside the cross-entropies.
+
+    That error keeps a drafter from learning a small corpus by heart, but with a large one it only distracts.
+    A given drafter has no head for the features, and a new head would unsettle it.
+    """
+    small_corpus = shape.weights > _WEIGHTS_A_TOKEN * corpus_tokens
+    return _FEATURE_WEIGHT if small_corpus and not settings.start_from else 0
 
 
 def _check_given(shape: Shape, settings: Settings) -> None:

@@ -26,14 +26,13 @@ from pydflash.train.corpus import Author, Script, choose_held_out, run_scripts
 from pydflash.train.drafter_files import Weights
 from pydflash.train.folder import Folder, Progress
 from pydflash.train.inputs import Inputs, choose_device
-from pydflash.train.plan import context_length, make_plan
+from pydflash.train.plan import context_length, feature_weight, make_plan
 from pydflash.train.ranks import Ranks
 from pydflash.train.settings import Settings
 from pydflash.train.speed import Speed, measure_speed
 from pydflash.train.trainer import Trainer, under
 from pydflash.train.user_text import encode_entries
 
-_CORPUS_SHARE = 0.3  # of the time
 _STEPS_A_CHAT = 8  # that the corpus of a run of `steps` is sized for
 _SAVE_SECONDS = 30
 
@@ -143,7 +142,7 @@ class _Run:
                 return len(done) * self.ranks.count / (settings.chats + len(given))
             if settings.steps:
                 return tokens * _STEPS_A_CHAT / (settings.steps * plan.batch_size)
-            return (time.monotonic() - began) / (_CORPUS_SHARE * settings.seconds)
+            return (time.monotonic() - began) / (plan.corpus_share * settings.seconds)
 
         def scripts() -> Iterator[Script]:
             """A user's whole chats and one batch of the target's are written however short the time is."""
@@ -226,7 +225,9 @@ class _Run:
         seconds = max(settings.seconds - self.folder.record.corpus_seconds, settings.seconds / 4)
         packed = training_batches(chats, plan.batch_size, [settings.seed, self.ranks.rank])
         batches = (Batch(own, plan.batch_size, number) for number, own in enumerate(packed))
-        steps = islice(replayed(batches, plan.replay_gap), progress.steps, None)
+        steps = islice(replayed(batches, plan.replay_gaps), progress.steps, None)
+        corpus_tokens = self.ranks.of_first(sum(len(chat.tokens) for chat in chats)) * self.ranks.count
+        weight = feature_weight(plan.shape, corpus_tokens, settings)
         warm_up = min(100 if self.target.on_gpu else 10, (settings.steps or math.inf) / 10)
         began = time.monotonic() - progress.seconds
         next_check, score = progress.seconds + _SAVE_SECONDS, progress.best_score
@@ -244,7 +245,7 @@ class _Run:
             for batch, upcoming in steps if done < 1 else ():
                 # The rate rises over the first steps, and falls over the last 70% of the run.
                 rate = plan.learning_rate * min((progress.steps + 1) / warm_up, 1, (1 - done) / 0.7)
-                trainer.step(batch, upcoming, progress.steps, rate)
+                trainer.step(batch, upcoming, progress.steps, rate, weight)
                 progress.steps += 1
                 progress.tokens += sum(len(chat.tokens) for chat in batch.chats) * self.ranks.count
                 progress.seconds = time.monotonic() - began

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pydflash.train.batches import Batch, Chat, anchor_mask, whole_batches
-from pydflash.train.loss import Labels, Loss, picks, position_weights
+from pydflash.train.loss import Labels, Loss, feature_errors, picks, position_weights
 from pydflash.train.model import Drafter
 from pydflash.train.muon import Muon
 from pydflash.train.plan import Plan
@@ -38,7 +38,7 @@ class Trainer:
         self._loss = Loss(self.model, teacher.output_multiplier, teacher.soft_cap)
         self._optimizers = _optimizers(self.model)
         # A tensor for each kept batch would split the allocator's cached blocks, and waste a third of them.
-        self._kept_batches: list[Batch | None] = [None] * (1 + plan.replay_gap)
+        self._kept_batches: list[Batch | None] = [None] * (1 + max(plan.replay_gaps, default=0))
         ring = partial(torch.empty, len(self._kept_batches), plan.batch_size, device=target.device)
         self._rings = (
             ring(self.model.fc.in_features, dtype=target.dtype),
@@ -46,7 +46,7 @@ class Trainer:
             ring(shape.top_k),
         )
 
-    def step(self, batch: Batch, upcoming: Batch, number: int, rate: float) -> None:
+    def step(self, batch: Batch, upcoming: Batch, number: int, rate: float, feature_weight: float) -> None:
         """The target reads the `upcoming` batch meanwhile."""
         features, labels = self._features_and_labels(batch)
         self._teacher.read_ahead(upcoming)
@@ -58,6 +58,8 @@ class Trainer:
         with self._autocast():
             hidden = self._hidden(batch, features, anchors)
             losses, chances = self._loss(hidden, labels, tokens, before)
+            deepest = features[before, -hidden.shape[-1] :]
+            losses = losses + feature_weight * feature_errors(self.model, hidden, deepest)
         loss = losses @ position_weights(chances.view(counted.shape), counted).flatten()
         loss.backward()
         self._ranks.average(parameter.grad for parameter in self.model.parameters())
@@ -113,7 +115,7 @@ class Trainer:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
 
     def _features_and_labels(self, batch: Batch) -> tuple[Tensor, Labels]:
-        """They stay in a ring until the batch has had its second step."""
+        """They stay in a ring until the batch has had its last step."""
         place = batch.number % len(self._kept_batches)
         features, tokens, shares = (ring[place] for ring in self._rings)
         if self._kept_batches[place] is not batch:

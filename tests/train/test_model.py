@@ -119,6 +119,17 @@ def test_the_chunked_loss_has_the_gradient_of_the_whole(target, tmp_path, monkey
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
 
+def test_each_channel_of_the_features_counts_alike_whatever_its_size(target, tmp_path):
+    model, _, _ = loaded(drafters.dflash2(), target, tmp_path)
+    hidden = torch.randn(2000, 128, generator=torch.Generator().manual_seed(0))
+    features = hidden * torch.logspace(-2, 3, 128) + 50
+    with torch.no_grad():
+        assert loss.feature_errors(model, hidden, features).mean() == pytest.approx(1, abs=0.01)
+        assert loss.feature_errors(model, hidden, torch.ones_like(hidden)).max() == 0
+        model.feature_head.weight.copy_(torch.eye(128))
+        assert loss.feature_errors(model, hidden, features).mean() == pytest.approx(0, abs=0.01)
+
+
 def test_positions_after_a_mistake_weigh_little_and_those_outside_the_answer_nothing():
     chances = torch.tensor([[1.0, 1, 1], [1, 0, 1], [1, 1, 1]])
     inside = torch.tensor([[True] * 3, [True] * 3, [True, False, False]])

@@ -23,8 +23,19 @@ def test_more_time_gives_more_layers():
 
 
 def test_replay_takes_half_of_the_spare_memory_and_none_if_there_is_little():
-    gaps = [plan.replay_gap(gib * GIB, GIB // 4, True) for gib in (3, 4, 20, 200)]
-    assert gaps == [0, 16, 48, 256]
+    gaps = [plan.replay_gaps(gib * GIB, GIB // 4, True, False) for gib in (3, 4, 20, 200)]
+    assert gaps == [[], [16], [48], [256]]
+
+
+def test_a_wide_targets_batches_come_a_third_time_only_at_good_gaps():
+    gaps = [plan.replay_gaps(gib * GIB, GIB // 4, True, True) for gib in (3, 71, 72, 200)]
+    assert gaps == [[], [150], [76, 152], [128, 256]]
+
+
+def test_only_a_new_drafter_with_a_small_corpus_learns_the_features():
+    shape, new, given = shape_for(2048, 24, 49152, 20), Settings(), Settings(start_from="draft.gguf")
+    cases = [(12_000_000, new), (60_000_000, new), (12_000_000, given)]
+    assert [plan.feature_weight(shape, *case) for case in cases] == [2.5, 0, 0]
 
 
 def test_steps_shrink_to_leave_room_for_replay():

@@ -1,4 +1,4 @@
-"""Batches that serve two steps."""
+"""Batches that serve several steps."""
 
 from itertools import count, islice
 
@@ -12,17 +12,21 @@ from tests.train.test_runs import SMALL
 
 
 @pytest.mark.parametrize(
-    ("gap", "batches", "upcoming"),
-    [(2, (0, 1, 2, 0, 3, 1, 4, 2), (1, 2, 3, 3, 4, 4, 5, 5)), (0, (0, 1, 2), (1, 2, 3))],
+    ("gaps", "batches", "upcoming"),
+    [
+        ([], (0, 1, 2), (1, 2, 3)),
+        ([2], (0, 1, 2, 0, 3, 1, 4, 2), (1, 2, 3, 3, 4, 4, 5, 5)),
+        ([1, 2], (0, 1, 0, 2, 1, 0, 3, 2, 1), (1, 2, 2, 3, 3, 3, 4, 4, 4)),
+    ],
 )
-def test_a_batch_comes_again_after_the_gap_and_the_next_new_one_is_known(gap, batches, upcoming):
-    assert list(islice(replayed(count(), gap), len(batches))) == list(zip(batches, upcoming, strict=True))
+def test_a_batch_comes_again_after_each_gap_and_the_next_new_one_is_known(gaps, batches, upcoming):
+    assert list(islice(replayed(count(), gaps), len(batches))) == list(zip(batches, upcoming, strict=True))
 
 
-def test_the_target_reads_a_batch_once_and_both_steps_get_its_own_features(
+def test_the_target_reads_a_batch_once_and_all_its_steps_get_its_own_features(
     predictable, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(plan, "replay_gap", lambda *_: 2)
+    monkeypatch.setattr(plan, "replay_gaps", lambda *_: [1, 2])
     reads, steps = [], []
     read, hidden = Teacher.read, Trainer._hidden
 
@@ -39,5 +43,5 @@ def test_the_target_reads_a_batch_once_and_both_steps_get_its_own_features(
 
     monkeypatch.setattr(Teacher, "read", watched_read)
     monkeypatch.setattr(Trainer, "_hidden", watched_hidden)
-    train(predictable, tmp_path / "draft.gguf", steps=10, **SMALL)
-    assert steps == [0, 1, 2, 0, 3, 1, 4, 2, 5, 3]
+    train(predictable, tmp_path / "draft.gguf", steps=12, **SMALL)
+    assert steps == [0, 1, 0, 2, 1, 0, 3, 2, 1, 4, 3, 2]

@@ -17,7 +17,7 @@ import pydflash
 from pydflash import formats
 from pydflash.cli import main
 from pydflash.formats.header import read_header
-from pydflash.train import plan, run, train
+from pydflash.train import loss, plan, run, train, trainer
 from pydflash.train.folder import Folder
 from pydflash.train.target import Target
 from pydflash.train.trainer import Trainer
@@ -90,6 +90,24 @@ def test_a_gpus_arithmetic_learns_too(predictable, tmp_path, monkeypatch):
     assert result.tokens_per_round > result.first_tokens_per_round + 0.05
 
 
+def test_the_features_are_learnt_only_with_a_small_corpus(predictable, tmp_path, monkeypatch):
+    """Those for a block's first position follow from its anchor, so they are learnt soonest."""
+    errors = []
+
+    def watched(*args):
+        errors.append(loss.feature_errors(*args))
+        return errors[-1]
+
+    def error_after_a_run(name):
+        train(predictable, tmp_path / name, steps=60, **SMALL)
+        return torch.stack(errors[-10:])[:, ::7].mean().item()
+
+    monkeypatch.setattr(trainer, "feature_errors", watched)
+    assert error_after_a_run("small.gguf") < 0.7
+    monkeypatch.setattr(plan, "_WEIGHTS_A_TOKEN", 1e9)
+    assert error_after_a_run("large.gguf") == pytest.approx(1, abs=0.1)
+
+
 def test_a_fine_tune_that_fails_keeps_the_given_drafter(predictable, trained, tmp_path):
     options = SMALL | {"start_from": trained.output, "seed": 1}
     ruined = train(predictable, tmp_path / "ruined.gguf", steps=4, learning_rate=3, **options)
@@ -126,7 +144,7 @@ def interrupt_after(monkeypatch, owner, name, calls):
 
 def test_ctrl_c_loses_nothing(predictable, tmp_path, monkeypatch, capsys):
     """A run that is stopped in its corpus and then in its steps ends with the weights of one that is not."""
-    monkeypatch.setattr(plan, "replay_gap", lambda *_: 2)  # so that batches from before the stop come again
+    monkeypatch.setattr(plan, "replay_gaps", lambda *_: [2])  # Batches from before the stop come again.
     whole = train(predictable, tmp_path / "whole.gguf", steps=8, **SMALL | {"chats": 20})
     output = tmp_path / "draft.gguf"
     command = ["train", "-m", str(predictable), "-o", str(output), "--steps", "8", *FLAGS[:-1], "20"]
