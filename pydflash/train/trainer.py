@@ -106,7 +106,9 @@ class Trainer:
         return tensors
 
     def load_state(self, tensors: dict[str, Tensor]) -> None:
-        self.model.load_state_dict(under(tensors, "model/"))
+        """A checkpoint of format 1 need not have the feature head, which then starts anew."""
+        new_head = self.model.feature_head.state_dict(prefix="feature_head.")
+        self.model.load_state_dict(new_head | under(tensors, "model/"))
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         for optimizer in self._optimizers:
             # A state dict numbers an optimizer's parameters in the order of its groups.

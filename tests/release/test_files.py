@@ -72,7 +72,8 @@ def test_a_training_run_resumes_with_its_chats_its_weights_and_its_optimizer(tmp
     printed = capsys.readouterr().err
     assert "3 chats with 384 tokens, and 1 held out" in printed and "resumes after step 2" in printed
     resumed = load_file(folder / "checkpoint.safetensors")
-    assert resumed.keys() == saved.keys() and resumed["optimizer/fc.weight/step"] == 3
+    assert {name for name in resumed if "/feature_head." not in name} == saved.keys()
+    assert resumed["optimizer/fc.weight/step"] == 3 and resumed["optimizer/feature_head.weight/step"] == 1
     for name in saved:
         if not name.startswith("optimizer/"):
             np.testing.assert_allclose(resumed[name], saved[name], atol=1e-6, err_msg=name)
